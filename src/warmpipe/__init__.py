@@ -1,0 +1,1 @@
+"""A cache of compiled graphs for diffusers pipelines."""

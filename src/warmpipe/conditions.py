@@ -1,0 +1,76 @@
+"""Conditions under which a graph holds, kept as data.
+
+An expression is a number, a variable's name (`"sample.shape[2]"`, `"conditioning_scale"`),
+or a list: an operator's name and its operands.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+Expression = Any
+
+_INFIX: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": math.pow,  # Floats only: an integer power could take any time and memory.
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "and": lambda left, right: left and right,
+    "or": lambda left, right: left or right,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "not": operator.not_,
+    "min": min,
+    "max": max,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "trunc": math.trunc,
+    "float": float,
+}
+
+
+def evaluate(expression: Expression, values: Mapping[str, float]) -> Any:
+    if isinstance(expression, str):
+        return values[expression]
+    if isinstance(expression, int | float):
+        return expression
+    name, *operands = expression
+    results = [evaluate(operand, values) for operand in operands]
+    return reduce(_INFIX[name], results) if name in _INFIX else _FUNCTIONS[name](*results)
+
+
+def holds(condition: Expression, values: Mapping[str, float]) -> bool:
+    """Whether the condition is true. One that can't be evaluated is not."""
+    try:
+        return evaluate(condition, values) is True
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
+        return False
+
+
+def variables(expression: Expression) -> list[str]:
+    if isinstance(expression, str):
+        return [expression]
+    if not isinstance(expression, list):
+        return []
+    return list(dict.fromkeys(name for part in expression[1:] for name in variables(part)))
+
+
+def render(expression: Expression, *, nested: bool = False) -> str:
+    if not isinstance(expression, list) or not expression:
+        return str(expression)
+    name, *operands = expression
+    if str(name) not in _INFIX:
+        return f"{name}({', '.join(map(render, operands))})"
+    joined = f" {name} ".join(render(operand, nested=True) for operand in operands)
+    return f"({joined})" if nested else joined

@@ -1,0 +1,149 @@
+"""The key of a graph: everything that its code depends on, as named fields."""
+
+import hashlib
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from warmpipe.conditions import Expression
+
+FINGERPRINT_VERSION = 1
+
+
+def canonical(value: object) -> bytes:
+    """JSON with sorted keys and no white space."""
+    return msgspec.json.encode(value, order="sorted")
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _folder_name(value: object) -> str:
+    return sha256(canonical(value))[:16]
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Plain data. An unknown field could change the meaning, so it is refused."""
+
+
+class ModelKey(Record, frozen=True):
+    revision: str
+    component: str
+    force_upcast: bool | None
+
+
+class ModuleKey(Record, frozen=True):
+    class_name: str
+    libraries: dict[str, str]
+    dtype: str
+    structure: str
+    """The digest of the entry's `structure` blob: submodules, attributes, code and weights."""
+
+    @property
+    def folder(self) -> str:
+        """`family/structure`: where all of this module's manifests lie."""
+        return f"{_folder_name(self.class_name)}/{_folder_name(self)}"
+
+
+class TensorKey(Record, frozen=True):
+    dtypes: list[str]
+    """The graph's own dtype, then any that convert to it exactly."""
+    shape: list[int | None]
+    """`None` is a size that the conditions govern."""
+    device: str
+
+
+class CallKey(Record, frozen=True):
+    tensors: dict[str, TensorKey]
+    values: dict[str, str]
+    switches: dict[str, str]
+    conditions: list[Expression]
+
+    @property
+    def dynamic(self) -> bool:
+        return any(None in tensor.shape for tensor in self.tensors.values())
+
+
+class MachineKey(Record, frozen=True):
+    torch_version: str
+    device: str
+    platform: str
+    cpu_level: str
+    libc: str
+    libstdcxx: str
+    gpu_capability: str | None = None
+    cuda_version: str | None = None
+
+
+class RecipeKey(Record, frozen=True):
+    fingerprint: int
+    options: dict[str, str]
+
+
+class Key(Record, frozen=True):
+    model: ModelKey
+    module: ModuleKey
+    call: CallKey
+    machine: MachineKey
+    recipe: RecipeKey
+
+    @property
+    def id(self) -> str:
+        return sha256(canonical(self))
+
+    @property
+    def folder(self) -> str:
+        """`family/structure/slot`: where this key's manifest lies, locally and on remotes."""
+        return self.slot_folder(dynamic=self.call.dynamic)
+
+    def slot_folder(self, *, dynamic: bool) -> str:
+        """A slot leaves out what one graph can serve several of, so a search reads one folder."""
+        shapes = {
+            name: len(tensor.shape) if dynamic else tensor.shape
+            for name, tensor in self.call.tensors.items()
+        }
+        slot = [
+            self.model.component,
+            self.model.force_upcast,
+            shapes,
+            self.call.values,
+            self.call.switches,
+            self.machine.torch_version,
+            self.machine.device,
+            self.machine.platform,
+            self.recipe,
+        ]
+        return f"{self.module.folder}/{_folder_name(slot)}"
+
+    def with_revision(self, revision: str) -> Self:
+        return replace(self, model=replace(self.model, revision=revision))
+
+
+class Request(Record, frozen=True):
+    """One call on one machine: a key with every size known, and its run-time numbers."""
+
+    key: Key
+    numbers: dict[str, float] = {}
+
+    @property
+    def folders(self) -> list[str]:
+        """Where a graph for this call may lie: exact graphs first, then dynamic ones."""
+        slots = (self.key.slot_folder(dynamic=dynamic) for dynamic in (False, True))
+        return list(dict.fromkeys(slots))
+
+    @property
+    def variables(self) -> dict[str, float]:
+        """The values that conditions name."""
+        sizes = {
+            size_variable(name, axis): size
+            for name, tensor in self.key.call.tensors.items()
+            for axis, size in enumerate(tensor.shape)
+            if size is not None
+        }
+        return {**self.numbers, **sizes}
+
+
+def size_variable(tensor: str, axis: int) -> str:
+    return f"{tensor}.shape[{axis}]"
