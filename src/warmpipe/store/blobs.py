@@ -1,0 +1,67 @@
+"""Immutable files, named by the SHA-256 of their contents."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.key import sha256
+from warmpipe.manifest import BlobRef
+from warmpipe.store import files
+from warmpipe.store.layout import Layout
+
+DOOMED = ".doomed"
+"""Marks a blob that a prune will delete unless a new entry names it. Readers still use it."""
+
+SHARD = re.compile("[0-9a-f]{2}")
+_NAME = re.compile(rf"[0-9a-f]{{64}}({re.escape(DOOMED)})?")
+
+
+def read(layout: Layout, ref: BlobRef) -> bytes:
+    """The verified bytes, or `CorruptArtifact`."""
+    path = layout.blob(ref.digest)
+    # A prune may rename it there and back meanwhile, and NFS may remember it as missing.
+    for candidate in (path, f"{path}{DOOMED}") * 2:
+        try:
+            return _verified(candidate, ref)
+        except FileNotFoundError:
+            layout.refresh(path.parent)
+    raise CorruptArtifact(f"blob {ref.digest[:12]} is missing")
+
+
+def put(layout: Layout, ref: BlobRef, data: bytes) -> bool:
+    """Writes the blob if it is missing or damaged. Returns whether it was."""
+    path = layout.blob(ref.digest)
+    layout.refresh(path.parent)
+    with suppress(FileNotFoundError, CorruptArtifact):
+        if files.read(path, ref.size) == data:
+            return False
+    # Writers of one name write the same bytes, so it doesn't matter who wins.
+    return layout.write(path, data, replace=True)
+
+
+def check(ref: BlobRef, data: bytes) -> bytes:
+    if len(data) != ref.size:
+        raise CorruptArtifact(f"it has {len(data)} bytes, not {ref.size}")
+    if (found := sha256(data)) != ref.digest:
+        raise CorruptArtifact(f"its contents hash to {found[:12]}")
+    return data
+
+
+def stored(layout: Layout) -> Iterator[tuple[str, Path, os.stat_result]]:
+    """The digest, path and status of every blob file."""
+    for shard in files.children(layout.blobs, SHARD):
+        if shard.is_dir(follow_symlinks=False):
+            for child in files.children(shard.path, _NAME):
+                is_ours = child.name.startswith(shard.name) and not child.is_dir()
+                if is_ours and (found := files.status(child.path)):
+                    yield child.name.removesuffix(DOOMED), Path(child.path), found
+
+
+def _verified(path: files.AnyPath, ref: BlobRef) -> bytes:
+    try:
+        return check(ref, files.read(path, ref.size))
+    except CorruptArtifact as error:
+        raise CorruptArtifact(f"blob {ref.digest[:12]} is damaged: {error}") from None

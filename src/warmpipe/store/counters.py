@@ -1,0 +1,192 @@
+"""Counts of hits and misses, summed over every process that shares a cache.
+
+A process counts in memory, and later writes what is new as one immutable file. When there are
+many files, one writer adds them up in a file that names those that it replaces.
+"""
+
+import atexit
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from warmpipe.errors import CorruptArtifact, WarmpipeError
+from warmpipe.key import canonical
+from warmpipe.store import files
+from warmpipe.store.layout import Layout
+from warmpipe.store.locks import Lock
+
+Event = Literal["hit", "miss", "compile", "eager"]
+
+FLUSH_SECONDS = 10.0
+MAX_FILES = 32
+MAX_REASONS = 100
+
+_NAME = re.compile(r"[0-9a-f]{32}\.json")
+_MAX_BYTES = 1 << 20
+_MAX_MERGED = 10_000
+
+
+class Count(msgspec.Struct, frozen=True):
+    event: Event
+    reason: str
+    times: Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=2**53)]
+
+
+class Tally(msgspec.Struct, frozen=True):
+    counts: list[Count]
+    replaces: list[str] = []
+
+
+class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    """These are the fields of `cachectl stats --json`."""
+
+    hits: int
+    misses: int
+    compiles: int
+    eager: int
+    hit_rate: float | None
+    seconds_saved: float
+    seconds_compiling: float
+    miss_reasons: dict[str, int]
+    eager_reasons: dict[str, int]
+
+
+class _Sum:
+    def __init__(self, counts: Iterable[Count] = ()) -> None:
+        self._counts: dict[tuple[Event, str], Count] = {}
+        for count in counts:
+            self.add(count)
+
+    def add(self, count: Count) -> None:
+        event, reason = count.event, count.reason[:80]
+        if reason and (event, reason) not in self._counts and len(self._counts) >= MAX_REASONS:
+            reason = "other"
+        old = self._counts.get((event, reason), Count(event, reason, 0, 0))
+        times, seconds = old.times + count.times, old.seconds + count.seconds
+        self._counts[event, reason] = Count(event, reason, times, seconds)
+
+    @property
+    def counts(self) -> list[Count]:
+        return list(self._counts.values())
+
+
+class _Pending:
+    """What this process has counted and not yet written, by cache folder."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._guard = threading.Lock()
+        self._flushing = threading.Lock()
+        self._sums: dict[Path, _Sum] = {}
+        self._scheduled = False
+
+    def add(self, root: Path, count: Count) -> None:
+        with self._guard:
+            self._sums.setdefault(root, _Sum()).add(count)
+            if self._scheduled:
+                return
+            self._scheduled = True
+        timer = threading.Timer(FLUSH_SECONDS, self.flush)
+        timer.name, timer.daemon = "warmpipe-stats", True
+        with suppress(RuntimeError):  # Without a thread, they are written at exit.
+            timer.start()
+
+    def flush(self) -> None:
+        with self._flushing:  # So that exit waits for the timer's write.
+            with self._guard:
+                sums, self._sums, self._scheduled = self._sums, {}, False
+            for root, total in sums.items():
+                layout = Layout(root)
+                with suppress(WarmpipeError, ValueError), layout.access("write to"):
+                    if layout.top.is_dir():  # Counting alone makes no cache.
+                        _write(layout, Tally(total.counts))
+                        _merge(layout)
+
+
+_pending = _Pending()
+atexit.register(_pending.flush)
+os.register_at_fork(after_in_child=_pending.reset)
+
+
+def count(layout: Layout, event: Event, reason: str, seconds: float) -> None:
+    _pending.add(layout.root, Count(event, reason, 1, min(max(0.0, seconds), 1e9)))
+
+
+def stats(layout: Layout) -> Stats:
+    _pending.flush()
+    counts = _read_all(layout, None).counts
+    times: Counter[str] = Counter()
+    for each in counts:
+        times[each.event] += each.times
+
+    def seconds(event: Event) -> float:
+        return round(sum((each.seconds for each in counts if each.event == event), 0.0), 3)
+
+    def reasons(event: Event) -> dict[str, int]:
+        found = {each.reason: each.times for each in counts if each.event == event and each.reason}
+        return dict(Counter(found).most_common())
+
+    lookups = times["hit"] + times["miss"]
+    return Stats(
+        hits=times["hit"],
+        misses=times["miss"],
+        compiles=times["compile"],
+        eager=times["eager"],
+        hit_rate=times["hit"] / lookups if lookups else None,
+        seconds_saved=seconds("hit"),
+        seconds_compiling=seconds("compile"),
+        miss_reasons=reasons("miss"),
+        eager_reasons=reasons("eager"),
+    )
+
+
+def _write(layout: Layout, tally: Tally) -> None:
+    path = layout.stats / f"{os.urandom(16).hex()}.json"
+    layout.write(path, canonical(tally), durable=bool(tally.replaces))
+
+
+def _merge(layout: Layout) -> None:
+    if len(_names(layout)) <= MAX_FILES:
+        return
+    with Lock(layout, "stats").held("adding up statistics", timeout=0):
+        total = _read_all(layout, _MAX_MERGED)
+        _write(layout, total)
+        for name in total.replaces:
+            files.remove(layout.stats / name)
+
+
+def _read_all(layout: Layout, limit: int | None) -> Tally:
+    """The sum of the files, as one that replaces them."""
+    tallies: dict[str, Tally] = {}
+    for _ in range(5):  # A file that vanishes has been merged into one that we haven't listed.
+        names = _names(layout)[:limit]
+        tallies = {name: tally for name in names if (tally := _read(layout.stats / name))}
+        if len(tallies) == len(names):
+            break
+    replaced = {name for tally in tallies.values() for name in tally.replaces}
+    live = (tally for name, tally in tallies.items() if name not in replaced)
+    return Tally(_Sum(each for tally in live for each in tally.counts).counts, list(tallies))
+
+
+def _read(path: Path) -> Tally | None:
+    try:
+        return msgspec.json.decode(files.read(path, _MAX_BYTES), type=Tally)
+    except FileNotFoundError:
+        return None
+    except (CorruptArtifact, ValueError, RecursionError):
+        return Tally([])
+
+
+def _names(layout: Layout) -> list[str]:
+    layout.refresh(layout.stats)
+    return [child.name for child in files.children(layout.stats, _NAME)]

@@ -1,0 +1,229 @@
+"""File operations that hold up on NFS, beside other writers, and through a crash."""
+
+import errno
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.store.modes import UNSUPPORTED, Modes, is_group_folder
+
+T = TypeVar("T")
+AnyPath = Path | str
+
+TEMPORARY = re.compile(r"\.warmpipe-[0-9a-f]{32}\.tmp")
+
+_RETRY_PAUSES = (0, 0.005, 0.02, 0.1, 0.4)
+
+
+def read(path: AnyPath, limit: int) -> bytes:
+    """Raises `CorruptArtifact` if it isn't a regular file of at most `limit` bytes."""
+
+    def attempt() -> bytes:
+        # Without O_NONBLOCK, a FIFO in a file's place would hang the reader.
+        with _opened(path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
+            found = os.fstat(descriptor)
+            if not stat.S_ISREG(found.st_mode):
+                raise CorruptArtifact("it is not a regular file")
+            if found.st_size > limit:
+                raise CorruptArtifact(f"it has {found.st_size} bytes, more than {limit}")
+            data = os.read(descriptor, found.st_size)
+            while len(data) < found.st_size and (
+                more := os.read(descriptor, found.st_size - len(data))
+            ):
+                data += more
+            return data
+
+    return _retry(attempt, errno.ESTALE)
+
+
+def write(
+    root: Path,
+    path: Path,
+    data: bytes,
+    *,
+    replace: bool = False,
+    staging: Path | None = None,
+    durable: bool = True,
+) -> bool:
+    """Makes the whole file appear at once, with the permissions of `root`, a folder above it.
+
+    Returns false if the file is there already and `replace` is false. The temporary file lies
+    in `staging`, or else beside `path`. Missing folders are made.
+    """
+
+    def attempt() -> bool:
+        temporary = _temporary_name(staging or path.parent)
+        make_folder(root, temporary.parent)
+        try:
+            with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                rest = memoryview(data)
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+                Modes.of(root).apply(descriptor)
+                if durable:
+                    _sync(descriptor)
+            make_folder(root, path.parent)
+            if replace:
+                os.replace(temporary, path)
+            elif not _link(temporary, path):
+                return False
+        finally:
+            with suppress(OSError):
+                os.unlink(temporary)
+        if durable:
+            with suppress(FileNotFoundError), _opened(path.parent, os.O_RDONLY) as descriptor:
+                _sync(descriptor)
+        return True
+
+    # A prune may remove an empty folder between its making and its use.
+    return _retry(attempt, errno.ENOENT, errno.ESTALE, between=lambda: refresh(root, path.parent))
+
+
+def make_folder(root: Path, folder: Path) -> None:
+    """Makes `folder`, which is `root` or lies below it."""
+    if folder.is_dir():
+        return
+    if folder == root:
+        _make_root(root)
+        return
+    make_folder(root, folder.parent)
+    refresh(root, folder.parent)
+    if not folder.is_dir():
+        _make_with_modes(folder, Modes.of(root))
+
+
+def remove(path: AnyPath) -> bool:
+    """Returns false if it was gone already."""
+    try:
+        _retry(lambda: os.unlink(path), errno.ESTALE)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def move(source: AnyPath, target: AnyPath) -> bool:
+    """Returns false if the source was gone already."""
+    try:
+        _retry(lambda: os.replace(source, target), errno.ESTALE)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def status(path: AnyPath) -> os.stat_result | None:
+    try:
+        return _retry(lambda: os.lstat(path), errno.ESTALE)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def children(folder: AnyPath, pattern: re.Pattern[str]) -> Iterator[os.DirEntry[str]]:
+    """Lazily, what a folder holds under names that fit. A missing folder holds nothing."""
+    seen: set[str] = set()
+    for pause in (*_RETRY_PAUSES, None):
+        try:
+            with os.scandir(folder) as listing:
+                for child in listing:
+                    if child.name not in seen and pattern.fullmatch(child.name):
+                        seen.add(child.name)
+                        yield child
+            return
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            if error.errno != errno.ESTALE or pause is None:
+                raise
+            time.sleep(pause)
+
+
+def refresh(root: Path, folder: Path) -> None:
+    """Makes NFS forget its cached look-ups in `folder` and on the way to it.
+
+    A client remembers "not found" for up to a minute. Opening the file again does not clear
+    that, but listing its folder does, so list each folder from the top.
+    """
+    top = next((above for above in (root, *root.parents) if os.path.isdir(above)), root)
+    for step in reversed([folder, *folder.parents]):
+        if step.is_relative_to(top):
+            with suppress(OSError), os.scandir(step) as listing:
+                next(listing, None)
+
+
+def _make_root(root: Path) -> None:
+    if not root.parent.is_dir():
+        _make_root(root.parent)
+    if is_group_folder(root.parent):
+        _make_with_modes(root, Modes.of(root.parent))
+    else:
+        with suppress(FileExistsError):
+            os.mkdir(root, 0o755)
+
+
+def _make_with_modes(folder: Path, modes: Modes) -> None:
+    # By rename, so that no crash leaves a folder that other users can't enter.
+    temporary = _temporary_name(folder.parent)
+    os.mkdir(temporary, 0o700)
+    try:
+        with _opened(temporary, os.O_RDONLY) as descriptor:
+            modes.apply(descriptor)
+        os.rename(temporary, folder)
+    except BaseException as error:
+        with suppress(OSError):
+            os.rmdir(temporary)
+        if getattr(error, "errno", None) not in (errno.EEXIST, errno.ENOTEMPTY):
+            raise
+
+
+def _link(temporary: Path, path: Path) -> bool:
+    try:
+        os.link(temporary, path)
+    except FileExistsError:
+        # NFS reports a link that it made as existing, if its first reply was lost.
+        return os.stat(temporary).st_nlink == 2
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        if os.path.lexists(path):
+            return False
+        os.rename(temporary, path)
+    return True
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
+def _temporary_name(folder: Path) -> Path:
+    return folder / f".warmpipe-{os.urandom(16).hex()}.tmp"
+
+
+@contextmanager
+def _opened(path: AnyPath, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _retry(attempt: Callable[[], T], *codes: int, between: Callable[[], None] | None = None) -> T:
+    for pause in _RETRY_PAUSES:
+        try:
+            return attempt()
+        except OSError as error:
+            if error.errno not in codes:
+                raise
+        time.sleep(pause)
+        if between:
+            between()
+    return attempt()

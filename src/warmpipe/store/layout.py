@@ -1,0 +1,133 @@
+"""Where each thing lies in a cache folder, and whether the folder may be used."""
+
+import errno
+import os
+import re
+import shlex
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from warmpipe import settings
+from warmpipe.errors import StoreError
+from warmpipe.key import Key
+from warmpipe.manifest import FORMAT_VERSION
+from warmpipe.store import files
+
+# Only names of these forms are ours. Nothing else is ever read or removed.
+DIGEST = re.compile("[0-9a-f]{64}")
+KEY_FOLDER = re.compile("[0-9a-f]{16}")
+KEY_FILE = re.compile(r"[0-9a-f]{64}\.json")
+KEY_DEPTH = 3
+
+_FORMAT = re.compile("v[1-9][0-9]{0,3}")
+_ELSEWHERE = "or set WARMPIPE_CACHE_DIR to another folder"
+_FREE_SPACE = f"Free some space with `cachectl prune`, {_ELSEWHERE}."
+_ASK_FOR_ACCESS = f"Ask its owner for access (`cachectl doctor` says how), {_ELSEWHERE}."
+_FIXES = {
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
+    errno.EACCES: _ASK_FOR_ACCESS,
+    errno.EPERM: _ASK_FOR_ACCESS,
+    errno.EROFS: f"Mount it writable, {_ELSEWHERE}.",
+    errno.ENOTDIR: f"Move the file that is in a folder's place, {_ELSEWHERE}.",
+}
+
+
+class Layout:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.top = root / f"v{FORMAT_VERSION}"
+        self.entries = self.top / "entries"
+        self.blobs = self.top / "blobs"
+        self.pins = self.top / "pins"
+        self.used = self.top / "used"
+        self.signatures = self.top / "signatures"
+        self.failures = self.top / "failures"
+        self.locks = self.top / "locks"
+        self.stats = self.top / "stats"
+        self.damaged = self.top / "damaged"
+        self.staging = self.top / "tmp"
+
+    def manifest(self, key: Key) -> Path:
+        return self.entries / key.folder / f"{key.id}.json"
+
+    def failure(self, key: Key) -> Path:
+        return self.failures / key.folder / f"{key.id}.json"
+
+    def blob(self, digest: str) -> Path:
+        return self.blobs / digest[:2] / digest
+
+    def write(
+        self, path: Path, data: bytes, *, replace: bool = False, durable: bool = True
+    ) -> bool:
+        return files.write(
+            self.root, path, data, replace=replace, staging=self.staging, durable=durable
+        )
+
+    def refresh(self, folder: Path) -> None:
+        files.refresh(self.root, folder)
+
+    def set_aside(self, path: files.AnyPath) -> None:
+        """Keeps a damaged file for a while, for whoever wants to know what happened."""
+        files.make_folder(self.root, self.damaged)
+        files.move(path, self.damaged / f"{os.path.basename(path)}.{os.urandom(8).hex()}")
+
+    def newer_formats(self) -> list[str]:
+        return sorted(
+            child.name
+            for child in files.children(self.root, _FORMAT)
+            if int(child.name[1:]) > FORMAT_VERSION and child.is_dir()
+        )
+
+    def check_access(self) -> None:
+        for folder in (self.root, self.top, self.entries, self.blobs):
+            try:
+                mode = os.stat(folder).st_mode
+            except FileNotFoundError:
+                continue
+            if mode & stat.S_IWOTH and not settings.flag("ALLOW_WORLD_WRITABLE"):
+                raise StoreError(self._world_writable(folder, mode))
+
+    @contextmanager
+    def access(self, verb: str) -> Iterator[None]:
+        """Every use of the folder goes through here, to be checked and to fail in plain words."""
+        try:
+            self.check_access()
+            yield
+        except OSError as error:
+            fix = _FIXES.get(error.errno or 0, "Run `cachectl doctor` to check the mount.")
+            where = f" ({error.filename})" if error.filename else ""
+            cause = f"{error.strerror or error}{where}"
+            raise StoreError(f"can't {verb} the cache {self.root}: {cause}. {fix}") from error
+
+    def _world_writable(self, folder: Path, mode: int) -> str:
+        if mode & stat.S_ISVTX:  # A folder such as /tmp, which must stay as it is.
+            fix = "Use a folder of your own inside it"
+        else:
+            fix = f"Run `chmod -R o-w {shlex.quote(str(self.root))}` and share it through a group"
+        return (
+            f"anyone can write to {folder}, and a cache's entries are code that this process "
+            f"would run. {fix}, or set WARMPIPE_ALLOW_WORLD_WRITABLE=1."
+        )
+
+
+def key_files(folder: files.AnyPath, depth: int = KEY_DEPTH) -> Iterator[str]:
+    """Lazily, the paths of the `<id>.json` files that lie `depth` folders below `folder`."""
+    for slot in key_folders(folder, depth):
+        for child in files.children(slot, KEY_FILE):
+            yield child.path
+
+
+def key_folders(folder: files.AnyPath, depth: int) -> Iterator[str]:
+    if depth == 0:
+        yield os.fspath(folder)
+        return
+    for child in files.children(folder, KEY_FOLDER):
+        if child.is_dir(follow_symlinks=False):
+            yield from key_folders(child.path, depth - 1)
+
+
+def id_of(key_file: str) -> str:
+    return os.path.basename(key_file).removesuffix(".json")

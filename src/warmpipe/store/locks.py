@@ -1,0 +1,225 @@
+"""Locks that save duplicate work. The store stays whole when they lie.
+
+A lock is a folder of numbered turns. A turn is taken by locking `<n>.lock` and creating
+`<n>.lease`; either one excludes where the other can't. Nobody breaks a lock: when a turn is
+over, or its holder is dead or silent, the waiters race for the next number.
+"""
+
+import logging
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from warmpipe import settings
+from warmpipe.errors import CorruptArtifact, StoreError, UsageError
+from warmpipe.explain import printable
+from warmpipe.key import canonical, sha256
+from warmpipe.store import files, mounts
+from warmpipe.store.layout import Layout
+from warmpipe.store.modes import Modes
+
+DEFAULT_TIMEOUT = 3600.0
+DEFAULT_LEASE = 30.0
+MAX_LEASE = 3600.0
+TURN_FILE = re.compile(r"[0-9]{1,18}\.(lock|lease)")
+
+_BEATS_PER_LEASE = 6
+_LONGEST_PAUSE = 0.25
+_REMINDER_SECONDS = 60
+
+logger = logging.getLogger("warmpipe")
+
+
+class LockTimeout(StoreError):
+    """Somebody else held a lock until the deadline, or the wait was cancelled."""
+
+
+class Lease(msgspec.Struct, frozen=True):
+    holder: str
+    since: Annotated[datetime, msgspec.Meta(tz=True)]
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=MAX_LEASE)]
+    """The holder is given up on when it has been silent for this long."""
+    scope: str
+    """Who can see its kernel lock. Empty if it has none."""
+    beat: int = 0
+    released: bool = False
+
+
+class Lock:
+    """Keep one for each name: it remembers for how long a holder has been silent."""
+
+    def __init__(self, layout: Layout, name: str) -> None:
+        self._layout = layout
+        self._folder = layout.locks / sha256(name.encode(errors="surrogatepass"))
+        self._seen: tuple[int, Lease | None] | None = None
+        self._seen_at = 0.0
+
+    @contextmanager
+    def held(
+        self, activity: str, timeout: float | None, cancelled: threading.Event | None = None
+    ) -> Iterator[None]:
+        """Goes on without the lock where it can't be made."""
+        if timeout is None:
+            timeout = settings.seconds("LOCK_TIMEOUT", DEFAULT_TIMEOUT)
+        with ExitStack() as turn:
+            try:
+                self._wait(turn, activity, timeout, cancelled or threading.Event())
+            except OSError as error:
+                logger.debug("going on without a lock in %s: %s", self._layout.root, error)
+            yield
+
+    def _wait(
+        self, turn: ExitStack, activity: str, timeout: float, cancelled: threading.Event
+    ) -> None:
+        start, pause, reminded = time.monotonic(), 0.005, -math.inf
+        while not cancelled.is_set():
+            if self._try(turn):
+                return
+            waited = time.monotonic() - start
+            lease = self._seen[1] if self._seen else None
+            if waited >= timeout:
+                raise LockTimeout(
+                    f"gave up after {timeout:g} s: {_who(lease, activity)}. "
+                    "Set WARMPIPE_LOCK_TIMEOUT to wait longer."
+                )
+            if lease and not lease.released and waited - reminded >= _REMINDER_SECONDS:
+                logger.info("waiting: %s", _who(lease, activity))
+                reminded = waited
+            cancelled.wait(min(pause, timeout - waited))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        raise LockTimeout("the wait for a lock was cancelled")
+
+    def _try(self, turn: ExitStack) -> bool:
+        number = self._latest()
+        lease = self._read(number)
+        # Hosts' clocks disagree and NFS caches mtimes, so silence is timed on our own clock.
+        if self._seen != (number, lease):
+            self._seen, self._seen_at = (number, lease), time.monotonic()
+        silent = time.monotonic() - self._seen_at > (lease.seconds if lease else _lease_seconds())
+        if lease is None:
+            return self._claim(turn, number + 1 if silent else number)
+        if not (lease.released or silent or self._is_dead(number, lease)):
+            return False
+        if not self._claim(turn, number + 1):
+            return False
+        if silent and not lease.released:
+            logger.warning("taking over from %s, which has gone silent", printable(lease.holder))
+        return True
+
+    def _claim(self, turn: ExitStack, number: int) -> bool:
+        seconds = _lease_seconds()
+        with ExitStack() as attempt:
+            files.make_folder(self._layout.root, self._folder)
+            locked = attempt.enter_context(self._kernel_lock(number))
+            if locked is False:
+                return False
+            scope = mounts.lock_scope(self._folder) if locked else ""
+            holder = f"process {os.getpid()} on {os.uname().nodename}"
+            lease = Lease(holder, datetime.now(UTC), seconds, scope)
+            path = self._path(number, "lease")
+            if not self._layout.write(path, canonical(lease), durable=False):
+                return False
+            attempt.enter_context(self._beating(path, lease))
+            if self._latest() != number:  # We were so slow that this turn is history.
+                return False
+            self._forget_turns_before(number - 1)
+            turn.push(attempt.pop_all())
+        return True
+
+    def _is_dead(self, number: int, lease: Lease) -> bool:
+        if not lease.scope or lease.scope != mounts.lock_scope(self._folder):
+            return False
+        with self._kernel_lock(number) as locked:
+            return locked is True
+
+    @contextmanager
+    def _kernel_lock(self, number: int) -> Iterator[bool | None]:
+        """True if we got it, false if it is taken, and `None` where there are no locks."""
+        import filelock  # Slow to import, and a hit takes no lock.
+
+        mode = Modes.of(self._layout.root).file
+        path = self._path(number, "lock")
+        lock = filelock.FileLock(path, mode=mode, thread_local=False, fallback_to_soft=False)
+        locked: bool | None = True
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            locked = False
+        except (OSError, NotImplementedError):
+            locked = None
+        try:
+            yield locked
+        finally:
+            with suppress(OSError):
+                lock.release()
+
+    @contextmanager
+    def _beating(self, path: Path, lease: Lease) -> Iterator[None]:
+        done = threading.Event()
+
+        def tell(news: Lease) -> None:
+            with suppress(OSError):
+                self._layout.write(path, canonical(news), replace=True, durable=False)
+
+        def beat() -> None:
+            count = 0
+            while not done.wait(lease.seconds / _BEATS_PER_LEASE):
+                count += 1
+                tell(replace(lease, beat=count))
+
+        heart = threading.Thread(target=beat, name="warmpipe-lease", daemon=True)
+        with suppress(RuntimeError):  # No thread starts while the interpreter exits.
+            heart.start()
+        try:
+            yield
+        finally:
+            done.set()
+            if heart.is_alive():
+                heart.join()
+            tell(replace(lease, released=True))
+
+    def _latest(self) -> int:
+        self._layout.refresh(self._folder)
+        return max((number for number, _ in self._turn_files()), default=0)
+
+    def _forget_turns_before(self, first_kept: int) -> None:
+        with suppress(OSError):
+            for number, path in self._turn_files():
+                if number < first_kept:
+                    files.remove(path)
+
+    def _turn_files(self) -> list[tuple[int, str]]:
+        found = files.children(self._folder, TURN_FILE)
+        return [(int(child.name.partition(".")[0]), child.path) for child in found]
+
+    def _read(self, number: int) -> Lease | None:
+        try:
+            return msgspec.json.decode(files.read(self._path(number, "lease"), 4096), type=Lease)
+        except (OSError, CorruptArtifact, ValueError, RecursionError):
+            return None
+
+    def _path(self, number: int, kind: str) -> Path:
+        return self._folder / f"{number}.{kind}"
+
+
+def _lease_seconds() -> float:
+    seconds = settings.seconds("LOCK_LEASE", DEFAULT_LEASE)
+    if not 0 < seconds <= MAX_LEASE:
+        raise UsageError(f"WARMPIPE_LOCK_LEASE must be above 0 and at most {MAX_LEASE:g} seconds.")
+    return seconds
+
+
+def _who(lease: Lease | None, activity: str) -> str:
+    if lease is None or lease.released:
+        return f"another process is {activity}"
+    return f"{printable(lease.holder)} has been {activity} since {lease.since:%Y-%m-%d %H:%M:%S %Z}"

@@ -1,0 +1,101 @@
+"""Reads and finds manifest files."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+
+from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
+from warmpipe.explain import printable
+from warmpipe.key import Request
+from warmpipe.manifest import MAX_MANIFEST_BYTES, Manifest
+from warmpipe.matching import differences
+from warmpipe.store import files
+from warmpipe.store.layout import DIGEST, KEY_DEPTH, Layout, id_of, key_files, key_folders
+
+OnDamage = Callable[[CorruptArtifact], None]
+
+NEAREST_PER_GROUP = 64
+"""How many manifests `nearest` reads of the slot, of the structure and of the family."""
+
+_FOLDER = re.compile("([0-9a-f]{16}(/[0-9a-f]{16}){0,2})?")
+
+
+def read(path: files.AnyPath) -> Manifest | None:
+    path = os.fspath(path)
+    try:
+        manifest = Manifest.decode(files.read(path, MAX_MANIFEST_BYTES))
+        if not path.endswith(f"/{manifest.key.folder}/{manifest.id}.json"):
+            raise CorruptArtifact("the manifest lies in another entry's place")
+    except FileNotFoundError:
+        return None
+    except CorruptArtifact as error:
+        reason = printable(str(error)[:300])
+        raise CorruptArtifact(f"entry {id_of(path)[:8]} is damaged: {reason}") from None
+    return manifest
+
+
+def read_each(paths: Iterable[str], on_damage: OnDamage | None = None) -> Iterator[Manifest]:
+    for path in paths:
+        try:
+            manifest = read(path)
+        except CorruptArtifact as error:
+            if on_damage:
+                on_damage(error)
+        else:
+            if manifest:
+                yield manifest
+
+
+def below(layout: Layout, folder: str) -> Iterator[str]:
+    """The paths of the manifests at or below `family/structure/slot`, or a start of that."""
+    if not _FOLDER.fullmatch(folder):
+        raise UsageError(f"{folder!r} is not a key's folder.")
+    depth = KEY_DEPTH - (folder.count("/") + 1 if folder else 0)
+    return key_files(layout.entries / folder, depth)
+
+
+def locate(layout: Layout, prefix: str, paths: Iterable[str]) -> str:
+    """The one of `paths` whose id starts with `prefix`."""
+    start = prefix.strip().lower()
+    if not start:
+        raise UsageError("the entry's id is empty. `cachectl list` shows the ids.")
+    matches = (path for path in paths if id_of(path).startswith(start))
+    found = list(islice(matches, 1 if DIGEST.fullmatch(start) else 4))
+    if not found:
+        raise no_entry(layout, prefix)
+    if len(found) > 1:
+        ids = ", ".join(sorted(id_of(path)[: len(start) + 8] for path in found))
+        raise UsageError(f"{prefix!r} starts several ids, such as {ids}. Give more of it.")
+    return found[0]
+
+
+def no_entry(layout: Layout, prefix: str) -> CacheMiss:
+    return CacheMiss(
+        f"there is no entry {prefix[:80]!r} in {layout.root}. `cachectl list` shows the ids."
+    )
+
+
+def nearest(layout: Layout, request: Request) -> Manifest | None:
+    structure = layout.entries / request.key.module.folder
+    others = (path for path in key_folders(structure.parent, 1) if path != str(structure))
+    groups = (
+        chain.from_iterable(below(layout, folder) for folder in request.folders),
+        _one_of_each_slot(str(structure)),
+        chain.from_iterable(islice(_one_of_each_slot(other), 16) for other in others),
+    )
+    best: tuple[int, Manifest] | None = None
+    for paths in groups:
+        for manifest in read_each(islice(paths, NEAREST_PER_GROUP)):
+            distance = len(differences(manifest.key, request))
+            if best is None or distance < best[0]:
+                best = distance, manifest
+        if best and best[0] <= 1:
+            break
+    return best[1] if best else None
+
+
+def _one_of_each_slot(structure: str) -> Iterator[str]:
+    # The others in a slot are mostly further revisions, which differ in just the same ways.
+    for slot in key_folders(structure, 1):
+        yield from islice(key_files(slot, 0), 1)

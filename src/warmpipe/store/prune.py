@@ -1,0 +1,179 @@
+"""Removes entries, and then the blobs that no entry names."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from warmpipe.entry import Entry
+from warmpipe.errors import CorruptArtifact
+from warmpipe.filters import Predicate
+from warmpipe.manifest import BlobRef, Manifest
+from warmpipe.store import blobs, files, manifests, marks, sweep
+from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
+from warmpipe.store.locks import Lock
+
+
+class PruneReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What was removed, or in a dry run what would be."""
+
+    removed: list[Entry]
+    leftovers: int
+    """Files of no sound entry: unused blobs, damaged manifests, old failures and the like."""
+    freed_bytes: int
+    kept_bytes: int
+    dry_run: bool
+
+
+class Rules(NamedTuple):
+    """Of the unpinned entries that `among` admits, remove the old ones, then down to the size."""
+
+    among: Predicate = lambda entry: True
+    older_than: float = math.inf
+    max_size: int | None = None
+    keep_records: bool = False
+    """Whether `older_than` spares failures and damaged files, which `among` can't judge."""
+
+
+class Plan(NamedTuple):
+    victims: list[tuple[Entry, Manifest]]
+    kept: list[Manifest]
+    damaged: list[str]
+    leftovers: list[str]
+
+
+def upkeep_lock(layout: Layout, timeout: float | None) -> AbstractContextManager[None]:
+    return Lock(layout, "upkeep").held("tidying the cache", timeout)
+
+
+def prune(
+    layout: Layout, rules: Rules, *, dry_run: bool = False, timeout: float | None = None
+) -> PruneReport:
+    plan = _plan(layout, rules)
+    report = _report(layout, plan, dry_run)
+    # With nothing to do, not even a lock is made: this may be somebody's home folder.
+    if dry_run or not (report.removed or report.leftovers):
+        return report
+    with upkeep_lock(layout, timeout):
+        plan = _plan(layout, rules)
+        report = _report(layout, plan, dry_run)
+        removed = [pair for pair in plan.victims if _remove_entry(layout, pair[1])]
+        sweep.clear(plan.damaged + plan.leftovers)
+        _collect_blobs(layout, plan._replace(victims=removed))
+        sweep.clear_empty_folders(layout)
+    return msgspec.structs.replace(report, removed=[entry for entry, _ in removed])
+
+
+def _plan(layout: Layout, rules: Rules) -> Plan:
+    layout.refresh(layout.entries)
+    pins = marks.pinned(layout)
+    record_age = math.inf if rules.keep_records else rules.older_than
+    live, damaged = [], []
+    for path in key_files(layout.entries):
+        try:
+            if manifest := manifests.read(path):
+                live.append(manifest)
+        except CorruptArtifact:
+            if id_of(path) not in pins and sweep.is_older(files.status(path), record_age):
+                damaged.append(path)
+    described = [(marks.describe(layout, each, each.id in pins), each) for each in live]
+    candidates = [pair for pair in described if not pair[0].pinned and rules.among(pair[0])]
+    candidates.sort(key=lambda pair: (pair[0].last_used, pair[0].id))
+    now = time.time()
+    going = {
+        entry.id
+        for entry, _ in candidates
+        if max(0.0, now - entry.last_used.timestamp()) >= rules.older_than
+    }
+    if rules.max_size is not None:
+        rest = [each for each in live if each.id not in going]
+        oldest_first = [each for _, each in candidates if each.id not in going]
+        going |= _evict(rest, oldest_first, rules.max_size)
+    victims = [pair for pair in candidates if pair[0].id in going]
+    kept = [each for each in live if each.id not in going]
+    return Plan(victims, kept, damaged, sweep.leftovers(layout, live, record_age))
+
+
+def _evict(live: list[Manifest], oldest_first: list[Manifest], max_size: int) -> set[str]:
+    users = Counter(ref for each in live for ref in _refs([each]))
+    size = sum(ref.size for ref in users)
+    evicted = []
+    for manifest in oldest_first:
+        if size <= max_size:
+            break
+        evicted.append(manifest)
+        users.subtract(refs := _refs([manifest]))
+        size -= sum(ref.size for ref in refs if not users[ref])
+    # Removing an entry whose blobs all stay would free nothing.
+    return {each.id for each in evicted if not all(users[ref] for ref in _refs([each]))}
+
+
+def _report(layout: Layout, plan: Plan, dry_run: bool) -> PruneReport:
+    unused = _unused_blobs(layout, plan)
+    of_victims = _digests(manifest for _, manifest in plan.victims)
+    strays = [path for path in unused if path.stem not in of_victims]
+    return PruneReport(
+        removed=[entry for entry, _ in plan.victims],
+        leftovers=len(strays) + len(plan.damaged) + len(plan.leftovers),
+        freed_bytes=sum(unused.values()),
+        kept_bytes=sum(ref.size for ref in _refs(plan.kept)),
+        dry_run=dry_run,
+    )
+
+
+def _unused_blobs(layout: Layout, plan: Plan) -> dict[Path, int]:
+    """With their sizes. One that no removed entry named may be a writer's, so it gets a grace."""
+    needed = _digests(plan.kept)
+    released = _digests(manifest for _, manifest in plan.victims)
+    return {
+        path: found.st_size
+        for digest, path, found in blobs.stored(layout)
+        if digest not in needed
+        and (digest in released or path.suffix or sweep.is_older(found, sweep.GRACE_SECONDS))
+    }
+
+
+def _remove_entry(layout: Layout, manifest: Manifest) -> bool:
+    path = layout.manifest(manifest.key)
+    if marks.is_pinned(layout, manifest.id) or not files.remove(path):
+        return False
+    if marks.is_pinned(layout, manifest.id):  # Just now, past a lock that lied.
+        layout.write(path, manifest.encode())
+        return False
+    signatures = files.children(layout.signatures / manifest.checksum, DIGEST)
+    sweep.clear([str(layout.used / manifest.id), *(child.path for child in signatures)])
+    return True
+
+
+def _collect_blobs(layout: Layout, plan: Plan) -> None:
+    """Renames, looks for new entries, and only then deletes.
+
+    A writer publishes its manifest and then checks its blobs. So either we see its manifest
+    here, or it sees that the blob has lost its name and writes it again.
+    """
+    for path in _unused_blobs(layout, plan):
+        if not path.suffix:
+            files.move(path, path.with_suffix(blobs.DOOMED))
+    doomed = [(digest, path) for digest, path, _ in blobs.stored(layout) if path.suffix]
+    if not doomed:
+        return
+    layout.refresh(layout.entries)
+    needed = _digests(manifests.read_each(key_files(layout.entries)))
+    for digest, path in doomed:
+        if digest in needed:
+            files.move(path, layout.blob(digest))
+        else:
+            files.remove(path)
+
+
+def _refs(entries: Iterable[Manifest]) -> set[BlobRef]:
+    return {ref for manifest in entries for ref in manifest.blobs.values()}
+
+
+def _digests(entries: Iterable[Manifest]) -> Collection[str]:
+    return {ref.digest for ref in _refs(entries)}

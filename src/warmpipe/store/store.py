@@ -1,0 +1,248 @@
+"""What builders, loaders and remotes ask of a cache folder. A hit needs no write and no lock."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from warmpipe import settings
+from warmpipe.errors import CorruptArtifact, StoreError, UsageError
+from warmpipe.explain import printable
+from warmpipe.key import Key, Request, canonical, sha256
+from warmpipe.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest
+from warmpipe.store import blobs as blob_files
+from warmpipe.store import counters, files, manifests, marks, sweep
+from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
+from warmpipe.store.locks import Lock
+from warmpipe.units import parse_size
+
+MAX_SIGNATURE_BYTES = 1 << 16
+MAX_SIGNATURES = 64
+
+_LIMIT_LOCK_SECONDS = 45
+
+logger = logging.getLogger("warmpipe")
+
+
+class Store:
+    """Creates nothing until the first write. With `read_only`, it never writes."""
+
+    def __init__(self, root: Path, *, read_only: bool = False, max_size: int | None = None) -> None:
+        self.root = Path(root).absolute()
+        self.layout = Layout(self.root)
+        self.read_only = read_only
+        self._max_size = _size_setting() if max_size is None else max_size
+        self._locks: dict[str, Lock] = {}
+        self._has_reported_formats = False
+
+    def check_access(self) -> None:
+        """Raises `StoreError` if anyone can write to the cache. Reports formats that are newer."""
+        with self.layout.access("read"):
+            if not self._has_reported_formats:
+                self._has_reported_formats = True
+                with suppress(PermissionError):
+                    for name in self.layout.newer_formats():
+                        logger.warning(
+                            "%s is in a newer format and is left alone. Upgrade warmpipe to use it.",
+                            self.root / name,
+                        )
+
+    def at(self, key: Key, *, fresh: bool = False) -> Manifest | None:
+        """The entry of exactly this key. `fresh` gets past NFS's cached look-ups."""
+        path = self.layout.manifest(key)
+        with self.layout.access("read"):
+            if fresh:
+                self.layout.refresh(path.parent)
+            return manifests.read(path)
+
+    def scan(
+        self, folder: str, *, fresh: bool = False, on_damage: manifests.OnDamage | None = None
+    ) -> Iterator[Manifest]:
+        """Lazily, the sound manifests at or below `family/structure/slot`, or a start of that."""
+        paths = manifests.below(self.layout, folder)
+        with self.layout.access("read"):
+            if fresh:
+                self.layout.refresh(self.layout.entries / folder)
+            yield from manifests.read_each(paths, on_damage)
+
+    def get(self, id_or_prefix: str, *, near: str | None = None) -> Manifest:
+        """`near` is a folder to try first, which saves a walk of the whole cache."""
+        with self.layout.access("read"):
+            if near is not None and DIGEST.fullmatch(id_or_prefix):
+                paths = manifests.below(self.layout, near)
+                path = next((path for path in paths if id_of(path) == id_or_prefix), None)
+                if path and (manifest := manifests.read(path)):
+                    return manifest
+            self.layout.refresh(self.layout.entries)
+            path = manifests.locate(self.layout, id_or_prefix, key_files(self.layout.entries))
+            if manifest := manifests.read(path):
+                return manifest
+            raise manifests.no_entry(self.layout, id_or_prefix)
+
+    def nearest(self, request: Request) -> Manifest | None:
+        """The entry of this family with the fewest differences, among a bounded number."""
+        self.check_access()
+        with self.layout.access("read"):
+            return manifests.nearest(self.layout, request)
+
+    def read(self, manifest: Manifest) -> dict[str, bytes]:
+        """The entry's verified blobs, by role."""
+        try:
+            return {role: self.read_blob(ref) for role, ref in manifest.blobs.items()}
+        except CorruptArtifact as error:
+            raise CorruptArtifact(f"entry {manifest.id[:8]}: {error}") from None
+
+    def read_blob(self, ref: BlobRef) -> bytes:
+        with self.layout.access("read"):
+            return blob_files.read(self.layout, ref)
+
+    def publish(self, manifest: Manifest, blobs: Blobs) -> Manifest:
+        """Returns the entry that the key has now: the first writer wins.
+
+        Blobs that the cache has already may be left out.
+        """
+        encoded = manifest.encode()
+        Manifest.decode(encoded)  # Never write what no reader would accept.
+        path = self.layout.manifest(manifest.key)
+        with self._writing():
+            if winner := self._whole(manifest.key):
+                return winner
+            contents = self._contents(manifest, blobs)
+            sweep.clear(sweep.abandoned(self.layout.staging))
+            grew = self._put_blobs(contents)
+            if not self.layout.write(path, encoded):
+                if winner := self._whole(manifest.key):
+                    return winner
+                self.layout.write(path, encoded, replace=True)
+            self._put_blobs(contents)  # A prune may have taken one before it saw the manifest.
+        self.touch(manifest)
+        if grew and self._max_size:
+            self._keep_to_limit(manifest)
+        return manifest
+
+    def set_aside(self, manifest: Manifest) -> None:
+        from warmpipe.store.verify import set_aside  # A hit does not need it.
+
+        with suppress(StoreError), self._writing():
+            set_aside(self.layout, manifest)
+
+    def touch(self, manifest: Manifest) -> None:
+        with suppress(StoreError), self._writing():
+            marks.touch(self.layout, manifest.id)
+
+    def build_lock(
+        self, key: Key, *, timeout: float | None = None, cancelled: threading.Event | None = None
+    ) -> AbstractContextManager[None]:
+        """Excludes other builders of this graph, whatever their revision."""
+        activity = f"building {printable(key.model.component)}"
+        return self._hold(f"build {key.folder}", activity, timeout, cancelled)
+
+    def lock(self, name: str, *, timeout: float | None = None) -> AbstractContextManager[None]:
+        return self._hold(f"named {name}", "at work on this", timeout, None)
+
+    def failures(self, request: Request) -> Iterator[Failure]:
+        with suppress(StoreError), self.layout.access("read"):
+            for folder in request.folders:
+                self.layout.refresh(self.layout.failures / folder)
+                for path in key_files(self.layout.failures / folder, 0):
+                    if failure := _read_failure(path):
+                        yield failure
+
+    def remember(self, failure: Failure) -> None:
+        with suppress(StoreError, UnicodeError), self._writing():
+            short = msgspec.structs.replace(failure, reason=failure.reason[:10_000])
+            self.layout.write(self.layout.failure(failure.key), canonical(short), replace=True)
+
+    def forget(self, failure: Failure) -> None:
+        with suppress(StoreError), self._writing():
+            files.remove(self.layout.failure(failure.key))
+
+    def signatures(self, manifest: Manifest) -> list[bytes]:
+        found = []
+        with self.layout.access("read"):
+            children = files.children(self.layout.signatures / manifest.checksum, DIGEST)
+            for child in islice(children, MAX_SIGNATURES):
+                with suppress(FileNotFoundError, CorruptArtifact):
+                    data = files.read(child.path, MAX_SIGNATURE_BYTES)
+                    if sha256(data) == child.name:
+                        found.append(data)
+        return sorted(found)
+
+    def add_signature(self, manifest: Manifest, data: bytes) -> None:
+        if len(data) > MAX_SIGNATURE_BYTES:
+            raise CorruptArtifact(f"the signature is larger than {MAX_SIGNATURE_BYTES} bytes")
+        with self._writing():
+            path = self.layout.signatures / manifest.checksum / sha256(data)
+            self.layout.write(path, data, replace=True)
+
+    def count(self, event: counters.Event, *, reason: str = "", seconds: float = 0.0) -> None:
+        """`seconds` are those saved by a hit, or spent on a compile. It touches no file."""
+        if not self.read_only:
+            counters.count(self.layout, event, reason, seconds)
+
+    def _whole(self, key: Key) -> Manifest | None:
+        with suppress(CorruptArtifact):
+            if manifest := self.at(key, fresh=True):
+                self.read(manifest)
+                return manifest
+        return None
+
+    def _contents(self, manifest: Manifest, blobs: Blobs) -> dict[BlobRef, bytes]:
+        try:
+            return {
+                ref: blob_files.check(ref, blobs[role]) if role in blobs else self.read_blob(ref)
+                for role, ref in manifest.blobs.items()
+            }
+        except CorruptArtifact as error:
+            message = f"a blob of entry {manifest.id[:8]} is not the one that it names: {error}"
+            raise CorruptArtifact(message) from None
+
+    def _put_blobs(self, contents: dict[BlobRef, bytes]) -> int:
+        return sum(blob_files.put(self.layout, ref, data) for ref, data in contents.items())
+
+    def _keep_to_limit(self, newest: Manifest) -> None:
+        from warmpipe.store.prune import Rules, prune  # A hit does not need it.
+
+        rules = Rules(among=lambda entry: entry.id != newest.id, max_size=self._max_size)
+        try:
+            with self._writing():
+                prune(self.layout, rules, timeout=_LIMIT_LOCK_SECONDS)
+        except StoreError as error:
+            logger.warning("the cache may be over its size limit: %s", error)
+
+    def _hold(
+        self, name: str, activity: str, timeout: float | None, cancelled: threading.Event | None
+    ) -> AbstractContextManager[None]:
+        if self.read_only:
+            return nullcontext()
+        self.check_access()
+        lock = self._locks.setdefault(name, Lock(self.layout, name))
+        return lock.held(activity, timeout, cancelled)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self.read_only:
+            raise StoreError(f"the cache {self.root} was opened read-only, so nothing is stored.")
+        with self.layout.access("write to"):
+            yield
+
+
+def _read_failure(path: str) -> Failure | None:
+    try:
+        if not sweep.is_older(files.status(path), sweep.KEEP_FAILURES_SECONDS):
+            return msgspec.json.decode(files.read(path, MAX_MANIFEST_BYTES), type=Failure)
+    except (OSError, CorruptArtifact, ValueError, RecursionError):
+        pass
+    return None
+
+
+def _size_setting() -> int:
+    """Zero is no limit."""
+    try:
+        return parse_size(settings.text("MAX_SIZE") or 0)
+    except UsageError as error:
+        raise UsageError(f"WARMPIPE_MAX_SIZE: {error}") from None

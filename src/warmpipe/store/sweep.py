@@ -1,0 +1,90 @@
+"""Clears what no entry needs: leftovers of killed writers, and side files that have aged."""
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from warmpipe.manifest import Manifest
+from warmpipe.store import files
+from warmpipe.store.blobs import SHARD
+from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FOLDER, Layout, key_files
+from warmpipe.store.locks import TURN_FILE
+
+GRACE_SECONDS = 3600.0
+"""Longer than any write takes, and than the clocks of a fleet disagree."""
+KEEP_DAMAGED_SECONDS = 7 * 86_400.0
+KEEP_FAILURES_SECONDS = 30 * 86_400.0
+
+_SET_ASIDE = re.compile(r"[0-9a-f]{64}(\.json|\.doomed)?\.[0-9a-f]{16}")
+
+
+def is_older(found: os.stat_result | None, seconds: float) -> bool:
+    return found is not None and time.time() - found.st_mtime >= seconds
+
+
+def abandoned(folder: files.AnyPath) -> list[str]:
+    """The temporary files and folders in `folder` whose writer must be dead."""
+    return _older(files.children(folder, files.TEMPORARY), GRACE_SECONDS)
+
+
+def leftovers(layout: Layout, live: Collection[Manifest], max_age: float) -> list[str]:
+    """Paths to remove, in order. Failures and damaged files go at `max_age` at the latest."""
+    ids, checksums = {each.id for each in live}, {each.checksum for each in live}
+    found = [path for top in (layout.root, layout.top, layout.staging) for path in abandoned(top)]
+    unused = (child for child in files.children(layout.used, DIGEST) if child.name not in ids)
+    found += _older(unused, GRACE_SECONDS)
+    found += _older(files.children(layout.damaged, _SET_ASIDE), min(max_age, KEEP_DAMAGED_SECONDS))
+    found += [
+        path
+        for path in key_files(layout.failures)
+        if is_older(files.status(path), min(max_age, KEEP_FAILURES_SECONDS))
+    ]
+    for folder in _folders(layout.signatures, DIGEST):
+        if os.path.basename(folder) not in checksums:
+            found += _older(files.children(folder, DIGEST), GRACE_SECONDS)
+    for folder in _folders(layout.locks, DIGEST):
+        turns = list(files.children(folder, TURN_FILE))
+        if len(idle := _older(iter(turns), GRACE_SECONDS)) == len(turns):
+            found += idle
+    return found
+
+
+def clear(paths: list[str]) -> None:
+    """Best effort: what stays does no harm."""
+    for path in paths:
+        with suppress(OSError):
+            if os.path.isdir(path):
+                os.rmdir(path)
+            else:
+                files.remove(path)
+
+
+def clear_empty_folders(layout: Layout) -> None:
+    for top, pattern, depth in (
+        (layout.entries, KEY_FOLDER, KEY_DEPTH),
+        (layout.failures, KEY_FOLDER, KEY_DEPTH),
+        (layout.blobs, SHARD, 1),
+        (layout.signatures, DIGEST, 1),
+        (layout.locks, DIGEST, 1),
+    ):
+        _clear_empty(top, pattern, depth)
+
+
+def _clear_empty(folder: files.AnyPath, pattern: re.Pattern[str], depth: int) -> None:
+    clear(abandoned(folder))
+    for child in _folders(folder, pattern):
+        if depth > 1:
+            _clear_empty(child, pattern, depth - 1)
+        with suppress(OSError):
+            os.rmdir(child)
+
+
+def _folders(folder: files.AnyPath, pattern: re.Pattern[str]) -> list[str]:
+    found = files.children(folder, pattern)
+    return [child.path for child in found if child.is_dir(follow_symlinks=False)]
+
+
+def _older(children: Iterator[os.DirEntry[str]], seconds: float) -> list[str]:
+    return [child.path for child in children if is_older(files.status(child.path), seconds)]

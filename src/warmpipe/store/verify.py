@@ -1,0 +1,89 @@
+"""Checks every manifest and rehashes every blob."""
+
+from contextlib import suppress
+
+import msgspec
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.key import sha256
+from warmpipe.manifest import MAX_BLOB_BYTES, BlobRef, Manifest
+from warmpipe.store import blobs, files, manifests
+from warmpipe.store.layout import Layout, id_of, key_files
+
+
+class Problem(msgspec.Struct, frozen=True):
+    id: str | None
+    """The entry's id. `None` for a blob that no entry names."""
+    reason: str
+    repaired: bool
+
+
+class VerifyReport(msgspec.Struct, frozen=True, kw_only=True):
+    entries: int
+    blobs: int
+    problems: list[Problem]
+    ok: bool
+    """Whether the cache is sound now."""
+
+
+def verify(layout: Layout, *, repair: bool) -> VerifyReport:
+    layout.refresh(layout.entries)
+    paths = list(key_files(layout.entries))
+    sound: set[BlobRef] = set()
+    named: set[str] = set()
+    problems = []
+    for path in paths:
+        manifest = None
+        try:
+            if manifest := manifests.read(path):
+                named.update(ref.digest for ref in manifest.blobs.values())
+                for ref in set(manifest.blobs.values()) - sound:
+                    blobs.read(layout, ref)
+                    sound.add(ref)
+        except CorruptArtifact as error:
+            if manifest and not _is_current(layout, manifest):
+                continue  # It was pruned or rebuilt while we read.
+            reason = f"entry {manifest.id[:8]}: {error}" if manifest else str(error)
+            problems.append(Problem(id_of(path), reason, repair))
+            if repair and manifest:
+                set_aside(layout, manifest)
+            elif repair:
+                layout.set_aside(path)
+        except OSError as error:  # Not damage, so there is nothing to repair.
+            reason = f"entry {id_of(path)[:8]} can't be read: {error.strerror}"
+            problems.append(Problem(id_of(path), reason, False))
+    stored = [(digest, path) for digest, path, _ in blobs.stored(layout)]
+    for digest, blob in stored:
+        if digest not in named and _is_damaged(blob, digest):
+            problems.append(Problem(None, f"unused blob {digest[:12]} is damaged", repair))
+            if repair:
+                layout.set_aside(blob)
+    ok = all(problem.repaired for problem in problems)
+    return VerifyReport(entries=len(paths), blobs=len(stored), problems=problems, ok=ok)
+
+
+def set_aside(layout: Layout, manifest: Manifest) -> None:
+    """Takes an entry and its damaged blobs out of use, unless it has been rebuilt. Its pin stays."""
+    if _is_current(layout, manifest):
+        layout.set_aside(layout.manifest(manifest.key))
+    for ref in manifest.blobs.values():
+        if _is_damaged(path := layout.blob(ref.digest), ref.digest):
+            layout.set_aside(path)
+
+
+def _is_current(layout: Layout, manifest: Manifest) -> bool:
+    path = layout.manifest(manifest.key)
+    layout.refresh(path.parent)
+    with suppress(CorruptArtifact):
+        return manifests.read(path) == manifest
+    return True
+
+
+def _is_damaged(path: files.AnyPath, digest: str) -> bool:
+    """By the blob's own name: a manifest that is wrong about its size condemns no shared blob."""
+    try:
+        return sha256(files.read(path, MAX_BLOB_BYTES)) != digest
+    except CorruptArtifact:
+        return True
+    except OSError:
+        return False
