@@ -124,7 +124,8 @@ def count(layout: Layout, event: Event, reason: str, seconds: float) -> None:
 
 def stats(layout: Layout) -> Stats:
     _pending.flush()
-    counts = _read_all(layout, None).counts
+    with layout.access("read"):
+        counts = _read_all(layout, None).counts
     times: Counter[str] = Counter()
     for each in counts:
         times[each.event] += each.times

@@ -58,7 +58,7 @@ def write(
     """
 
     def attempt() -> bool:
-        temporary = _temporary_name(staging or path.parent)
+        temporary = temporary_name(staging or path.parent)
         make_folder(root, temporary.parent)
         try:
             with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
@@ -167,7 +167,7 @@ def _make_root(root: Path) -> None:
 
 def _make_with_modes(folder: Path, modes: Modes) -> None:
     # By rename, so that no crash leaves a folder that other users can't enter.
-    temporary = _temporary_name(folder.parent)
+    temporary = temporary_name(folder.parent)
     os.mkdir(temporary, 0o700)
     try:
         with _opened(temporary, os.O_RDONLY) as descriptor:
@@ -203,7 +203,7 @@ def _sync(descriptor: int) -> None:
             raise
 
 
-def _temporary_name(folder: Path) -> Path:
+def temporary_name(folder: Path) -> Path:
     return folder / f".warmpipe-{os.urandom(16).hex()}.tmp"
 
 

@@ -12,7 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -142,26 +142,8 @@ class Lock:
         with self._kernel_lock(number) as locked:
             return locked is True
 
-    @contextmanager
-    def _kernel_lock(self, number: int) -> Iterator[bool | None]:
-        """True if we got it, false if it is taken, and `None` where there are no locks."""
-        import filelock  # Slow to import, and a hit takes no lock.
-
-        mode = Modes.of(self._layout.root).file
-        path = self._path(number, "lock")
-        lock = filelock.FileLock(path, mode=mode, thread_local=False, fallback_to_soft=False)
-        locked: bool | None = True
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            locked = False
-        except (OSError, NotImplementedError):
-            locked = None
-        try:
-            yield locked
-        finally:
-            with suppress(OSError):
-                lock.release()
+    def _kernel_lock(self, number: int) -> AbstractContextManager[bool | None]:
+        return kernel_lock(self._path(number, "lock"), Modes.of(self._layout.root).file)
 
     @contextmanager
     def _beating(self, path: Path, lease: Lease) -> Iterator[None]:
@@ -210,6 +192,26 @@ class Lock:
 
     def _path(self, number: int, kind: str) -> Path:
         return self._folder / f"{number}.{kind}"
+
+
+@contextmanager
+def kernel_lock(path: Path, mode: int) -> Iterator[bool | None]:
+    """Tries once. True if we got it, false if it is taken, and `None` where there are no locks."""
+    import filelock  # Slow to import, and a hit takes no lock.
+
+    lock = filelock.FileLock(path, mode=mode, thread_local=False, fallback_to_soft=False)
+    locked: bool | None = True
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        locked = False
+    except (OSError, NotImplementedError):
+        locked = None
+    try:
+        yield locked
+    finally:
+        with suppress(OSError):
+            lock.release()
 
 
 def _lease_seconds() -> float:

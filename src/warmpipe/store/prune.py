@@ -5,18 +5,20 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
 from warmpipe.entry import Entry
-from warmpipe.errors import CorruptArtifact
-from warmpipe.filters import Predicate
+from warmpipe.errors import CorruptArtifact, UsageError
+from warmpipe.filters import Predicate, parse_filters
 from warmpipe.manifest import BlobRef, Manifest
 from warmpipe.store import blobs, files, manifests, marks, sweep
 from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
 from warmpipe.store.locks import Lock
+from warmpipe.units import parse_age, parse_size
 
 
 class PruneReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,8 +38,28 @@ class Rules(NamedTuple):
     among: Predicate = lambda entry: True
     older_than: float = math.inf
     max_size: int | None = None
-    keep_records: bool = False
-    """Whether `older_than` spares failures and damaged files, which `among` can't judge."""
+    records_older_than: float = math.inf
+    """For failures and damaged files, which `among` can't judge."""
+    damaged: Collection[str] = ()
+    """The ids of damaged manifests to remove, whatever their age."""
+
+    @classmethod
+    def parse(
+        cls,
+        max_size: int | str | None,
+        older_than: float | str | timedelta | None,
+        filters: Iterable[str],
+        everything: bool,
+    ) -> Self:
+        texts = [filters] if isinstance(filters, str) else list(filters)
+        has_limit = max_size is not None or older_than is not None
+        if everything and (texts or has_limit):
+            raise UsageError("pruning all entries can't be combined with a size, age or filter.")
+        age = math.inf if older_than is None else parse_age(older_than)
+        if everything or (texts and not has_limit):
+            age = 0
+        size = None if max_size is None else parse_size(max_size)
+        return cls(parse_filters(texts), age, size, math.inf if texts else age)
 
 
 class Plan(NamedTuple):
@@ -54,12 +76,12 @@ def upkeep_lock(layout: Layout, timeout: float | None) -> AbstractContextManager
 def prune(
     layout: Layout, rules: Rules, *, dry_run: bool = False, timeout: float | None = None
 ) -> PruneReport:
-    plan = _plan(layout, rules)
-    report = _report(layout, plan, dry_run)
+    with layout.access("read"):
+        report = _report(layout, _plan(layout, rules), dry_run)
     # With nothing to do, not even a lock is made: this may be somebody's home folder.
     if dry_run or not (report.removed or report.leftovers):
         return report
-    with upkeep_lock(layout, timeout):
+    with layout.access("write to"), upkeep_lock(layout, timeout):
         plan = _plan(layout, rules)
         report = _report(layout, plan, dry_run)
         removed = [pair for pair in plan.victims if _remove_entry(layout, pair[1])]
@@ -72,14 +94,14 @@ def prune(
 def _plan(layout: Layout, rules: Rules) -> Plan:
     layout.refresh(layout.entries)
     pins = marks.pinned(layout)
-    record_age = math.inf if rules.keep_records else rules.older_than
     live, damaged = [], []
     for path in key_files(layout.entries):
         try:
             if manifest := manifests.read(path):
                 live.append(manifest)
         except CorruptArtifact:
-            if id_of(path) not in pins and sweep.is_older(files.status(path), record_age):
+            is_old = sweep.is_older(files.status(path), rules.records_older_than)
+            if id_of(path) not in pins and (is_old or id_of(path) in rules.damaged):
                 damaged.append(path)
     described = [(marks.describe(layout, each, each.id in pins), each) for each in live]
     candidates = [pair for pair in described if not pair[0].pinned and rules.among(pair[0])]
@@ -96,7 +118,7 @@ def _plan(layout: Layout, rules: Rules) -> Plan:
         going |= _evict(rest, oldest_first, rules.max_size)
     victims = [pair for pair in candidates if pair[0].id in going]
     kept = [each for each in live if each.id not in going]
-    return Plan(victims, kept, damaged, sweep.leftovers(layout, live, record_age))
+    return Plan(victims, kept, damaged, sweep.leftovers(layout, live, rules.records_older_than))
 
 
 def _evict(live: list[Manifest], oldest_first: list[Manifest], max_size: int) -> set[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from warmpipe import settings
+from warmpipe.entry import Entry
 from warmpipe.errors import CorruptArtifact, StoreError, UsageError
 from warmpipe.explain import printable
 from warmpipe.key import Key, Request, canonical, sha256
@@ -35,7 +36,7 @@ class Store:
         self.root = Path(root).absolute()
         self.layout = Layout(self.root)
         self.read_only = read_only
-        self._max_size = _size_setting() if max_size is None else max_size
+        self.max_size = _size_setting() if max_size is None else max_size
         self._locks: dict[str, Lock] = {}
         self._has_reported_formats = False
 
@@ -89,6 +90,12 @@ class Store:
         with self.layout.access("read"):
             return manifests.nearest(self.layout, request)
 
+    def describe(self, manifest: Manifest) -> Entry:
+        """With its last use and its pin, where those can be read."""
+        with suppress(OSError):
+            return marks.describe(self.layout, manifest, marks.is_pinned(self.layout, manifest.id))
+        return Entry.from_manifest(manifest)
+
     def read(self, manifest: Manifest) -> dict[str, bytes]:
         """The entry's verified blobs, by role."""
         try:
@@ -120,7 +127,7 @@ class Store:
                 self.layout.write(path, encoded, replace=True)
             self._put_blobs(contents)  # A prune may have taken one before it saw the manifest.
         self.touch(manifest)
-        if grew and self._max_size:
+        if grew and self.max_size:
             self._keep_to_limit(manifest)
         return manifest
 
@@ -207,10 +214,9 @@ class Store:
     def _keep_to_limit(self, newest: Manifest) -> None:
         from warmpipe.store.prune import Rules, prune  # A hit does not need it.
 
-        rules = Rules(among=lambda entry: entry.id != newest.id, max_size=self._max_size)
+        rules = Rules(among=lambda entry: entry.id != newest.id, max_size=self.max_size)
         try:
-            with self._writing():
-                prune(self.layout, rules, timeout=_LIMIT_LOCK_SECONDS)
+            prune(self.layout, rules, timeout=_LIMIT_LOCK_SECONDS)
         except StoreError as error:
             logger.warning("the cache may be over its size limit: %s", error)
 

@@ -21,7 +21,7 @@ _SET_ASIDE = re.compile(r"[0-9a-f]{64}(\.json|\.doomed)?\.[0-9a-f]{16}")
 
 
 def is_older(found: os.stat_result | None, seconds: float) -> bool:
-    return found is not None and time.time() - found.st_mtime >= seconds
+    return found is not None and max(0.0, time.time() - found.st_mtime) >= seconds
 
 
 def abandoned(folder: files.AnyPath) -> list[str]:

@@ -27,6 +27,11 @@ class VerifyReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def verify(layout: Layout, *, repair: bool) -> VerifyReport:
+    with layout.access("repair" if repair else "read"):
+        return _verify(layout, repair)
+
+
+def _verify(layout: Layout, repair: bool) -> VerifyReport:
     layout.refresh(layout.entries)
     paths = list(key_files(layout.entries))
     sound: set[BlobRef] = set()
@@ -63,7 +68,7 @@ def verify(layout: Layout, *, repair: bool) -> VerifyReport:
 
 
 def set_aside(layout: Layout, manifest: Manifest) -> None:
-    """Takes an entry and its damaged blobs out of use, unless it has been rebuilt. Its pin stays."""
+    """Takes an entry out of use unless it has been rebuilt, and its damaged blobs. A pin stays."""
     if _is_current(layout, manifest):
         layout.set_aside(layout.manifest(manifest.key))
     for ref in manifest.blobs.values():

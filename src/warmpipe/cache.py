@@ -1,0 +1,206 @@
+"""A cache folder, as a Python object. Its upkeep imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from warmpipe import settings
+from warmpipe.entry import Entry
+from warmpipe.errors import UsageError
+from warmpipe.filters import parse_filters, parse_sort
+from warmpipe.settings import PathLike
+from warmpipe.store import Store, counters, upkeep
+from warmpipe.store.counters import Stats
+from warmpipe.store.prune import PruneReport, Rules, prune
+from warmpipe.store.verify import VerifyReport, verify
+from warmpipe.units import parse_size
+
+if TYPE_CHECKING:
+    import torch
+
+    from warmpipe.doctor import Check
+    from warmpipe.pipeline.direct import Graph
+    from warmpipe.remote.sync import SyncReport
+    from warmpipe.resolver import Resolver
+
+
+class Cache:
+    """The cache in `cache_dir`, else in `WARMPIPE_CACHE_DIR`, else in the user's cache folder.
+
+    With `max_size`, adding an entry removes the least recently used ones that no longer fit.
+    `lock_timeout` is how many seconds to wait for another builder. An entry is named by any
+    unique prefix of its id.
+    """
+
+    def __init__(
+        self,
+        cache_dir: PathLike | None = None,
+        *,
+        max_size: int | str | None = None,
+        lock_timeout: float | None = None,
+        remotes: Sequence[PathLike] | None = None,
+        trust_keys: Sequence[PathLike] | None = None,
+        trust_unsigned: bool | None = None,
+    ) -> None:
+        if lock_timeout is not None and not (
+            isinstance(lock_timeout, int | float) and lock_timeout >= 0
+        ):
+            raise UsageError(f"lock_timeout is {lock_timeout!r}. Set it to a number of seconds.")
+        limit = None if max_size is None else parse_size(max_size)
+        self._store = Store(settings.cache_dir(cache_dir), max_size=limit)
+        self._lock_timeout = lock_timeout
+        self._remotes = remotes
+        self._trust_keys = trust_keys
+        self._trust_unsigned = trust_unsigned
+
+    def __repr__(self) -> str:
+        return f"Cache({str(self.dir)!r})"
+
+    @property
+    def dir(self) -> Path:
+        return self._store.root
+
+    def compile(
+        self,
+        module: torch.nn.Module,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        revision: str | None = None,
+        dynamic: bool = False,
+        retry: bool = False,
+    ) -> Entry:
+        """Builds the graph of this call, unless it is cached."""
+        from warmpipe.pipeline.direct import compile_module
+
+        manifest = compile_module(
+            self._resolver(),
+            module,
+            args,
+            kwargs or {},
+            revision=revision,
+            dynamic=dynamic,
+            retry=retry,
+        )
+        return self._store.describe(manifest)
+
+    def load(self, entry_id: str, module: torch.nn.Module) -> Graph:
+        """The entry's graph, bound to the module's weights. `ArtifactMismatch` if it doesn't fit."""
+        from warmpipe.pipeline.direct import load_graph
+
+        return load_graph(self._store, entry_id, module)
+
+    def entries(self, *, filters: Iterable[str] = (), sort: str = "last_used") -> list[Entry]:
+        """The entries that pass every filter, such as `"dtype=float16"` or `"size>10MB"`."""
+        passes, order = parse_filters(filters), parse_sort(sort)
+        self._store.check_access()
+        return order(filter(passes, upkeep.entries(self._store.layout)))
+
+    def prune(
+        self,
+        *,
+        max_size: int | str | None = None,
+        older_than: float | str | timedelta | None = None,
+        filters: Iterable[str] = (),
+        all: bool = False,
+        dry_run: bool = False,
+    ) -> PruneReport:
+        """Removes unpinned entries, least recently used first, and clears leftovers.
+
+        Filters alone remove every entry that passes. With a size or an age, they say which
+        entries may go.
+        """
+        rules = Rules.parse(max_size, older_than, filters, all)
+        return prune(self._store.layout, rules, dry_run=dry_run, timeout=self._lock_timeout)
+
+    def remove(self, *entry_ids: str, dry_run: bool = False) -> PruneReport:
+        """Removes nothing unless all of them exist and are unpinned."""
+        layout = self._store.layout
+        return upkeep.remove(layout, entry_ids, dry_run=dry_run, timeout=self._lock_timeout)
+
+    def pin(self, *entry_ids: str) -> list[str]:
+        """Keeps entries through every prune. Returns their whole ids."""
+        return upkeep.pin(self._store.layout, entry_ids, self._lock_timeout)
+
+    def unpin(self, *entry_ids: str) -> list[str]:
+        return upkeep.unpin(self._store.layout, entry_ids)
+
+    def verify(self, *, repair: bool = False) -> VerifyReport:
+        """Rehashes everything. `repair` sets damaged entries aside, so that they are rebuilt."""
+        self._store.check_access()
+        return verify(self._store.layout, repair=repair)
+
+    def stats(self) -> Stats:
+        """Hits, misses and time saved, over all the processes that share the cache."""
+        return counters.stats(self._store.layout)
+
+    def doctor(self) -> list[Check]:
+        """Checks the compiler, the temporary folder, permissions, the mount and its locks."""
+        from warmpipe.doctor import examine
+
+        return examine(self._store.layout)
+
+    def push(
+        self,
+        remote: PathLike,
+        ids: Iterable[str] = (),
+        *,
+        filters: Iterable[str] = (),
+        sign_key: PathLike | None = None,
+        public: bool = False,
+        dry_run: bool = False,
+    ) -> SyncReport:
+        """Copies entries to a folder or to `hf://owner/repo`."""
+        from warmpipe.remote.sync import push
+
+        return push(
+            self._store,
+            remote,
+            ids,
+            filters=filters,
+            sign_key=sign_key,
+            public=public,
+            dry_run=dry_run,
+        )
+
+    def pull(
+        self,
+        remote: PathLike,
+        *,
+        filters: Iterable[str] = (),
+        model: str | None = None,
+        this_machine: bool = False,
+        trust_keys: Sequence[PathLike] | None = None,
+        trust_unsigned: bool | None = None,
+        dry_run: bool = False,
+    ) -> SyncReport:
+        """Copies trusted entries from a remote. `this_machine` takes only those that run here."""
+        from warmpipe.remote.sync import pull
+
+        machine = None
+        if this_machine:
+            from warmpipe.graph.machine import local_machines
+
+            machine = local_machines()
+        return pull(
+            self._store,
+            remote,
+            filters=filters,
+            model=model,
+            machine=machine,
+            trust_keys=self._trust_keys if trust_keys is None else trust_keys,
+            trust_unsigned=self._trust_unsigned if trust_unsigned is None else trust_unsigned,
+            dry_run=dry_run,
+        )
+
+    def _resolver(self) -> Resolver:
+        from warmpipe.remote import ReadThrough
+        from warmpipe.resolver import Resolver
+
+        remotes = ReadThrough(
+            self._remotes, trust_keys=self._trust_keys, trust_unsigned=self._trust_unsigned
+        )
+        return Resolver(self._store, remotes, lock_timeout=self._lock_timeout)

@@ -1,0 +1,5 @@
+"""The `cachectl` command. Only this package prints or exits."""
+
+from warmpipe.cli.app import main
+
+__all__ = ["main"]

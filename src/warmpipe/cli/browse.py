@@ -1,0 +1,159 @@
+"""Commands that show entries."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+import typer
+
+from warmpipe import conditions, explain, settings
+from warmpipe.cache import Cache
+from warmpipe.cli.common import (
+    CacheDir,
+    Filter,
+    Json,
+    counted,
+    print_entries,
+    print_json,
+    print_table,
+    say,
+)
+from warmpipe.entry import Entry
+from warmpipe.errors import CorruptArtifact
+from warmpipe.filters import parse_filters, parse_sort
+from warmpipe.key import Key
+from warmpipe.matching import describe, mapping_differences
+from warmpipe.store import Store
+from warmpipe.units import format_size
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="Any unique prefix of an entry's id.")]
+
+
+def list_entries(
+    filters: Filter = None,
+    sort: Annotated[
+        str, typer.Option(metavar="FIELD", help="A field, then :asc or :desc if you like.")
+    ] = "last_used",
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the ids.")] = False,
+    remote: Annotated[
+        str | None,
+        typer.Option("--remote", metavar="REMOTE", help="List a folder remote or hf://owner/repo."),
+    ] = None,
+    as_json: Json = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """List the entries. Also: ls.
+
+    \b
+    Examples:
+      cachectl list --filter dtype=float16 --sort size
+      cachectl list --remote hf://acme/graphs --json
+    """
+    if remote is None:
+        cache = Cache(cache_dir)
+        place, entries = str(cache.dir), cache.entries(filters=filters or (), sort=sort)
+    else:
+        from warmpipe.remote.sync import list_remote
+
+        passes, order = parse_filters(filters or ()), parse_sort(sort)
+        place, entries = (
+            remote,
+            order(filter(passes, map(Entry.from_manifest, list_remote(remote)))),
+        )
+    if as_json:
+        print_json([entry.id for entry in entries] if quiet else entries)
+    elif quiet:
+        sys.stdout.writelines(f"{entry.id}\n" for entry in entries)
+    else:
+        print_entries(entries)
+        sys.stdout.flush()
+        say(f"{counted(len(entries))} in {place}")
+
+
+def show(entry_id: Id, as_json: Json = False, cache_dir: CacheDir = None) -> None:
+    """Show one entry's whole key.
+
+    \b
+    Example:
+      cachectl show 3f9a1c07
+    """
+    store = Store(settings.cache_dir(cache_dir))
+    manifest = store.get(entry_id)
+    entry = store.describe(manifest)
+    if as_json:
+        extra = {name: getattr(manifest, name) for name in ("build_seconds", "key", "blobs")}
+        print_json(msgspec.structs.asdict(entry) | extra)
+        return
+    blobs = {
+        f"{role} blob": f"{ref.digest} ({format_size(ref.size)})"
+        for role, ref in manifest.blobs.items()
+    }
+    history = {
+        "created": f"{entry.created:%Y-%m-%d %H:%M:%S %Z}",
+        "build time": f"{manifest.build_seconds:.1f} s",
+        "last used": f"{entry.last_used:%Y-%m-%d %H:%M:%S %Z}",
+        "pinned": "yes" if entry.pinned else "no",
+    }
+    fields = {"id": entry.id, "model": entry.model, **_fields(manifest.key), **history, **blobs}
+    print_table(fields.items())
+
+
+def diff(first: Id, second: Id, as_json: Json = False, cache_dir: CacheDir = None) -> None:
+    """Compare two entries' keys, field by field.
+
+    \b
+    Example:
+      cachectl diff 3f9a1c07 b41e
+    """
+    store = Store(settings.cache_dir(cache_dir))
+    old, new = store.get(first), store.get(second)
+    found = list(mapping_differences(_fields(old.key), _fields(new.key)))
+    with suppress(CorruptArtifact):  # Then the two digests have to do.
+        structures = (store.read_blob(each.blobs["structure"]) for each in (old, new))
+        found = explain.with_structure(found, *structures)
+    if as_json:
+        print_json([dict(zip(("field", "first", "second"), each, strict=True)) for each in found])
+    elif found:
+        print_table((f"{field}: {one}, {other}",) for field, one, other in found)
+    else:
+        say("The keys are the same.")
+
+
+def folder(as_json: Json = False, cache_dir: CacheDir = None) -> None:
+    """Print the cache's path.
+
+    \b
+    Example:
+      du -sh "$(cachectl dir)"
+    """
+    path = settings.cache_dir(cache_dir)
+    if as_json:
+        print_json(str(path))
+    else:
+        sys.stdout.buffer.write(os.fsencode(path) + b"\n")
+
+
+def _fields(key: Key) -> dict[str, object]:
+    """The key, flat."""
+    machine = msgspec.structs.asdict(key.machine).items()
+    return {
+        "revision": key.model.revision,
+        "component": key.model.component,
+        "force_upcast": key.model.force_upcast,
+        "class": key.module.class_name,
+        **{f"{name} version": version for name, version in key.module.libraries.items()},
+        "weights dtype": key.module.dtype,
+        "structure": key.module.structure,
+        **{
+            f"input {name}": f"{describe(tensor)} on {tensor.device}"
+            for name, tensor in key.call.tensors.items()
+        },
+        **{f"argument {name}": value for name, value in key.call.values.items()},
+        **{f"switch {name}": value for name, value in key.call.switches.items()},
+        "conditions": "; ".join(map(conditions.render, key.call.conditions)) or "none",
+        **{name.replace("_", " "): value for name, value in machine if value is not None},
+        "fingerprint version": key.recipe.fingerprint,
+        **{f"option {name}": value for name, value in key.recipe.options.items()},
+    }

@@ -1,0 +1,120 @@
+"""Commands that say how the cache is doing."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+import typer
+
+from warmpipe.cache import Cache
+from warmpipe.cli.common import CacheDir, Json, counted, print_json, print_table, say
+from warmpipe.errors import UsageError
+from warmpipe.explain import printable
+from warmpipe.store.counters import Stats
+from warmpipe.units import format_duration
+
+
+def verify(
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Set damaged entries aside, so that they are rebuilt.")
+    ] = False,
+    as_json: Json = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Rehash everything. Exit 1 if damage remains.
+
+    \b
+    Example:
+      cachectl verify --repair
+    """
+    report = Cache(cache_dir).verify(repair=repair)
+    if as_json:
+        print_json(report)
+    else:
+        print_table([each.reason + " (set aside)" * each.repaired] for each in report.problems)
+        checked = f"{counted(report.entries)} and {counted(report.blobs, 'blob', 'blobs')}"
+        say(f"Checked {checked}: {counted(len(report.problems), 'problem', 'problems')}.")
+        if not (report.ok or repair):
+            say("`cachectl verify --repair` sets what is damaged aside.")
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def doctor(as_json: Json = False, cache_dir: CacheDir = None) -> None:
+    """Check the compiler, folders, mount and locks.
+
+    Exit 1 for an error: something that keeps cached graphs from being used.
+
+    \b
+    Example:
+      cachectl doctor --cache-dir /mnt/graphs
+    """
+    checks = Cache(cache_dir).doctor()
+    if as_json:
+        print_json(checks)
+    else:
+        print_table((check.status, check.name, check.detail) for check in checks)
+    raise typer.Exit(1 if any(check.status == "error" for check in checks) else 0)
+
+
+def stats(
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Print Prometheus's text format.")
+    ] = False,
+    as_json: Json = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Show hits, misses and time saved, over all nodes.
+
+    \b
+    Examples:
+      cachectl stats
+      cachectl stats --prometheus > /var/lib/node_exporter/warmpipe.prom
+    """
+    if prometheus and as_json:
+        raise UsageError("choose one of --json and --prometheus.")
+    totals = Cache(cache_dir).stats()
+    if as_json:
+        print_json(totals)
+    elif prometheus:
+        print("\n".join(_metrics(totals)))
+    else:
+        print_table(_rows(totals))
+
+
+def _rows(totals: Stats) -> list[tuple[str, object]]:
+    return [
+        ("hits", totals.hits),
+        ("misses", totals.misses),
+        *((f"  {reason}", times) for reason, times in totals.miss_reasons.items()),
+        ("hit rate", "-" if totals.hit_rate is None else f"{totals.hit_rate:.1%}"),
+        ("compiles", totals.compiles),
+        ("left eager", totals.eager),
+        *((f"  {reason}", times) for reason, times in totals.eager_reasons.items()),
+        ("time compiling", format_duration(totals.seconds_compiling)),
+        ("time saved", format_duration(totals.seconds_saved)),
+    ]
+
+
+def _metrics(totals: Stats) -> Iterator[str]:
+    misses = _by_reason(totals.misses, totals.miss_reasons)
+    eager = _by_reason(totals.eager, totals.eager_reasons)
+    metrics: list[tuple[str, str, Mapping[str, float]]] = [
+        ("hits", "Graphs found in the cache.", {"": totals.hits}),
+        ("misses", "Graphs not found in the cache.", misses),
+        ("compiles", "Graphs built.", {"": totals.compiles}),
+        ("eager", "Graphs left to run uncompiled.", eager),
+        ("compile_seconds", "Time spent building.", {"": totals.seconds_compiling}),
+        ("saved_seconds", "Build time that hits saved.", {"": totals.seconds_saved}),
+    ]
+    for name, meaning, series in metrics:
+        metric = f"warmpipe_{name}_total"
+        yield f"# HELP {metric} {meaning}"
+        yield f"# TYPE {metric} counter"
+        yield from (f"{metric}{labels} {value}" for labels, value in series.items())
+
+
+def _by_reason(total: int, reasons: dict[str, int]) -> dict[str, int]:
+    series = {'{reason=""}': total - sum(reasons.values())}
+    for reason, times in reasons.items():
+        escaped = printable(reason).replace("\\", "\\\\").replace('"', '\\"')
+        series[f'{{reason="{escaped}"}}'] = times
+    return series

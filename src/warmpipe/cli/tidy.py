@@ -1,0 +1,136 @@
+"""Commands that remove entries, or keep them."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from warmpipe import settings
+from warmpipe.cache import Cache
+from warmpipe.cli.common import (
+    CacheDir,
+    DryRun,
+    Filter,
+    Json,
+    counted,
+    print_entries,
+    print_json,
+    say,
+    stderr,
+)
+from warmpipe.errors import UsageError
+from warmpipe.store.layout import Layout
+from warmpipe.store.prune import PruneReport, Rules
+from warmpipe.store.prune import prune as prune_layout
+from warmpipe.units import format_size
+
+Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Unique prefixes of entries' ids.")]
+
+
+def prune(
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Shrink the cache to this, such as 10GB.")
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Remove what went unused for this long: 30d.")
+    ] = None,
+    filters: Filter = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Remove all unpinned entries, and remembered failures.")
+    ] = False,
+    dry_run: DryRun = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask.")] = False,
+    as_json: Json = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Remove entries, least recently used first.
+
+    Pinned entries stay. With no options, only leftovers go: unused blobs and the files of
+    killed writers.
+
+    \b
+    Examples:
+      cachectl prune --max-size 10GB
+      cachectl prune --older-than '2 weeks' --yes
+      cachectl prune --filter 'torch_version<2.13' --dry-run
+    """
+    layout = Layout(settings.cache_dir(cache_dir))
+    rules = Rules.parse(max_size, older_than, filters or (), everything)
+    report = prune_layout(layout, rules, dry_run=dry_run or not yes)
+    if yes or dry_run or not (report.removed or report.leftovers):
+        _print_report(report, as_json)
+    else:
+        _print_report(report, as_json=False, with_entries=not as_json)
+        _confirm()
+        agreed = {entry.id for entry in report.removed}
+        report = prune_layout(layout, rules._replace(among=lambda entry: entry.id in agreed))
+        _print_report(report, as_json, with_entries=False)
+    if rules.max_size is not None and report.kept_bytes > rules.max_size:
+        say("The cache is still over that size: the rest is pinned or does not pass the filters.")
+
+
+def rm(
+    ids: Ids, dry_run: DryRun = False, as_json: Json = False, cache_dir: CacheDir = None
+) -> None:
+    """Remove entries by id.
+
+    \b
+    Example:
+      cachectl rm 3f9a1c07 b41e
+    """
+    _print_report(Cache(cache_dir).remove(*ids, dry_run=dry_run), as_json)
+
+
+def pin(ids: Ids, as_json: Json = False, cache_dir: CacheDir = None) -> None:
+    """Keep entries through every prune.
+
+    \b
+    Example:
+      cachectl pin $(cachectl list --quiet --filter 'model=acme/*')
+    """
+    _print_ids("Pinned", Cache(cache_dir).pin(*ids), as_json)
+
+
+def unpin(ids: Ids, as_json: Json = False, cache_dir: CacheDir = None) -> None:
+    """Let entries be pruned again.
+
+    \b
+    Example:
+      cachectl unpin 3f9a1c07
+    """
+    _print_ids("Unpinned", Cache(cache_dir).unpin(*ids), as_json)
+
+
+def _confirm() -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise UsageError("nothing was removed: there is no terminal to ask. Add --yes.")
+    stderr.print("Go on? [y/N] ", end="")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        say("Nothing was removed.")
+        raise typer.Exit(1)
+
+
+def _print_report(report: PruneReport, as_json: bool, *, with_entries: bool = True) -> None:
+    if as_json:
+        print_json(report)
+        return
+    if with_entries:
+        print_entries(report.removed)
+        sys.stdout.flush()
+    if not (report.removed or report.leftovers):
+        say(f"Nothing to remove. The cache holds {format_size(report.kept_bytes)}.")
+        return
+    what = counted(len(report.removed))
+    if report.leftovers:
+        what += f" and {counted(report.leftovers, 'leftover file', 'leftover files')}"
+    sizes = (
+        f"freeing {format_size(report.freed_bytes)} and leaving {format_size(report.kept_bytes)}"
+    )
+    say(f"{'Would remove' if report.dry_run else 'Removed'} {what}, {sizes}.")
+
+
+def _print_ids(verb: str, ids: list[str], as_json: bool) -> None:
+    if as_json:
+        print_json(ids)
+    else:
+        say(f"{verb} {counted(len(ids))}.")
