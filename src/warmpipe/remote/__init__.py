@@ -1,0 +1,5 @@
+"""Remotes: folders and Hub repos that hold entries in the store's layout."""
+
+from warmpipe.remote.read_through import Fetched, ReadThrough
+
+__all__ = ["Fetched", "ReadThrough"]

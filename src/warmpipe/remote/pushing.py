@@ -1,0 +1,132 @@
+"""Sends a remote what it lacks, beside other pushes."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.manifest import BlobRef, Manifest
+from warmpipe.remote import download, layout, signing
+from warmpipe.remote.backend import Remote, Unsettled, Upload
+from warmpipe.remote.report import Outcome, Tally
+from warmpipe.store import Store
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+# The Hub advises about 100 files a commit, and a commit's blobs are held in memory.
+FILES_PER_COMMIT = 100
+BYTES_PER_COMMIT = 256 << 20
+MAX_ROUNDS = 100
+
+
+class Push:
+    def __init__(
+        self, store: Store, manifests: list[Manifest], key: "Ed25519PrivateKey | None", tally: Tally
+    ) -> None:
+        self._store = store
+        self._pending = {manifest.id: manifest for manifest in manifests}
+        self._key = key
+        self._tally = tally
+        self._tried: dict[str, Upload] = {}
+
+    def run(self, connect: Callable[[], Remote], *, dry_run: bool) -> Remote:
+        """Looks, sends, and after a lost race or an unclear answer looks again."""
+        remote, failures = connect(), 0
+        for _ in range(MAX_ROUNDS):
+            before = remote.commit, len(self._pending)
+            try:
+                for batch in _batches(self._uploads(remote)):
+                    self._tried.update((each.manifest.id, _receipt(each)) for each in batch)
+                    if not dry_run:
+                        remote.add(batch)
+                    for upload in batch:
+                        self._arrived(upload.manifest)
+                return remote
+            except Unsettled as error:
+                error.pause(failures := failures + 1)
+            remote = connect()
+            # While the remote moves on, somebody's push is succeeding, and our turn will come.
+            if (remote.commit, len(self._pending)) != before:
+                failures = 0
+        raise Unsettled(f"{remote.name} changed under {MAX_ROUNDS} tries in a row. Push again.")
+
+    def _uploads(self, remote: Remote) -> Iterator[Upload]:
+        if not self._pending:
+            return
+        listed = remote.files(layout.ENTRIES) | remote.files(layout.BLOBS)
+        listed |= remote.files(layout.SIGNATURES)
+        paths = (layout.manifest(manifest.key) for manifest in self._pending.values())
+        # A damaged manifest is left out here, and so is replaced.
+        there = download.manifests(remote, [path for path in paths if path in listed], [])
+        theirs = {manifest.id: manifest for manifest in there}
+
+        def has(ref: BlobRef) -> bool:
+            return listed.get(layout.blob(ref)) == ref.size
+
+        whole = {each.id for each in theirs.values() if all(map(has, each.blobs.values()))}
+        for ours in list(self._pending.values()):
+            # Where the blobs agree their manifest stays, with the signatures filed under it.
+            target = theirs.get(ours.id, ours)
+            if target.blobs != ours.blobs:
+                if ours.id in whole:
+                    self._settle(ours, "different")
+                    continue
+                target = ours
+            signatures = [
+                data
+                for data in self._signatures(ours)
+                if listed.get(layout.signature(target, data)) != len(data)
+            ]
+            if ours.id in whole and not signatures:
+                self._arrived(ours)
+            elif ours.id in whole:
+                yield Upload(target, {}, [], signatures)
+            elif blobs := self._read(ours):
+                missing = [role for role, ref in ours.blobs.items() if not has(ref)]
+                listed.update((layout.blob(ref), ref.size) for ref in ours.blobs.values())
+                yield Upload(target, blobs, missing, signatures)
+
+    def _signatures(self, manifest: Manifest) -> list[bytes]:
+        files = self._store.signatures(manifest)
+        if self._key:
+            files.append(signing.sign(manifest, self._key))
+        return list(signing.verified(manifest, files).values())
+
+    def _read(self, manifest: Manifest) -> dict[str, bytes] | None:
+        try:
+            return self._store.read(manifest)
+        except CorruptArtifact as error:
+            self._settle(manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`."))
+            return None
+
+    def _arrived(self, manifest: Manifest) -> None:
+        """What we tried to send and then find there counts as sent, whatever the reply said."""
+        tried = self._tried.get(manifest.id)
+        if tried is None:
+            self._settle(manifest, "unchanged")
+        else:
+            self._tally.moved.update(manifest.blobs[role] for role in tried.missing)
+            self._settle(manifest, "transferred" if tried.blobs else "signed")
+
+    def _settle(self, manifest: Manifest, outcome: Outcome | CorruptArtifact) -> None:
+        self._tally.record(self._pending.pop(manifest.id), outcome)
+
+
+def _receipt(upload: Upload) -> Upload:
+    """The upload without its bytes, which would add up over a long push."""
+    return upload._replace(blobs=dict.fromkeys(upload.blobs, b""))
+
+
+def _batches(uploads: Iterator[Upload]) -> Iterator[list[Upload]]:
+    batch: list[Upload] = []
+    files = size = 0
+    for upload in uploads:
+        count = bool(upload.blobs) + len(upload.missing) + len(upload.signatures)
+        if batch and (files + count >= FILES_PER_COMMIT or size >= BYTES_PER_COMMIT):
+            yield batch
+            batch, files, size = [], 0, 0
+        batch.append(upload)
+        files += count
+        size += sum(map(len, upload.blobs.values()))
+    if batch:
+        yield batch

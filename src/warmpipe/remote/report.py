@@ -1,0 +1,73 @@
+"""What a push or a pull did."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from warmpipe.entry import Entry
+from warmpipe.errors import WarmpipeError
+from warmpipe.manifest import BlobRef, Manifest
+from warmpipe.remote.backend import Remote
+
+Progress = Callable[[int, int], None]
+"""Takes the number of entries that are done, and the number in all."""
+
+Outcome = Literal["transferred", "signed", "unchanged", "different"]
+
+
+class SyncReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What was done, or in a dry run would be. These are the fields of `--json`."""
+
+    remote: str
+    commit: str | None
+    """The Hub commit that a pull read, or that a push left. `None` for a folder."""
+    transferred: list[Entry]
+    signed: list[Entry]
+    """Already there, and given further signatures."""
+    unchanged: list[Entry]
+    different: list[Entry]
+    """The other side has another build of the same key, and keeps it."""
+    size_bytes: int
+    """Of the blobs that were transferred."""
+    dry_run: bool
+
+
+class Tally:
+    """Collects outcomes. One bad entry holds no other back, but fails the run at its end."""
+
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self.outcomes: dict[str, tuple[Outcome, Entry]] = {}
+        self.problems: list[WarmpipeError] = []
+        self.moved: set[BlobRef] = set()
+        self._total = total
+        self._progress = progress or (lambda done, total: None)
+        self._progress(0, total)
+
+    def record(self, manifest: Manifest, outcome: Outcome | WarmpipeError) -> None:
+        if isinstance(outcome, WarmpipeError):
+            self.problems.append(outcome)
+        else:
+            self.outcomes[manifest.id] = (outcome, Entry.from_manifest(manifest))
+        self._progress(len(self.outcomes) + len(self.problems), self._total)
+
+    def report(self, remote: Remote, damage: list[WarmpipeError], *, dry_run: bool) -> SyncReport:
+        def entries(wanted: Outcome) -> list[Entry]:
+            return [entry for outcome, entry in self.outcomes.values() if outcome == wanted]
+
+        if problems := self.problems + damage:
+            first, transferred = problems[0], len(entries("transferred"))
+            if len(problems) == 1 and not transferred:
+                raise first
+            counts = f"Entries refused: {len(problems)}. Transferred: {transferred}"
+            raise type(first)(f"{first}\n{counts}{' (dry run)' if dry_run else ''}.")
+        return SyncReport(
+            remote=remote.name,
+            commit=remote.commit,
+            transferred=entries("transferred"),
+            signed=entries("signed"),
+            unchanged=entries("unchanged"),
+            different=entries("different"),
+            size_bytes=sum(ref.size for ref in self.moved),
+            dry_run=dry_run,
+        )

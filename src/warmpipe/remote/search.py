@@ -1,0 +1,74 @@
+"""Finds the entries of a remote that serve a request, reading few manifests.
+
+A file's name is the digest of its key, so only reading it tells what it holds. But a slot is
+mostly one graph under many revisions, and any one of them gives the name of each other.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+
+from warmpipe import matching
+from warmpipe.errors import CacheMiss, CorruptArtifact, UntrustedArtifact, WarmpipeError
+from warmpipe.key import Request
+from warmpipe.manifest import Manifest
+from warmpipe.remote import download, layout, threads
+from warmpipe.remote.backend import Remote
+from warmpipe.remote.signing import Trust
+
+MAX_MANIFESTS_PER_FOLDER = 64
+MAX_REFUSALS = 16
+
+
+def find(
+    remote: Remote,
+    request: Request,
+    trust: Trust,
+    share_revisions: bool,
+    problems: list[WarmpipeError],
+) -> tuple[Manifest, dict[str, bytes], list[bytes]] | None:
+    """The best entry that is trusted and whole. Why others were passed over goes to `problems`."""
+    for manifest in islice(_candidates(remote, request, share_revisions, problems), MAX_REFUSALS):
+        try:
+            signatures = download.signatures(remote, remote.files(layout.signatures(manifest)))
+            kept = trust.admit(manifest, signatures, remote.name)
+            return manifest, download.blobs(remote, manifest), kept
+        except (CorruptArtifact, UntrustedArtifact) as error:
+            problems.append(error)
+    return None
+
+
+def _candidates(
+    remote: Remote, request: Request, share_revisions: bool, problems: list[WarmpipeError]
+) -> Iterator[Manifest]:
+    """Best first, a few at a time: the same revision, then exact shapes."""
+    revision = request.key.model.revision
+    seen: set[str] = set()
+
+    def fitting(paths: Iterable[str]) -> list[Manifest]:
+        unseen = [path for path in dict.fromkeys(paths) if path not in seen]
+        seen.update(unseen)
+        found = download.manifests(remote, unseen, problems)
+        return [manifest for manifest in found if not matching.differences(manifest.key, request)]
+
+    yield from fitting([layout.manifest(request.key)])
+
+    folders = [f"{layout.ENTRIES}/{folder}" for folder in request.folders]
+    listings = list(threads.concurrently(partial(download.manifest_paths, remote), folders))
+    listed = {path for paths in listings for path in paths}
+    step = threads.REQUESTS_AT_ONCE
+    for first in range(0, MAX_MANIFESTS_PER_FOLDER, step):
+        found = fitting(path for paths in listings for path in paths[first : first + step])
+        twins = (layout.manifest(manifest.key.with_revision(revision)) for manifest in found)
+        found += fitting(path for path in twins if path in listed)
+        found.sort(key=lambda each: (each.key.model.revision != revision, each.key.call.dynamic))
+        yield from (
+            each for each in found if share_revisions or each.key.model.revision == revision
+        )
+    if unread := len(listed - seen):
+        problems.append(
+            CacheMiss(
+                f"{remote.name} has {unread} more entries for this call than a miss reads. "
+                "`cachectl pull --this-machine` looks at them all."
+            )
+        )
