@@ -1,5 +1,6 @@
 """The real client against a server that misbehaves."""
 
+import json
 import logging
 import traceback
 
@@ -7,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from support.entries import make_entry
-from support.hub import READ_TOKEN, TOKEN, Reply
+from support.hub import READ_TOKEN, TOKEN, FakeHub, Reply
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.manifest import Manifest
 from warmpipe.remote import backend, layout
@@ -278,3 +279,17 @@ def test_the_token_reaches_no_log_or_traceback(token, hub, builder, entry, caplo
     with pytest.raises(RemoteError, match="token") as caught:
         push(builder, REMOTE)
     assert TOKEN not in caplog.text + "".join(traceback.format_exception(caught.value))
+
+
+def test_a_reply_cannot_lead_the_token_or_a_path_elsewhere(hub, node, repo, entry):
+    with FakeHub() as elsewhere:
+        elsewhere.intercept("resolve", lambda _: Reply(body=make_entry()[1]["package"]))
+        moved = Reply(302, b"", {"Location": f"{elsewhere.url}/a/b/resolve/main/c"})
+        hub.intercept("resolve", lambda _: moved, matching=entry.blobs["package"].digest)
+        page = json.dumps([{"type": "file", "path": "v1/entries/../../../x.json", "size": 1}])
+        link = f'<{elsewhere.url}/api/models/a/b/tree/main?recursive=true>; rel="next"'
+        hub.intercept("tree", lambda _: Reply(body=page.encode(), headers={"Link": link}))
+        pull(node, REMOTE, trust_unsigned=True)
+    assert node.at(entry.key) == entry
+    assert [(each.route, each.token) for each in elsewhere.requests] == [("resolve", None)]
+    assert not hub.seen("resolve", "x.json")

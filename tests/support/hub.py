@@ -15,6 +15,7 @@ import json
 import re
 import socket
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -355,9 +356,12 @@ class _Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
     """A running `FakeHub`. For this test only, this process and its children talk to no other."""
-    from huggingface_hub import constants
+    # Imported before the patches: its default client would keep this server's address for good.
+    from huggingface_hub import constants, hf_api
 
-    with FakeHub() as server:
+    with FakeHub() as server, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Use 'content=")  # The client's own LFS upload.
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
         environment = server.environment(tmp_path_factory.mktemp("hf-home"))
         for name, value in environment.items():
             monkeypatch.setenv(name, value)

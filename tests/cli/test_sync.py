@@ -1,0 +1,107 @@
+"""push, pull and keygen, as real processes."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.entries import make_entry
+from support.hub import TOKEN, hub  # noqa: F401
+from warmpipe.store import Store
+
+REMOTE = "hf://acme/graphs"
+
+
+@pytest.fixture
+def server(hub):  # noqa: F811
+    return hub
+
+
+@pytest.fixture
+def run(tmp_path, server):
+    def cachectl(line, status=0, **variables):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMPIPE_")}
+        done = subprocess.run(
+            [sys.executable, "-c", "from warmpipe.cli import main; main()", *line.split()],
+            env={**inherited, **variables},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        assert TOKEN not in done.stdout + done.stderr
+        return done
+
+    return cachectl
+
+
+@pytest.fixture
+def entry(tmp_path):
+    return Store(tmp_path / "ci").publish(*make_entry())
+
+
+def test_from_keygen_to_a_signed_pull(run, entry, tmp_path):
+    other = Store(tmp_path / "ci").publish(*make_entry(model="acme/[big]", revision="r2"))
+    made = json.loads(run("keygen team --json").stdout)
+    pushed = run(f"push {REMOTE} --sign-key team --cache-dir ci", HF_DEBUG="1", FORCE_COLOR="1")
+    assert entry.id[:12] in pushed.stdout
+    assert "pushing" in pushed.stderr and "Pushed 2 entries" in pushed.stderr
+    listed = json.loads(run("list --remote acme/graphs --filter revision=r2 --json").stdout)
+    assert [row["id"] for row in listed] == [other.id]
+
+    refused = run(f"pull {REMOTE} --cache-dir node", status=1)
+    assert made["fingerprint"] in refused.stderr and "--trust-key" in refused.stderr
+    planned = run(f"pull {REMOTE} --trust-unsigned --dry-run --cache-dir node")
+    assert "Would pull 2 entries" in planned.stderr
+    assert not (tmp_path / "node").exists()
+
+    pulled = run(f"pull {REMOTE} --trust-key team.pub --model acme/[big] --json --cache-dir node")
+    assert [row["id"] for row in json.loads(pulled.stdout)["transferred"]] == [other.id]
+    assert list(Store(tmp_path / "node").scan("")) == [other]
+
+
+def test_this_machine_takes_only_what_runs_here(run, tmp_path):
+    from msgspec.structs import asdict
+
+    from warmpipe.graph.machine import local_machines
+
+    store = Store(tmp_path / "share")
+    fits = store.publish(*make_entry(**asdict(local_machines()[0])))
+    store.publish(*make_entry(torch_version="1.0"))
+    run("pull share --this-machine --cache-dir node", WARMPIPE_TRUST_UNSIGNED="1")
+    assert list(Store(tmp_path / "node").scan("")) == [fits]
+
+
+def test_two_processes_push_at_once(run, server, tmp_path):
+    for name in "ab":
+        Store(tmp_path / name).publish(*make_entry(payload=name.encode()))
+        Store(tmp_path / name).publish(*make_entry(component=name))
+    server.add_repo("acme/graphs")
+    both_are_committing = threading.Barrier(2, timeout=60)
+    server.intercept("commit", lambda answer: (both_are_committing.wait(), answer())[1], times=2)
+    with ThreadPoolExecutor() as pool:
+        done = pool.map(run, [f"push {REMOTE} --json --cache-dir {name}" for name in "ab"])
+    reports = [json.loads(each.stdout) for each in done]
+    assert sorted(len(report["transferred"]) for report in reports) == [1, 2]
+    assert len(server.seen("commit")) == 3
+
+
+def test_a_silent_upload_does_not_keep_the_process_alive(run, server, entry, tmp_path):
+    Store(tmp_path / "ci").publish(*make_entry(component="vae.decoder"))
+    server.hang("upload")
+    failed = run(f"push {REMOTE} --cache-dir ci", status=1, WARMPIPE_REMOTE_TIMEOUT="1")
+    assert "did not answer" in failed.stderr
+    assert len(server.seen("upload")) == 2
+
+
+def test_failures_exit_with_1_and_wrong_usage_with_2(run, server, entry):
+    assert "needs a token" in run(f"push {REMOTE} --cache-dir ci", 1, HF_TOKEN="").stderr
+    assert "HF_HUB_OFFLINE" in run(f"pull {REMOTE} --cache-dir ci", 1, HF_HUB_OFFLINE="1").stderr
+    assert "key file nokey" in run(f"push {REMOTE} --sign-key nokey --cache-dir ci", 2).stderr
+    assert server.requests == []

@@ -1,0 +1,175 @@
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import constants
+
+from support.entries import make_entry, make_key
+from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UsageError
+from warmpipe.key import Request
+from warmpipe.remote import ReadThrough, layout, read_through, search
+from warmpipe.remote.arguments import HubAddress, parse_address
+from warmpipe.remote.backend import RemoteTimeout
+from warmpipe.remote.sync import push
+
+REMOTE = "hf://acme/graphs"
+DYNAMIC = {"shape": (None, 4, 8, 8), "conditions": [["<=", "sample.shape[0]", 4]]}
+
+
+def fetch(remotes, share_revisions=True, **fields):
+    return remotes.fetch(Request(make_key(**fields)), share_revisions=share_revisions)
+
+
+def warnings_in(caplog):
+    return [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_the_settings_name_remotes_and_keys(site, builder, key, other_key, monkeypatch):
+    manifest, blobs = make_entry()
+    builder.publish(manifest, blobs)
+    push(builder, site.address, sign_key=key)
+    assert not ReadThrough(None)
+    monkeypatch.setenv("WARMPIPE_REMOTES", site.address)
+    monkeypatch.setenv("WARMPIPE_TRUST_KEYS", f"{other_key}.pub, {key}.pub")
+    assert not ReadThrough([])
+
+    fetched = fetch(ReadThrough(None))
+    assert (fetched.manifest, fetched.blobs) == (manifest, blobs)
+    assert layout.signature(manifest, *fetched.signatures) in site.files
+    assert fetch(ReadThrough(None, trust_keys=[])) is None
+    monkeypatch.setenv("WARMPIPE_TRUST_UNSIGNED", "1")
+    assert fetch(ReadThrough(None, trust_keys=[])).manifest == manifest
+    assert fetch(ReadThrough(None, trust_keys=[], trust_unsigned=False)) is None
+
+
+def test_only_a_graph_that_fits_is_fetched_and_the_same_revision_first(site, builder, caplog):
+    exact, older, dynamic, _ = (
+        builder.publish(*make_entry(**fields))
+        for fields in (
+            {"revision": "exact"},
+            {"revision": "older", "libc": "glibc 2.31"},
+            {"revision": "dynamic", **DYNAMIC},
+            {"revision": "newer", "cpu_level": "x86-64-v4"},
+        )
+    )
+    push(builder, site.address)
+    remotes = ReadThrough(site.address, trust_unsigned=True)
+    for manifest in (exact, older, dynamic):
+        for share in (True, False):
+            assert fetch(remotes, share, revision=manifest.key.model.revision).manifest == manifest
+    assert fetch(remotes, revision="newer").manifest in (exact, older)
+    assert fetch(remotes, shape=(4, 4, 8, 8)).manifest == dynamic
+    assert fetch(remotes, False, revision="newer") is None
+    assert fetch(remotes, shape=(5, 4, 8, 8)) is None
+    assert fetch(remotes, dtype="float16") is None
+    assert remotes.problems == warnings_in(caplog) == []
+
+
+def test_a_slot_of_many_revisions_costs_few_downloads(hub):
+    files = {}
+    for number in range(1000):
+        manifest, blobs = make_entry(revision=f"r{number}", libc="glibc 2.31")
+        files[layout.manifest(manifest.key)] = manifest.encode()
+    files |= {layout.blob(ref): blobs[role] for role, ref in manifest.blobs.items()}
+    hub.add_repo("acme/graphs").commit(files)
+    hub.page_size = 400
+    remotes = ReadThrough(REMOTE, trust_unsigned=True)
+
+    assert fetch(remotes, revision="r777").manifest.key.model.revision == "r777"
+    assert len(hub.seen("resolve", "entries")) <= 10
+    hub.requests.clear()
+    assert fetch(remotes, libc="glibc 2.17") is None
+    assert len(hub.seen("resolve", "entries")) == 1 + search.MAX_MANIFESTS_PER_FOLDER
+    [problem] = remotes.problems
+    assert isinstance(problem, CacheMiss) and "936 more entries" in str(problem)
+
+
+def test_a_bad_entry_gives_way_to_one_that_can_be_adopted(site, builder, key, caplog):
+    signed = builder.publish(*make_entry(revision="r2"))
+    push(builder, site.address, sign_key=key)
+    builder.publish(*make_entry(payload=b"unsigned"))
+    push(builder, site.address)
+    remotes = ReadThrough(site.address, trust_keys=f"{key}.pub")
+    assert [fetch(remotes).manifest for _ in range(2)] == [signed, signed]
+    [warning] = warnings_in(caplog)
+    assert "not signed" in warning.message
+
+
+@pytest.mark.parametrize("trouble", ["down", "silent", "503", "offline", "corrupt", "no repo"])
+def test_a_bad_remote_costs_one_warning_and_the_next_is_asked(
+    trouble, hub, builder, caplog, monkeypatch
+):
+    manifest = builder.publish(*make_entry())
+    push(builder, REMOTE)
+    monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "1" if trouble == "silent" else "30")
+    {
+        "down": hub.close,
+        "silent": hub.hang,
+        "503": lambda: hub.fail("*", 503, times=100),
+        "offline": lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True),
+        "corrupt": lambda: hub.corrupt(times=100),
+        "no repo": hub.repos.clear,
+    }[trouble]()
+    expected = {"silent": RemoteTimeout, "corrupt": CorruptArtifact}.get(trouble, RemoteError)
+    remotes = ReadThrough([REMOTE, builder.root], trust_unsigned=True)
+
+    for _ in range(3):
+        hub.requests.clear()
+        assert fetch(remotes).manifest == manifest
+        [problem] = remotes.problems
+        assert isinstance(problem, expected)
+    [warning] = warnings_in(caplog)
+    assert warning.name == "warmpipe" and "acme/graphs" in warning.message
+    assert bool(hub.requests) == (trouble == "corrupt")
+
+
+def test_a_remote_that_was_down_is_asked_again_later(builder, monkeypatch):
+    monkeypatch.setattr(read_through, "REST_SECONDS", 0)
+    remotes = ReadThrough(builder.root, trust_unsigned=True)
+    assert fetch(remotes) is None
+    assert "there is no folder" in str(*remotes.problems)
+    manifest = builder.publish(*make_entry())
+    assert fetch(remotes).manifest == manifest
+    assert remotes.problems == []
+
+
+@pytest.mark.parametrize(
+    ("remotes", "options", "message"),
+    [
+        ("hf://acme", {}, "does not name a Hub repo"),
+        ("hf://acme/graphs@", {}, "does not name a Hub repo"),
+        ("https://user:secret@example.test/x", {}, r"can't start with https://\. Write"),
+        ([""], {}, "not a remote"),
+        (7, {}, "strings or paths"),
+        (REMOTE, {"trust_keys": ["/no/such/key.pub"]}, "can't read the key file"),
+        (REMOTE, {"trust_unsigned": "no"}, "True or False"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(remotes, options, message):
+    with pytest.raises(UsageError, match=message):
+        ReadThrough(remotes, **options)
+
+
+@pytest.mark.parametrize("value", ["0", "soon"])
+def test_a_bad_timeout_is_refused_at_once(value, monkeypatch):
+    monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", value)
+    with pytest.raises(UsageError, match="WARMPIPE_REMOTE_TIMEOUT"):
+        ReadThrough(REMOTE)
+
+
+def test_a_bare_name_is_a_repo_unless_it_is_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out/graphs").mkdir(parents=True)
+    assert parse_address("acme/graphs@refs/pr/1") == HubAddress("acme/graphs", "refs/pr/1")
+    assert parse_address("hf://out/graphs") == HubAddress("out/graphs", None)
+    for folder in ("out/graphs", "./acme/graphs", "graphs", "a/b/c"):
+        assert parse_address(folder) == tmp_path / folder
+
+
+def test_a_warm_start_imports_nothing_heavy(key):
+    code = (
+        "import sys; from warmpipe.remote import ReadThrough;"
+        f"assert ReadThrough({REMOTE!r}, trust_keys=[sys.argv[1]]); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code, f"{key}.pub"], text=True).split()
+    assert not {"torch", "huggingface_hub", "cryptography", "zipfile"} & set(modules)
