@@ -88,7 +88,7 @@ class Cache:
         return self._store.describe(manifest)
 
     def load(self, entry_id: str, module: torch.nn.Module) -> Graph:
-        """The entry's graph, bound to the module's weights. `ArtifactMismatch` if it doesn't fit."""
+        """The entry's graph on the module's weights, or `ArtifactMismatch` if it doesn't fit."""
         from warmpipe.pipeline.direct import load_graph
 
         return load_graph(self._store, entry_id, module)

@@ -4,8 +4,6 @@ import os
 import shlex
 import shutil
 import stat
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
@@ -13,11 +11,13 @@ from typing import Literal
 import msgspec
 
 from warmpipe import settings
-from warmpipe.errors import WarmpipeError
+from warmpipe.errors import CompileError, WarmpipeError
+from warmpipe.scratch import Scratch
 from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
 from warmpipe.store.locks import kernel_lock
 from warmpipe.store.modes import Modes
+from warmpipe.toolchain import require_compiler
 from warmpipe.units import format_size
 
 Status = Literal["ok", "warning", "error"]
@@ -25,7 +25,6 @@ Finding = tuple[Status, str]
 
 _ROOM_TO_LOAD = 50_000_000
 _ROOM_TO_BUILD = 1_000_000_000
-_MOVE_TEMP = "Set WARMPIPE_TMPDIR to another folder."
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -54,31 +53,20 @@ def examine(layout: Layout) -> list[Check]:
 
 
 def _compiler(layout: Layout) -> Finding:
-    name = os.environ.get("CXX") or "g++"
     try:
-        answer = subprocess.run([name, "--version"], capture_output=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return "warning", (
-            f"{name} does not run, so this machine can load graphs but not build them. "
-            "Install a C++ compiler (`apt-get install g++`), or set CXX to one."
-        )
-    return "ok", answer.stdout.decode(errors="replace").partition("\n")[0] or name
+        return "ok", require_compiler()
+    except CompileError as error:
+        return "warning", f"this machine can load graphs but not build them: {error}"
 
 
 def _temporary_folder(layout: Layout) -> Finding:
     folder = settings.temp_dir()
-    existing = _nearest_existing(folder)
-    try:
-        with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
-            file.write(b"probe")
-    except OSError as error:
-        return "error", f"can't write to {folder}: {error.strerror}. {_MOVE_TEMP}"
-    if os.statvfs(existing).f_flag & getattr(os, "ST_NOEXEC", 0):
-        return "error", f"{folder} is mounted noexec, so no graph can be loaded. {_MOVE_TEMP}"
-    free = shutil.disk_usage(existing).free
+    with Scratch() as scratch:
+        free = shutil.disk_usage(scratch).free
     if free < _ROOM_TO_BUILD:
         status: Status = "error" if free < _ROOM_TO_LOAD else "warning"
-        return status, f"{folder} is nearly full, with {format_size(free)} free. {_MOVE_TEMP}"
+        fix = "Set WARMPIPE_TMPDIR to another folder."
+        return status, f"{folder} is nearly full, with {format_size(free)} free. {fix}"
     return "ok", f"{folder}, {format_size(free)} free"
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from warmpipe.cli import browse, health, tidy
+from warmpipe.cli import browse, health, sync, tidy
 from warmpipe.cli.common import say
 from warmpipe.errors import UsageError, WarmpipeError
 
@@ -30,6 +30,9 @@ app.command()(tidy.rm)
 app.command()(tidy.pin)
 app.command()(tidy.unpin)
 app.command()(health.verify)
+app.command()(sync.push)
+app.command()(sync.pull)
+app.command()(sync.keygen)
 app.command()(health.stats)
 app.command()(health.doctor)
 app.command("dir")(browse.folder)

@@ -55,7 +55,9 @@ def stored(layout: Layout) -> Iterator[tuple[str, Path, os.stat_result]]:
     for shard in files.children(layout.blobs, SHARD):
         if shard.is_dir(follow_symlinks=False):
             for child in files.children(shard.path, _NAME):
-                is_ours = child.name.startswith(shard.name) and not child.is_dir()
+                is_ours = child.name.startswith(shard.name) and not child.is_dir(
+                    follow_symlinks=False
+                )
                 if is_ours and (found := files.status(child.path)):
                     yield child.name.removesuffix(DOOMED), Path(child.path), found
 

@@ -115,7 +115,8 @@ class _Pending:
 
 _pending = _Pending()
 atexit.register(_pending.flush)
-os.register_at_fork(after_in_child=_pending.reset)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pending.reset)
 
 
 def count(layout: Layout, event: Event, reason: str, seconds: float) -> None:

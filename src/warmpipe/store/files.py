@@ -39,7 +39,12 @@ def read(path: AnyPath, limit: int) -> bytes:
                 data += more
             return data
 
-    return _retry(attempt, errno.ESTALE)
+    try:
+        return _retry(attempt, errno.ESTALE)
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENXIO):  # A link that loops, or a socket.
+            raise CorruptArtifact("it is not a regular file") from None
+        raise
 
 
 def write(
@@ -59,7 +64,7 @@ def write(
 
     def attempt() -> bool:
         temporary = temporary_name(staging or path.parent)
-        make_folder(root, temporary.parent)
+        _make_folder(root, temporary.parent)
         try:
             with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
                 rest = memoryview(data)
@@ -68,7 +73,7 @@ def write(
                 Modes.of(root).apply(descriptor)
                 if durable:
                     _sync(descriptor)
-            make_folder(root, path.parent)
+            _make_folder(root, path.parent)
             if replace:
                 os.replace(temporary, path)
             elif not _link(temporary, path):
@@ -81,21 +86,12 @@ def write(
                 _sync(descriptor)
         return True
 
-    # A prune may remove an empty folder between its making and its use.
-    return _retry(attempt, errno.ENOENT, errno.ESTALE, between=lambda: refresh(root, path.parent))
+    return _in_folder(root, path.parent, attempt)
 
 
 def make_folder(root: Path, folder: Path) -> None:
     """Makes `folder`, which is `root` or lies below it."""
-    if folder.is_dir():
-        return
-    if folder == root:
-        _make_root(root)
-        return
-    make_folder(root, folder.parent)
-    refresh(root, folder.parent)
-    if not folder.is_dir():
-        _make_with_modes(folder, Modes.of(root))
+    _in_folder(root, folder, lambda: _make_folder(root, folder))
 
 
 def remove(path: AnyPath) -> bool:
@@ -155,6 +151,23 @@ def refresh(root: Path, folder: Path) -> None:
                 next(listing, None)
 
 
+def _in_folder(root: Path, folder: Path, attempt: Callable[[], T]) -> T:
+    # While a folder is empty, a prune may remove it, or another writer's may replace it.
+    return _retry(attempt, errno.ENOENT, errno.ESTALE, between=lambda: refresh(root, folder))
+
+
+def _make_folder(root: Path, folder: Path) -> None:
+    if folder.is_dir():
+        return
+    if folder == root:
+        _make_root(root)
+        return
+    _make_folder(root, folder.parent)
+    refresh(root, folder.parent)
+    if not folder.is_dir():
+        _make_with_modes(folder, Modes.of(root))
+
+
 def _make_root(root: Path) -> None:
     if not root.parent.is_dir():
         _make_root(root.parent)
@@ -170,7 +183,7 @@ def _make_with_modes(folder: Path, modes: Modes) -> None:
     temporary = temporary_name(folder.parent)
     os.mkdir(temporary, 0o700)
     try:
-        with _opened(temporary, os.O_RDONLY) as descriptor:
+        with _opened(temporary, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW) as descriptor:
             modes.apply(descriptor)
         os.rename(temporary, folder)
     except BaseException as error:

@@ -62,6 +62,8 @@ class Layout:
     def write(
         self, path: Path, data: bytes, *, replace: bool = False, durable: bool = True
     ) -> bool:
+        if replace and os.path.isdir(path):  # No rename puts a file in a folder's place.
+            self.set_aside(path)
         return files.write(
             self.root, path, data, replace=replace, staging=self.staging, durable=durable
         )
@@ -82,6 +84,8 @@ class Layout:
         )
 
     def check_access(self) -> None:
+        if os.name != "posix":
+            raise StoreError("the cache needs POSIX files and locks. On Windows, use WSL.")
         for folder in (self.root, self.top, self.entries, self.blobs):
             try:
                 mode = os.stat(folder).st_mode

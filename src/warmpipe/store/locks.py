@@ -6,7 +6,6 @@ over, or its holder is dead or silent, the waiters race for the next number.
 """
 
 import logging
-import math
 import os
 import re
 import threading
@@ -15,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -35,7 +34,8 @@ TURN_FILE = re.compile(r"[0-9]{1,18}\.(lock|lease)")
 
 _BEATS_PER_LEASE = 6
 _LONGEST_PAUSE = 0.25
-_REMINDER_SECONDS = 60
+_QUIET_SECONDS = 10
+_REMINDER_SECONDS = 120
 
 logger = logging.getLogger("warmpipe")
 
@@ -55,14 +55,22 @@ class Lease(msgspec.Struct, frozen=True):
     released: bool = False
 
 
+class _Sighting(NamedTuple):
+    turn: int
+    lease: Lease | None
+    first_seen: float
+
+
+_UNSEEN = _Sighting(-1, None, 0.0)
+
+
 class Lock:
     """Keep one for each name: it remembers for how long a holder has been silent."""
 
     def __init__(self, layout: Layout, name: str) -> None:
         self._layout = layout
         self._folder = layout.locks / sha256(name.encode(errors="surrogatepass"))
-        self._seen: tuple[int, Lease | None] | None = None
-        self._seen_at = 0.0
+        self._seen = _UNSEEN
 
     @contextmanager
     def held(
@@ -81,20 +89,23 @@ class Lock:
     def _wait(
         self, turn: ExitStack, activity: str, timeout: float, cancelled: threading.Event
     ) -> None:
-        start, pause, reminded = time.monotonic(), 0.005, -math.inf
+        start, pause, next_notice = time.monotonic(), 0.005, 0.0
         while not cancelled.is_set():
             if self._try(turn):
+                self._seen = _UNSEEN
                 return
             waited = time.monotonic() - start
-            lease = self._seen[1] if self._seen else None
+            lease = self._seen.lease
             if waited >= timeout:
                 raise LockTimeout(
                     f"gave up after {timeout:g} s: {_who(lease, activity)}. "
                     "Set WARMPIPE_LOCK_TIMEOUT to wait longer."
                 )
-            if lease and not lease.released and waited - reminded >= _REMINDER_SECONDS:
-                logger.info("waiting: %s", _who(lease, activity))
-                reminded = waited
+            if lease and not lease.released and waited >= next_notice:
+                # A long wait looks like a hang, and only warnings are shown by default.
+                level = logging.WARNING if next_notice else logging.INFO
+                logger.log(level, "waiting: %s", _who(lease, activity))
+                next_notice = waited + (_REMINDER_SECONDS if next_notice else _QUIET_SECONDS)
             cancelled.wait(min(pause, timeout - waited))
             pause = min(2 * pause, _LONGEST_PAUSE)
         raise LockTimeout("the wait for a lock was cancelled")
@@ -103,9 +114,10 @@ class Lock:
         number = self._latest()
         lease = self._read(number)
         # Hosts' clocks disagree and NFS caches mtimes, so silence is timed on our own clock.
-        if self._seen != (number, lease):
-            self._seen, self._seen_at = (number, lease), time.monotonic()
-        silent = time.monotonic() - self._seen_at > (lease.seconds if lease else _lease_seconds())
+        now, seen = time.monotonic(), self._seen
+        if (seen.turn, seen.lease) != (number, lease):
+            self._seen = seen = _Sighting(number, lease, now)
+        silent = now - seen.first_seen > (lease.seconds if lease else _lease_seconds())
         if lease is None:
             return self._claim(turn, number + 1 if silent else number)
         if not (lease.released or silent or self._is_dead(number, lease)):

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -16,13 +17,14 @@ class Modes(NamedTuple):
     """Set explicitly, since a writer's umask or primary group would lock other users out."""
 
     folder: int
+    owner: int
     group: int
 
     @classmethod
     def of(cls, root: Path) -> Self:
         found = os.stat(root)
         inherit_group = stat.S_ISGID if found.st_mode & _GROUP_FOLDER else 0
-        return cls(found.st_mode & 0o777 | 0o700 | inherit_group, found.st_gid)
+        return cls(found.st_mode & 0o777 | 0o700 | inherit_group, found.st_uid, found.st_gid)
 
     @property
     def file(self) -> int:
@@ -31,6 +33,9 @@ class Modes(NamedTuple):
     def apply(self, descriptor: int) -> None:
         found = os.fstat(descriptor)
         mode = self.folder if stat.S_ISDIR(found.st_mode) else self.file
+        if found.st_uid == 0 != self.owner:  # Or one run under sudo would lock the owner out.
+            with suppress(OSError):
+                os.fchown(descriptor, self.owner, -1)
         if mode & stat.S_IRWXG and found.st_gid != self.group:
             try:
                 os.fchown(descriptor, -1, self.group)

@@ -48,7 +48,7 @@ class Store:
                 with suppress(PermissionError):
                     for name in self.layout.newer_formats():
                         logger.warning(
-                            "%s is in a newer format and is left alone. Upgrade warmpipe to use it.",
+                            "%s has a newer format and is left alone. Upgrade warmpipe to use it.",
                             self.root / name,
                         )
 

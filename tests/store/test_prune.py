@@ -1,0 +1,168 @@
+from datetime import timedelta
+
+import pytest
+
+from support.entries import make_entry
+from support.folders import add, age, package_file, snapshot
+from warmpipe.errors import CacheMiss, UsageError
+from warmpipe.store import Store
+
+
+def add_10kb(store, days, **fields):
+    payload = bytes([days]) * 10_000
+    return add(store, shape=(days,), payload=payload, days_unused=days, **fields)
+
+
+def days_left(store):
+    return sorted(manifest.key.call.tensors["sample"].shape[0] for manifest in store.scan(""))
+
+
+@pytest.mark.parametrize(
+    ("rules", "left"),
+    [
+        ({}, [1, 10, 20, 40]),
+        ({"max_size": "25 kB"}, [1, 10]),
+        ({"max_size": 0}, []),
+        ({"older_than": "2 weeks"}, [1, 10]),
+        ({"older_than": timedelta(days=30)}, [1, 10, 20]),
+        ({"older_than": "30d", "max_size": "15kB"}, [1]),
+        ({"filters": ["torch_version<2.13"]}, [10, 40]),
+        ({"filters": "torch_version<2.13", "older_than": "5d"}, [1, 10, 40]),
+        ({"filters": ["torch_version<2.13"], "max_size": "35kB"}, [1, 10, 40]),
+        ({"all": True}, []),
+    ],
+)
+def test_what_goes(store, cache, rules, left):
+    for days, version in ((20, "2.9.1"), (1, "2.11.0"), (40, "2.13.0"), (10, "2.13.0")):
+        add_10kb(store, days, torch_version=version)
+    before = snapshot(store.root)
+    planned = cache.prune(**rules, dry_run=True)
+    assert snapshot(store.root) == before
+    done = cache.prune(**rules)
+    assert (done.removed, done.freed_bytes) == (planned.removed, planned.freed_bytes)
+    assert days_left(store) == left
+    assert done.kept_bytes == sum(path.stat().st_size for path in store.layout.blobs.glob("*/*"))
+    assert cache.verify().ok
+
+
+def test_a_use_saves_an_entry(store, cache):
+    add_10kb(store, 1)
+    store.touch(add_10kb(store, 9))
+    cache.prune(max_size="15kB")
+    assert days_left(store) == [9]
+
+
+def test_all_takes_no_other_rule(cache):
+    with pytest.raises(UsageError, match="can't be combined"):
+        cache.prune(all=True, filters=["dtype=float16"])
+
+
+def test_a_pinned_entry_stays_until_it_is_unpinned(store, cache):
+    kept, other = add_10kb(store, 9), add_10kb(store, 1)
+    assert cache.pin(kept.id[:10]) == [kept.id]
+    with pytest.raises(UsageError, match=f"cachectl unpin {kept.id[:8]}"):
+        cache.remove(other.id, kept.id)
+    with pytest.raises(CacheMiss):
+        cache.remove(other.id, "f00dfeed")
+    assert days_left(store) == [1, 9]
+    for rules in ({"max_size": 0}, {"older_than": "1s"}, {"all": True}):
+        cache.prune(**rules)
+        assert store.read(store.at(kept.key))
+    cache.unpin(kept.id[:10])
+    assert [entry.id for entry in cache.remove(kept.id).removed] == [kept.id]
+
+
+def test_a_shared_blob_goes_with_its_last_entry(store, cache):
+    first, second = add(store), add(store, revision="r2")
+    assert cache.remove(first.id).freed_bytes == 0
+    assert store.read(second)
+    assert cache.remove(second.id).freed_bytes == second.size_bytes
+    assert [*store.layout.blobs.iterdir(), *store.layout.entries.iterdir()] == []
+
+
+def test_shrinking_spares_an_old_entry_whose_removal_frees_nothing(store, cache):
+    shared = add_10kb(store, 9)
+    store.publish(shared.adopted("r2", "acme/tuned"), {})
+    add_10kb(store, 5)
+    cache.prune(max_size="15kB")
+    assert days_left(store) == [9, 9]
+
+
+def test_a_blob_whose_manifest_may_still_come_gets_a_grace(store, cache):
+    manifest = add(store)
+    store.layout.manifest(manifest.key).unlink()
+    cache.prune(all=True)
+    assert package_file(store, manifest).exists()
+    age(store.root, 1)
+    assert cache.prune().freed_bytes == manifest.size_bytes
+    assert not package_file(store, manifest).exists()
+
+
+def test_a_blob_that_a_killed_prune_had_doomed_still_serves_and_is_restored(store, cache):
+    manifest, blobs = make_entry()
+    path = package_file(store, store.publish(manifest, blobs))
+    path.rename(path.with_suffix(".doomed"))
+    assert store.read(manifest) == blobs
+    cache.remove(add(store, shape=(2,)).id)
+    assert path.read_bytes() == blobs["package"]
+
+
+def test_a_size_limit_prunes_as_entries_are_added(store, cache, monkeypatch):
+    monkeypatch.setenv("WARMPIPE_MAX_SIZE", "35 kB")
+    limited = Store(store.root)
+    cache.pin(add_10kb(limited, 9).id)
+    for days in (8, 7, 6, 5):
+        add_10kb(limited, days)
+    assert days_left(store) == [5, 6, 9]
+    add_10kb(Store(store.root, max_size=1), 4)
+    assert days_left(store) == [4, 9]
+    monkeypatch.setenv("WARMPIPE_MAX_SIZE", "plenty")
+    with pytest.raises(UsageError, match="WARMPIPE_MAX_SIZE"):
+        Store(store.root)
+
+
+FOREIGN = [
+    "notes.txt",
+    "v1/notes.json",
+    "v1/tmp/draft.tmp",
+    "v1/entries/2024/01/02/diary.json",
+    "v1/blobs/ab/photo.jpg",
+    "v1/blobs/ab/.nfs000000000001",
+    f"v1/blobs/ab/{'c' * 64}",
+    "v1/locks/door.lock",
+    "v1/used/cars",
+    "v1/damaged/vase",
+]
+
+
+def furnish(home):
+    for name in FOREIGN:
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text("mine")
+    (home / "v1/entries/empty").mkdir()
+    age(home, 400)
+
+
+def test_a_home_folder_is_left_exactly_as_it_is(store, cache):
+    furnish(store.root)
+    before = snapshot(store.root)
+    cache.prune(all=True)
+    cache.verify(repair=True)
+    assert snapshot(store.root) == before
+
+
+def test_other_files_and_links_in_a_cache_are_left_alone(store, cache, tmp_path):
+    furnish(store.root)
+    elsewhere = Store(tmp_path / "elsewhere")
+    theirs = add(elsewhere, class_name="Theirs")
+    for target in (
+        elsewhere.layout.entries / theirs.key.folder[:16],
+        package_file(elsewhere, theirs).parent,
+    ):
+        (store.root / target.relative_to(elsewhere.root)).symlink_to(target)
+    age(elsewhere.root, 400)
+    before = snapshot(elsewhere.root)
+    add(store)
+    assert len(cache.prune(all=True).removed) == 1
+    assert all((store.root / name).exists() for name in [*FOREIGN, "v1/entries/empty"])
+    assert snapshot(elsewhere.root) == before
