@@ -1,0 +1,1 @@
+"""Everything that knows torch: fingerprints, tracing, compiling and running graphs."""

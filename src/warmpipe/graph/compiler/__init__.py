@@ -1,0 +1,1 @@
+"""Turns an exported program into a library, in a child process."""

@@ -1,0 +1,65 @@
+"""The compiler child. It works in its current folder, and ends with its parent."""
+
+import errno
+import gc
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import msgspec
+
+from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, Job, Reply
+
+
+def main(parent: int, cpu_level: str) -> None:
+    threading.Thread(target=_end_with, args=(parent, Path.cwd()), daemon=True).start()
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever torch prints goes to the log.
+    gc.set_threshold(200_000)  # Compiling makes millions of objects and little garbage.
+
+    from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
+
+    inductor = Inductor(cpu_level, Path.cwd())
+    for line in sys.stdin.buffer:
+        try:
+            job = msgspec.json.decode(line, type=Job)
+            package, conditions = inductor.compile(job, Path(PROGRAM_FILE))
+            Path(PACKAGE_FILE).write_bytes(package)
+            reply = Reply(conditions)
+        except Exception as error:
+            traceback.print_exc()
+            reply = _failure(error, is_model_fault(error))
+        replies.write(msgspec.json.encode(reply) + b"\n")
+    threading.Event().wait()  # The parent is gone, and the other thread is about to clean up.
+
+
+def _failure(error: Exception, is_model_fault: bool) -> Reply:
+    text = str(error).strip()
+    for code in (errno.ENOSPC, errno.EDQUOT):
+        if os.strerror(code) in text:
+            return Reply(fault="disk", reason=os.strerror(code))
+    lines = [line for line in text.splitlines() if "error:" in line][:1] or text.splitlines()[:2]
+    reason = f"the compiler failed: {type(error).__name__}: {' '.join(lines)[:500]}"
+    return Reply(fault="model" if is_model_fault else "machine", reason=reason)
+
+
+def _end_with(parent: int, folder: Path) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    if os.fork() == 0:
+        # Outside the group, so that it can clean up once nothing writes to the folder any more.
+        group = os.getpgid(0)
+        os.setsid()
+        os.killpg(group, signal.SIGKILL)
+        time.sleep(0.2)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

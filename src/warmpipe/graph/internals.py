@@ -1,0 +1,123 @@
+"""The private torch names that a serving process uses. The compiler's are in `inductor.py`."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+Run = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+
+CALL_SLOT = "_compiled_call_impl"
+"""What `Module.__call__` runs when it is set. Copies and pickles of a module leave it out."""
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {CALL_SLOT}
+
+map_leaves = _pytree.tree_map
+leaves = _pytree.tree_leaves
+
+
+def call_with_hooks(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+
+
+def is_dynamo_wrapper(value: object) -> bool:
+    """Whether `torch.compile` returned this module or function."""
+    return type(value).__name__ == "OptimizedModule" or (
+        "_torchdynamo_orig_callable" in getattr(value, "__dict__", ())
+        and not getattr(value, "_torchdynamo_disable", False)
+    )
+
+
+def active_mode() -> str | None:
+    """The name of a tracer or mode that expects to see each of this thread's operations."""
+    if torch._C._get_tracing_state():
+        return "torch.jit.trace"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if torch._C._len_torch_dispatch_stack():
+        return type(torch._C._get_dispatch_stack_at(0)).__name__
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    names = (type(mode).__name__ for mode in modes)
+    return next((name for name in names if name != "DeviceContext"), None)
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A check that tensors have the class, dtype, device, shape and strides of these.
+
+    It keeps none of them alive.
+    """
+    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guards is not None:
+        with contextlib.suppress(TypeError):
+            check: Callable[..., bool] = guards(
+                *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            ).check
+            return check
+
+    def layouts(values: Sequence[torch.Tensor]) -> list[object]:
+        return [(type(t), t.dtype, t.device, t.shape, t.stride(), t.requires_grad) for t in values]
+
+    expected = layouts(tensors)
+    return lambda *values: layouts(values) == expected
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor was written to in place."""
+    return tensor._version
+
+
+@contextlib.contextmanager
+def size_one_is_not_special(enabled: bool = True) -> Iterator[None]:
+    """Lets a graph that is traced with a batch of 1 serve other batches."""
+    config: Any = importlib.import_module("torch.fx.experimental._config")
+    with config.patch(backed_size_oblivious=enabled):
+        yield
+
+
+def named_arguments(node: Any) -> dict[str, Any]:
+    """The arguments of an operation in a graph, defaults included."""
+    schema = node.target._schema.arguments
+    defaults = {item.name: item.default_value for item in schema if item.has_default_value()}
+    given = {item.name: value for item, value in zip(schema, node.args, strict=False)}
+    return {**defaults, **given, **node.kwargs}
+
+
+def forget_example_inputs(program: torch.export.ExportedProgram) -> None:
+    """`torch.export.save` would pickle them, and they include the weights."""
+    program._example_inputs = None
+
+
+def load_library(library: Path, device: torch.device) -> Run | None:
+    """Loads in milliseconds, where the public loader probes the compiler for seconds.
+
+    Returns `None` if this torch has no such loader.
+    """
+    try:
+        runners = torch._C._aoti
+        if device.type == "cpu":
+            return runners.AOTIModelContainerRunnerCpu(str(library), 1).run
+        return runners.AOTIModelContainerRunnerCuda(
+            str(library), 1, str(device), str(library.parent)
+        ).run
+    except (AttributeError, TypeError):
+        return None
+
+
+def load_package(package: Path, device: torch.device) -> Run:
+    """The public loader."""
+    from torch._inductor import aoti_load_package
+
+    index = -1 if device.index is None else device.index
+    model = aoti_load_package(str(package), device_index=index)
+    return lambda inputs: list(model(*inputs))

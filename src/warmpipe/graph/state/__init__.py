@@ -1,0 +1,1 @@
+"""Describes a live module and a call to it, and notices when the module changes."""

@@ -1,0 +1,57 @@
+"""Reads a function's code: a digest of what it does, and the outer names that it uses."""
+
+import dis
+import functools
+import types
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmpipe.key import sha256
+
+
+class Code(NamedTuple):
+    digest: str
+    """Leaves out the file, the line numbers and the function's name."""
+    globals: tuple[str, ...]
+    names: frozenset[str]
+    """Every attribute and global that it mentions."""
+    imports: tuple[str, ...]
+    assigns: tuple[str, ...]
+    """The global and enclosing variables that it assigns to."""
+
+
+@functools.lru_cache(maxsize=4096)
+def read(code: types.CodeType) -> Code:
+    steps = [step for block in _blocks(code) for step in dis.get_instructions(block)]
+
+    def operands(*opnames: str) -> list[str]:
+        return sorted({step.argval for step in steps if step.opname in opnames})
+
+    enclosing = [name for name in operands("STORE_DEREF") if name in code.co_freevars]
+    return Code(
+        digest=sha256(_text(code).encode())[:16],
+        globals=tuple(operands("LOAD_GLOBAL", "LOAD_NAME")),
+        names=frozenset(name for block in _blocks(code) for name in block.co_names),
+        imports=tuple(operands("IMPORT_NAME")),
+        assigns=(*operands("STORE_GLOBAL", "DELETE_GLOBAL"), *enclosing),
+    )
+
+
+def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _blocks(constant)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, types.CodeType):
+        arguments = (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount)
+        names = (value.co_names, value.co_varnames, value.co_freevars)
+        body = (value.co_code, value.co_exceptiontable, value.co_consts)
+        return _text((arguments, value.co_flags, names, body))
+    if isinstance(value, tuple):
+        return f"({','.join(map(_text, value))})"
+    if isinstance(value, frozenset):  # Its order depends on the hash seed.
+        return f"{{{','.join(sorted(map(_text, value)))}}}"
+    return repr(value)

@@ -1,0 +1,1 @@
+"""Turns a call into an exported program, without disturbing the module."""

@@ -1,0 +1,236 @@
+"""Exports a call as a program that takes every weight as an input, and so holds none."""
+
+import io
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch.overrides import TorchFunctionMode
+
+from warmpipe.errors import CompileError, WarmpipeError
+from warmpipe.graph import internals, outputs
+from warmpipe.graph.failures import ModelFault
+from warmpipe.graph.interception import bypassed
+from warmpipe.graph.runner import Interface
+from warmpipe.graph.state.call import Call
+from warmpipe.graph.state.ecosystem import TIMESTEP_ARGUMENTS
+from warmpipe.graph.state.libraries import package_of
+from warmpipe.graph.switches import dtype_name
+from warmpipe.graph.tracing import numbers, shapes
+from warmpipe.graph.tracing.shadow import Shadow, side_effect
+from warmpipe.key import CallKey, TensorKey
+
+# `torch.export` patches process-wide state, and restores it in the order that it found it.
+_one_at_a_time = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Exported:
+    program: bytes
+    """As `torch.export.save` writes it."""
+    call: CallKey
+    interface: Interface
+
+
+def export(call: Call, overrides: dict[str, Any], *, dynamic: bool, lift: bool) -> Exported:
+    """`overrides` replaces arguments. `lift` makes floats inputs; a timestep always is one."""
+    shadow = Shadow(call, overrides)
+    ledger = numbers.Ledger(call.request.numbers)
+    lifted = [name for name in ledger if lift or name in TIMESTEP_ARGUMENTS]
+    traced = _Traced(shadow, ledger, call)
+    try:
+        with _one_at_a_time, shadow.forbidding_side_effects(ledger):
+            shadow.lift(ledger, lifted)
+            program = _export(traced, dynamic)
+        _refuse_randomness(program)
+        _refuse_baked_weights(program, call.fingerprint.module)
+        return _describe(program, traced, call)
+    except ModelFault as fault:
+        fault.conditions = ledger.conditions
+        raise
+
+
+class _Traced:
+    """The call as a function from a flat list of tensors to a flat list of tensors."""
+
+    output: outputs.Node
+
+    def __init__(self, shadow: Shadow, ledger: numbers.Ledger, call: Call) -> None:
+        self.shadow, self.ledger, self.call = shadow, ledger, call
+        self.names = list(shadow.arguments.tensors)
+
+    def as_module(self) -> torch.nn.Module:
+        """Export takes a module's attributes for its state, so this one has none."""
+        run = self._run
+
+        class Program(torch.nn.Module):
+            def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+                return run(inputs)
+
+        return Program()
+
+    def examples(self) -> list[torch.Tensor]:
+        # Copies, so that no two inputs are views of each other, and none is an inference tensor.
+        inputs = [
+            tensor.detach().clone(memory_format=torch.contiguous_format)
+            for tensor in self.shadow.arguments.tensors.values()
+        ]
+        if self.ledger:
+            inputs.append(self.ledger.example(self.call.device))
+        return inputs + [_alias(weight) for weight in self.call.weights]
+
+    def _run(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        count, weights = len(self.names), self.call.weights
+        self.ledger.vector = inputs[count] if self.ledger else None
+        real = [*self.shadow.arguments.tensors.values(), *weights]
+        if len({*map(id, real)}) != len(real):
+            raise CompileError("one of its arguments is also one of its weights")
+        mode = _Substitution(
+            real,
+            [*inputs[:count], *inputs[len(inputs) - len(weights) :]],
+            [*(f"the argument {name}" for name in self.names), *self.call.fingerprint.weight_names],
+        )
+        with bypassed(), mode:
+            result = self.shadow.run()
+        mode.refuse_writes()
+        tensors: list[torch.Tensor] = []
+        self.output = outputs.flatten(result, tensors)
+        if not tensors:
+            raise ModelFault("it returns no tensor")
+        return tuple(map(mode.substitute, tensors))
+
+
+def _alias(weight: torch.Tensor) -> torch.Tensor:
+    """The same memory as a tensor of its own, as the library will see it: no offset, no base."""
+    return torch.empty(0, dtype=weight.dtype, device=weight.device).set_(
+        weight.untyped_storage(), 0, weight.shape, weight.stride()
+    )
+
+
+class _Substitution(TorchFunctionMode):
+    """Swaps real tensors for the graph's inputs in each operation, however code reached them."""
+
+    def __init__(
+        self, real: list[torch.Tensor], fake: list[torch.Tensor], names: list[str]
+    ) -> None:
+        super().__init__()
+        self._fakes = dict(zip(map(id, real), fake, strict=True))
+        self._watched = {
+            id(tensor): (tensor, internals.version(tensor), name)
+            for tensor, name in zip(fake, names, strict=True)
+        }
+
+    def substitute(self, value: Any) -> Any:
+        return self._fakes.get(id(value), value)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = internals.map_leaves(self.substitute, (args, kwargs or {}))
+        if any(type(leaf) is numbers.RuntimeNumber for leaf in internals.leaves((args, kwargs))):
+            return numbers.apply(func, args, kwargs)
+        source = self._watched.get(id(args[0])) if args else None
+        if source and getattr(func, "__name__", "") == "__set__":
+            raise side_effect(source[2])
+        result = func(*args, **kwargs)
+        if source and getattr(func, "__self__", None) is torch.Tensor.data:
+            # Writes through `.data` are counted apart from the tensor's own.
+            self._watched[id(result)] = result, internals.version(result), source[2]
+        return result
+
+    def refuse_writes(self) -> None:
+        for tensor, version, name in self._watched.values():
+            if internals.version(tensor) != version:
+                raise side_effect(name)
+
+
+def _export(traced: _Traced, dynamic: bool) -> torch.export.ExportedProgram:
+    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        module, inputs = traced.as_module(), tuple(traced.examples())
+        try:
+            if not dynamic:
+                return torch.export.export(module, inputs, strict=False)
+            free = [dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in inputs]
+            sizes = (*free[: len(traced.names)], *[None] * (len(inputs) - len(traced.names)))
+            with internals.size_one_is_not_special():
+                return torch.export.export(module, inputs, dynamic_shapes=(sizes,), strict=False)
+        except WarmpipeError:
+            raise
+        except (MemoryError, OSError, torch.OutOfMemoryError) as error:
+            raise CompileError(f"tracing it failed on this machine: {error!r}") from error
+        except Exception as error:
+            place = _locate(error, traced.shadow.module)
+            summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+            raise ModelFault(f"it can't be exported{place}: {summary}", try_blocks=True) from error
+
+
+def _locate(error: BaseException, root: torch.nn.Module) -> str:
+    """The innermost submodule, and the innermost line that is not torch's or ours."""
+    names = {id(module): name for name, module in root.named_modules()}
+    submodule, line = "", ""
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        submodule = names.get(id(frame.f_locals.get("self")), submodule)
+        if package_of(frame.f_globals.get("__name__")) not in ("torch", "warmpipe", "contextlib"):
+            line = f" at {Path(frame.f_code.co_filename).name}:{number}"
+    return f" in {submodule or type(root).__name__}{line}"
+
+
+def _operations(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from module.graph.nodes
+
+
+def _refuse_randomness(program: torch.export.ExportedProgram) -> None:
+    """A graph would draw other numbers than eager code does from the same seed."""
+    for node in _operations(program):
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+            continue
+        given = internals.named_arguments(node)
+        if all(
+            given.get(name, True) for name in ("train", "training", "p", "dropout_p", "dropout")
+        ):
+            raise ModelFault(f"it draws random numbers ({node.target})")
+
+
+def _refuse_baked_weights(program: torch.export.ExportedProgram, module: torch.nn.Module) -> None:
+    """The proof that the graph is weightless: no constant in it is one of the module's tensors."""
+    held = {
+        tensor.untyped_storage().data_ptr(): name
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        if tensor.numel()
+    }
+    for constant in (*program.constants.values(), *program.state_dict.values()):
+        name = (
+            "an object"
+            if not isinstance(constant, torch.Tensor)
+            else held.get(constant.untyped_storage().data_ptr())
+        )
+        if name or isinstance(constant, torch.nn.Parameter):
+            raise ModelFault(f"{name or 'a parameter'} would be baked into the graph")
+
+
+def _describe(program: torch.export.ExportedProgram, traced: _Traced, call: Call) -> Exported:
+    inputs = shapes.user_inputs(program)
+    fakes = dict(zip(traced.names, inputs, strict=False))
+    key = replace(
+        call.request.key.call,
+        tensors={
+            name: TensorKey([dtype_name(fake.dtype)], shapes.static_shape(fake), fake.device.type)
+            for name, fake in fakes.items()
+        },
+        conditions=traced.ledger.conditions + shapes.size_conditions(fakes),
+    )
+    interface = Interface(traced.names, list(traced.ledger), len(call.weights), traced.output)
+    internals.forget_example_inputs(program)
+    saved = io.BytesIO()
+    try:
+        torch.export.save(program, saved)
+    except Exception as error:
+        raise ModelFault(f"its program can't be saved: {error}", try_blocks=True) from error
+    return Exported(saved.getvalue(), key, interface)

@@ -1,0 +1,93 @@
+"""Eager runs of a call: the output that a graph must match, and what a timestep's dtype changes."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from warmpipe.graph import internals, outputs
+from warmpipe.graph.interception import bypassed
+from warmpipe.graph.state.call import Call
+from warmpipe.graph.state.ecosystem import TIMESTEP_ARGUMENTS
+from warmpipe.graph.tracing.shadow import Shadow
+
+_KEEP_VALUES = frozenset(
+    {"__getitem__", "broadcast_to", "clone", "contiguous", "expand", "flatten", "repeat"}
+    | {"repeat_interleave", "reshape", "squeeze", "to", "unsqueeze", "view"}
+)
+_CASTS = frozenset({"to", "float", "half", "bfloat16", "type", "type_as"})
+
+
+def run_eagerly(shadow: Shadow) -> tuple[outputs.Node, list[torch.Tensor]]:
+    tensors: list[torch.Tensor] = []
+    with bypassed(), torch.no_grad():
+        return outputs.flatten(shadow.run(), tensors), tensors
+
+
+def shareable_timestep(call: Call) -> str | None:
+    """The name of a timestep argument whose two usual dtypes might share a graph."""
+    for name in TIMESTEP_ARGUMENTS:
+        tensor = call.arguments.tensors.get(name)
+        if tensor is not None and tensor.dtype in (torch.int64, torch.float32):
+            return name
+    return None
+
+
+def converts_exactly(call: Call, name: str) -> bool:
+    """Whether the model treats an int64 timestep as the float32 of the same value.
+
+    It must do nothing with the integers but rearrange and cast them, take the same steps for
+    both dtypes, and give the same bits.
+    """
+    whole = call.arguments.tensors[name].long()
+    runs = []
+    for timestep in (whole, whole.float()):
+        shadow = Shadow(call, {name: timestep})
+        try:
+            with _Recorder(timestep) as recorder:
+                runs.append((recorder, run_eagerly(shadow)[1]))
+        except Exception:  # The model takes only one of the two.
+            return False
+    (integers, expected), (floats, actual) = runs
+    return (
+        integers.only_converted
+        and integers.steps == floats.steps
+        and [t.dtype for t in expected] == [t.dtype for t in actual]
+        and all(map(torch.equal, expected, actual))
+    )
+
+
+class _Recorder(TorchFunctionMode):
+    """Lists the operations of a run, and follows an integer tensor until it is cast."""
+
+    def __init__(self, timestep: torch.Tensor) -> None:
+        super().__init__()
+        self.steps: list[str] = []
+        self.only_converted = True
+        self._integers = {} if timestep.is_floating_point() else {id(timestep): timestep}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        operands = internals.leaves((args, kwargs))
+        self.steps.append(f"{name}{[n for n in operands if type(n) in (int, float, bool)]}")
+        if any(id(operand) in self._integers for operand in operands):
+            self._follow(name, args, result)
+        return result
+
+    def _follow(self, name: str, args: Any, result: Any) -> None:
+        if not isinstance(result, torch.Tensor):
+            self.only_converted &= name in ("__get__", "__len__", "dim", "numel", "size")
+        elif id(args[0]) not in self._integers:
+            self.only_converted = False
+        elif result.is_floating_point():
+            self.only_converted &= name in _CASTS and result.dtype != torch.float64
+        else:
+            # `UNet2DModel` broadcasts by multiplying with ones.
+            by_ones = (
+                name in ("mul", "__mul__")
+                and id(args[1]) not in self._integers
+                and bool((torch.as_tensor(args[1]) == 1).all())
+            )
+            self.only_converted &= result.dtype == torch.int64 and (name in _KEEP_VALUES or by_ones)
+            self._integers[id(result)] = result

@@ -1,0 +1,220 @@
+"""A copy of a module and its arguments that shares their tensors and nothing else.
+
+Tracing runs on the copy, so other threads never see a half-traced module, and a side effect is
+found without reaching the user's objects.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import math
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from warmpipe.graph import internals
+from warmpipe.graph.failures import ModelFault, Unsupported
+from warmpipe.graph.interception import see_through
+from warmpipe.graph.state.call import Arguments, Call, state_variable
+from warmpipe.graph.state.modules import ModuleWalker
+from warmpipe.graph.state.values import Slot, slot_names
+from warmpipe.graph.tracing.numbers import Ledger, RuntimeNumber, pinned
+from warmpipe.matching import mapping_differences
+
+
+class Shadow:
+    def __init__(self, call: Call, overrides: Mapping[str, Any] | None = None) -> None:
+        """`overrides` replaces arguments by name."""
+        fingerprint = call.fingerprint
+        described = ModuleWalker()
+        described.walk_root(fingerprint.module, fingerprint.forward)
+        instances = described.watched.objects + call.arguments.walker.watched.objects
+        self._copier = _Copier({id(instance) for instance in instances})
+        self.module: torch.nn.Module = self._copier.copy(fingerprint.module)
+        self.forward = self._copier.copy(fingerprint.forward)
+        named = self._copier.copy(call.arguments.named)
+        named.update(overrides or {})
+        self.arguments = Arguments(fingerprint, named, call.arguments.positional)
+        self._number_slots = {
+            **{state_variable(path): slot for path, slot in fingerprint.number_slots.items()},
+            **call.arguments.walker.numbers,
+        }
+
+    def run(self) -> Any:
+        return self.arguments.pass_to(self.forward)
+
+    def lift(self, ledger: Ledger, names: list[str]) -> None:
+        """Puts stand-ins in the place of those numbers, and pins all others."""
+        for name in ledger:
+            original = self._number_slots[name]
+            holder = self._copier.copy(original.holder)
+            if name in names and not isinstance(holder, tuple):
+                holder[original.key] = RuntimeNumber(ledger, name)
+            else:
+                ledger.pin(name)
+
+    @contextlib.contextmanager
+    def forbidding_side_effects(self, ledger: Ledger) -> Iterator[None]:
+        """Raises `ModelFault` if state changes, and undoes what reached shared objects."""
+        before = self._describe()
+        numbers = {path: slot.read() for path, slot in before.numbers.items()}
+        tensors = {path: id(slot.read()) for path, slot in before.tensors.items()}
+        contents = [(box, _contents(box)) for box in before.watched.containers]
+        members = [(cls, dict(vars(cls))) for cls in before.user_classes]
+        try:
+            yield
+            changed = self._first_change(before, numbers, tensors, ledger)
+        finally:
+            for container, saved in contents:
+                _restore(container, saved)
+            for cls, namespace in members:
+                _restore_class(cls, namespace)
+        if changed:
+            raise side_effect(changed)
+
+    def _describe(self) -> ModuleWalker:
+        walker = ModuleWalker()
+        walker.walk_root(self.module, self.forward)
+        walker.floats_are_inputs = True
+        for name, value in self.arguments.named.items():
+            walker.walk(value, f"the argument {name}", Slot(self.arguments.named, name))
+        return walker
+
+    def _first_change(
+        self, before: ModuleWalker, numbers: dict[str, Any], tensors: dict[str, int], ledger: Ledger
+    ) -> str | None:
+        names = {(id(self._copier.copy(s.holder)), s.key): n for n, s in self._number_slots.items()}
+        for path, slot in before.numbers.items():
+            with contextlib.suppress(LookupError):  # A removal shows in the facts.
+                name = names.get((id(slot.holder), slot.key))
+                if not _is_unchanged(slot.read(), numbers[path], name, ledger):
+                    return path
+                if not isinstance(slot.holder, tuple):
+                    slot.holder[slot.key] = numbers[path]
+        for name, value in self.arguments.named.items():
+            if type(value) is RuntimeNumber:
+                self.arguments.named[name] = ledger.concrete[name]
+        try:
+            after = self._describe()
+        except Unsupported as error:
+            return str(error).partition(" is ")[0]  # It stored a traced value there.
+        now = {path: id(slot.read()) for path, slot in after.tensors.items()}
+        changes = [
+            *mapping_differences(before.facts, after.facts),
+            *mapping_differences(tensors, now),
+        ]
+        return changes[0].field if changes else None
+
+
+def side_effect(target: str) -> ModelFault:
+    return ModelFault(f"it has a side effect: it changes {target}")
+
+
+def _is_unchanged(now: Any, before: float, name: str | None, ledger: Ledger) -> bool:
+    if type(now) is RuntimeNumber and now.undone() == name:
+        return True
+    if name is not None:
+        ledger.pin(name)
+    value = pinned(now)
+    return type(value) is type(before) and math.isclose(value, before, rel_tol=1e-12)
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, Mapping):
+        return [part for item in container.items() for part in item]
+    return list(container)
+
+
+def _restore(container: Any, saved: list[Any]) -> None:
+    if isinstance(container, types.MappingProxyType):
+        return
+    if [*map(id, _contents(container))] == [*map(id, saved)]:
+        return
+    container.clear()
+    if isinstance(container, dict):
+        _fill(container, zip(saved[::2], saved[1::2], strict=True))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(saved)
+
+
+def _restore_class(cls: type, saved: Mapping[str, Any]) -> None:
+    for name in vars(cls).keys() - saved.keys():
+        delattr(cls, name)
+    for name, value in saved.items():
+        if vars(cls).get(name, ...) is not value:
+            setattr(cls, name, value)
+
+
+def _fill(mapping: dict[Any, Any], items: Any) -> None:
+    """Bypasses a subclass's `__setitem__`, which may refuse or do more."""
+    base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+    for key, value in items:
+        base.__setitem__(mapping, key, value)
+
+
+class _Copier:
+    """Copies containers, and the instances that the fingerprint looked into."""
+
+    def __init__(self, instances: set[int]) -> None:
+        self._instances = instances
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def copy(self, value: Any) -> Any:
+        value = see_through(value)
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
+        cls = type(value)
+        if id(value) in self._instances:
+            return self._instance(value)
+        if cls in (dict, collections.OrderedDict, collections.defaultdict, list, collections.deque):
+            result = self._remember(value, copy.copy(value))
+            self._copy_items(value, result)
+            return result
+        if cls is set or cls.__name__ == "ndarray":
+            return self._remember(value, value.copy())
+        if cls is tuple:
+            return tuple(map(self.copy, value))
+        if isinstance(value, tuple) and hasattr(cls, "_make"):
+            return cls._make(map(self.copy, value))
+        if cls is types.MethodType:
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        if cls is functools.partial:
+            return cls(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        return value
+
+    def _instance(self, value: Any) -> Any:
+        cls = type(value)
+        base: Any = next(
+            b
+            for b in cls.__mro__
+            if b.__module__ in ("builtins", "collections", "types") and b.__name__ in _BASES
+        )
+        result = self._remember(value, base.__new__(cls))
+        if isinstance(value, list):
+            list.extend(result, value)
+        self._copy_items(value, result)
+        if hasattr(value, "__dict__"):
+            attributes = self._remember(vars(value), vars(result))
+            attributes.update({name: self.copy(item) for name, item in vars(value).copy().items()})
+            attributes.pop(internals.CALL_SLOT, None)
+        for name in slot_names(cls):
+            if hasattr(value, name):
+                object.__setattr__(result, name, self.copy(getattr(value, name)))
+        return result
+
+    def _copy_items(self, source: Any, target: Any) -> None:
+        if isinstance(source, dict):
+            _fill(target, [(key, self.copy(item)) for key, item in list(source.items())])
+        elif isinstance(source, list | collections.deque):
+            for index, item in enumerate(list(source)):
+                target[index] = self.copy(item)
+
+    def _remember(self, original: Any, duplicate: Any) -> Any:
+        self._copies[id(original)] = original, duplicate
+        return duplicate
+
+
+_BASES = ("OrderedDict", "defaultdict", "dict", "list", "SimpleNamespace", "object")
