@@ -1,1 +1,70 @@
-"""A cache of compiled graphs for diffusers pipelines."""
+"""A cache of compiled graphs for diffusers pipelines.
+
+The names here are the public interface. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from warmpipe.errors import (
+    ArtifactMismatch,
+    CacheMiss,
+    CompileError,
+    CorruptArtifact,
+    Difference,
+    RemoteError,
+    StoreError,
+    UntrustedArtifact,
+    UsageError,
+    WarmpipeError,
+)
+
+if TYPE_CHECKING:
+    from warmpipe.cache import Cache
+    from warmpipe.entry import Entry
+    from warmpipe.pipeline.attachment import Attachment, attach
+    from warmpipe.pipeline.direct import Graph
+    from warmpipe.pipeline.folders import load_pipe, save_pipe
+
+__all__ = [
+    "ArtifactMismatch",
+    "Attachment",
+    "Cache",
+    "CacheMiss",
+    "CompileError",
+    "CorruptArtifact",
+    "Difference",
+    "Entry",
+    "Graph",
+    "RemoteError",
+    "StoreError",
+    "UntrustedArtifact",
+    "UsageError",
+    "WarmpipeError",
+    "attach",
+    "load_pipe",
+    "save_pipe",
+]
+
+# Loaded when first used, so that the command and `Cache` start without torch.
+_HOMES = {
+    "Cache": "cache",
+    "Entry": "entry",
+    "Attachment": "pipeline.attachment",
+    "attach": "pipeline.attachment",
+    "Graph": "pipeline.direct",
+    "load_pipe": "pipeline.folders",
+    "save_pipe": "pipeline.folders",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

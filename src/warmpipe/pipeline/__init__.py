@@ -1,0 +1,1 @@
+"""Everything that knows diffusers: finding components, and serving their calls."""

@@ -1,0 +1,42 @@
+"""The choices that `attach` takes."""
+
+from dataclasses import dataclass
+from typing import Literal, cast, get_args
+
+from warmpipe import settings
+from warmpipe.errors import UsageError
+from warmpipe.pipeline.origin import check_revision
+
+OnMiss = Literal["compile", "eager", "raise", "background"]
+
+DEFAULT_MAX_VARIANTS = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    on_miss: OnMiss = "compile"
+    revision: str | None = None
+    components: tuple[str, ...] | None = None
+    share_revisions: bool = True
+    dynamic: bool = False
+    regional: bool = False
+    channels_last: bool = False
+    max_variants: int = DEFAULT_MAX_VARIANTS
+    retry: bool = False
+    ahead_of_time: bool = False
+    """The point is to fill the cache: it must take each graph, and `dynamic` means just that."""
+    wait_for_others: bool = True
+    """Otherwise a graph that another process is building is left to it."""
+
+    def __post_init__(self) -> None:
+        check_revision(self.revision)
+        if not isinstance(self.max_variants, int) or self.max_variants < 1:
+            raise UsageError(f"max_variants is {self.max_variants!r}. Set it to 1 or more.")
+
+
+def miss_policy(given: str | None) -> OnMiss:
+    source = "WARMPIPE_ON_MISS" if given is None else "on_miss"
+    policy = (settings.text("ON_MISS") or "compile").lower() if given is None else given
+    if policy not in get_args(OnMiss):
+        raise UsageError(f"{source} is {policy!r}. Choose from {', '.join(get_args(OnMiss))}.")
+    return cast(OnMiss, policy)
