@@ -1,0 +1,56 @@
+"""Shows what long work is doing, and for how long."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+from warmpipe.cli.common import say, stderr
+from warmpipe.explain import printable
+
+_LOG_EVERY_SECONDS = 15
+
+
+class _Activity(logging.Handler):
+    """The library's latest message is what it is doing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._latest = "starting", time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.INFO:
+            self._latest = printable(record.getMessage()), time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._latest[1]
+
+    def __str__(self) -> str:
+        return f"... {self._latest[0]} ({self.seconds:.0f} s)"
+
+
+@contextlib.contextmanager
+def showing_activity() -> Iterator[None]:
+    """A live line on a terminal; in a log, a line now and then."""
+    from rich.live import Live
+    from rich.text import Text
+
+    activity, done = _Activity(), threading.Event()
+
+    def keep_logging() -> None:
+        while not done.wait(_LOG_EVERY_SECONDS):
+            if activity.seconds > _LOG_EVERY_SECONDS / 2:
+                say(str(activity))
+
+    with contextlib.ExitStack() as stack:
+        logging.getLogger("warmpipe").addHandler(activity)
+        stack.callback(logging.getLogger("warmpipe").removeHandler, activity)
+        stack.callback(done.set)
+        if stderr.is_terminal:
+            live = Live(console=stderr, transient=True, get_renderable=lambda: Text(str(activity)))
+            stack.enter_context(live)
+        else:
+            threading.Thread(target=keep_logging, daemon=True).start()
+        yield

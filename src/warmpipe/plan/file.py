@@ -1,0 +1,76 @@
+"""Reads a plan file, however an editor saved it."""
+
+import codecs
+import dataclasses
+import os
+import tomllib
+from pathlib import Path
+
+from warmpipe.errors import UsageError
+from warmpipe.plan.jobs import MAX_JOBS, Job, expand, suggestion
+
+MAX_PLAN_BYTES = 1 << 20
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_plan(path: Path) -> list[Job]:
+    try:
+        with path.open("rb") as file:
+            return _jobs(_text(file.read(MAX_PLAN_BYTES + 1)), path.parent)
+    except OSError as error:
+        raise UsageError(f"can't read the plan {path}: {error.strerror}.") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _text(data: bytes) -> str:
+    if len(data) > MAX_PLAN_BYTES:
+        raise UsageError(f"it is larger than {MAX_PLAN_BYTES} bytes.")
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:  # UTF-16 without its mark.
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"byte {error.start} is not UTF-8 or UTF-16. Save it as UTF-8.") from None
+
+
+def _jobs(text: str, folder: Path) -> list[Job]:
+    try:
+        plan = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f'it is not TOML: {error}. Text goes in straight quotes, as in size = "512x512", '
+            "and a Windows path in single ones."
+        ) from None
+    for name in plan.keys() - {"build"}:
+        hint = suggestion(name.lower(), ["build"]) or "Keys go under a [[build]] line."
+        raise UsageError(f"there is no top-level key {name!r}. {hint}")
+    tables = plan.get("build", [])
+    tables = tables if isinstance(tables, list) else [tables]
+    if not tables or not all(isinstance(table, dict) for table in tables):
+        raise UsageError("it has no [[build]] table.")
+    jobs: list[Job] = []
+    for number, table in enumerate(tables, 1):
+        try:
+            jobs += (_beside_plan(job, folder) for job in expand(table))
+        except UsageError as error:
+            raise UsageError(f"[[build]] {number}: {error}") from None
+        if len(jobs) > MAX_JOBS:
+            raise UsageError(f"it has more than {MAX_JOBS} combinations. Try dynamic = true.")
+    return jobs
+
+
+def _beside_plan(job: Job, folder: Path) -> Job:
+    """A relative folder means the same from wherever the plan is run."""
+    model = job.source.model
+    if model and os.path.isdir(folder / model):
+        source = dataclasses.replace(job.source, model=str(folder / model))
+        return dataclasses.replace(job, source=source)
+    return job

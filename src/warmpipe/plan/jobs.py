@@ -1,0 +1,170 @@
+"""One pipeline call to get ready, from options as people type them."""
+
+import difflib
+import itertools
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmpipe.errors import UsageError
+
+MAX_JOBS = 10_000
+MAX_SIDE = 16_384
+MAX_BATCH = 1024
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What to load. Jobs with the same source share one loaded pipeline."""
+
+    model: str | None = None
+    factory: str | None = None
+    revision: str | None = None
+    variant: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    size: tuple[int, int] | None = None
+    """Width and height."""
+    batch: int = 1
+    guidance: bool | None = None
+    dynamic: bool = False
+    regional: bool = False
+    channels_last: bool = False
+    call: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        source = self.source
+        words = [source.model or source.factory, source.revision, source.dtype, source.device]
+        words += [self.size and "{}x{}".format(*self.size), f"batch {self.batch}"]
+        words += [None if self.guidance is None else f"guidance {'on' if self.guidance else 'off'}"]
+        words += [f"{name}={value!r}" for name, value in self.call.items()]
+        return ", ".join(word for word in words if word)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("Write it as text in quotes")
+    return value.strip()
+
+
+def _factory(value: Any) -> str:
+    if not re.fullmatch(r"[\w.]+:\w+", _text(value)):
+        raise ValueError('Write it as "module:function"')
+    return _text(value)
+
+
+def _dtype(value: Any) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError("Choose from float32, float16 and bfloat16")
+    return _DTYPES[name]
+
+
+def _device(value: Any) -> str:
+    name = str(value).strip().lower().replace("gpu", "cuda")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise ValueError("Choose from cpu, cuda and cuda:N")
+    return name
+
+
+def _size(value: Any) -> tuple[int, int]:
+    sides = re.fullmatch(
+        r"\s*(\d{1,9})\s*(?:[xX\N{MULTIPLICATION SIGN}*]\s*(\d{1,9}))?\s*", str(value)
+    )
+    if not sides:
+        raise ValueError('Write it as WIDTHxHEIGHT, such as "512x768"')
+    width, height = int(sides[1]), int(sides[2] or sides[1])
+    if not (min(width, height) > 0 and max(width, height) <= MAX_SIDE):
+        raise ValueError(f"Each side must be from 1 to {MAX_SIDE}")
+    return width, height
+
+
+def _batch(value: Any) -> int:
+    digits = str(value).strip()
+    if not re.fullmatch(r"[0-9]{1,9}", digits) or not 1 <= int(digits) <= MAX_BATCH:
+        raise ValueError(f"Write a number of images from 1 to {MAX_BATCH}")
+    return int(digits)
+
+
+def _flag(value: Any) -> bool:
+    if str(value).strip().lower() not in _FLAGS:
+        raise ValueError("Write true or false")
+    return _FLAGS[str(value).strip().lower()]
+
+
+_SOURCE_READERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("model", "revision", "variant"), _text),
+    **{"factory": _factory, "dtype": _dtype, "device": _device},
+}
+_READERS = {
+    **_SOURCE_READERS,
+    **{"size": _size, "batch": _batch},
+    **dict.fromkeys(("guidance", "dynamic", "regional", "channels_last"), _flag),
+}
+
+
+def expand(table: Mapping[str, Any]) -> list[Job]:
+    """The jobs of one `[[build]]` table: a list means every combination."""
+    options = {name.strip().lower().replace("-", "_"): value for name, value in table.items()}
+    if len(options) < len(table):
+        raise UsageError("a key is given twice, in two spellings.")
+    call = options.pop("call", {})
+    if not isinstance(call, Mapping):
+        raise UsageError("call must be a table, such as call = { num_inference_steps = 4 }.")
+    for name in options.keys() - _READERS.keys():
+        hint = suggestion(name, [*_READERS, "call"]) or "The pipeline's own go in [build.call]."
+        raise UsageError(f"there is no key {name!r}. {hint}")
+    if ("model" in options) == ("factory" in options):
+        raise UsageError("give either a model or a factory.")
+
+    choices = {name: [_read(name, v) for v in _listed(name, options[name])] for name in options}
+    arguments = {name: _listed(name, value) for name, value in call.items()}
+    if math.prod(map(len, (*choices.values(), *arguments.values()))) > MAX_JOBS:
+        raise UsageError(f"its lists make more than {MAX_JOBS} combinations. Try dynamic = true.")
+    jobs = []
+    for chosen, passed in itertools.product(_combinations(choices), _combinations(arguments)):
+        source = Source(**{name: chosen[name] for name in chosen if name in _SOURCE_READERS})
+        rest = {name: chosen[name] for name in chosen if name not in _SOURCE_READERS}
+        jobs.append(Job(source, call=passed, **rest))
+    return jobs
+
+
+def suggestion(name: str, known: Collection[str]) -> str | None:
+    close = difflib.get_close_matches(name, known, 1)
+    return f"Did you mean {close[0]!r}?" if close else None
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    if value == []:
+        raise UsageError(f"{name} is an empty list, so nothing would be built.")
+    if name == "size" and isinstance(value, list) and [*map(type, value)] == [int, int]:
+        raise UsageError(
+            f'size = {value} is ambiguous. Write "{value[0]}x{value[1]}" for one size, or '
+            f'["{value[0]}x{value[0]}", "{value[1]}x{value[1]}"] for two.'
+        )
+    return value if isinstance(value, list) else [value]
+
+
+def _read(name: str, value: Any) -> Any:
+    try:
+        return _READERS[name](value)
+    except ValueError as error:
+        raise UsageError(f"{name} is {value!r}. {error}.") from None
+
+
+def _combinations(choices: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]

@@ -1,0 +1,130 @@
+"""Runs jobs: rehearses each call under an attachment, as a user's script would make it."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from warmpipe.errors import WarmpipeError
+from warmpipe.pipeline.options import Options
+from warmpipe.pipeline.session import Session
+from warmpipe.pipeline.warming import Rehearsal
+from warmpipe.plan.arguments import call_arguments
+from warmpipe.plan.jobs import Job, Source
+from warmpipe.plan.loading import load_pipeline, revision_label
+from warmpipe.remote import ReadThrough
+from warmpipe.resolver import Resolver
+from warmpipe.store import LockTimeout, Store
+
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX")
+
+logger = logging.getLogger("warmpipe")
+
+
+@dataclass
+class Outcome:
+    job: Job
+    entries: dict[str, str] = field(default_factory=dict)
+    """The component of each graph that is ready, by entry id."""
+    compiled: set[str] = field(default_factory=set)
+    problems: list[WarmpipeError] = field(default_factory=list)
+
+
+def build(jobs: list[Job], cache_dir: Path, *, retry: bool) -> list[Outcome]:
+    """Builds what no other worker is building. Then waits for the rest, or takes it over."""
+    runner = _Runner(Store(cache_dir))
+    settings: dict[str, Any] = {"on_miss": "compile", "ahead_of_time": True}
+    outcomes = list(runner.run(_in_turn(jobs), **settings, retry=retry, wait_for_others=False))
+    unfinished = [o for o in outcomes if any(isinstance(p, LockTimeout) for p in o.problems)]
+    for first, second in zip(
+        unfinished, runner.run((o.job for o in unfinished), **settings), strict=True
+    ):
+        first.entries, first.problems = second.entries, second.problems
+        first.compiled |= second.compiled
+    return outcomes
+
+
+def check(jobs: list[Job], cache_dir: Path) -> list[Outcome]:
+    return list(_Runner(Store(cache_dir, read_only=True)).run(_in_turn(jobs), on_miss="raise"))
+
+
+def _in_turn(jobs: list[Job]) -> list[Job]:
+    """Grouped by pipeline, and starting at this worker's own share."""
+    order = {source: index for index, source in enumerate(dict.fromkeys(j.source for j in jobs))}
+    grouped = sorted(jobs, key=lambda job: order[job.source])
+    ranks = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    start = next((int(rank) for rank in ranks if rank.isdecimal()), 0) % len(grouped)
+    return grouped[start:] + grouped[:start]
+
+
+class _Runner:
+    def __init__(self, store: Store) -> None:
+        store.check_access()
+        self._store = store
+        self._remotes = ReadThrough(None)
+        self._loaded: dict[Source, Any] = {}
+        self._unloadable: dict[Source, WarmpipeError] = {}
+
+    def run(self, jobs: Iterable[Job], **settings: Any) -> Iterator[Outcome]:
+        """One job's failure does not stop the next."""
+        for job in jobs:
+            outcome = Outcome(job)
+            try:
+                pipe = self._pipeline(job.source)
+                logger.info("calling %s", job)
+                _explained("the call failed", lambda: self._rehearse(pipe, outcome, settings))  # noqa: B023
+            except WarmpipeError as error:
+                outcome.problems.append(error.with_traceback(None))
+            pipe = None
+            yield outcome
+
+    def _pipeline(self, source: Source) -> Any:
+        if source in self._unloadable:
+            raise self._unloadable[source]
+        if source not in self._loaded:
+            self._loaded.clear()
+            gc.collect()
+            name = source.model or source.factory
+            logger.info("loading %s", name)
+            try:
+                self._loaded[source] = _explained(
+                    f"can't load {name}", lambda: load_pipeline(source)
+                )
+            except WarmpipeError as error:
+                self._unloadable[source] = error
+                raise
+        return self._loaded[source]
+
+    def _rehearse(self, pipe: Any, outcome: Outcome, settings: dict[str, Any]) -> None:
+        job = outcome.job
+        options = Options(
+            revision=revision_label(job.source),
+            dynamic=job.dynamic,
+            regional=job.regional,
+            channels_last=job.channels_last,
+            **settings,
+        )
+        arguments = call_arguments(pipe, job)
+        rehearsal = Rehearsal(collects_problems=True)
+        session = Session(pipe, Resolver(self._store, self._remotes, lock_timeout=None), options)
+        try:
+            session.rehearse(rehearsal, (), arguments)
+        finally:
+            session.close()
+            outcome.entries, outcome.compiled = rehearsal.entries, session.provider.built
+            outcome.problems += rehearsal.problems.values()
+        if not outcome.entries and not outcome.problems:
+            raise WarmpipeError("the call used no denoiser or VAE.")
+
+
+def _explained(what: str, action: Callable[[], Any]) -> Any:
+    """Another library's error, or the user's own, as one of ours."""
+    try:
+        return action()
+    except WarmpipeError:
+        raise
+    except Exception as error:
+        raise WarmpipeError(f"{what}: {type(error).__name__}: {error}") from None
