@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from warmpipe.cli import browse, health, sync, tidy
+from warmpipe.cli import browse, build, health, sync, tidy
 from warmpipe.cli.common import say
 from warmpipe.errors import UsageError, WarmpipeError
 
@@ -21,6 +21,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+app.command()(build.build)
+app.command()(build.check)
 app.command("list")(browse.list_entries)
 app.command("ls", hidden=True)(browse.list_entries)
 app.command()(browse.show)

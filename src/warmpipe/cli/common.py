@@ -64,7 +64,7 @@ def print_table(rows: Iterable[Sequence[object]], heading: Sequence[str] = ()) -
         for row in cells
     ]
     if heading:
-        stdout.print(lines.pop(0), style="bold")
+        stdout.print(lines.pop(0), style=None if stdout.no_color else "bold")
     if lines:
         print("\n".join(lines))
 

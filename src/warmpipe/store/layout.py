@@ -31,7 +31,7 @@ _FIXES = {
     errno.EACCES: _ASK_FOR_ACCESS,
     errno.EPERM: _ASK_FOR_ACCESS,
     errno.EROFS: f"Mount it writable, {_ELSEWHERE}.",
-    errno.ENOTDIR: f"Move the file that is in a folder's place, {_ELSEWHERE}.",
+    errno.ENOTDIR: f"The cache must be a folder: check the path, {_ELSEWHERE}.",
 }
 
 
@@ -91,6 +91,8 @@ class Layout:
                 mode = os.stat(folder).st_mode
             except FileNotFoundError:
                 continue
+            if not stat.S_ISDIR(mode):
+                raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(folder))
             if mode & stat.S_IWOTH and not settings.flag("ALLOW_WORLD_WRITABLE"):
                 raise StoreError(self._world_writable(folder, mode))
 

@@ -1,0 +1,91 @@
+"""The store's costs as it grows. tools/bench-store runs this."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from unittest import mock
+
+from msgspec.structs import replace
+
+from support.entries import make_entry, make_key
+from warmpipe.key import Request, TensorKey
+from warmpipe.manifest import Manifest
+from warmpipe.store import Store, manifests
+
+SIZES = (10, 1_000, 10_000)
+LAYOUTS = {
+    "a slot each": lambda number: {"shape": (2, 4, 64, number), "dtype": f"type{number % 10}"},
+    "one slot": lambda number: {"revision": f"{number:040x}", "dtype": "type0"},
+}
+
+
+def full_key(**fields):
+    """With as many inputs, switches and options as a real UNet's."""
+    key = make_key(**fields)
+    extra = {
+        f"added_cond_kwargs.input_{n}": TensorKey(["float16"], [2, 77], "cpu") for n in range(4)
+    }
+    switches = {f"backends.some_switch_{n}": "False" for n in range(10)}
+    call = replace(key.call, tensors=key.call.tensors | extra, switches=switches)
+    options = {f"aot_inductor.some_option_{n}": "True" for n in range(10)}
+    return replace(key, call=call, recipe=replace(key.recipe, options=options))
+
+
+def fill(store, numbers, fields):
+    """Entries that share one 3 MB package, written without waiting for the disk."""
+    first = Manifest.create(full_key(**fields(0)), BLOBS, model="acme/model", build_seconds=60)
+    store.publish(first, BLOBS)
+    for number in numbers:
+        key = full_key(**fields(number))
+        manifest = replace(first, id=key.id, key=key).sealed()
+        store.layout.write(store.layout.manifest(key), manifest.encode(), durable=False)
+        store.touch(manifest)
+
+
+def median_seconds(action, runs):
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def measure(root, fields):
+    key, missing = full_key(**fields(0)), Request(full_key(dtype="other", shape=(3,)))
+
+    def hit():
+        store = Store(root)
+        manifest = store.at(next(store.scan(key.folder)).key.with_revision(key.model.revision))
+        store.read(manifest)
+        store.touch(manifest)
+
+    def listing(*options):
+        command = [sys.executable, "-m", "warmpipe", "list", "--cache-dir", root, *options]
+        return median_seconds(lambda: subprocess.run(command, check=True, capture_output=True), 5)
+
+    with mock.patch.object(manifests, "read", wraps=manifests.read) as read:
+        Store(root).nearest(missing)
+    explaining = median_seconds(lambda: Store(root).nearest(missing), 21)
+    return (
+        f"{median_seconds(hit, 101) * 1000:.1f} ms",
+        f"{explaining * 1000:.1f} ms, {read.call_count} manifests",
+        f"{listing():.2f} s",
+        f"{listing('--json'):.2f} s",
+    )
+
+
+BLOBS = make_entry(payload=os.urandom(3_000_000))[1]
+
+if __name__ == "__main__":
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}\n")
+    print("| entries | layout | hit | finding the nearest entry | `list` | `list --json` |")
+    print("| --- " * 6 + "|")
+    for name, fields in LAYOUTS.items():
+        with tempfile.TemporaryDirectory() as root:
+            for start, size in zip((1, *SIZES), SIZES, strict=False):
+                fill(Store(root), range(start, size), fields)
+                print("|", " | ".join((f"{size:,}", name, *measure(root, fields))), "|", flush=True)
