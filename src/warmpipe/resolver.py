@@ -98,7 +98,8 @@ class Resolver:
             key, blobs, seconds = build()
             self.store.count("compile", seconds=seconds)
             manifest = Manifest.create(key, blobs, model=wanted.model, build_seconds=seconds)
-            self._publish(manifest, blobs)
+            with self._storing():
+                self.store.publish(manifest, blobs)
             return self._hold(manifest, blobs)
 
     def reject(self, found: Found, error: CorruptArtifact) -> None:
@@ -118,7 +119,7 @@ class Resolver:
             return CacheMiss(f"the cached graph for {component} is damaged: {causes[0]}\n{advice}")
         advice = "\n".join([*(f"A remote failed: {problem}" for problem in problems), advice])
         with contextlib.suppress(StoreError):
-            if nearest := self.store.nearest(request):
+            if nearest := self.store.nearest(request, wanted.structure):
                 found = differences(nearest.key, request) + _revision_difference(nearest, wanted)
                 if found:
                     return explain.refusal(
@@ -190,10 +191,8 @@ class Resolver:
         fetched = self._remotes.fetch(wanted.request, share_revisions=wanted.share_revisions)
         if fetched is None or fetched.manifest.key.folder not in wanted.folders:
             return None
-        if self._publish(fetched.manifest, fetched.blobs) == fetched.manifest:
-            with contextlib.suppress(StoreError):
-                for signature in fetched.signatures:
-                    self.store.add_signature(fetched.manifest, signature)
+        with self._storing():
+            self.store.publish_signed(*fetched)
         return self._adopt(Found(fetched.manifest, fetched.blobs), wanted)
 
     def _adopt(self, found: Found, wanted: Wanted) -> Found:
@@ -202,22 +201,21 @@ class Resolver:
             manifest = manifest.adopted(wanted.revision, wanted.model)
             if manifest.id in self._held:
                 return self._held[manifest.id]
-            self._publish(manifest, found.blobs, quietly=True)  # A hit needs no write.
+            with self._storing(quietly=True):  # A hit needs no write.
+                self.store.publish(manifest, found.blobs)
         return self._hold(manifest, found.blobs)
 
     def _hold(self, manifest: Manifest, blobs: Blobs) -> Found:
         self._damage.pop(manifest.key.folder, None)
         return self._held.setdefault(manifest.id, Found(manifest, blobs))
 
-    def _publish(
-        self, manifest: Manifest, blobs: Blobs, *, quietly: bool = False
-    ) -> Manifest | None:
+    @contextlib.contextmanager
+    def _storing(self, *, quietly: bool = False) -> Iterator[None]:
         try:
-            return self.store.publish(manifest, blobs)
+            yield
         except (StoreError, CorruptArtifact) as error:
             if self.must_store or not quietly:
                 self._store_failed(error)
-            return None
 
     @contextlib.contextmanager
     def _holding(

@@ -1,9 +1,10 @@
 """Builds a graph for a call: trace it here, compile it in the child, check it against eager."""
 
+import contextlib
 import threading
 import time
+from typing import Any
 
-import torch
 from msgspec.structs import replace
 
 from warmpipe import conditions
@@ -14,12 +15,44 @@ from warmpipe.graph.compiler.protocol import Job
 from warmpipe.graph.failures import Disagreement, ModelFault
 from warmpipe.graph.runner import Runner
 from warmpipe.graph.state.call import Call
-from warmpipe.graph.tracing import reference
-from warmpipe.graph.tracing.export import Exported, export
+from warmpipe.graph.tracing import batches, generality, reference
 from warmpipe.graph.tracing.shadow import Shadow
-from warmpipe.key import CallKey, canonical
+from warmpipe.key import Key, Request, canonical
 from warmpipe.matching import differences
 from warmpipe.resolver import Built
+
+
+class _Example:
+    """A call's inputs, and what eager code makes of them."""
+
+    def __init__(self, call: Call, overrides: dict[str, Any]) -> None:
+        shadow = Shadow(call, overrides)
+        self._tensors = {name: t.detach().clone() for name, t in shadow.arguments.tensors.items()}
+        self._weights = [weight.detach() for weight in call.weights]
+        self.output, expected = reference.run_eagerly(shadow)
+        self._expected = [tensor.clone() for tensor in expected]
+        key = call.request.key
+        sized = {
+            name: replace(tensor, shape=list(self._tensors[name].shape))
+            for name, tensor in key.call.tensors.items()
+        }
+        self.request = Request(
+            replace(key, call=replace(key.call, tensors=sized)), call.request.numbers
+        )
+        dtypes = [
+            *call.fingerprint.dtypes,
+            *(t.dtype for t in (*expected, *self._tensors.values())),
+        ]
+        self._tolerance = agreement.tolerance(dtypes, key.call.switches)
+
+    def check(self, key: Key, runner: Runner) -> None:
+        if found := differences(key, self.request):
+            raise CompileError(f"the graph would not serve the call that it was built for: {found}")
+        try:
+            actual = runner.run(self._tensors, self.request.numbers, self._weights)
+        except RuntimeError as error:
+            raise CompileError(f"the new graph failed to run: {error}") from error
+        agreement.require_agreement(actual, self._expected, self._tolerance)
 
 
 class Build:
@@ -28,28 +61,22 @@ class Build:
     def __init__(self, call: Call, *, dynamic: bool) -> None:
         started = time.monotonic()
         client.prepare(call.request.key.machine)  # It imports torch while we trace.
-        self._exported = _trace(call, dynamic)
-        shadow = Shadow(call)
-        self._tensors = {name: t.detach().clone() for name, t in call.arguments.tensors.items()}
-        self._weights = [weight.detach() for weight in call.weights]
-        output, expected = reference.run_eagerly(shadow)
-        if output != self._exported.interface.output:
+        self._exported = generality.trace(call, dynamic=dynamic)
+        self._example = _Example(call, {})
+        if self._example.output != self._exported.interface.output:
             raise Disagreement("traced and eager code return different things")
+        self._single = self._example if batches.batch_size(call) == 1 else None
+        if self._exported.call.dynamic and batches.batch_size(call) > 1:
+            with contextlib.suppress(Exception):  # The model takes no batch of 1.
+                self._single = _Example(call, batches.with_batch(call, 1))
         if not call.fingerprint.still_describes_module():
             raise CompileError("the module was changed while it was being traced")
-        self._expected = [tensor.clone() for tensor in expected]
-        self._request, self._device = call.request, call.device
-        self._structure = call.fingerprint.structure
-        dtypes = [
-            *call.fingerprint.dtypes,
-            *(t.dtype for t in (*expected, *self._tensors.values())),
-        ]
-        self._tolerance = agreement.tolerance(dtypes, call.request.key.call.switches)
+        self._device, self._structure = call.device, call.fingerprint.structure
         self._seconds = time.monotonic() - started
 
     def finish(self, cancelled: threading.Event | None = None) -> Built:
         started = time.monotonic()
-        exported, wanted = self._exported, self._request.key
+        exported, wanted = self._exported, self._example.request.key
         job = Job(
             device=str(self._device),
             cpu_level=wanted.machine.cpu_level,
@@ -62,58 +89,24 @@ class Build:
         except ModelFault as fault:
             fault.conditions = exported.call.conditions
             raise
-        key = replace(wanted, call=_with_conditions(exported.call, assumed))
-        if found := differences(key, self._request):
-            raise CompileError(f"the graph would not serve the call that it was built for: {found}")
         blobs = {
             "package": package,
             "interface": canonical(exported.interface),
             "structure": self._structure,
         }
+        key = self._key(assumed)
         runner = Runner(key, blobs, self._device)
-        try:
-            actual = runner.run(self._tensors, self._request.numbers, self._weights)
-        except RuntimeError as error:
-            raise CompileError(f"the new graph failed to run: {error}") from error
-        agreement.require_agreement(actual, self._expected, self._tolerance)
+        if self._single:
+            with contextlib.suppress(CompileError):  # Then it serves larger batches only.
+                wider = self._key(batches.allowing(assumed, self._single.request.variables))
+                if self._single is not self._example:
+                    self._single.check(wider, runner)
+                key = wider
+        self._example.check(key, runner)
         return Built(key, blobs, self._seconds + time.monotonic() - started)
 
-
-def _trace(call: Call, dynamic: bool) -> Exported:
-    """The most general graph that the model allows."""
-    name = reference.shareable_timestep(call)
-    if name is None:
-        return _export_loosely(call, {}, dynamic)
-    timestep = call.arguments.tensors[name]
-    try:
-        exported = _export_loosely(call, {name: timestep.float()}, dynamic)
-    except ModelFault:
-        if timestep.is_floating_point():
-            raise
-        return _export_loosely(call, {}, dynamic)
-    if not reference.converts_exactly(call, name):
-        return exported if timestep.is_floating_point() else _export_loosely(call, {}, dynamic)
-    shared = replace(exported.call.tensors[name], dtypes=["float32", "int64"])
-    key = replace(exported.call, tensors={**exported.call.tensors, name: shared})
-    return Exported(exported.program, key, exported.interface)
-
-
-def _export_loosely(call: Call, overrides: dict[str, torch.Tensor], dynamic: bool) -> Exported:
-    """Gives up run-time numbers, then dynamic sizes, where the model's code can't take them."""
-    # Stand-ins must not get into the real module, which shared state could let them.
-    lift = bool(call.request.numbers) and not call.fingerprint.shares_state
-    attempts = list(
-        dict.fromkeys([(dynamic, lift), (dynamic, False), (False, lift), (False, False)])
-    )
-    for sizes, numbers in attempts[:-1]:
-        try:
-            return export(call, overrides, dynamic=sizes, lift=numbers)
-        except ModelFault as fault:
-            if not (fault.try_blocks or sizes):
-                raise
-    return export(call, overrides, dynamic=False, lift=False)
-
-
-def _with_conditions(call: CallKey, more: list[conditions.Expression]) -> CallKey:
-    unique = {canonical(condition): condition for condition in (*call.conditions, *more)}
-    return replace(call, conditions=[unique[text] for text in sorted(unique)])
+    def _key(self, assumed: list[conditions.Expression]) -> Key:
+        call = self._exported.call
+        unique = {canonical(condition): condition for condition in (*call.conditions, *assumed)}
+        ordered = [unique[text] for text in sorted(unique)]
+        return replace(self._example.request.key, call=replace(call, conditions=ordered))

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from warmpipe.errors import RemoteError, StoreError
-from warmpipe.manifest import Blobs, Manifest
 from warmpipe.remote import threads
 from warmpipe.remote.backend import RemoteTimeout, Unsettled, Upload
 from warmpipe.store import Store, files
@@ -45,7 +44,7 @@ class FolderRemote:
         store = Store(self._root, max_size=0)
         with self._access():
             for upload in uploads:
-                if not store_signed(store, upload.manifest, upload.blobs, upload.signatures):
+                if not store.publish_signed(upload.manifest, upload.blobs, upload.signatures):
                     raise Unsettled(f"another build reached {self.name} first.")
 
     def _check(self, push: bool) -> None:
@@ -76,15 +75,3 @@ class FolderRemote:
             # The store's own advice for a system error is about the cache, and would mislead.
             cause = error.__cause__ or error
             raise RemoteError(f"can't use the remote {self.name}: {cause}") from error
-
-
-def store_signed(store: Store, manifest: Manifest, blobs: Blobs, signatures: list[bytes]) -> bool:
-    """False if the key has another build already, which stays."""
-    # Signatures go first, so that no reader finds the entry unsigned.
-    for data in signatures:
-        store.add_signature(manifest, data)
-    winner = store.publish(manifest, blobs)
-    if winner != manifest and winner.blobs == manifest.blobs:
-        for data in signatures:
-            store.add_signature(winner, data)
-    return winner.blobs == manifest.blobs

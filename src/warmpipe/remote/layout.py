@@ -5,7 +5,7 @@ from pathlib import Path
 
 from warmpipe.key import Key, sha256
 from warmpipe.manifest import BlobRef, Manifest
-from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FILE, KEY_FOLDER, Layout
+from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FILE, KEY_FOLDER, SHARD, Layout
 
 _STORE = Layout(Path())
 
@@ -16,7 +16,9 @@ SIGNATURES = str(_STORE.signatures)
 is_manifest = re.compile(
     f"{ENTRIES}/({KEY_FOLDER.pattern}/){{{KEY_DEPTH}}}{KEY_FILE.pattern}"
 ).fullmatch
-is_signature = re.compile(f"{SIGNATURES}/{DIGEST.pattern}/{DIGEST.pattern}").fullmatch
+is_signature = re.compile(
+    f"{SIGNATURES}/{SHARD.pattern}/{DIGEST.pattern}/{DIGEST.pattern}"
+).fullmatch
 
 
 def manifest(key: Key) -> str:
@@ -28,7 +30,7 @@ def blob(ref: BlobRef) -> str:
 
 
 def signatures(signed: Manifest) -> str:
-    return f"{SIGNATURES}/{signed.checksum}"
+    return str(_STORE.signatures_of(signed))
 
 
 def signature(signed: Manifest, data: bytes) -> str:

@@ -7,7 +7,6 @@ from warmpipe.errors import CorruptArtifact, UntrustedArtifact
 from warmpipe.manifest import Manifest
 from warmpipe.remote import download, layout, signing, threads
 from warmpipe.remote.backend import Remote
-from warmpipe.remote.folder import store_signed
 from warmpipe.remote.report import Outcome, Tally
 from warmpipe.store import Store
 
@@ -48,7 +47,7 @@ class Pull:
         if self._dry_run:
             return "transferred"
         blobs = download.blobs(self._remote, manifest, held)
-        return "transferred" if store_signed(self._store, manifest, blobs, kept) else "different"
+        return "transferred" if self._store.publish_signed(manifest, blobs, kept) else "different"
 
     def _sign(self, ours: Manifest, signatures: list[bytes]) -> Outcome:
         new = set(signing.verified(ours, signatures).values()) - set(self._store.signatures(ours))

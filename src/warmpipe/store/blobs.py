@@ -10,12 +10,11 @@ from warmpipe.errors import CorruptArtifact
 from warmpipe.key import sha256
 from warmpipe.manifest import BlobRef
 from warmpipe.store import files
-from warmpipe.store.layout import Layout
+from warmpipe.store.layout import SHARD, Layout
 
 DOOMED = ".doomed"
 """Marks a blob that a prune will delete unless a new entry names it. Readers still use it."""
 
-SHARD = re.compile("[0-9a-f]{2}")
 _NAME = re.compile(rf"[0-9a-f]{{64}}({re.escape(DOOMED)})?")
 
 

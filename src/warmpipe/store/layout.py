@@ -12,11 +12,12 @@ from pathlib import Path
 from warmpipe import settings
 from warmpipe.errors import StoreError
 from warmpipe.key import Key
-from warmpipe.manifest import FORMAT_VERSION
+from warmpipe.manifest import FORMAT_VERSION, Manifest
 from warmpipe.store import files
 
 # Only names of these forms are ours. Nothing else is ever read or removed.
 DIGEST = re.compile("[0-9a-f]{64}")
+SHARD = re.compile("[0-9a-f]{2}")
 KEY_FOLDER = re.compile("[0-9a-f]{16}")
 KEY_FILE = re.compile(r"[0-9a-f]{64}\.json")
 KEY_DEPTH = 3
@@ -58,6 +59,9 @@ class Layout:
 
     def blob(self, digest: str) -> Path:
         return self.blobs / digest[:2] / digest
+
+    def signatures_of(self, manifest: Manifest) -> Path:
+        return self.signatures / manifest.checksum[:2] / manifest.checksum
 
     def write(
         self, path: Path, data: bytes, *, replace: bool = False, durable: bool = True

@@ -76,7 +76,7 @@ def no_entry(layout: Layout, prefix: str) -> CacheMiss:
     )
 
 
-def nearest(layout: Layout, request: Request) -> Manifest | None:
+def nearest(layout: Layout, request: Request, structure_bytes: int) -> Manifest | None:
     structure = layout.entries / request.key.module.folder
     others = (path for path in key_folders(structure.parent, 1) if path != str(structure))
     groups = (
@@ -84,13 +84,15 @@ def nearest(layout: Layout, request: Request) -> Manifest | None:
         _one_of_each_slot(str(structure)),
         chain.from_iterable(islice(_one_of_each_slot(other), 16) for other in others),
     )
-    best: tuple[int, Manifest] | None = None
+    best: tuple[tuple[int, int], Manifest] | None = None
     for paths in groups:
         for manifest in read_each(islice(paths, NEAREST_PER_GROUP)):
-            distance = len(differences(manifest.key, request))
+            # Of two other structures, the one of more similar length is likely the nearer.
+            unlike = abs(manifest.blobs["structure"].size - structure_bytes)
+            distance = len(differences(manifest.key, request)), unlike
             if best is None or distance < best[0]:
                 best = distance, manifest
-        if best and best[0] <= 1:
+        if best and best[0][0] <= 1:
             break
     return best[1] if best else None
 

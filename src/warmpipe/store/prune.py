@@ -167,7 +167,7 @@ def _remove_entry(layout: Layout, manifest: Manifest) -> bool:
     if marks.is_pinned(layout, manifest.id):  # Just now, past a lock that lied.
         layout.write(path, manifest.encode())
         return False
-    signatures = files.children(layout.signatures / manifest.checksum, DIGEST)
+    signatures = files.children(layout.signatures_of(manifest), DIGEST)
     sweep.clear([str(layout.used / manifest.id), *(child.path for child in signatures)])
     return True
 

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
@@ -84,11 +84,11 @@ class Store:
                 return manifest
             raise manifests.no_entry(self.layout, id_or_prefix)
 
-    def nearest(self, request: Request) -> Manifest | None:
+    def nearest(self, request: Request, structure: bytes = b"") -> Manifest | None:
         """The entry of this family with the fewest differences, among a bounded number."""
         self.check_access()
         with self.layout.access("read"):
-            return manifests.nearest(self.layout, request)
+            return manifests.nearest(self.layout, request, len(structure))
 
     def describe(self, manifest: Manifest) -> Entry:
         """With its last use and its pin, where those can be read."""
@@ -131,6 +131,17 @@ class Store:
             self._keep_to_limit(manifest)
         return manifest
 
+    def publish_signed(self, manifest: Manifest, blobs: Blobs, signatures: Sequence[bytes]) -> bool:
+        """False if the key has another build already, which stays."""
+        # Signatures go first, so that no reader finds the entry unsigned.
+        for data in signatures:
+            self.add_signature(manifest, data)
+        winner = self.publish(manifest, blobs)
+        if winner != manifest and winner.blobs == manifest.blobs:
+            for data in signatures:
+                self.add_signature(winner, data)
+        return winner.blobs == manifest.blobs
+
     def set_aside(self, manifest: Manifest) -> None:
         from warmpipe.store.verify import set_aside  # A hit does not need it.
 
@@ -171,7 +182,7 @@ class Store:
     def signatures(self, manifest: Manifest) -> list[bytes]:
         found = []
         with self.layout.access("read"):
-            children = files.children(self.layout.signatures / manifest.checksum, DIGEST)
+            children = files.children(self.layout.signatures_of(manifest), DIGEST)
             for child in islice(children, MAX_SIGNATURES):
                 with suppress(FileNotFoundError, CorruptArtifact):
                     data = files.read(child.path, MAX_SIGNATURE_BYTES)
@@ -183,7 +194,7 @@ class Store:
         if len(data) > MAX_SIGNATURE_BYTES:
             raise CorruptArtifact(f"the signature is larger than {MAX_SIGNATURE_BYTES} bytes")
         with self._writing():
-            path = self.layout.signatures / manifest.checksum / sha256(data)
+            path = self.layout.signatures_of(manifest) / sha256(data)
             self.layout.write(path, data, replace=True)
 
     def count(self, event: counters.Event, *, reason: str = "", seconds: float = 0.0) -> None:

@@ -8,8 +8,7 @@ from contextlib import suppress
 
 from warmpipe.manifest import Manifest
 from warmpipe.store import files
-from warmpipe.store.blobs import SHARD
-from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FOLDER, Layout, key_files
+from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FOLDER, SHARD, Layout, key_files
 from warmpipe.store.locks import TURN_FILE
 
 GRACE_SECONDS = 3600.0
@@ -41,7 +40,8 @@ def leftovers(layout: Layout, live: Collection[Manifest], max_age: float) -> lis
         for path in key_files(layout.failures)
         if is_older(files.status(path), min(max_age, KEEP_FAILURES_SECONDS))
     ]
-    for folder in _folders(layout.signatures, DIGEST):
+    shards = _folders(layout.signatures, SHARD)
+    for folder in (folder for shard in shards for folder in _folders(shard, DIGEST)):
         if os.path.basename(folder) not in checksums:
             found += _older(files.children(folder, DIGEST), GRACE_SECONDS)
     for folder in _folders(layout.locks, DIGEST):
@@ -62,21 +62,18 @@ def clear(paths: list[str]) -> None:
 
 
 def clear_empty_folders(layout: Layout) -> None:
-    for top, pattern, depth in (
-        (layout.entries, KEY_FOLDER, KEY_DEPTH),
-        (layout.failures, KEY_FOLDER, KEY_DEPTH),
-        (layout.blobs, SHARD, 1),
-        (layout.signatures, DIGEST, 1),
-        (layout.locks, DIGEST, 1),
-    ):
-        _clear_empty(top, pattern, depth)
+    _clear_empty(layout.entries, *[KEY_FOLDER] * KEY_DEPTH)
+    _clear_empty(layout.failures, *[KEY_FOLDER] * KEY_DEPTH)
+    _clear_empty(layout.blobs, SHARD)
+    _clear_empty(layout.signatures, SHARD, DIGEST)
+    _clear_empty(layout.locks, DIGEST)
 
 
-def _clear_empty(folder: files.AnyPath, pattern: re.Pattern[str], depth: int) -> None:
+def _clear_empty(folder: files.AnyPath, *levels: re.Pattern[str]) -> None:
     clear(abandoned(folder))
-    for child in _folders(folder, pattern):
-        if depth > 1:
-            _clear_empty(child, pattern, depth - 1)
+    for child in _folders(folder, levels[0]):
+        if levels[1:]:
+            _clear_empty(child, *levels[1:])
         with suppress(OSError):
             os.rmdir(child)
 

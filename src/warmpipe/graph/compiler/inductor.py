@@ -1,5 +1,6 @@
 """Drives AOTInductor. Only the compiler child imports this, so it may patch Inductor freely."""
 
+import functools
 import importlib
 import os
 import shutil
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import aot_compile, config, cpp_builder, cpu_vec_isa, exc
+from torch._inductor import aot_compile, config, cpp_builder, cpu_vec_isa, dtype_propagation, exc
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package.package import package_aoti
 
@@ -67,6 +68,9 @@ class Inductor:
         typing.get_type_hints = _memoized(typing.get_type_hints)
         # Our checks come before the library's, which take more C++ than the model does.
         CppWrapperCpu.generate_input_output_runtime_checks = _no_input_checks  # type: ignore[method-assign]
+        # A singleton that sets itself up again each time it is asked for, at every operation.
+        handler: Any = dtype_propagation.DtypePropagationOpsHandler
+        handler.__init__ = functools.cache(handler.__init__)
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix)
         self._cxx = Cxx(cpu_level, folder, local_paths, cpp_builder.run_compile_cmd)
         cpp_builder.run_compile_cmd = self._cxx.run

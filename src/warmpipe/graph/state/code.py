@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 import types
@@ -14,6 +15,7 @@ from warmpipe.graph import internals
 from warmpipe.graph.failures import Unsupported
 from warmpipe.graph.interception import Interceptor, see_through
 from warmpipe.graph.state import bytecode, libraries
+from warmpipe.graph.state.ecosystem import is_processor
 from warmpipe.graph.state.snapshot import Watchlist
 from warmpipe.graph.state.values import Slot, ValueWalker
 
@@ -69,6 +71,8 @@ class CodeWalker(ValueWalker):
             value = see_through(value)
         if isinstance(value, type):
             self.facts[path] = f"class {self.describe_class(value)}"
+        elif self._is_stateless_processor(value):
+            self.walk_object(value, path)
         elif type(value) in _FIELDS:
             self.facts[path] = type(value).__name__
             for field in _FIELDS[type(value)]:
@@ -94,6 +98,15 @@ class CodeWalker(ValueWalker):
         else:
             self.shares_state |= self._inside_code and not isinstance(value, torch.Tensor)
             super().walk_mutable(value, path, slot)
+
+    def _is_stateless_processor(self, value: Any) -> bool:
+        """Layers may share one or have one each: `set_attn_processor` does both."""
+        cls = type(value)
+        return (
+            is_processor(value)
+            and libraries.is_library_class(cls)
+            and getattr(value, "__dict__", None) == {}
+        )
 
     def watch(self, container: Any) -> None:
         self.shares_state |= self._inside_code
@@ -154,6 +167,20 @@ class CodeWalker(ValueWalker):
         for name, value in list(namespace.items()):
             if _is_patch(name, value, home):
                 self.walk(value, f"<{label}>.{name}")
+            elif isinstance(value, types.FunctionType):
+                self._borrowed(inspect.unwrap(value), f"{label}.{name}", f"<{label}>.{name}")
+
+    def _borrowed(self, function: Any, expected: str, path: str) -> None:
+        """Notes a library's function that lies elsewhere than where it was written.
+
+        It was imported there, or it replaces a function of the same name.
+        """
+        if not isinstance(function, types.FunctionType):
+            return
+        home, place = libraries.home_of(function), libraries.place_of(function)
+        if place != expected and libraries.library_version(libraries.package_of(home)):
+            self.facts[path] = place
+            self._note_library(home)
 
     def _constants(self, namespace: Mapping[str, Any], label: str) -> None:
         for name, value in list(namespace.items()):
@@ -173,7 +200,7 @@ class CodeWalker(ValueWalker):
             if libraries.is_library(home):
                 _refuse_impure(home, path)
                 self._note_library(home)
-                self.facts[path] = f"{home}.{function.__code__.co_qualname}"
+                self.facts[path] = libraries.place_of(function)
             else:
                 self._user_function(function, path)
             for name, cell in zip(

@@ -48,6 +48,18 @@ def is_processor(value: object) -> bool:
     return "Processor" in type(value).__name__
 
 
+def leftovers(module: torch.nn.Module) -> tuple[str, ...]:
+    """Attributes that diffusers leaves on its own classes when a change is undone."""
+    attributes = vars(module)
+    if "_safe_fusing" in attributes:  # The arguments of the last `fuse_lora`.
+        found: tuple[str, ...] = ("_safe_fusing", "lora_scale")
+    elif "s1" in attributes:  # `disable_freeu` sets `None`, which is read as no attribute is.
+        found = tuple(name for name in ("s1", "s2", "b1", "b2") if attributes.get(name) is None)
+    else:
+        return ()
+    return found if type(module).__module__.startswith("diffusers.") else ()
+
+
 def is_adapter_layer(module: torch.nn.Module) -> bool:
     tuners = sys.modules.get("peft.tuners.tuners_utils")
     return tuners is not None and isinstance(module, tuners.BaseTunerLayer)

@@ -77,7 +77,8 @@ class ModuleWalker(CodeWalker):
         outer = self.adapters
         if ecosystem.is_adapter_layer(module):
             self.adapters = AdapterSlots(module)
-        self.walk_attributes(module, prefix, _SKIPPED)
+        leftovers = ecosystem.leftovers(module)
+        self.walk_attributes(module, prefix, _SKIPPED.union(leftovers) if leftovers else _SKIPPED)
         for kind in internals.MODULE_MEMBERS:
             labels = self._members(attributes[kind], prefix)
             if len(labels) > 1 and kind == "_modules":
@@ -90,8 +91,10 @@ class ModuleWalker(CodeWalker):
         for name, member in list(members.items()):
             if self.adapters and self.adapters.is_idle(name):
                 continue
-            labels.append((self.adapters and self.adapters.slot(name)) or name)
-            self.walk(member, prefix + labels[-1], Slot(members, name))
+            label = (self.adapters and self.adapters.slot(name)) or name
+            self.walk(member, prefix + label, Slot(members, name))
+            if member is not None:  # A removed child reads as a plain `None` does.
+                labels.append(label)
         return labels
 
     def _config(self, config: Any, path: str) -> None:

@@ -127,6 +127,8 @@ class _Substitution(TorchFunctionMode):
         }
 
     def substitute(self, value: Any) -> Any:
+        if type(value) is torch.nn.Parameter and id(value) not in self._fakes:
+            raise ModelFault("a parameter that it does not hold would be baked into the graph")
         return self._fakes.get(id(value), value)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -211,8 +213,8 @@ def _refuse_baked_weights(program: torch.export.ExportedProgram, module: torch.n
             if not isinstance(constant, torch.Tensor)
             else held.get(constant.untyped_storage().data_ptr())
         )
-        if name or isinstance(constant, torch.nn.Parameter):
-            raise ModelFault(f"{name or 'a parameter'} would be baked into the graph")
+        if name:
+            raise ModelFault(f"{name} would be baked into the graph")
 
 
 def _describe(program: torch.export.ExportedProgram, traced: _Traced, call: Call) -> Exported:
