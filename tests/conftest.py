@@ -1,0 +1,38 @@
+import logging
+import os
+
+import pytest
+
+# Test workers share the cores, and OpenMP's idle threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+for name in [name for name in os.environ if name.startswith("WARMPIPE_")]:
+    del os.environ[name]
+# pytest's handlers would get a record of every traced tensor.
+logging.getLogger("torch.__trace").disabled = True
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """One cache for the whole run, so that a graph that many tests use is built once."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    """Returns warmpipe's warnings so far."""
+    caplog.set_level(logging.INFO, logger="warmpipe")
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "warmpipe" and record.levelno >= logging.WARNING
+    ]
+
+
+def pytest_collection_modifyitems(items):
+    needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if needing_gpu:
+        import torch
+
+        for item in [] if torch.cuda.is_available() else needing_gpu:
+            item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))

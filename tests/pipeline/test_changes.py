@@ -1,0 +1,268 @@
+"""Whatever is done to an attached pipeline, it gives what a plain one would."""
+
+import accelerate
+import diffusers
+import pytest
+import torch
+from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
+
+from support import models
+from support.twins import Twins, distance
+
+pytestmark = pytest.mark.compiles
+
+
+@pytest.fixture
+def sd(shared_cache):
+    twins = Twins(models.stable_diffusion, models.picture, cache_dir=shared_cache)
+    twins.agree()
+    return twins
+
+
+def test_weights_change_and_nothing_is_compiled(sd):
+    sd.do(lambda pipe: pipe.unet.conv_out.bias.data.add_(0.5))
+    sd.same_graph()
+    sd.do(lambda pipe: pipe.unet.load_state_dict(models.unet(1).state_dict()))
+    sd.same_graph()
+    sd.do(lambda pipe: pipe.unet.load_state_dict(models.unet(2).state_dict(), assign=True))
+    sd.same_graph()
+    sd.do(lambda pipe: pipe.unet.to(torch.float8_e5m2).to(torch.float32))
+    sd.same_graph()
+
+
+def test_a_change_in_the_middle_of_a_run(sd):
+    def edit(pipe, step, timestep, tensors):
+        pipe.unet.conv_out.weight = torch.nn.Parameter(pipe.unet.conv_out.weight * -50)
+        return tensors
+
+    sd.same_graph(callback_on_step_end=edit)
+
+
+def test_lora_from_loading_to_unloading(sd):
+    plain = sd.output
+    sd.do(lambda pipe: pipe.load_lora_weights(models.lora(1), adapter_name="a"))
+    sd.other_graphs()
+    with_a = sd.output
+    sd.do(lambda pipe: pipe.set_adapters("a", 0.5))
+    sd.same_graph()
+    sd.do(
+        lambda pipe: (
+            pipe.load_lora_weights(models.lora(2), adapter_name="b"),
+            pipe.set_adapters("b"),
+        )
+    )
+    sd.same_graph()
+    sd.do(lambda pipe: pipe.set_adapters("a"))
+    sd.same_graph()
+    assert torch.equal(sd.output, with_a)
+    sd.do(lambda pipe: pipe.load_lora_weights(models.lora(3), adapter_name="a", hotswap=True))
+    sd.same_graph()
+
+    sd.do(lambda pipe: pipe.disable_lora())
+    sd.other_graphs()
+    assert torch.equal(sd.output, plain)
+    sd.do(lambda pipe: (pipe.enable_lora(), pipe.fuse_lora()))
+    sd.other_graphs()
+    sd.do(lambda pipe: (pipe.unfuse_lora(), pipe.set_adapters("b")))
+    sd.same_graph()
+    sd.do(lambda pipe: pipe.unload_lora_weights())
+    sd.same_graph()
+    assert distance(sd.output, plain) < 1e-5
+
+    sd.do(lambda pipe: pipe.load_lora_weights(models.lora(4), adapter_name="any other name"))
+    sd.same_graph()
+    sd.do(lambda pipe: (pipe.fuse_lora(lora_scale=0.5), pipe.unload_lora_weights()))
+    sd.same_graph()
+
+
+def test_lora_scale_and_adapter_weights_are_run_time_inputs(sd):
+    def load_two(pipe):
+        for seed, name in enumerate("ab"):
+            pipe.load_lora_weights(models.lora(seed), adapter_name=name)
+        pipe.set_adapters(["a", "b"], [0.8, 0.3])
+
+    sd.do(load_two)
+    sd.other_graphs(cross_attention_kwargs={"scale": 0.7})
+    sd.same_graph(cross_attention_kwargs={"scale": 0.2})
+    sd.do(lambda pipe: pipe.set_adapters(["a", "b"], [0.1, 1.5]))
+    sd.same_graph(cross_attention_kwargs={"scale": 0.2})
+    # With a scale of 0, diffusers resets the adapters' weights: a side effect that must survive.
+    sd.agree(cross_attention_kwargs={"scale": 0.0}, eager=True)
+    sd.same_graph(cross_attention_kwargs={"scale": 0.2})
+
+
+def set_padding(mode):
+    def change(pipe):
+        for module in pipe.unet.modules():
+            if isinstance(module, torch.nn.Conv2d):
+                module.padding_mode = mode
+
+    return change
+
+
+class Blunt(AttnProcessor):
+    def __init__(self):
+        self.settings = {"strength": 3}
+
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **kwargs) * self.settings["strength"]
+
+
+def patch_block(pipe):
+    original = pipe.unet.up_blocks[0].forward
+    pipe.unet.up_blocks[0].forward = lambda *args, **kwargs: original(*args, **kwargs).flip(-1)
+
+
+@pytest.mark.parametrize(
+    ("change", "undo"),
+    [
+        (set_padding("circular"), set_padding("zeros")),
+        (lambda p: p.enable_freeu(s1=0.5, s2=0.2, b1=1.5, b2=1.6), lambda p: p.disable_freeu()),
+        (
+            lambda pipe: pipe.unet.set_attn_processor(Blunt()),
+            lambda pipe: pipe.unet.set_attn_processor(AttnProcessor2_0()),
+        ),
+        (patch_block, lambda pipe: delattr(pipe.unet.up_blocks[0], "forward")),
+    ],
+    ids=["circular padding", "FreeU", "processor", "patched method"],
+)
+def test_a_change_gets_its_own_graph_and_undoing_it_brings_the_first_back(sd, change, undo):
+    sd.do(change)
+    sd.other_graphs()
+    sd.do(undo)
+    sd.same_graph()
+
+
+def test_circular_padding_before_attaching(shared_cache):
+    def make():
+        pipe = models.stable_diffusion()
+        set_padding("circular")(pipe)
+        return pipe
+
+    twins = Twins(make, models.picture, cache_dir=shared_cache)
+    twins.output = models.picture(models.stable_diffusion())
+    twins.other_graphs(2)
+
+
+def test_ip_adapter_and_its_scale(sd):
+    torch.manual_seed(0)
+    image = {"ip_adapter_image_embeds": [torch.randn(2, 1, models.WIDTH)]}
+    sd.do(lambda pipe: pipe.load_ip_adapter(models.ip_adapter(), "", "", image_encoder_folder=None))
+    sd.other_graphs(**image)
+    sd.do(lambda pipe: pipe.set_ip_adapter_scale(0.3))
+    sd.same_graph(**image)
+    sd.do(lambda pipe: pipe.set_ip_adapter_scale(0.0))  # The processor branches on this one.
+    sd.other_graphs(**image)
+    sd.do(lambda pipe: pipe.unload_ip_adapter())
+    sd.same_graph(moved=False)
+
+
+def test_vae_slicing_and_tiling(shared_cache):
+    def decode(vae, batch=1, width=8):
+        torch.manual_seed(0)
+        return vae.decode(torch.randn(batch, 4, 8, width)).sample
+
+    twins = Twins(models.vae, decode, cache_dir=shared_cache)
+    twins.other_graphs()
+    twins.do(lambda vae: vae.enable_slicing())
+    assert twins.agree(batch=3).compiled_calls == 3
+    twins.do(lambda vae: (vae.enable_tiling(), setattr(vae, "tile_overlap_factor", 0)))
+    twins.output = decode(models.vae(), width=16).detach()
+    twins.same_graph(width=16)
+
+
+def test_a_hook_that_records_and_edits_is_called(sd, warnings_logged):
+    seen, handles = [], []
+
+    def record(module, args, output):
+        seen.append(output)
+        return output * 2
+
+    sd.do(lambda pipe: handles.append(pipe.unet.conv_act.register_forward_hook(record)))
+    assert sd.agree(eager=True).eager_calls == 2
+    assert len(seen) == 4
+    assert [text for text in warnings_logged() if "eagerly" in text] == [
+        "unet runs eagerly: conv_act has a forward hook, which a graph would not call"
+    ]
+    for handle in handles:
+        handle.remove()
+    sd.same_graph()
+
+
+def test_a_hook_on_the_component_itself_runs_around_the_graph(sd):
+    sd.do(lambda pipe: pipe.unet.register_forward_hook(lambda module, args, out: (out[0] * 2,)))
+    sd.same_graph()
+
+
+def test_guidance_off_and_a_longer_prompt(sd):
+    sd.other_graphs(guidance_scale=1.0)
+    long = torch.randn(1, 154, models.WIDTH)
+    sd.other_graphs(prompt=None, prompt_embeds=long, guidance_scale=1.0)
+    sd.same_graph()
+
+
+def test_float_timesteps_share_the_int64_graph_and_are_not_truncated(sd):
+    euler = diffusers.EulerDiscreteScheduler
+    sd.do(lambda pipe: setattr(pipe, "scheduler", euler(timestep_spacing="linspace")))
+    sd.same_graph(num_inference_steps=5)
+    assert (sd.plain.scheduler.timesteps % 1).any()
+
+
+def test_model_offload_added_after_attach_and_reinstalled_after_each_call(sd):
+    sd.do(lambda pipe: pipe.enable_model_cpu_offload(device="cpu"))
+    for seed in (1, 2, 3):
+        sd.same_graph(seed=seed)
+    assert hasattr(sd.target.unet, "_hf_hook")
+    sd.cached.detach()
+    assert torch.equal(models.picture(sd.target, seed=3), sd.output)
+
+
+def test_model_offload_added_before_attach(sd, shared_cache):
+    def make():
+        pipe = models.stable_diffusion()
+        pipe.enable_model_cpu_offload(device="cpu")
+        return pipe
+
+    twins = Twins(make, models.picture, cache_dir=shared_cache, on_miss="raise")
+    assert [twins.agree(seed=seed).compiled_calls for seed in (1, 2, 3)] == [3, 3, 3]
+
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda pipe: accelerate.cpu_offload(pipe.unet, CPU), "sequential offload"),
+        (
+            lambda pipe: pipe.unet.enable_group_offload(CPU, num_blocks_per_group=1),
+            "group_offloading",
+        ),
+        (
+            lambda pipe: pipe.unet.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
+            "layerwise_casting",
+        ),
+        (
+            lambda pipe: torch.ao.quantization.quantize_dynamic(
+                pipe.unet.time_embedding, inplace=True
+            ),
+            "time_embedding",
+        ),
+        (lambda pipe: pipe.unet.train(), "training mode"),
+    ],
+    ids=["sequential", "group", "float8", "int8", "training"],
+)
+def test_runs_eagerly_with_the_reason(sd, change, reason, warnings_logged):
+    sd.do(change)
+    sd.agree(eager=True, seed=1)
+    assert any("unet runs eagerly" in text and reason in text for text in warnings_logged())
+
+
+def test_a_video_vae_keeps_its_cache_between_frames(shared_cache, warnings_logged):
+    def decode(vae):
+        torch.manual_seed(0)
+        return vae.decode(torch.randn(1, 4, 3, 2, 2)).sample
+
+    twins = Twins(models.wan_vae, decode, cache_dir=shared_cache)
+    assert twins.agree(eager=True).compiled_calls == 0
+    assert "side effect: it changes the argument feat_cache" in warnings_logged()[0]

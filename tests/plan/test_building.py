@@ -1,0 +1,139 @@
+"""What a plan builds is what `attach` looks for."""
+
+import functools
+import json
+import re
+import signal
+
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+from PIL import Image
+
+import warmpipe
+from support import models, scripts
+from support.twins import Twins
+from warmpipe.plan import running
+from warmpipe.plan.jobs import expand
+
+
+def build(cache, **table):
+    return running.build(expand(table), cache, retry=False)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("name", "table", "dtype", "arguments"),
+    [
+        ("stable_diffusion", {"size": "16x16"}, None, {"height": 16, "width": 16}),
+        ("stable_diffusion", {"guidance": False}, None, {"guidance_scale": 0.0}),
+        ("sdxl", {"dtype": "fp16"}, torch.float16, {}),
+    ],
+)
+def test_a_users_script_finds_what_was_built(name, table, dtype, arguments, shared_cache, tmp_path):
+    getattr(models, name)().save_pretrained(tmp_path)
+    (outcome,) = build(shared_cache, model=str(tmp_path), device="cpu", **table)
+    assert outcome.problems == []
+    make = functools.partial(DiffusionPipeline.from_pretrained, tmp_path, torch_dtype=dtype)
+    twins = Twins(make, models.picture, tolerance=0.01, cache_dir=shared_cache, on_miss="raise")
+    assert twins.agree(**arguments).loads == 2
+    warmpipe.save_pipe(twins.target, tmp_path / "used")
+    assert {e.id for e in warmpipe.Cache(tmp_path / "used").entries()} == outcome.entries.keys()
+
+
+@pytest.mark.compiles
+def test_a_factory_makes_the_pipeline(shared_cache):
+    (outcome,) = build(shared_cache, factory="support.models:controlled", size="16x16")
+    assert sorted(outcome.entries.values()) == ["controlnet", "unet", "vae.decoder"]
+    twins = Twins(models.controlled, models.picture, cache_dir=shared_cache, on_miss="raise")
+    twins.agree(image=Image.new("RGB", (16, 16), "red"), controlnet_conditioning_scale=0.3)
+
+
+@pytest.mark.compiles
+def test_workers_share_a_plan_and_check_is_the_gate(tmp_path):
+    models.ddpm().save_pretrained(tmp_path / "ddpm")
+    plan, cache = tmp_path / "plan.toml", tmp_path / "cache"
+    good = (
+        '[[build]]\nmodel = "ddpm"\ndevice = "cpu"\nbatch = [1, 2]\ncall.num_inference_steps = 2\n'
+    )
+    plan.write_text(good + '[[build]]\nmodel = "./absent"\n')
+    options = "--plan", plan, "--cache-dir", cache, "--json"
+
+    workers = [scripts.start_cachectl("build", *options, RANK=rank) for rank in (0, 1)]
+    reports = [json.loads(worker.communicate(timeout=900)[0]) for worker in workers]
+    assert [worker.returncode for worker in workers] == [1, 1]
+    compiled = [
+        graph["id"] for report in reports for graph in report["graphs"] if graph["compiled"]
+    ]
+    assert sorted(compiled) == sorted(entry.id for entry in warmpipe.Cache(cache).entries())
+    for report in reports:
+        assert sorted(graph["compiled"] for graph in report["graphs"]) == [False, True]
+        assert ["no folder ./absent" in problem["message"] for problem in report["problems"]] == [
+            True
+        ]
+
+    resumed = build(
+        cache,
+        model=str(tmp_path / "ddpm"),
+        device="cpu",
+        batch=[1, 2],
+        call={"num_inference_steps": 2},
+    )
+    assert [(len(outcome.entries), outcome.compiled) for outcome in resumed] == [(1, set())] * 2
+    make = functools.partial(DiffusionPipeline.from_pretrained, tmp_path / "ddpm")
+    Twins(make, models.picture, cache_dir=cache, on_miss="raise").agree(batch_size=2)
+
+    files = sorted(cache.rglob("*"))
+    plan.write_text(good)
+    assert json.loads(scripts.cachectl("check", *options, **scripts.NO_COMPILER).stdout)["ok"]
+    plan.write_text(good.replace("[1, 2]", "[2, 3]"))
+    gate = scripts.cachectl("check", *options, status=1)
+    assert re.search(
+        r"sample shape +cached \[[12], 3, 8, 8\], requested \[3, 3, 8, 8\]", gate.stderr
+    )
+    (problem,) = json.loads(gate.stdout)["problems"]
+    assert problem["differences"][0]["requested"] == [3, 3, 8, 8]
+    assert sorted(cache.rglob("*")) == files
+
+
+@pytest.mark.compiles
+def test_ctrl_c_during_a_build_leaves_nothing_behind(tmp_path):
+    places = {"WARMPIPE_CACHE_DIR": tmp_path / "cache", "WARMPIPE_TMPDIR": tmp_path / "tmp"}
+    arguments = "--factory", "support.models:ddpm", "--arg", "num_inference_steps=2"
+    with scripts.start_cachectl("build", *arguments, **places) as builder:
+        next(line for line in builder.stderr if line.startswith("compiling unet"))
+        builder.send_signal(signal.SIGINT)
+        assert "Traceback" not in builder.stderr.read()
+    assert builder.returncode == 130
+    assert [*(tmp_path / "tmp").iterdir(), *(tmp_path / "cache").glob("v1/tmp/*")] == []
+    assert warmpipe.Cache(tmp_path / "cache").entries() == []
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"call": {"num_inference_step": 2}}, "Did you mean 'num_inference_steps'"),
+        ({"size": "64x64"}, "makes only 8x8 pictures"),
+        ({"guidance": True}, "has no guidance"),
+        ({"revision": "main"}, "has no parameter 'revision'"),
+        ({"factory": "support.models:unet"}, "not a pipeline"),
+        ({"factory": "support.absent:make"}, "No module named 'support.absent'"),
+    ],
+)
+def test_a_job_that_cannot_run_says_why(table, message, tmp_path):
+    (outcome,) = build(tmp_path, **{"factory": "support.models:ddpm", **table})
+    assert [message in str(problem) for problem in outcome.problems] == [True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a MODEL"),
+        (["acme/sd", "--size", "big"], "WIDTHxHEIGHT"),
+        (["acme/sd", "--arg", "steps"], "NAME=VALUE"),
+        (["--plan", "absent.toml"], "can't read the plan"),
+        (["--plan", "plan.toml", "--dtype", "fp16"], "Move dtype into the plan"),
+    ],
+)
+def test_wrong_usage(arguments, message):
+    assert message in scripts.cachectl("build", *arguments, status=2).stderr

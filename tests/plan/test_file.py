@@ -1,0 +1,96 @@
+"""Plans as people write and save them."""
+
+import codecs
+
+import pytest
+
+from warmpipe import UsageError
+from warmpipe.plan.file import read_plan
+from warmpipe.plan.jobs import Job, Source
+
+PLAN = """# Café
+[[build]]
+model = "acme/sd"
+dtype = "float16"
+size = "512x768"
+"""
+JOB = Job(Source("acme/sd", dtype="float16"), size=(512, 768))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(content):
+        path = tmp_path / "plan.toml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_plan(path)
+
+    return write_and_read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAN,
+        codecs.BOM_UTF8 + PLAN.encode(),
+        PLAN.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + PLAN.encode("utf-16-be"),
+        PLAN.encode("utf-16-le"),
+        PLAN.replace("\n", "\r"),
+        PLAN.replace("float16", "fp16"),
+        PLAN.replace("float16", " torch.Float16 "),
+        PLAN.replace("512x768", "512 X 768"),
+        PLAN.replace("512x768", "512\N{MULTIPLICATION SIGN}768"),
+        PLAN.replace("dtype", "DType").replace("[[build]]", "[build]"),
+        PLAN + 'batch = "1"\ndynamic = "no"',
+    ],
+)
+def test_one_plan_in_many_forms(read, content):
+    assert read(content) == [JOB]
+
+
+def test_a_list_means_every_combination(read):
+    jobs = read("""
+        [[build]]
+        model = "acme/sd"
+        size = ["8x8", "16x8"]
+        batch = [1, 4]
+        call = { num_inference_steps = [2, 3], controlnet_conditioning_scale = [[0.5, 1.0]] }
+        [[build]]
+        factory = "app.pipes:make"
+    """)
+    assert {(job.size, job.batch, job.call["num_inference_steps"]) for job in jobs[:-1]} == {
+        (size, batch, steps) for size in ((8, 8), (16, 8)) for batch in (1, 4) for steps in (2, 3)
+    }
+    assert jobs[0].call["controlnet_conditioning_scale"] == [0.5, 1.0]
+    assert jobs[8:] == [Job(Source(factory="app.pipes:make"))]
+
+
+def test_a_folder_is_found_beside_the_plan(read, tmp_path):
+    (tmp_path / "acme/sd").mkdir(parents=True)
+    assert read(PLAN)[0].source.model == str(tmp_path / "acme/sd")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (PLAN + "bacth = 2", r"\[\[build\]\] 1: there is no key 'bacth'. Did you mean 'batch'"),
+        (PLAN + "num_inference_steps = 2", r"go in \[build.call\]"),
+        (PLAN.replace("[[build]]", "[[builds]]"), "Did you mean 'build'"),
+        (PLAN.replace("float16", "fp8"), "dtype is 'fp8'. Choose from"),
+        (PLAN.replace('"512x768"', "512x768"), "line 5.*straight quotes"),
+        (PLAN.replace('"512x768"', "[512, 768]"), "ambiguous"),
+        (PLAN.replace("512x768", "0x768"), "from 1 to 16384"),
+        (PLAN + "batch = 1.5", "number of images"),
+        (PLAN + "batch = []", "empty list"),
+        (PLAN + 'factory = "a:b"', "either a model or a factory"),
+        (PLAN + 'Size = "8x8"', "given twice"),
+        (PLAN + f"call = {{ a = {[*range(200)]}, b = {[*range(200)]} }}", "more than 10000"),
+        (PLAN.encode("cp1252"), "Save it as UTF-8"),
+        ("", r"no \[\[build\]\] table"),
+        ("#" * (2 << 20), "larger than"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_mistake_is_named(read, content, message):
+    with pytest.raises(UsageError, match=message):
+        read(content)

@@ -1,0 +1,31 @@
+"""The smallest modules that show a rule."""
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    """Has the weights that Inductor likes to bake in: a 0-d one, and a short 1-d one."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3, padding=1)
+        self.mix = nn.Parameter(torch.rand(()) + 0.5)
+        self.offset = torch.randn(4, 1, 1)
+        self.gain = 2.0
+
+    def forward(self, sample, timestep, scale=1.0):
+        if not torch.is_tensor(timestep):
+            timestep = torch.tensor([timestep], dtype=torch.float32, device=sample.device)
+        hidden = self.conv(sample) * self.mix + self.offset
+        return hidden * self.gain * scale + (timestep.float() / 7).sin()
+
+
+def net(seed=0, cls=Net):
+    torch.manual_seed(seed)
+    return cls().eval().requires_grad_(False)
+
+
+def inputs(batch=1, size=8, timestep=5):
+    generator = torch.Generator().manual_seed(batch * size)
+    return torch.randn(batch, 3, size, size, generator=generator), torch.tensor(timestep)
