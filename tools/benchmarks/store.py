@@ -1,4 +1,4 @@
-"""The store's costs as it grows. tools/bench-store runs this."""
+"""The store's costs as it grows. `tools/bench store` runs this."""
 
 import os
 import statistics

@@ -1,0 +1,63 @@
+"""The start benchmark's results, as a table and a chart."""
+
+from statistics import median
+
+
+def digits(value):
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def spread(values):
+    """The median, and the range."""
+    limits = f" ({digits(min(values))} to {digits(max(values))})" if len(values) > 1 else ""
+    return digits(median(values)) + limits
+
+
+def table(results):
+    rows = [
+        ["start", "runs", "first output, s", "step, ms", "peak memory, MB", "size, MB"],
+        ["---"] * 6,
+    ]
+    for name, runs in results.items():
+        if not runs:
+            rows.append([name, "0", "failed", "", "", ""])
+            continue
+        size = median(run["size"] for run in runs) / 1e6
+        rows.append(
+            [
+                name,
+                str(len(runs)),
+                spread([run["first"] for run in runs]),
+                spread([run["step"] * 1000 for run in runs]),
+                digits(median(run["memory"] for run in runs) / 1e6),
+                digits(size) if size else "",
+            ]
+        )
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def chart(results, path):
+    from matplotlib.figure import Figure
+
+    times = {name: [run["first"] for run in runs] for name, runs in results.items() if runs}
+    names = sorted(times, key=lambda name: -median(times[name]))
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for row, name in enumerate(names):
+        color = "#d1495b" if name.startswith("warmpipe") else "#66788a"
+        axes.plot([min(times[name]), max(times[name])], [row, row], color=color)
+        axes.plot(median(times[name]), row, "o", color=color)
+        label = f"{digits(median(times[name]))} s"
+        axes.annotate(
+            label, (max(times[name]), row), (8, 0), textcoords="offset points", va="center"
+        )
+    axes.set_yticks(range(len(names)), names)
+    axes.set_xscale("log")
+    axes.margins(x=0.12)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_xlabel("seconds, on a log scale: median and range")
+    axes.set_title("Time to the first output, UNet of google/ddpm-cifar10-32")
+    axes.grid(axis="y", alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)

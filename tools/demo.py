@@ -1,0 +1,57 @@
+"""The main job, in two processes: a cold start that compiles, and a warm one with no compiler."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+MODEL = "google/ddpm-cifar10-32"
+
+
+def start(label, on_miss):
+    from diffusers import DDPMPipeline
+
+    import warmpipe
+
+    logging.basicConfig(format="  %(message)s")
+    logging.getLogger("warmpipe").setLevel(logging.INFO)
+    pipe = DDPMPipeline.from_pretrained(MODEL)
+    pipe.set_progress_bar_config(disable=True)
+    started = time.perf_counter()
+    cached = warmpipe.attach(pipe, on_miss=on_miss)
+    cached.warm(num_inference_steps=1)
+    seconds, stats = time.perf_counter() - started, cached.stats
+    graphs = f"{stats.compiles} compiled, {stats.loads} loaded"
+    print(f"{label}: first step after {seconds:.2f} s ({graphs})", flush=True)
+    return pipe
+
+
+def cold(picture):
+    start("cold", "compile")
+
+
+def warm(picture):
+    import torch
+    from PIL import Image
+
+    pipe = start("warm", "raise")  # Every step is compiled, or this raises.
+    (image,) = pipe(num_inference_steps=100, generator=torch.Generator().manual_seed(1)).images
+    image.resize((256, 256), Image.Resampling.LANCZOS).save(picture)
+    print(f"saved {picture}")
+
+
+def main(picture):
+    with tempfile.TemporaryDirectory() as cache:
+        shared = {**os.environ, "WARMPIPE_CACHE_DIR": cache, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        for stage, variables in (("cold", {}), ("warm", {"CXX": "/bin/false"})):
+            print(f"Starting {MODEL} {stage}, in a new process", flush=True)
+            command = [sys.executable, __file__, picture, stage]
+            if status := subprocess.run(command, env=shared | variables).returncode:
+                sys.exit(status)
+
+
+if __name__ == "__main__":
+    picture, *stage = sys.argv[1:]
+    {"cold": cold, "warm": warm}[stage[0]](picture) if stage else main(picture)

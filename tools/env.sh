@@ -1,0 +1,31 @@
+# Sourced from the project's root: makes .venv when it is missing or stale, and activates it.
+
+require_compiler() {
+    if ! "${CXX:-g++}" --version >/dev/null 2>&1; then
+        echo "There is no working C++ compiler (${CXX:-g++}), which building graphs needs." >&2
+        echo "Install one (apt install g++, dnf install gcc-c++), or set CXX to one." >&2
+        exit 1
+    fi
+}
+
+make_venv() {
+    local python=${PYTHON:-python3}
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+        echo "warmpipe needs Python 3.11 or newer. Install it, or set PYTHON to one." >&2
+        exit 1
+    fi
+    "$python" -m venv "$1"
+}
+
+activate_venv() {
+    local wanted
+    wanted=$(cat pyproject.toml tools/constraints.txt <(pwd) | cksum)
+    if [[ $(cat .venv/installed 2>/dev/null) != "$wanted" ]]; then
+        echo "Installing warmpipe and its development tools into .venv" >&2
+        make_venv .venv
+        .venv/bin/python -m pip install --quiet -c tools/constraints.txt -e '.[dev]' >&2
+        echo "$wanted" >.venv/installed
+    fi
+    export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
+    python -m compileall -q src # As an ordinary install does, so that starts are as quick.
+}
