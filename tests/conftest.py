@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from support.schemas import validate_cache
+
 # Test workers share the cores, and OpenMP's idle threads would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 for name in [name for name in os.environ if name.startswith("WARMPIPE_")]:
@@ -13,9 +15,14 @@ logging.getLogger("torch.__trace").disabled = True
 
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
-    """One cache for the whole run, so that a graph that many tests use is built once."""
+    """One cache for the whole run, so that a graph that many tests use is built once.
+
+    At the end, all that was written to it is held to the schemas.
+    """
     base = tmp_path_factory.getbasetemp()
-    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
+    yield folder
+    validate_cache(folder)
 
 
 @pytest.fixture

@@ -1,14 +1,12 @@
 """push, pull and keygen, as real processes."""
 
 import json
-import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support import scripts
 from support.entries import make_entry
 from support.hub import TOKEN, hub  # noqa: F401
 from warmpipe.store import Store
@@ -24,17 +22,7 @@ def server(hub):  # noqa: F811
 @pytest.fixture
 def run(tmp_path, server):
     def cachectl(line, status=0, **variables):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMPIPE_")}
-        done = subprocess.run(
-            [sys.executable, "-c", "from warmpipe.cli import main; main()", *line.split()],
-            env={**inherited, **variables},
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert done.returncode == status, done.stderr
-        assert "Traceback" not in done.stderr
+        done = scripts.cachectl(*line.split(), status=status, cwd=tmp_path, **variables)
         assert TOKEN not in done.stdout + done.stderr
         return done
 

@@ -127,7 +127,7 @@ SAME = {
     "weight values": lambda m: m.load_state_dict(models.unet(1).state_dict(), assign=True),
     "cast and back": lambda m: m.half().float(),
     "path": lambda m: m.register_to_config(_name_or_path="/somewhere/else"),
-    "lists for tuples": lambda m: m.register_to_config(block_out_channels=[8, 8]),
+    "lists for tuples": lambda m: m.register_to_config(block_out_channels=[8]),
     "frozen": lambda m: m.requires_grad_(False),
     "its own method": lambda m: setattr(m.conv_in, "forward", m.conv_in.forward),
     "hook on the root": lambda m: m.register_forward_hook(print),

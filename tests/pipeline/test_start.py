@@ -17,11 +17,11 @@ pytestmark = pytest.mark.compiles
 DDPM = "google/ddpm-cifar10-32"
 
 
-def test_real_model_starts_warm_with_no_compiler_from_any_folder(tmp_path):
-    cache = tmp_path / "cache"
-    twins = Twins(lambda: DDPMPipeline.from_pretrained(DDPM), models.picture, cache_dir=cache)
-    assert twins.agree().compiles == 1
-    (entry,) = warmpipe.Cache(cache).entries()
+def test_real_model_starts_warm_with_no_compiler_from_any_folder(shared_cache, tmp_path):
+    make = functools.partial(DDPMPipeline.from_pretrained, DDPM)
+    twins = Twins(make, models.picture, cache_dir=shared_cache)
+    twins.other_graphs(1)
+    (entry,) = warmpipe.Cache(shared_cache).entries(filters=[f"model={DDPM}"])
     snapshot = str(twins.target.unet.config._name_or_path)
     assert (entry.model, entry.component) == (DDPM, "unet")
     assert f"snapshots/{entry.revision}" in snapshot
@@ -42,18 +42,14 @@ def test_real_model_starts_warm_with_no_compiler_from_any_folder(tmp_path):
         """,
         moved,
         cwd=inductor,
-        WARMPIPE_CACHE_DIR=cache,
+        WARMPIPE_CACHE_DIR=shared_cache,
         WARMPIPE_TMPDIR=temporary,
         TORCHINDUCTOR_CACHE_DIR=inductor,
         PYTHONHASHSEED=1234,
         **scripts.NO_COMPILER,
     )
-    assert [started[n] for n in ("compiles", "loads", "compiled_calls", "eager_calls")] == [
-        0,
-        1,
-        2,
-        0,
-    ]
+    assert (started["compiles"], started["loads"]) == (0, 1)
+    assert (started["compiled_calls"], started["eager_calls"]) == (2, 0)
     assert started["error"] < 1e-4
     assert not started["traced"]
     assert started["seconds_saved"] > 0
@@ -211,8 +207,5 @@ def test_load_pipe_refuses_at_once_and_judges_the_vae_when_it_is_called(shared_c
     assert refusal.value.differences == [("conv_in.padding_mode", "zeros", "circular")]
     with warmpipe.load_pipe(pipe, tmp_path, on_miss="eager") as cached:
         models.picture(pipe)
-    assert (cached.stats.compiled_calls, cached.stats.eager_calls, cached.stats.refusals) == (
-        2,
-        1,
-        1,
-    )
+    stats = cached.stats
+    assert (stats.compiled_calls, stats.eager_calls, stats.refusals) == (2, 1, 1)

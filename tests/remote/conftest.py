@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from support.hub import hub  # noqa: F401
@@ -8,9 +6,7 @@ from warmpipe.store import Store
 
 
 @pytest.fixture(autouse=True)
-def _own_settings(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("WARMPIPE_")]:
-        monkeypatch.delenv(name)
+def _short_pauses(monkeypatch):
     monkeypatch.setattr(backend, "_PAUSES_SECONDS", (0.01, 0.02, 0.04))
 
 

@@ -1,5 +1,6 @@
 """Holds the files of a cache to the JSON Schemas in cache_schema/."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def validate_cache(root):
     for kind, pattern in _FILES.items():
         check = validator(kind)
         for path in Path(root, "v1").glob(pattern):
-            check.validate(json.loads(path.read_bytes()))
-            seen.add(kind)
+            with contextlib.suppress(FileNotFoundError):  # Another worker may be using the cache.
+                check.validate(json.loads(path.read_bytes()))
+                seen.add(kind)
     return seen

@@ -1,0 +1,119 @@
+"""The public names, arguments and flags. A release may add to them, and never take one away."""
+
+import dataclasses
+import inspect
+
+import pytest
+from typer.main import get_command
+
+import warmpipe
+from warmpipe.cli.app import app
+
+REMOTES = "remotes=None, trust_keys=None, trust_unsigned=None"
+CALLABLES = {
+    "attach": "target, *, cache_dir=None, revision=None, on_miss=None, components=None, "
+    "share_revisions=True, dynamic=False, regional=False, channels_last=False, max_variants=16, "
+    f"retry=False, {REMOTES}, max_size=None, lock_timeout=None",
+    "save_pipe": "pipe, dir",
+    "load_pipe": "pipe, dir, *, on_miss='raise', components=None, channels_last=False",
+    "Attachment.warm": "self, *args, **kwargs",
+    "Attachment.wait": "self, timeout=None",
+    "Attachment.detach": "self",
+    "Cache": f"cache_dir=None, *, max_size=None, lock_timeout=None, {REMOTES}",
+    "Cache.compile": "self, module, args=(), kwargs=None, *, revision=None, dynamic=False, "
+    "retry=False",
+    "Cache.load": "self, entry_id, module",
+    "Cache.entries": "self, *, filters=(), sort='last_used'",
+    "Cache.prune": "self, *, max_size=None, older_than=None, filters=(), all=False, dry_run=False",
+    "Cache.remove": "self, *entry_ids, dry_run=False",
+    "Cache.pin": "self, *entry_ids",
+    "Cache.unpin": "self, *entry_ids",
+    "Cache.verify": "self, *, repair=False",
+    "Cache.stats": "self",
+    "Cache.doctor": "self",
+    "Cache.push": "self, remote, ids=(), *, filters=(), sign_key=None, public=False, dry_run=False",
+    "Cache.pull": "self, remote, *, filters=(), model=None, this_machine=False, trust_keys=None, "
+    "trust_unsigned=None, dry_run=False",
+}
+ERRORS = {
+    "WarmpipeError": [Exception],
+    "CacheMiss": [warmpipe.WarmpipeError],
+    "ArtifactMismatch": [warmpipe.CacheMiss],
+    "CompileError": [warmpipe.WarmpipeError],
+    "CorruptArtifact": [warmpipe.WarmpipeError],
+    "RemoteError": [warmpipe.WarmpipeError],
+    "StoreError": [warmpipe.WarmpipeError],
+    "UntrustedArtifact": [warmpipe.WarmpipeError],
+    "UsageError": [warmpipe.WarmpipeError, ValueError],
+}
+BUILD = (
+    "model --plan --factory --revision --variant --dtype --device --size --batch --guidance "
+    "--no-guidance --arg --dynamic --regional --channels-last --retry"
+)
+LIST = "--filter -f --sort --quiet -q --remote"
+COMMANDS = {
+    "build": BUILD,
+    "check": BUILD,
+    "list": LIST,
+    "ls": LIST,
+    "show": "entry_id",
+    "diff": "first second",
+    "prune": "--max-size --older-than --filter -f --all --dry-run --yes -y",
+    "rm": "ids --dry-run",
+    "pin": "ids",
+    "unpin": "ids",
+    "verify": "--repair",
+    "push": "remote ids --filter -f --sign-key --public --dry-run",
+    "pull": "remote --model --this-machine --filter -f --trust-key --trust-unsigned --dry-run",
+    "keygen": "file",
+    "stats": "--prometheus",
+    "doctor": "",
+    "dir": "",
+}
+
+
+def test_names():
+    functions = {name for name in CALLABLES if "." not in name}
+    assert set(dir(warmpipe)) == {*functions, *ERRORS, "Attachment", "Difference", "Entry", "Graph"}
+    members = {
+        f"{cls.__name__}.{name}"
+        for cls in (warmpipe.Attachment, warmpipe.Cache, warmpipe.Graph)
+        for name in dir(cls)
+        if not name.startswith("_")
+    }
+    assert members == CALLABLES.keys() - functions | {"Attachment.stats", "Cache.dir"}
+
+
+@pytest.mark.parametrize("name", CALLABLES)
+def test_arguments(name):
+    owner, _, member = name.partition(".")
+    found = getattr(getattr(warmpipe, owner), member) if member else getattr(warmpipe, owner)
+    parameters = inspect.signature(found).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    assert str(bare) == f"({CALLABLES[name]})"
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_errors(name):
+    assert all(issubclass(getattr(warmpipe, name), base) for base in ERRORS[name])
+
+
+def test_fields():
+    assert warmpipe.Difference._fields == ("field", "cached", "requested")
+    assert " ".join(warmpipe.Entry.__struct_fields__) == (
+        "id model revision component dtype inputs torch_version force_upcast device size_bytes "
+        "created last_used pinned"
+    )
+    assert " ".join(dataclasses.asdict(warmpipe.Attachment().stats)) == (
+        "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved"
+    )
+
+
+def test_commands_and_flags():
+    found = {
+        name: {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+        for name, command in get_command(app).commands.items()
+    }
+    assert found == {
+        name: {*flags.split(), "--cache-dir", "--json"} for name, flags in COMMANDS.items()
+    }
