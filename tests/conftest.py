@@ -4,11 +4,13 @@ import os
 import pytest
 
 from support.schemas import validate_cache
+from warmpipe.graph.compiler import client
 
 # Test workers share the cores, and OpenMP's idle threads would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 for name in [name for name in os.environ if name.startswith("WARMPIPE_")]:
     del os.environ[name]
+client._IDLE_SECONDS = 600  # A new compiler process takes longer than most tests' graphs do.
 # pytest's handlers would get a record of every traced tensor.
 logging.getLogger("torch.__trace").disabled = True
 

@@ -34,7 +34,7 @@ def test_a_users_script_finds_what_was_built(name, table, dtype, arguments, shar
     getattr(models, name)().save_pretrained(tmp_path)
     (outcome,) = build(shared_cache, model=str(tmp_path), device="cpu", **table)
     assert outcome.problems == []
-    make = functools.partial(DiffusionPipeline.from_pretrained, tmp_path, torch_dtype=dtype)
+    make = functools.partial(DiffusionPipeline.from_pretrained, tmp_path, dtype=dtype)
     twins = Twins(make, models.picture, tolerance=0.01, cache_dir=shared_cache, on_miss="raise")
     assert twins.agree(**arguments).loads == 2
     warmpipe.save_pipe(twins.target, tmp_path / "used")
@@ -83,6 +83,7 @@ def test_workers_share_a_plan_and_check_is_the_gate(tmp_path):
     make = functools.partial(DiffusionPipeline.from_pretrained, tmp_path / "ddpm")
     Twins(make, models.picture, cache_dir=cache, on_miss="raise").agree(batch_size=2)
 
+    assert warmpipe.Cache(cache).stats().compiles == 2  # This also writes our own counts.
     files = sorted(cache.rglob("*"))
     plan.write_text(good)
     assert json.loads(scripts.cachectl("check", *options, **scripts.NO_COMPILER).stdout)["ok"]

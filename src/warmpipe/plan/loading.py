@@ -40,7 +40,7 @@ def _from_model(source: Source, dtype: torch.dtype | None) -> Any:
         os.path.expanduser(model),
         revision=None if _is_folder(model) else source.revision,
         variant=source.variant,
-        torch_dtype=dtype,
+        dtype=dtype,
     )
     return pipe.to(device, silence_dtype_warnings=True)
 

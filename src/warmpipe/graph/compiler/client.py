@@ -42,6 +42,7 @@ class _Child:
         }
         environment = inherited | {
             "CXX": setup[0],
+            "SYMPY_CACHE_SIZE": "100000",  # Dynamic sizes overflow the default.
             "TMPDIR": str(self.folder),
             "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "inductor"),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),

@@ -4,9 +4,28 @@ import shlex
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import NamedTuple
+
+Flags = tuple[str, ...]
+
+
+class CommonCode(NamedTuple):
+    """Text that every graph's source repeats, and a template that every graph instantiates."""
+
+    text: str
+    template: str
+
+    def definition(self) -> str:
+        return f"{self.text}\ntemplate class {self.template};\n"
+
+    def declaration(self) -> str:
+        includes = [line for line in self.text.splitlines() if line.startswith("#include")]
+        return "\n".join([*includes, f"extern template class {self.template};"])
 
 
 class Cxx:
+    """What is prepared ahead serves commands with the same flags. Others do without."""
+
     def __init__(
         self,
         cpu_level: str,
@@ -19,11 +38,12 @@ class Cxx:
         self._folder = folder
         self._execute = execute
         self._pool = ThreadPoolExecutor()
-        self._objects: list[Future[None]] = []
-        self._headers: dict[tuple[str, ...], tuple[Path, Future[None]]] = {}
+        self._compiling: list[Future[list[str]]] = []
+        self._headers: dict[Flags, tuple[Path, Future[None]]] = {}
+        self._common: dict[Flags, tuple[CommonCode, Path, Future[None]]] = {}
 
-    def precompile(self, includes: Iterable[str], cmd_line: str) -> None:
-        """Parses headers, for commands with these flags, while Inductor is busy in Python."""
+    def prepare_headers(self, includes: Iterable[str], cmd_line: str) -> None:
+        """Parses them while Inductor is busy in Python."""
         flags = _flags(self._words(cmd_line))
         if flags not in self._headers:
             header = self._folder / f"common{len(self._headers)}.h"
@@ -31,24 +51,44 @@ class Cxx:
             words = [*flags, "-x", "c++-header", str(header), "-o", f"{header}.gch"]
             self._headers[flags] = header, self._pool.submit(self._run_words, words)
 
+    def prepare_code(self, code: CommonCode, cmd_line: str) -> None:
+        """Compiles it once, for all graphs."""
+        flags = _flags(self._words(cmd_line))
+        source = self._folder / f"common{len(self._common)}.cpp"
+        source.write_text(code.definition())
+        target = source.with_suffix(".o")
+        words = [*flags, "-c", str(source), "-o", str(target)]
+        self._common[flags] = code, target, self._pool.submit(self._run_with_headers, words)
+
     def run(self, cmd_line: str, cwd: str) -> None:
         """Returns at once from compiling C++. Linking waits for all of it."""
         words = self._words(cmd_line)
         if "-c" not in words:
-            for done in self.wait():
-                done.result()
-            self._execute(shlex.join([*words, "-s"]), cwd)
-        elif any(word.endswith(".cpp") for word in words):
-            self._objects.append(self._pool.submit(self._compile, words))
+            common = [name for done in self.wait() for name in done.result()]
+            self._execute(shlex.join([words[0], *common, *words[1:], "-s"]), cwd)
+        elif source := next((word for word in words if word.endswith(".cpp")), None):
+            self._compiling.append(self._pool.submit(self._compile, Path(cwd, source), words))
         else:  # Inductor deletes an assembly source right after its command.
             self._execute(shlex.join(words), cwd)
 
-    def wait(self) -> list[Future[None]]:
-        objects, self._objects = self._objects, []
-        wait(objects)
-        return objects
+    def wait(self) -> list[Future[list[str]]]:
+        compiling, self._compiling = self._compiling, []
+        wait(compiling)
+        return compiling
 
-    def _compile(self, words: list[str]) -> None:
+    def _compile(self, source: Path, words: list[str]) -> list[str]:
+        """Returns the further object files that this one must be linked with."""
+        common = []
+        if _flags(words) in self._common:
+            code, target, compiling = self._common[_flags(words)]
+            text = source.read_text()
+            if code.text in text and not compiling.exception():
+                source.write_text(text.replace(code.text, code.declaration()))
+                common.append(str(target))
+        self._run_with_headers(words)
+        return common
+
+    def _run_with_headers(self, words: list[str]) -> None:
         header, parsing = self._headers.get(_flags(words), (None, None))
         if parsing and not parsing.exception():
             words = [*words, "-include", str(header)]
@@ -62,6 +102,6 @@ class Cxx:
         return words + self._own_flags
 
 
-def _flags(words: list[str]) -> tuple[str, ...]:
+def _flags(words: list[str]) -> Flags:
     """A compile command without its source and its output."""
     return tuple(w for w in words if w not in ("-c", "-o") and not w.endswith((".cpp", ".o")))

@@ -5,20 +5,30 @@ import importlib
 import os
 import shutil
 import sys
+import types
 import typing
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
-from torch._inductor import aot_compile, config, cpp_builder, cpu_vec_isa, dtype_propagation, exc
+from torch._inductor import (
+    aot_compile,
+    config,
+    cpp_builder,
+    cpu_vec_isa,
+    dtype_propagation,
+    exc,
+    sizevars,
+)
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package.package import package_aoti
 
 from warmpipe import package
 from warmpipe.conditions import Expression
 from warmpipe.graph import internals, switches
-from warmpipe.graph.compiler.cxx import Cxx
+from warmpipe.graph.compiler.cxx import CommonCode, Cxx
 from warmpipe.graph.compiler.protocol import Job
 from warmpipe.graph.failures import ModelFault
 from warmpipe.graph.tracing import shapes
@@ -37,6 +47,7 @@ _OPTIONS = {
     "cpp.min_chunk_size": 32,
     "cpp.vec_isa_ok": True,
     "compile_threads": 1,
+    "size_asserts": False,
 }
 
 # Inductor would probe the builder's CPU, and use extensions that no level names.
@@ -46,14 +57,14 @@ _VECTOR_ISAS = {
     "armv8-a": cpu_vec_isa.VecNEON,
 }
 
-# What the wrapper's source starts with, and what the kernels' does.
-_HEADERS = {
-    True: [
-        "torch/csrc/inductor/aoti_include/cpu.h",
-        "torch/csrc/inductor/aoti_runtime/model_container.h",
-    ],
-    False: ["torch/csrc/inductor/cpp_prefix.h"],
-}
+_WRAPPER_HEADERS = [
+    "torch/csrc/inductor/aoti_include/cpu.h",
+    "torch/csrc/inductor/aoti_runtime/model_container.h",
+]
+_KERNEL_HEADERS = ["torch/csrc/inductor/cpp_prefix.h"]
+# Inductor pastes its runtime into each wrapper, where it is most of a small graph's build time.
+_RUNTIME = Path(cpp_builder.__file__).parent / "codegen/aoti_runtime/interface.cpp"
+_MODEL_BASE = "torch::aot_inductor::AOTInductorModelBase<torch::aot_inductor::AOTInductorModel>"
 
 _SOURCE_SUFFIXES = (".cpp", ".h", ".cu", ".o", ".txt")
 
@@ -71,24 +82,32 @@ class Inductor:
         # A singleton that sets itself up again each time it is asked for, at every operation.
         handler: Any = dtype_propagation.DtypePropagationOpsHandler
         handler.__init__ = functools.cache(handler.__init__)
+        # Finding strides takes a quarter of a dynamic build. Indexes need no more than expanding.
+        indexes: Any = sizevars
+        indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix)
         self._cxx = Cxx(cpu_level, folder, local_paths, cpp_builder.run_compile_cmd)
         cpp_builder.run_compile_cmd = self._cxx.run
-        self._precompile_headers()
+        self._prepare_cxx()
         importlib.import_module("torch._inductor.compile_fx")  # While the parent is tracing.
 
-    def _precompile_headers(self) -> None:
-        """Commands with other flags than these do without."""
-        for is_wrapper, includes in _HEADERS.items():
-            options = cpp_builder.CppTorchDeviceOptions(
-                vec_isa=cpu_vec_isa.pick_vec_isa(),
-                device_type="cpu",
-                aot_mode=True,
-                compile_only=True,
-                min_optimize=is_wrapper,
-            )
-            command = cpp_builder.CppBuilder("any", "any.cpp", options, str(self._output))
-            self._cxx.precompile(includes, command.get_command_line())
+    def _prepare_cxx(self) -> None:
+        wrapper, kernels = self._cxx_command(is_wrapper=True), self._cxx_command(is_wrapper=False)
+        self._cxx.prepare_headers(_WRAPPER_HEADERS, wrapper)
+        self._cxx.prepare_headers(_KERNEL_HEADERS, kernels)
+        if _RUNTIME.exists():
+            self._cxx.prepare_code(CommonCode(_RUNTIME.read_text().strip(), _MODEL_BASE), wrapper)
+
+    def _cxx_command(self, *, is_wrapper: bool) -> str:
+        options = cpp_builder.CppTorchDeviceOptions(
+            vec_isa=cpu_vec_isa.pick_vec_isa(),
+            device_type="cpu",
+            aot_mode=True,
+            compile_only=True,
+            min_optimize=is_wrapper,
+        )
+        builder = cpp_builder.CppBuilder("any", "any.cpp", options, str(self._output))
+        return builder.get_command_line()
 
     def compile(self, job: Job, program_file: Path) -> tuple[bytes, list[Expression]]:
         device = torch.device(job.device)

@@ -40,10 +40,12 @@ def static_shape(tensor: torch.Tensor) -> list[int | None]:
 
 def size_conditions(tensors: Mapping[str, Any]) -> list[Expression]:
     """What the shape environment of these fake inputs has assumed so far."""
+    # A shared size is named after the first of these, which is the sample where there is one.
+    ordered = sorted(tensors, key=lambda name: (-tensors[name].dim(), len(name), name))
     sizes: dict[str, Any] = {
         size_variable(name, axis): size.node
-        for name, tensor in tensors.items()
-        for axis, size in enumerate(tensor.shape)
+        for name in ordered
+        for axis, size in enumerate(tensors[name].shape)
         if isinstance(size, torch.SymInt)
     }
     if not sizes:
