@@ -62,7 +62,8 @@ def leftovers(module: torch.nn.Module) -> tuple[str, ...]:
 
 def is_adapter_layer(module: torch.nn.Module) -> bool:
     tuners = sys.modules.get("peft.tuners.tuners_utils")
-    return tuners is not None and isinstance(module, tuners.BaseTunerLayer)
+    # `isinstance` is slow for an abstract class with many subclasses.
+    return tuners is not None and tuners.BaseTunerLayer in type(module).__mro__
 
 
 class AdapterSlots:
