@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-from typer.main import get_command
 
 from support import scripts
 from warmpipe.cli.app import app
@@ -38,7 +37,7 @@ def test_python_examples_run_compiled(page, shared_cache, tmp_path):
 
 
 def test_commands_take_the_options_that_are_shown():
-    commands = get_command(app).commands
+    commands = app.commands
     shown = [block for page in PAGES for block in blocks(page, "(?:sh|console|dockerfile)")]
     lines = re.findall(r"\bcachectl ([a-z].*)", re.sub("#.*", "", "".join(shown)))
     assert len(lines) > 15

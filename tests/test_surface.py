@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 
 import pytest
-from typer.main import get_command
 
 import warmpipe
 from warmpipe.cli.app import app
@@ -48,11 +47,11 @@ ERRORS = {
 }
 BUILD = (
     "model --plan --factory --revision --variant --dtype --device --size --batch --guidance "
-    "--no-guidance --arg --dynamic --regional --channels-last --retry"
+    "--no-guidance --arg --dynamic --regional --channels-last"
 )
 LIST = "--filter -f --sort --quiet -q --remote"
 COMMANDS = {
-    "build": BUILD,
+    "build": f"{BUILD} --retry",
     "check": BUILD,
     "list": LIST,
     "ls": LIST,
@@ -112,7 +111,7 @@ def test_fields():
 def test_commands_and_flags():
     found = {
         name: {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
-        for name, command in get_command(app).commands.items()
+        for name, command in app.commands.items()
     }
     assert found == {
         name: {*flags.split(), "--cache-dir", "--json"} for name, flags in COMMANDS.items()

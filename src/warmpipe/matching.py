@@ -88,8 +88,7 @@ def _broken_conditions(cached: CallKey, values: Mapping[str, float]) -> Iterator
 
 def describe(tensor: TensorKey) -> str:
     """`float32 [1, 4, *, *]`"""
-    sizes = ", ".join("*" if size is None else str(size) for size in tensor.shape)
-    return f"{' or '.join(tensor.dtypes)} [{sizes}]"
+    return f"{' or '.join(tensor.dtypes)} {str(list(tensor.shape)).replace('None', '*')}"
 
 
 def _unequal(field: str, cached: object, wanted: object) -> Iterator[Difference]:

@@ -6,7 +6,6 @@ import signal
 import subprocess
 
 import pytest
-import typer
 
 from support.command import COMMAND, Cachectl
 from support.folders import add, package_file, snapshot, temporaries
@@ -81,7 +80,7 @@ def test_list_imports_no_torch_and_passes_over_a_bad_manifest(store, cachectl):
     assert done.stdout.split() == [good.id]
     assert f"warning: entry {bad.id[:8]} is damaged" in done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
+    assert "click" in imported
     assert not imported & {"torch", "diffusers", "huggingface_hub"}
 
 
@@ -226,11 +225,11 @@ def test_a_mistake_gets_a_message(cachectl, arguments, status, message):
 def test_version_and_completion(cachectl):
     assert cachectl("--version").stdout.startswith("cachectl (warmpipe) 0.")
     typed = {"COMP_WORDS": "cachectl prune --ol", "COMP_CWORD": "2"}
-    assert cachectl(_CACHECTL_COMPLETE="complete_bash", **typed).stdout == "--older-than\n"
+    assert cachectl(_CACHECTL_COMPLETE="bash_complete", **typed).stdout == "plain,--older-than\n"
 
 
 def test_every_command_has_an_example_and_takes_the_common_options():
-    commands = typer.main.get_command(app).commands
+    commands = app.commands
     assert len(commands) >= 16
     for name, command in commands.items():
         assert "Example" in command.help

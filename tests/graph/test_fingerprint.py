@@ -22,6 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from support import models, scripts
 from support.modules import Net, inputs, net
+from warmpipe.graph import internals
 from warmpipe.graph.failures import Unsupported
 from warmpipe.graph.interception import own_forward
 from warmpipe.graph.state.call import Observer
@@ -115,8 +116,11 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("has_versions", [True, False], ids=["dict versions", "no dict versions"])
 @pytest.mark.parametrize("name", CHANGES)
-def test_must_differ(name):
+def test_must_differ(name, has_versions, monkeypatch):
+    if not has_versions:
+        monkeypatch.setattr(internals, "dict_versions", lambda dicts: None)
     watcher = Watcher(rich_net(), *inputs())
     before = watcher.key()
     CHANGES[name](watcher.module)

@@ -222,7 +222,7 @@ def test_a_hit_imports_nothing_heavy(store):
     script = (
         "import sys; from warmpipe.store import Store; store = Store(sys.argv[1]);"
         "entry = store.get(sys.argv[2]); store.read(entry); store.touch(entry); store.count('hit');"
-        "print(*{'torch', 'filelock', 'rich', 'typer'} & set(sys.modules))"
+        "print(*{'torch', 'filelock', 'rich', 'click'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, store.root, manifest.id]
     assert subprocess.check_output(command, text=True).strip() == ""

@@ -1,60 +1,29 @@
 """The list of commands, and how the process starts and ends."""
 
+import copy
 import io
 import logging
 import os
 import signal
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from warmpipe.cli import browse, build, health, sync, tidy
-from warmpipe.cli.common import say
+from warmpipe.cli.output import say
 from warmpipe.errors import UsageError, WarmpipeError
 
-app = typer.Typer(
-    name="cachectl",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+
+@click.group(
+    commands=[
+        *(build.build, build.check, browse.list_entries, browse.show, browse.diff, browse.folder),
+        *(tidy.prune, tidy.rm, tidy.pin, tidy.unpin, sync.push, sync.pull, sync.keygen),
+        *(health.verify, health.stats, health.doctor),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-
-app.command()(build.build)
-app.command()(build.check)
-app.command("list")(browse.list_entries)
-app.command("ls", hidden=True)(browse.list_entries)
-app.command()(browse.show)
-app.command()(browse.diff)
-app.command()(tidy.prune)
-app.command()(tidy.rm)
-app.command()(tidy.pin)
-app.command()(tidy.unpin)
-app.command()(health.verify)
-app.command()(sync.push)
-app.command()(sync.pull)
-app.command()(sync.keygen)
-app.command()(health.stats)
-app.command()(health.doctor)
-app.command("dir")(browse.folder)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"cachectl (warmpipe) {version('warmpipe')}")
-        raise typer.Exit
-
-
-@app.callback()
-def cachectl(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+@click.version_option(package_name="warmpipe", message="cachectl (warmpipe) %(version)s")
+def app() -> None:
     """Build, inspect, share and prune warmpipe's cache of compiled graphs.
 
     \b
@@ -62,7 +31,16 @@ def cachectl(
       cachectl build google/ddpm-cifar10-32
       cachectl list
       cachectl prune --max-size 10GB
+
+    \b
+    Shell completion, for bash or in the same way for zsh and fish:
+      _CACHECTL_COMPLETE=bash_source cachectl >> ~/.bashrc
     """
+
+
+_alias = copy.copy(browse.list_entries)
+_alias.hidden = True
+app.add_command(_alias, "ls")
 
 
 class _Messages(logging.Handler):
@@ -78,8 +56,10 @@ def main() -> None:
     logger.propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Schedulers stop a job with SIGTERM. Unwind as for Ctrl-C, so that nothing is left behind.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # Unwind, so that nothing is left behind. Schedulers stop a job with SIGTERM.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, lambda number, frame: sys.exit(128 + number))
     try:
         try:
             app(prog_name="cachectl")

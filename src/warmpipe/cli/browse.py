@@ -1,25 +1,19 @@
 """Commands that show entries."""
 
+import gc
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated
+from pathlib import Path
 
+import click
 import msgspec
-import typer
 
 from warmpipe import conditions, explain, settings
 from warmpipe.cache import Cache
-from warmpipe.cli.common import (
-    CacheDir,
-    Filter,
-    Json,
-    counted,
-    print_entries,
-    print_json,
-    print_table,
-    say,
-)
+from warmpipe.cli import options
+from warmpipe.cli.output import counted, print_entries, print_json, print_table, say
 from warmpipe.entry import Entry
 from warmpipe.errors import CorruptArtifact
 from warmpipe.filters import parse_filters, parse_sort
@@ -28,21 +22,22 @@ from warmpipe.matching import describe, mapping_differences
 from warmpipe.store import Store
 from warmpipe.units import format_size
 
-Id = Annotated[str, typer.Argument(metavar="ID", help="Any unique prefix of an entry's id.")]
 
-
+@click.command("list")
+@options.filters
+@click.option(
+    "--sort", metavar="FIELD", default="last_used", help="A field, then :asc or :desc if you like."
+)
+@click.option("--quiet", "-q", is_flag=True, help="Print only the ids.")
+@click.option("--remote", metavar="REMOTE", help="List a folder remote or hf://owner/repo.")
+@options.common
 def list_entries(
-    filters: Filter = None,
-    sort: Annotated[
-        str, typer.Option(metavar="FIELD", help="A field, then :asc or :desc if you like.")
-    ] = "last_used",
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the ids.")] = False,
-    remote: Annotated[
-        str | None,
-        typer.Option("--remote", metavar="REMOTE", help="List a folder remote or hf://owner/repo."),
-    ] = None,
-    as_json: Json = False,
-    cache_dir: CacheDir = None,
+    filters: Sequence[str],
+    sort: str,
+    quiet: bool,
+    remote: str | None,
+    as_json: bool,
+    cache_dir: Path | None,
 ) -> None:
     """List the entries. Also: ls.
 
@@ -51,17 +46,16 @@ def list_entries(
       cachectl list --filter dtype=float16 --sort size
       cachectl list --remote hf://acme/graphs --json
     """
+    gc.disable()  # Thousands of entries make many objects, and no cycles.
     if remote is None:
         cache = Cache(cache_dir)
-        place, entries = str(cache.dir), cache.entries(filters=filters or (), sort=sort)
+        place, entries = str(cache.dir), cache.entries(filters=filters, sort=sort)
     else:
         from warmpipe.remote.sync import list_remote
 
-        passes, order = parse_filters(filters or ()), parse_sort(sort)
-        place, entries = (
-            remote,
-            order(filter(passes, map(Entry.from_manifest, list_remote(remote)))),
-        )
+        passes, order = parse_filters(filters), parse_sort(sort)
+        place = remote
+        entries = order(filter(passes, map(Entry.from_manifest, list_remote(remote))))
     if as_json:
         print_json([entry.id for entry in entries] if quiet else entries)
     elif quiet:
@@ -72,7 +66,10 @@ def list_entries(
         say(f"{counted(len(entries))} in {place}")
 
 
-def show(entry_id: Id, as_json: Json = False, cache_dir: CacheDir = None) -> None:
+@click.command
+@click.argument("entry_id", metavar="ID")
+@options.common
+def show(entry_id: str, as_json: bool, cache_dir: Path | None) -> None:
     """Show one entry's whole key.
 
     \b
@@ -100,7 +97,11 @@ def show(entry_id: Id, as_json: Json = False, cache_dir: CacheDir = None) -> Non
     print_table(fields.items())
 
 
-def diff(first: Id, second: Id, as_json: Json = False, cache_dir: CacheDir = None) -> None:
+@click.command
+@click.argument("first", metavar="ID")
+@click.argument("second", metavar="ID")
+@options.common
+def diff(first: str, second: str, as_json: bool, cache_dir: Path | None) -> None:
     """Compare two entries' keys, field by field.
 
     \b
@@ -121,7 +122,9 @@ def diff(first: Id, second: Id, as_json: Json = False, cache_dir: CacheDir = Non
         say("The keys are the same.")
 
 
-def folder(as_json: Json = False, cache_dir: CacheDir = None) -> None:
+@click.command("dir")
+@options.common
+def folder(as_json: bool, cache_dir: Path | None) -> None:
     """Print the cache's path.
 
     \b

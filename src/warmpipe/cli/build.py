@@ -2,120 +2,126 @@
 
 import contextlib
 import sys
-import tomllib
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from warmpipe import settings
-from warmpipe.cli.common import CacheDir, Json, counted, print_json, print_table, say
+from warmpipe.cli import options
+from warmpipe.cli.output import counted, print_json, print_table, say
 from warmpipe.errors import UsageError
 
 if TYPE_CHECKING:
     from warmpipe.plan.jobs import Job
     from warmpipe.plan.running import Outcome
 
-_BUILD_HELP = """Compile a pipeline's graphs ahead of time.
+_JOB_OPTIONS = (
+    click.argument("model", required=False),
+    click.option(
+        "--plan", type=options.PATH, metavar="FILE", help="A TOML file of [[build]] tables."
+    ),
+    click.option(
+        "--factory", metavar="MODULE:FUNCTION", help="Your function that returns the pipeline."
+    ),
+    click.option("--revision", help="A branch, tag or commit."),
+    click.option("--variant", help="Which weight files, such as fp16."),
+    click.option("--dtype", help="float32, float16 or bfloat16."),
+    click.option("--device", help="cpu or cuda. Default: cuda if there is one."),
+    click.option("--size", metavar="WxH", multiple=True, help="In pixels. Repeatable."),
+    click.option("--batch", metavar="N", multiple=True, help="Images in a call. Repeatable."),
+    click.option(
+        "--guidance/--no-guidance",
+        default=None,
+        help="Whether guidance doubles the denoiser's batch.",
+    ),
+    click.option(
+        "--arg", metavar="NAME=VALUE", multiple=True, help="Another call argument. Repeatable."
+    ),
+    click.option("--dynamic", is_flag=True, help="One graph for a range of sizes."),
+    click.option("--regional", is_flag=True, help="One graph for each kind of repeated block."),
+    click.option("--channels-last", is_flag=True, help="As attach(channels_last=True)."),
+)
 
-Start it on many machines that share the cache, and each takes different graphs.
 
-\b
-Examples:
-  cachectl build google/ddpm-cifar10-32
-  cachectl build ./sdxl --dtype fp16 --size 1024x1024 --size 832x1216 --batch 1 --batch 4
-  cachectl build --plan plan.toml
-"""
-_CHECK_HELP = """Exit 0 if this machine would start without compiling; else say what is missing.
-
-It compiles nothing and writes nothing.
-
-\b
-Examples:
-  cachectl check google/ddpm-cifar10-32
-  cachectl check --plan plan.toml
-"""
-
-
-def _option(text: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, metavar=metavar, show_default=False)
-
-
-def _command(name: str, help_text: str) -> Callable[..., None]:
-    builds = name == "build"
-
-    def command(
-        model: Annotated[str | None, typer.Argument(help="A Hub id or a folder.")] = None,
-        plan: Annotated[Path | None, _option("A TOML file of [[build]] tables.", "FILE")] = None,
-        factory: Annotated[
-            str | None, _option("Your function that returns the pipeline.", "MODULE:FUNCTION")
-        ] = None,
-        revision: Annotated[str | None, _option("A branch, tag or commit.")] = None,
-        variant: Annotated[str | None, _option("Which weight files, such as fp16.")] = None,
-        dtype: Annotated[str | None, _option("float32, float16 or bfloat16.")] = None,
-        device: Annotated[
-            str | None, _option("cpu or cuda. Default: cuda if there is one.")
-        ] = None,
-        size: Annotated[list[str] | None, _option("In pixels. Repeatable.", "WxH")] = None,
-        batch: Annotated[list[str] | None, _option("Images in a call. Repeatable.", "N")] = None,
-        guidance: Annotated[
-            bool | None, _option("Whether guidance doubles the denoiser's batch.")
-        ] = None,
-        arg: Annotated[
-            list[str] | None, _option("Another call argument. Repeatable.", "NAME=VALUE")
-        ] = None,
-        dynamic: Annotated[
-            bool, typer.Option("--dynamic", help="One graph for a range of sizes.")
-        ] = False,
-        regional: Annotated[
-            bool, typer.Option("--regional", help="One graph for each kind of repeated block.")
-        ] = False,
-        channels_last: Annotated[
-            bool, typer.Option("--channels-last", help="As attach(channels_last=True).")
-        ] = False,
-        retry: Annotated[
-            bool, typer.Option("--retry", help="Try again what failed before.", hidden=not builds)
-        ] = False,
-        cache_dir: CacheDir = None,
-        json: Json = False,
-    ) -> None:
-        table = {
-            **{"model": model, "factory": factory, "revision": revision, "variant": variant},
-            **{"dtype": dtype, "device": device, "size": size, "batch": batch},
-            **{"dynamic": dynamic, "regional": regional, "channels_last": channels_last},
-            "call": dict(map(_call_argument, arg or ())),
-        }
-        given = {key: value for key, value in table.items() if value}
-        jobs = _jobs(plan, given if guidance is None else {**given, "guidance": guidance})
-        # A factory's module is found as `python -m` would find it, and beside the plan.
-        sys.path += [str(Path.cwd()), *([str(plan.parent.absolute())] if plan else [])]
-
-        from warmpipe.cli.progress import showing_activity
-
-        # What a pipeline prints is not this command's data.
-        with showing_activity(), contextlib.redirect_stdout(sys.stderr):
-            from warmpipe.plan import running
-
-            folder = settings.cache_dir(cache_dir)
-            outcomes = (
-                running.build(jobs, folder, retry=retry) if builds else running.check(jobs, folder)
-            )
-        _report(outcomes, json)
-
-    command.__name__, command.__doc__ = name, help_text
+def _job_options(command: options.Command) -> options.Command:
+    for option in reversed(_JOB_OPTIONS):
+        command = option(command)
     return command
+
+
+@click.command
+@_job_options
+@click.option("--retry", is_flag=True, help="Try again what failed before.")
+@options.common
+def build(retry: bool, as_json: bool, cache_dir: Path | None, **given: Any) -> None:
+    """Compile a pipeline's graphs ahead of time.
+
+    MODEL is a Hub id or a folder. Start the command on many machines that share the cache, and
+    each takes different graphs.
+
+    \b
+    Examples:
+      cachectl build google/ddpm-cifar10-32
+      cachectl build ./sdxl --dtype fp16 --size 1024x1024 --size 832x1216 --batch 1 --batch 4
+      cachectl build --plan plan.toml
+    """
+    with _working_on(**given) as jobs:
+        from warmpipe.plan import running
+
+        outcomes = running.build(jobs, settings.cache_dir(cache_dir), retry=retry)
+    _report(outcomes, as_json)
+
+
+@click.command
+@_job_options
+@options.common
+def check(as_json: bool, cache_dir: Path | None, **given: Any) -> None:
+    """Exit 0 if this machine would start without compiling.
+
+    Otherwise say what is missing. It takes the arguments of `build`, compiles nothing and writes
+    nothing.
+
+    \b
+    Examples:
+      cachectl check google/ddpm-cifar10-32
+      cachectl check --plan plan.toml
+    """
+    with _working_on(**given) as jobs:
+        from warmpipe.plan import running
+
+        outcomes = running.check(jobs, settings.cache_dir(cache_dir))
+    _report(outcomes, as_json)
+
+
+@contextlib.contextmanager
+def _working_on(
+    plan: Path | None, guidance: bool | None, arg: Sequence[str], **given: Any
+) -> Iterator[list["Job"]]:
+    from warmpipe.cli.progress import showing_activity
+
+    given |= {"size": [*given["size"]], "batch": [*given["batch"]]}
+    given["call"] = dict(map(_call_argument, arg))
+    table = {key: value for key, value in given.items() if value}
+    jobs = _jobs(plan, table if guidance is None else {**table, "guidance": guidance})
+    # A factory's module is found as `python -m` would find it, and beside the plan.
+    sys.path += [str(Path.cwd()), *([str(plan.parent.absolute())] if plan else [])]
+    # What a pipeline prints is not this command's data.
+    with showing_activity(), contextlib.redirect_stdout(sys.stderr):
+        yield jobs
 
 
 def _call_argument(text: str) -> tuple[str, Any]:
     """The value is read as in a plan, and as plain text where it is no TOML."""
+    import tomllib
+
     name, equals, value = text.partition("=")
     if not equals:
         raise UsageError(f"--arg is {text!r}. Write it as NAME=VALUE.")
+    spelled = value.lower() if value in ("True", "False") else value
     try:
-        return name.strip(), tomllib.loads(
-            f"value = {value.lower() if value in ('True', 'False') else value}"
-        )["value"]
+        return name.strip(), tomllib.loads(f"value = {spelled}")["value"]
     except tomllib.TOMLDecodeError:
         return name.strip(), value
 
@@ -156,7 +162,7 @@ def _report(outcomes: list["Outcome"], as_json: bool) -> None:
     trouble = f"; {counted(len(problems), 'problem', 'problems')}" if problems else ""
     say(f"{counted(len(graphs), 'graph', 'graphs')} ready, {len(compiled)} compiled{trouble}")
     if problems:
-        raise typer.Exit(2 if all(isinstance(p, UsageError) for _, p in problems) else 1)
+        sys.exit(2 if all(isinstance(p, UsageError) for _, p in problems) else 1)
 
 
 def _problem_as_json(job: "Job", problem: Exception) -> dict[str, Any]:
@@ -166,7 +172,3 @@ def _problem_as_json(job: "Job", problem: Exception) -> dict[str, Any]:
         "message": str(problem),
         "differences": [found._asdict() for found in getattr(problem, "differences", ())],
     }
-
-
-build = _command("build", _BUILD_HELP)
-check = _command("check", _CHECK_HELP)

@@ -1,25 +1,24 @@
 """Commands that say how the cache is doing."""
 
+import sys
 from collections.abc import Iterator, Mapping
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
 from warmpipe.cache import Cache
-from warmpipe.cli.common import CacheDir, Json, counted, print_json, print_table, say
+from warmpipe.cli import options
+from warmpipe.cli.output import counted, print_json, print_table, say
 from warmpipe.errors import UsageError
 from warmpipe.explain import printable
 from warmpipe.store.counters import Stats
 from warmpipe.units import format_duration
 
 
-def verify(
-    repair: Annotated[
-        bool, typer.Option("--repair", help="Set damaged entries aside, so that they are rebuilt.")
-    ] = False,
-    as_json: Json = False,
-    cache_dir: CacheDir = None,
-) -> None:
+@click.command
+@click.option("--repair", is_flag=True, help="Set damaged entries aside, so that they are rebuilt.")
+@options.common
+def verify(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
     """Rehash everything. Exit 1 if damage remains.
 
     \b
@@ -35,10 +34,12 @@ def verify(
         say(f"Checked {checked}: {counted(len(report.problems), 'problem', 'problems')}.")
         if not (report.ok or repair):
             say("`cachectl verify --repair` sets what is damaged aside.")
-    raise typer.Exit(0 if report.ok else 1)
+    sys.exit(0 if report.ok else 1)
 
 
-def doctor(as_json: Json = False, cache_dir: CacheDir = None) -> None:
+@click.command
+@options.common
+def doctor(as_json: bool, cache_dir: Path | None) -> None:
     """Check the compiler, folders, mount and locks.
 
     Exit 1 for an error: something that keeps cached graphs from being used.
@@ -52,16 +53,13 @@ def doctor(as_json: Json = False, cache_dir: CacheDir = None) -> None:
         print_json(checks)
     else:
         print_table((check.status, check.name, check.detail) for check in checks)
-    raise typer.Exit(1 if any(check.status == "error" for check in checks) else 0)
+    sys.exit(1 if any(check.status == "error" for check in checks) else 0)
 
 
-def stats(
-    prometheus: Annotated[
-        bool, typer.Option("--prometheus", help="Print Prometheus's text format.")
-    ] = False,
-    as_json: Json = False,
-    cache_dir: CacheDir = None,
-) -> None:
+@click.command
+@click.option("--prometheus", is_flag=True, help="Print Prometheus's text format.")
+@options.common
+def stats(prometheus: bool, as_json: bool, cache_dir: Path | None) -> None:
     """Show hits, misses and time saved, over all nodes.
 
     \b

@@ -4,12 +4,20 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from warmpipe.cli.common import say, stderr
+from rich import progress
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from warmpipe.cli.output import say
 from warmpipe.explain import printable
 
 _LOG_EVERY_SECONDS = 15
+
+# Text comes from manifests and users, so Rich must not interpret it.
+stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
 class _Activity(logging.Handler):
@@ -34,9 +42,6 @@ class _Activity(logging.Handler):
 @contextlib.contextmanager
 def showing_activity() -> Iterator[None]:
     """A live line on a terminal; in a log, a line now and then."""
-    from rich.live import Live
-    from rich.text import Text
-
     activity, done = _Activity(), threading.Event()
 
     def keep_logging() -> None:
@@ -54,3 +59,13 @@ def showing_activity() -> Iterator[None]:
         else:
             threading.Thread(target=keep_logging, daemon=True).start()
         yield
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    columns = (label, progress.BarColumn(), progress.MofNCompleteColumn(), "entries")
+    with progress.Progress(
+        *columns, console=stderr, transient=True, disable=not stderr.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,67 +1,59 @@
 """Commands that share entries: push, pull and keygen."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from warmpipe import settings
-from warmpipe.cli.common import (
-    CacheDir,
-    DryRun,
-    Filter,
-    Json,
-    counted,
-    print_entries,
-    print_json,
-    say,
-    stderr,
-)
+from warmpipe.cli import options
+from warmpipe.cli.output import counted, print_entries, print_json, say
 from warmpipe.store import Store
 from warmpipe.units import format_size
 
 if TYPE_CHECKING:
-    from warmpipe.remote.sync import Progress, SyncReport
-
-Remote = Annotated[
-    str, typer.Argument(metavar="REMOTE", help="hf://owner/repo[@revision], or a folder.")
-]
+    from warmpipe.remote.sync import SyncReport
 
 
+@click.command
+@click.argument("remote")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@options.filters
+@click.option(
+    "--sign-key", type=options.PATH, metavar="FILE", help="Sign with this key from `keygen`."
+)
+@click.option("--public", is_flag=True, help="If the Hub repo is new, make it public.")
+@options.dry_run
+@options.common
 def push(
-    remote: Remote,
-    ids: Annotated[
-        list[str] | None, typer.Argument(metavar="[ID]...", help="Default: every entry.")
-    ] = None,
-    filters: Filter = None,
-    sign_key: Annotated[
-        Path | None,
-        typer.Option("--sign-key", metavar="FILE", help="Sign with this key from `keygen`."),
-    ] = None,
-    public: Annotated[
-        bool, typer.Option("--public", help="If the Hub repo is new, make it public.")
-    ] = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    cache_dir: CacheDir = None,
+    remote: str,
+    ids: Sequence[str],
+    filters: Sequence[str],
+    sign_key: Path | None,
+    public: bool,
+    dry_run: bool,
+    as_json: bool,
+    cache_dir: Path | None,
 ) -> None:
-    """Send a remote the entries that it lacks.
+    """Send a remote the entries that it lacks: all, or those named.
+
+    REMOTE is hf://owner/repo[@revision], or a folder.
 
     \b
     Examples:
       cachectl push hf://acme/graphs --sign-key team
       cachectl push /mnt/share/graphs 3f9a1c07 --dry-run
     """
+    from warmpipe.cli.progress import progress_bar
     from warmpipe.remote import sync
 
-    with _progress_bar("pushing") as progress:
+    with progress_bar("pushing") as progress:
         report = sync.push(
             Store(settings.cache_dir(cache_dir)),
             remote,
-            ids or (),
-            filters=filters or (),
+            ids,
+            filters=filters,
             sign_key=sign_key,
             public=public,
             dry_run=dry_run,
@@ -70,41 +62,47 @@ def push(
     _print_report(report, "push", "to", as_json)
 
 
+@click.command
+@click.argument("remote")
+@click.option("--model", metavar="MODEL", help="Only this model's entries.")
+@click.option("--this-machine", is_flag=True, help="Only entries that can run here.")
+@options.filters
+@click.option(
+    "--trust-key",
+    "trust_keys",
+    type=options.PATH,
+    metavar="FILE",
+    multiple=True,
+    help="Take entries signed by this public key. Repeatable. Default: WARMPIPE_TRUST_KEYS.",
+)
+@click.option(
+    "--trust-unsigned",
+    is_flag=True,
+    help="Take native code from anyone who can write to the remote.",
+)
+@options.dry_run
+@options.common
 def pull(
-    remote: Remote,
-    model: Annotated[
-        str | None, typer.Option("--model", metavar="MODEL", help="Only this model's entries.")
-    ] = None,
-    this_machine: Annotated[
-        bool, typer.Option("--this-machine", help="Only entries that can run here.")
-    ] = False,
-    filters: Filter = None,
-    trust_keys: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--trust-key",
-            metavar="FILE",
-            help="Take entries signed by this public key. Repeatable. "
-            "Default: WARMPIPE_TRUST_KEYS.",
-        ),
-    ] = None,
-    trust_unsigned: Annotated[
-        bool,
-        typer.Option(
-            "--trust-unsigned", help="Take native code from anyone who can write to the remote."
-        ),
-    ] = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    cache_dir: CacheDir = None,
+    remote: str,
+    model: str | None,
+    this_machine: bool,
+    filters: Sequence[str],
+    trust_keys: Sequence[Path],
+    trust_unsigned: bool,
+    dry_run: bool,
+    as_json: bool,
+    cache_dir: Path | None,
 ) -> None:
     """Take the trusted entries that this cache lacks.
+
+    REMOTE is hf://owner/repo[@revision], or a folder.
 
     \b
     Examples:
       cachectl pull hf://acme/graphs --trust-key team.pub
       cachectl pull acme/graphs@stable --trust-key team.pub --this-machine
     """
+    from warmpipe.cli.progress import progress_bar
     from warmpipe.remote import sync
 
     machine = None
@@ -112,11 +110,11 @@ def pull(
         from warmpipe.graph.machine import local_machines
 
         machine = local_machines()
-    with _progress_bar("pulling") as progress:
+    with progress_bar("pulling") as progress:
         report = sync.pull(
             Store(settings.cache_dir(cache_dir)),
             remote,
-            filters=filters or (),
+            filters=filters,
             model=model,
             machine=machine,
             trust_keys=trust_keys or None,
@@ -127,11 +125,10 @@ def pull(
     _print_report(report, "pull", "from", as_json)
 
 
-def keygen(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where the secret half goes.")],
-    as_json: Json = False,
-    cache_dir: CacheDir = None,
-) -> None:
+@click.command
+@click.argument("file", type=options.PATH)
+@options.common
+def keygen(file: Path, as_json: bool, cache_dir: Path | None) -> None:
     """Write a signing key to FILE, and its public half to FILE.pub.
 
     \b
@@ -147,18 +144,6 @@ def keygen(
     else:
         say(f"Made key {name}. Keep {file} secret, for `push --sign-key`.")
         say(f"Give {public_file} to the nodes, for `pull --trust-key`.")
-
-
-@contextmanager
-def _progress_bar(label: str) -> Iterator["Progress"]:
-    from rich import progress
-
-    columns = (label, progress.BarColumn(), progress.MofNCompleteColumn(), "entries")
-    with progress.Progress(
-        *columns, console=stderr, transient=True, disable=not stderr.is_terminal
-    ) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _print_report(report: "SyncReport", verb: str, direction: str, as_json: bool) -> None:

@@ -1,47 +1,44 @@
 """Commands that remove entries, or keep them."""
 
 import sys
-from typing import Annotated
+from collections.abc import Sequence
+from pathlib import Path
 
-import typer
+import click
 
 from warmpipe import settings
 from warmpipe.cache import Cache
-from warmpipe.cli.common import (
-    CacheDir,
-    DryRun,
-    Filter,
-    Json,
-    counted,
-    print_entries,
-    print_json,
-    say,
-    stderr,
-)
+from warmpipe.cli import options
+from warmpipe.cli.output import counted, print_entries, print_json, say
 from warmpipe.errors import UsageError
 from warmpipe.store.layout import Layout
 from warmpipe.store.prune import PruneReport, Rules
 from warmpipe.store.prune import prune as prune_layout
 from warmpipe.units import format_size
 
-Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Unique prefixes of entries' ids.")]
 
-
+@click.command
+@click.option("--max-size", metavar="SIZE", help="Shrink the cache to this, such as 10GB.")
+@click.option("--older-than", metavar="AGE", help="Remove what went unused for this long: 30d.")
+@options.filters
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Remove all unpinned entries, and remembered failures.",
+)
+@options.dry_run
+@click.option("--yes", "-y", is_flag=True, help="Don't ask.")
+@options.common
 def prune(
-    max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Shrink the cache to this, such as 10GB.")
-    ] = None,
-    older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Remove what went unused for this long: 30d.")
-    ] = None,
-    filters: Filter = None,
-    everything: Annotated[
-        bool, typer.Option("--all", help="Remove all unpinned entries, and remembered failures.")
-    ] = False,
-    dry_run: DryRun = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask.")] = False,
-    as_json: Json = False,
-    cache_dir: CacheDir = None,
+    max_size: str | None,
+    older_than: str | None,
+    filters: Sequence[str],
+    everything: bool,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+    cache_dir: Path | None,
 ) -> None:
     """Remove entries, least recently used first.
 
@@ -55,7 +52,7 @@ def prune(
       cachectl prune --filter 'torch_version<2.13' --dry-run
     """
     layout = Layout(settings.cache_dir(cache_dir))
-    rules = Rules.parse(max_size, older_than, filters or (), everything)
+    rules = Rules.parse(max_size, older_than, filters, everything)
     report = prune_layout(layout, rules, dry_run=dry_run or not yes)
     if yes or dry_run or not (report.removed or report.leftovers):
         _print_report(report, as_json)
@@ -69,9 +66,11 @@ def prune(
         say("The cache is still over that size: the rest is pinned or does not pass the filters.")
 
 
-def rm(
-    ids: Ids, dry_run: DryRun = False, as_json: Json = False, cache_dir: CacheDir = None
-) -> None:
+@click.command
+@options.ids
+@options.dry_run
+@options.common
+def rm(ids: Sequence[str], dry_run: bool, as_json: bool, cache_dir: Path | None) -> None:
     """Remove entries by id.
 
     \b
@@ -81,7 +80,10 @@ def rm(
     _print_report(Cache(cache_dir).remove(*ids, dry_run=dry_run), as_json)
 
 
-def pin(ids: Ids, as_json: Json = False, cache_dir: CacheDir = None) -> None:
+@click.command
+@options.ids
+@options.common
+def pin(ids: Sequence[str], as_json: bool, cache_dir: Path | None) -> None:
     """Keep entries through every prune.
 
     \b
@@ -91,7 +93,10 @@ def pin(ids: Ids, as_json: Json = False, cache_dir: CacheDir = None) -> None:
     _print_ids("Pinned", Cache(cache_dir).pin(*ids), as_json)
 
 
-def unpin(ids: Ids, as_json: Json = False, cache_dir: CacheDir = None) -> None:
+@click.command
+@options.ids
+@options.common
+def unpin(ids: Sequence[str], as_json: bool, cache_dir: Path | None) -> None:
     """Let entries be pruned again.
 
     \b
@@ -104,10 +109,10 @@ def unpin(ids: Ids, as_json: Json = False, cache_dir: CacheDir = None) -> None:
 def _confirm() -> None:
     if not (sys.stdin and sys.stdin.isatty()):
         raise UsageError("nothing was removed: there is no terminal to ask. Add --yes.")
-    stderr.print("Go on? [y/N] ", end="")
+    click.echo("Go on? [y/N] ", nl=False, err=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         say("Nothing was removed.")
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _print_report(report: PruneReport, as_json: bool, *, with_entries: bool = True) -> None:

@@ -78,15 +78,17 @@ class Cxx:
 
     def _compile(self, source: Path, words: list[str]) -> list[str]:
         """Returns the further object files that this one must be linked with."""
-        common = []
+        text = source.read_text()
         if _flags(words) in self._common:
             code, target, compiling = self._common[_flags(words)]
-            text = source.read_text()
-            if code.text in text and not compiling.exception():
+            if code.text in text:
                 source.write_text(text.replace(code.text, code.declaration()))
-                common.append(str(target))
+                self._run_with_headers(words)
+                if not compiling.exception():
+                    return [str(target)]
+                source.write_text(text)
         self._run_with_headers(words)
-        return common
+        return []
 
     def _run_with_headers(self, words: list[str]) -> None:
         header, parsing = self._headers.get(_flags(words), (None, None))

@@ -3,9 +3,12 @@
 import ctypes
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
+from operator import call
 from typing import Any
 
 import torch
+
+from warmpipe.graph import internals
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
@@ -32,36 +35,60 @@ class Watchlist:
         """Each must go on returning an equal value."""
 
 
-class Snapshot:
-    def __init__(self, watched: Watchlist) -> None:
-        self._watched = watched
-        self._empty = [container for container in watched.containers if not container]
-        self._filled = [container for container in watched.containers if container]
-        mappings = [container for container in self._filled if isinstance(container, Mapping)]
-        self._views: list[Iterable[object]] = [*self._filled, *(m.values() for m in mappings)]
-        contents = self._contents()
+class _Contents:
+    """Which objects a function returns."""
+
+    def __init__(self, read: Callable[[], Iterable[object]]) -> None:
+        self._read = read
+        contents = tuple(read())
         self._addresses = _addresses(contents)
-        self._measures = self._measure()
         # Kept alive, so that no new object can take an old address. Tensors must be free to go
         # when a model is offloaded; they are read afresh, and checked, on each call.
         tensors = {kind for kind in set(map(type, contents)) if issubclass(kind, torch.Tensor)}
         self._alive = [item for item in contents if type(item) not in tensors]
 
+    def are_same(self) -> bool:
+        return _addresses(tuple(self._read())) == self._addresses
+
+
+def _views(containers: list[Any]) -> list[Iterable[object]]:
+    return [*containers, *(each.values() for each in containers if isinstance(each, Mapping))]
+
+
+class Snapshot:
+    def __init__(self, watched: Watchlist) -> None:
+        self._measures = watched.measures
+        self._measured = self._measure()
+        self._empty = [container for container in watched.containers if not container]
+        filled = [container for container in watched.containers if container]
+        # Nearly everything is in plain dicts, which need reading only after a write.
+        self._dicts = [container for container in filled if type(container) is dict]
+        self._versions = internals.dict_versions(self._dicts)
+        items = _views(self._dicts)
+        others = _views([container for container in filled if type(container) is not dict])
+        self._in_dicts = _Contents(lambda: chain.from_iterable(items))
+        self._elsewhere = _Contents(
+            lambda: chain(map(type, watched.objects), *others, map(call, watched.readers))
+        )
+
     def holds(self) -> bool:
         try:
             return (
                 not any(self._empty)
-                and _addresses(self._contents()) == self._addresses
-                and self._measure() == self._measures
+                and self._dicts_hold()
+                and self._elsewhere.are_same()
+                and self._measure() == self._measured
             )
         except (AttributeError, LookupError, RuntimeError, ValueError):
             return False  # Something was deleted, or another thread is changing it.
 
-    def _contents(self) -> tuple[object, ...]:
-        contents: list[object] = [*map(type, self._watched.objects)]
-        contents += chain.from_iterable(self._views)
-        contents += [read() for read in self._watched.readers]
-        return tuple(contents)
+    def _dicts_hold(self) -> bool:
+        versions = internals.dict_versions(self._dicts)
+        if versions is None or versions != self._versions:
+            if not self._in_dicts.are_same():
+                return False
+            self._versions = versions
+        return True
 
     def _measure(self) -> list[object]:
-        return [measure() for measure in self._watched.measures]
+        return [measure() for measure in self._measures]

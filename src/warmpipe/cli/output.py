@@ -1,51 +1,24 @@
-"""Options and output that the commands share. Data goes to stdout, messages to stderr."""
+"""Output that the commands share. Data goes to stdout, messages to stderr."""
 
 import json
+import os
+import sys
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Annotated
 
+import click
 import msgspec
-import typer
-from rich.cells import cell_len
-from rich.console import Console
 
 from warmpipe.entry import Entry
 from warmpipe.explain import printable
 from warmpipe.units import format_duration, format_size
-
-CacheDir = Annotated[
-    Path | None,
-    typer.Option(
-        "--cache-dir",
-        metavar="DIR",
-        help="The cache. Default: WARMPIPE_CACHE_DIR, else the user's cache folder.",
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Filter = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--filter",
-        "-f",
-        metavar="TEST",
-        help="Only entries that pass, such as dtype=float16, 'model=acme/*', 'size>10MB', "
-        "'last_used>30d' or 'torch_version<2.13'. Repeatable.",
-    ),
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen; change nothing.")]
-
-# Text comes from manifests and users, so Rich must not interpret it.
-stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 _ENTRY_COLUMNS = "ID,MODEL,REVISION,COMPONENT,DTYPE,INPUT,TORCH,DEVICE,SIZE,LAST USED,"
 _WIDEST_CELL = 60
 
 
 def say(message: str) -> None:
-    stderr.print("\n".join(map(printable, message.split("\n"))))
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
@@ -55,16 +28,11 @@ def print_json(value: object) -> None:
 
 def print_table(rows: Iterable[Sequence[object]], heading: Sequence[str] = ()) -> None:
     """Plain columns, a line a row. Rich's tables take seconds for thousands of rows."""
-    cells = [[printable(cell) for cell in row] for row in ([heading, *rows] if heading else rows)]
-    widths = [min(_WIDEST_CELL, max(map(_width, column))) for column in zip(*cells, strict=True)]
-    lines = [
-        "  ".join(
-            cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in cells
-    ]
+    columns = map(_aligned, zip(*([heading, *rows] if heading else rows), strict=True))
+    lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
     if heading:
-        stdout.print(lines.pop(0), style=None if stdout.no_color else "bold")
+        forced = True if os.environ.get("FORCE_COLOR") else None
+        click.secho(lines.pop(0), bold=True, color=False if os.environ.get("NO_COLOR") else forced)
     if lines:
         print("\n".join(lines))
 
@@ -108,5 +76,18 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
 
 
+def _aligned(column: Sequence[object]) -> list[str]:
+    """Most of a column's cells are repeats, so each text is worked on once."""
+    texts = [*map(str, column)]
+    shown = {text: printable(text) for text in set(texts)}
+    width = min(_WIDEST_CELL, max(map(_width, shown.values())))
+    padded = {text: cell + " " * (width - _width(cell)) for text, cell in shown.items()}
+    return [padded[text] for text in texts]
+
+
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else cell_len(text)
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
