@@ -12,13 +12,6 @@ from support.twins import Twins, distance
 pytestmark = pytest.mark.compiles
 
 
-@pytest.fixture
-def sd(shared_cache):
-    twins = Twins(models.stable_diffusion, models.picture, cache_dir=shared_cache)
-    twins.agree()
-    return twins
-
-
 def test_weights_change_and_nothing_is_compiled(sd):
     sd.do(lambda pipe: pipe.unet.conv_out.bias.data.add_(0.5))
     sd.same_graph()

@@ -19,13 +19,6 @@ pytestmark = pytest.mark.compiles
 
 
 @pytest.fixture
-def sd(shared_cache):
-    twins = Twins(models.stable_diffusion, models.picture, cache_dir=shared_cache)
-    twins.agree()
-    return twins
-
-
-@pytest.fixture
 def tiny(shared_cache):
     twins = Twins(net, lambda module: module(*inputs()), cache_dir=shared_cache)
     twins.agree()

@@ -78,6 +78,8 @@ def test_a_folder_is_found_beside_the_plan(read, tmp_path):
         (PLAN.replace("[[build]]", "[[builds]]"), "Did you mean 'build'"),
         (PLAN.replace("float16", "fp8"), "dtype is 'fp8'. Choose from"),
         (PLAN.replace('"512x768"', "512x768"), "line 5.*straight quotes"),
+        (PLAN.replace(" = ", " =\xa0"), "no-break spaces"),
+        (f"```toml\n{PLAN}```", "Remove the ``` lines"),
         (PLAN.replace('"512x768"', "[512, 768]"), "ambiguous"),
         (PLAN.replace("512x768", "0x768"), "from 1 to 16384"),
         (PLAN + "batch = 1.5", "number of images"),

@@ -45,10 +45,7 @@ def _jobs(text: str, folder: Path) -> list[Job]:
     try:
         plan = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f'it is not TOML: {error}. Text goes in straight quotes, as in size = "512x512", '
-            "and a Windows path in single ones."
-        ) from None
+        raise UsageError(f"it is not TOML: {error}. {_likely_cause(text)}") from None
     for name in plan.keys() - {"build"}:
         hint = suggestion(name.lower(), ["build"]) or "Keys go under a [[build]] line."
         raise UsageError(f"there is no top-level key {name!r}. {hint}")
@@ -65,6 +62,14 @@ def _jobs(text: str, folder: Path) -> list[Job]:
         if len(jobs) > MAX_JOBS:
             raise UsageError(f"it has more than {MAX_JOBS} combinations. Try dynamic = true.")
     return jobs
+
+
+def _likely_cause(text: str) -> str:
+    if "\N{NO-BREAK SPACE}" in text:
+        return "It has no-break spaces, as text from a web page may. Type plain ones."
+    if "```" in text:
+        return "Remove the ``` lines."
+    return 'Text goes in straight quotes, as in size = "512x512"; a Windows path in single ones.'
 
 
 def _beside_plan(job: Job, folder: Path) -> Job:

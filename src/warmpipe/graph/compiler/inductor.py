@@ -135,6 +135,10 @@ class Inductor:
     def _package(self, files: list[str]) -> bytes:
         """Leaves out the sources, which are large and hold local paths."""
         kept: list[Any] = [file for file in files if not file.endswith(_SOURCE_SUFFIXES)]
+        for file in files:
+            if file.endswith("wrapper.cpp"):  # torch 2.11's public loader goes by this file's name.
+                Path(file).write_text("")
+                kept.append(file)
         archive = self._output / "model.pt2"
         package_aoti(str(archive), kept)
         with zipfile.ZipFile(archive) as packed:
