@@ -89,6 +89,8 @@ def _permissions(layout: Layout) -> Finding:
             is_open = found.st_mode & stat.S_IWGRP and found.st_gid == modes.group
             if is_shared and stat.S_ISDIR(found.st_mode) and not is_open:
                 return "warning", f"the cache's group can't write to {path}. {share}"
+    if "ro" in mounts.mount_of(layout.root).options:
+        return "ok", "mounted read-only: it serves hits and stores nothing"
     if not os.access(layout.top if layout.top.exists() else layout.root, os.W_OK):
         return "warning", f"read-only for this user: it serves hits and stores nothing. {share}"
     writers = f"group {modes.group}" if is_shared else "its owner only"

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 
@@ -242,6 +243,16 @@ def test_no_color(store, cachectl):
     terminal = {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": ""}
     assert "\x1b[" in cachectl("list", **terminal).stdout
     assert "\x1b[" not in cachectl("list", **terminal | {"NO_COLOR": "1"}).stdout
+
+
+def test_doctor_accepts_a_read_only_mount(store, cachectl):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("this user can't mount")
+    add(store)
+    script = 'mount --bind -o ro "$WARMPIPE_CACHE_DIR" "$WARMPIPE_CACHE_DIR" && "$@"'
+    command = ["unshare", "--mount", "sh", "-c", script, "sh", *COMMAND, "doctor"]
+    report = subprocess.check_output(command, env=cachectl.env, text=True)
+    assert re.search("ok +permissions +mounted read-only", report)
 
 
 @pytest.mark.parametrize("options", [[], ["--json"], ["--quiet"]])
