@@ -25,6 +25,7 @@ from support.modules import Net, inputs, net
 from warmpipe.graph import internals
 from warmpipe.graph.failures import Unsupported
 from warmpipe.graph.interception import own_forward
+from warmpipe.graph.state import headers
 from warmpipe.graph.state.call import Observer
 from warmpipe.key import ModelKey
 
@@ -77,6 +78,7 @@ def rich_net():
     module = net()
     module.options = {"levels": [1, [2], []], "flags": {"a"}, "array": np.zeros(2)}
     module.helper = types.SimpleNamespace(slotted=Slotted(), pair=(torch.ones(1), 2))
+    module.tables = {"a": 1, "b": 2}, {"c": 3}
     module.stages = nn.Sequential(nn.ReLU(), nn.Tanh())
     module.register_buffer("table", torch.ones(2, 2))
     return module
@@ -90,14 +92,24 @@ def move_between_lists(module):
     module.options["levels"][2].append(module.options["levels"][1].pop())
 
 
+def move_between_dicts(module):
+    first, second = module.tables
+    moved = {"b": first.pop("b"), **second}
+    second.clear()
+    second.update(moved)
+
+
 CHANGES = {
     "attribute": lambda m: setattr(m.conv, "padding_mode", "circular"),
     "new attribute": lambda m: setattr(m.conv, "extra", None),
     "renamed attribute": lambda m: setattr(m, "aide", vars(m).pop("helper")),
+    "__dict__ replaced": lambda m: setattr(m.conv, "__dict__", vars(m.conv) | {"groups": 2}),
+    "first buffer": lambda m: m.conv.register_buffer("extra", torch.ones(1)),
     "float for equal int": lambda m: setattr(m.conv, "groups", 1.0),
     "nested list": lambda m: m.options["levels"][1].append(3),
     "empty list": lambda m: m.options["levels"][2].append(3),
     "item moved": move_between_lists,
+    "entry moved": move_between_dicts,
     "set": lambda m: m.options["flags"].add("b"),
     "array in place": lambda m: m.options["array"].fill(1),
     "slot": lambda m: setattr(m.helper.slotted, "value", 2),
@@ -116,11 +128,13 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("has_versions", [True, False], ids=["dict versions", "no dict versions"])
+@pytest.mark.parametrize("shortcut", ["headers", "torch's versions", "none"])
 @pytest.mark.parametrize("name", CHANGES)
-def test_must_differ(name, has_versions, monkeypatch):
-    if not has_versions:
-        monkeypatch.setattr(internals, "dict_versions", lambda dicts: None)
+def test_must_differ(name, shortcut, monkeypatch):
+    if shortcut != "headers":
+        monkeypatch.setattr(headers, "_is_readable", lambda place: False)
+    if shortcut == "none":
+        monkeypatch.setattr(internals, "dict_version", None)
     watcher = Watcher(rich_net(), *inputs())
     before = watcher.key()
     CHANGES[name](watcher.module)

@@ -10,7 +10,8 @@ from subjects import random_weights
 from warmpipe.graph.state.call import Observer
 from warmpipe.key import ModelKey
 
-CALLS = 300
+CALLS = 1000
+EVICTING_BYTES = 128 << 20  # A step on the CPU leaves nothing of the module in its caches.
 
 
 def sdxl_unet():
@@ -35,19 +36,23 @@ def main():
     unet = sdxl_unet()
     args = torch.randn(2, 4, 128, 128), torch.tensor(500), torch.randn(2, 77, 64)
     added = {"text_embeds": torch.randn(2, 32), "time_ids": torch.randn(2, 6)}
-    observer, model, times = Observer(unet), ModelKey("r", "unet", None), []
-    for _ in range(CALLS + 1):
+    observer, model = Observer(unet), ModelKey("r", "unet", None)
+
+    def check():
         started = time.perf_counter()
         call = observer.observe(model, unet.forward, args, {"added_cond_kwargs": added})
         hash(call.identity)
-        times.append((time.perf_counter() - started) * 1000)
-    first, *later = times
-    print(f"{len([*unet.modules()])} modules, {len(call.weights)} weights")
-    print(f"the first call, and one after a change: {first:.0f} ms")
-    slow = statistics.quantiles(later, n=10)[-1]
-    print(
-        f"each other call: median {statistics.median(later):.2f} ms, 90th percentile {slow:.2f} ms"
-    )
+        return (time.perf_counter() - started) * 1000
+
+    print(f"{len([*unet.modules()])} modules, {len([*unet.parameters()])} weights")
+    print(f"the first call, and one after a change: {check():.0f} ms")
+    for label, size in ("each other call", 0), ("with the CPU's caches emptied", EVICTING_BYTES):
+        filler, times = torch.zeros(size, dtype=torch.uint8).numpy(), []
+        for _ in range(CALLS):
+            filler += 1
+            times.append(check())
+        slow = statistics.quantiles(times, n=10)[-1]
+        print(f"{label}: median {statistics.median(times):.2f} ms, 90th percentile {slow:.2f} ms")
 
 
 if __name__ == "__main__":

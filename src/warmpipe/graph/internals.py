@@ -1,7 +1,6 @@
 """The private torch names that a serving process uses. The compiler's are in `inductor.py`."""
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +20,10 @@ MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {CALL_S
 
 map_leaves = _pytree.tree_map
 leaves = _pytree.tree_leaves
+
+dict_version: Callable[[object], int] | None = getattr(
+    torch._C._dynamo.guards, "dict_version", None
+)
 
 
 def call_with_hooks(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -71,32 +74,6 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     expected = layouts(tensors)
     return lambda *values: layouts(values) == expected
-
-
-def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int] | None:
-    """Numbers that change at every write to these dicts, or `None` where there are none."""
-    read = _dict_version_reader()
-    return list(map(read, dicts)) if read else None
-
-
-@functools.cache
-def _dict_version_reader() -> Callable[[object], int] | None:
-    """Trusted once it has seen each kind of write, also after Python has specialized the code."""
-    read: Callable[[object], int] | None = getattr(torch._C._dynamo.guards, "dict_version", None)
-    if read is None:
-        return None
-    probe: Any = type("Probe", (), {})()
-    attributes, seen = vars(probe), []
-    for number in range(64):
-        probe.value = object()
-        seen.append(read(attributes))
-        probe.value = number
-        seen.append(read(attributes))
-        setattr(probe, "value", None)  # noqa: B010
-        seen.append(read(attributes))
-        del probe.value
-        seen.append(read(attributes))
-    return read if len(set(seen)) == len(seen) else None
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -217,6 +217,7 @@ class CodeWalker(ValueWalker):
             raise Unsupported(f"{path} has a side effect: it assigns to {code.assigns[0]}")
         self.facts[path] = f"code {code.digest}"
         self.watched.readers.append(functools.partial(getattr, function, "__code__"))
+        self.watched.owners.append(function)
         self.watched.containers.append(vars(function))
         for name in ("__defaults__", "__kwdefaults__", *vars(function)):
             if getattr(function, name) is not None and name not in ("__wrapped__", "__signature__"):

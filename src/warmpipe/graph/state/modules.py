@@ -99,9 +99,8 @@ class ModuleWalker(CodeWalker):
 
     def _config(self, config: Any, path: str) -> None:
         """Leaves out the bookkeeping, and takes lists for tuples, as saving a config does."""
-        attributes = getattr(config, "__dict__", {})
+        attributes = self.watch_attributes(config) if hasattr(config, "__dict__") else {}
         self.watch(config)
-        self.watch(attributes)
         for name, value in config.items():
             if not name.startswith("_"):
                 self.walk(self._frozen(value), f"{path}.{name}")

@@ -114,9 +114,7 @@ class ValueWalker:
             self.walk(read(), f"{path}.{name}")
 
     def walk_attributes(self, owner: object, prefix: str, skipped: Collection[str]) -> None:
-        attributes = vars(owner)
-        self.watch(attributes)
-        for name, value in list(attributes.items()):
+        for name, value in list(self.watch_attributes(owner).items()):
             if name in skipped:
                 continue
             if (text := literal(value)) is not None and type(value) is not float:
@@ -143,9 +141,11 @@ class ValueWalker:
 
     def watch(self, container: Any) -> None:
         self.watched.containers.append(container)
-        if not isinstance(container, Mapping):
-            # An item could move from one list to the next, and leave their chain as it was.
-            self.watched.measures.append(container.__len__)
+
+    def watch_attributes(self, owner: object) -> dict[str, Any]:
+        self.watched.owners.append(owner)
+        self.watch(attributes := vars(owner))
+        return attributes
 
     def describe_class(self, cls: type) -> str:
         raise NotImplementedError
