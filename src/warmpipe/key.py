@@ -1,5 +1,6 @@
 """The key of a graph: everything that its code depends on, as named fields."""
 
+import functools
 import hashlib
 from typing import Self
 
@@ -24,6 +25,9 @@ def _folder_name(value: object) -> str:
     return sha256(canonical(value))[:16]
 
 
+_family_name = functools.lru_cache(maxsize=64)(_folder_name)
+
+
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Plain data. An unknown field could change the meaning, so it is refused."""
 
@@ -44,7 +48,7 @@ class ModuleKey(Record, frozen=True):
     @property
     def folder(self) -> str:
         """`family/structure`: where all of this module's manifests lie."""
-        return f"{_folder_name(self.class_name)}/{_folder_name(self)}"
+        return f"{_family_name(self.class_name)}/{_folder_name(self)}"
 
 
 class TensorKey(Record, frozen=True):

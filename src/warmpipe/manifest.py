@@ -58,9 +58,10 @@ class Manifest(Record, frozen=True):
             raise CorruptArtifact(
                 f"the manifest has format {manifest.format}, in a folder of format {FORMAT_VERSION}"
             )
-        if manifest.id != manifest.key.id:
+        key = canonical(manifest.key)  # Most of the manifest, and part of both digests.
+        if manifest.id != sha256(key):
             raise CorruptArtifact("the manifest's id is not the digest of its key")
-        if manifest.checksum != manifest.sealed().checksum:
+        if manifest.checksum != replace(manifest, key=msgspec.Raw(key))._digest():
             raise CorruptArtifact("the manifest does not match its checksum")
         if sorted(manifest.blobs) != sorted(BLOB_ROLES):
             raise CorruptArtifact(f"the manifest must name the blobs {', '.join(BLOB_ROLES)}")
@@ -70,7 +71,7 @@ class Manifest(Record, frozen=True):
         return canonical(self)
 
     def sealed(self) -> Self:
-        return replace(self, checksum=sha256(canonical(replace(self, checksum=""))))
+        return replace(self, checksum=self._digest())
 
     def adopted(self, revision: str, model: str) -> Self:
         """The same graph as an entry of another revision."""
@@ -80,6 +81,9 @@ class Manifest(Record, frozen=True):
     @property
     def size_bytes(self) -> int:
         return sum(blob.size for blob in self.blobs.values())
+
+    def _digest(self) -> str:
+        return sha256(canonical(replace(self, checksum="")))
 
 
 class Failure(Record, frozen=True):

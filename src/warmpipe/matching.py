@@ -3,6 +3,7 @@
 These are pure functions of keys, so the rules for any machine can be tested on any other.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -88,7 +89,12 @@ def _broken_conditions(cached: CallKey, values: Mapping[str, float]) -> Iterator
 
 def describe(tensor: TensorKey) -> str:
     """`float32 [1, 4, *, *]`"""
-    return f"{' or '.join(tensor.dtypes)} {str(list(tensor.shape)).replace('None', '*')}"
+    return _describe(tuple(tensor.dtypes), tuple(tensor.shape))
+
+
+@functools.lru_cache(maxsize=1024)  # A cache's entries have most of their inputs in common.
+def _describe(dtypes: tuple[str, ...], shape: tuple[int | None, ...]) -> str:
+    return f"{' or '.join(dtypes)} {str(list(shape)).replace('None', '*')}"
 
 
 def _unequal(field: str, cached: object, wanted: object) -> Iterator[Difference]:

@@ -11,15 +11,14 @@ import click
 import msgspec
 
 from warmpipe import conditions, explain, settings
-from warmpipe.cache import Cache
-from warmpipe.cli import options
+from warmpipe.cli import options, spread
 from warmpipe.cli.output import counted, print_entries, print_json, print_table, say
 from warmpipe.entry import Entry
 from warmpipe.errors import CorruptArtifact
 from warmpipe.filters import parse_filters, parse_sort
 from warmpipe.key import Key
 from warmpipe.matching import describe, mapping_differences
-from warmpipe.store import Store
+from warmpipe.store import Store, upkeep
 from warmpipe.units import format_size
 
 
@@ -47,15 +46,16 @@ def list_entries(
       cachectl list --remote hf://acme/graphs --json
     """
     gc.disable()  # Thousands of entries make many objects, and no cycles.
+    passes, order = parse_filters(filters), parse_sort(sort)
     if remote is None:
-        cache = Cache(cache_dir)
-        place, entries = str(cache.dir), cache.entries(filters=filters, sort=sort)
+        store = Store(settings.cache_dir(cache_dir))
+        store.check_access()
+        place, found = str(store.root), upkeep.entries(store.layout, spread.across_cores)
     else:
         from warmpipe.remote.sync import list_remote
 
-        passes, order = parse_filters(filters), parse_sort(sort)
-        place = remote
-        entries = order(filter(passes, map(Entry.from_manifest, list_remote(remote))))
+        place, found = remote, [*map(Entry.from_manifest, list_remote(remote))]
+    entries = order(filter(passes, found))
     if as_json:
         print_json([entry.id for entry in entries] if quiet else entries)
     elif quiet:

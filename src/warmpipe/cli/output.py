@@ -18,7 +18,8 @@ _WIDEST_CELL = 60
 
 
 def say(message: str) -> None:
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+    lines = "".join(f"{printable(line)}\n" for line in message.split("\n"))
+    print(lines, end="", file=sys.stderr, flush=True)  # One write, as processes share the stream.
 
 
 def print_json(value: object) -> None:

@@ -14,25 +14,41 @@ from warmpipe.store import files
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, Layout, id_of, key_files, key_folders
 
 OnDamage = Callable[[CorruptArtifact], None]
+OnProblem = Callable[[str, CorruptArtifact | PermissionError], None]
 
 NEAREST_PER_GROUP = 64
 """How many manifests `nearest` reads of the slot, of the structure and of the family."""
 
+_BATCH = 128
 _FOLDER = re.compile("([0-9a-f]{16}(/[0-9a-f]{16}){0,2})?")
 
 
 def read(path: files.AnyPath) -> Manifest | None:
     path = os.fspath(path)
-    try:
-        manifest = Manifest.decode(files.read(path, MAX_MANIFEST_BYTES))
-        if not path.endswith(f"/{manifest.key.folder}/{manifest.id}.json"):
-            raise CorruptArtifact("the manifest lies in another entry's place")
-    except FileNotFoundError:
-        return None
-    except CorruptArtifact as error:
-        reason = printable(str(error)[:300])
-        raise CorruptArtifact(f"entry {id_of(path)[:8]} is damaged: {reason}") from None
-    return manifest
+    data = _contents(path)
+    return None if data is None else _parse(path, data)
+
+
+def read_all(paths: list[str], on_problem: OnProblem) -> Iterator[Manifest]:
+    """The sound ones of many manifests.
+
+    Each step is done for a whole batch. System calls between the steps of one manifest would
+    empty the CPU's caches, which slows the next step.
+    """
+    for start in range(0, len(paths), _BATCH):
+        contents, parsed = {}, []
+        for path in paths[start : start + _BATCH]:
+            try:
+                if (data := _contents(path)) is not None:
+                    contents[path] = data
+            except (CorruptArtifact, PermissionError) as error:
+                on_problem(path, error)
+        for path, data in contents.items():
+            try:
+                parsed.append(_parse(path, data))
+            except CorruptArtifact as error:
+                on_problem(path, error)
+        yield from parsed
 
 
 def read_each(paths: Iterable[str], on_damage: OnDamage | None = None) -> Iterator[Manifest]:
@@ -95,6 +111,29 @@ def nearest(layout: Layout, request: Request, structure_bytes: int) -> Manifest 
         if best and best[0][0] <= 1:
             break
     return best[1] if best else None
+
+
+def _contents(path: str) -> bytes | None:
+    try:
+        return files.read(path, MAX_MANIFEST_BYTES)
+    except FileNotFoundError:
+        return None
+    except CorruptArtifact as error:
+        raise _damaged(path, str(error)) from None
+
+
+def _parse(path: str, data: bytes) -> Manifest:
+    try:
+        manifest = Manifest.decode(data)
+    except CorruptArtifact as error:
+        raise _damaged(path, str(error)) from None
+    if not path.endswith(f"/{manifest.key.folder}/{manifest.id}.json"):
+        raise _damaged(path, "the manifest lies in another entry's place")
+    return manifest
+
+
+def _damaged(path: str, reason: str) -> CorruptArtifact:
+    return CorruptArtifact(f"entry {id_of(path)[:8]} is damaged: {printable(reason[:300])}")
 
 
 def _one_of_each_slot(structure: str) -> Iterator[str]:

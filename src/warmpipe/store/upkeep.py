@@ -1,7 +1,8 @@
 """Lists, pins and removes entries by name."""
 
 import logging
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from warmpipe.entry import Entry
@@ -13,21 +14,23 @@ from warmpipe.store.prune import PruneReport, Rules, prune, upkeep_lock
 logger = logging.getLogger("warmpipe")
 
 
-def entries(layout: Layout) -> list[Entry]:
+Describe = Callable[[list[str]], list[Entry]]
+"""The entries whose manifests lie at some paths."""
+
+
+def entries(
+    layout: Layout, run: Callable[[Describe, list[str]], list[Entry]] = operator.call
+) -> list[Entry]:
     """A manifest that is damaged or unreadable is logged and left out."""
-    found = []
+
+    def describe(paths: list[str]) -> list[Entry]:
+        sound = manifests.read_all(paths, _warn)
+        return [marks.describe(layout, each, each.id in pins) for each in sound]
+
     with layout.access("read"):
         layout.refresh(layout.entries)
         pins = marks.pinned(layout)
-        for path in key_files(layout.entries):
-            try:
-                if manifest := manifests.read(path):
-                    found.append(marks.describe(layout, manifest, manifest.id in pins))
-            except CorruptArtifact as error:
-                logger.warning("%s. `cachectl verify --repair` sets it aside.", error)
-            except PermissionError as error:
-                logger.warning("entry %s can't be read: %s", id_of(path)[:8], error.strerror)
-    return found
+        return run(describe, list(key_files(layout.entries)))
 
 
 def pin(layout: Layout, prefixes: Iterable[str], timeout: float | None) -> list[str]:
@@ -65,6 +68,13 @@ def remove(
         raise UsageError(f"a pinned entry can't be removed. Run `cachectl unpin {pinned}` first.")
     rules = Rules(lambda entry: entry.id in ids, older_than=0, damaged=ids)
     return prune(layout, rules, dry_run=dry_run, timeout=timeout)
+
+
+def _warn(path: str, error: CorruptArtifact | PermissionError) -> None:
+    if isinstance(error, PermissionError):
+        logger.warning("entry %s can't be read: %s", id_of(path)[:8], error.strerror)
+    else:
+        logger.warning("%s. `cachectl verify --repair` sets it aside.", error)
 
 
 def _locate(layout: Layout, prefixes: Iterable[str], also: Iterable[str] = ()) -> dict[str, str]:
