@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import models
-from support.modules import Net, inputs, net
+from support.modules import inputs, net, with_body
 from warmpipe import conditions
 from warmpipe.graph import agreement
 from warmpipe.graph.failures import Disagreement, ModelFault
@@ -14,12 +14,6 @@ from warmpipe.graph.state.call import Observer
 from warmpipe.graph.tracing import reference
 from warmpipe.graph.tracing.export import export
 from warmpipe.key import ModelKey
-
-
-def with_body(body):
-    module = net(cls=type("Custom", (Net,), {"forward": body}))
-    module.log, module.calls = [], 0
-    return module
 
 
 def observe(module, *args, **kwargs):

@@ -26,6 +26,12 @@ def net(seed=0, cls=Net):
     return cls().eval().requires_grad_(False)
 
 
+def with_body(body):
+    module = net(cls=type("Custom", (Net,), {"forward": body}))
+    module.log, module.calls = [], 0
+    return module
+
+
 def inputs(batch=1, size=8, timestep=5):
     generator = torch.Generator().manual_seed(batch * size)
     return torch.randn(batch, 3, size, size, generator=generator), torch.tensor(timestep)

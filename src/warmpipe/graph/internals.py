@@ -17,6 +17,15 @@ CALL_SLOT = "_compiled_call_impl"
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {CALL_SLOT}
+MODULE_CALL_PATH = {
+    "__call__": "_wrapped_call_impl",
+    "_call_impl": "_call_impl",
+    "__getattr__": "__getattr__",
+}
+"""The members of `Module` that a call goes through, and the names of torch's own functions."""
+
+OPERATORS = frozenset(vars(type(torch._C._VariableFunctions)))
+TENSOR_METHODS = frozenset(vars(torch._C.TensorBase))
 
 map_leaves = _pytree.tree_map
 leaves = _pytree.tree_leaves

@@ -2,11 +2,15 @@
 
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from warmpipe.key import sha256
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_NAMED_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", *_ATTRIBUTE_LOADS)
 
 
 class Code(NamedTuple):
@@ -15,6 +19,10 @@ class Code(NamedTuple):
     globals: tuple[str, ...]
     names: frozenset[str]
     """Every attribute and global that it mentions."""
+    strings: frozenset[str]
+    """Its constants, which `getattr` may take for names."""
+    handed_on: frozenset[str]
+    """The names of values that it does more with than read an attribute."""
     imports: tuple[str, ...]
     assigns: tuple[str, ...]
     """The global and enclosing variables that it assigns to."""
@@ -23,6 +31,7 @@ class Code(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def read(code: types.CodeType) -> Code:
     steps = [step for block in _blocks(code) for step in dis.get_instructions(block)]
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
 
     def operands(*opnames: str) -> list[str]:
         return sorted({step.argval for step in steps if step.opname in opnames})
@@ -31,10 +40,29 @@ def read(code: types.CodeType) -> Code:
     return Code(
         digest=sha256(_text(code).encode())[:16],
         globals=tuple(operands("LOAD_GLOBAL", "LOAD_NAME")),
-        names=frozenset(name for block in _blocks(code) for name in block.co_names),
+        names=frozenset(names(code)),
+        strings=frozenset(step.argval for step in steps if _is_string_constant(step)),
+        handed_on=frozenset(
+            step.argval
+            for step, following in itertools.pairwise(steps)
+            if step.opname in _NAMED_LOADS and not _reads_attribute(following)
+        ),
         imports=tuple(operands("IMPORT_NAME")),
         assigns=(*operands("STORE_GLOBAL", "DELETE_GLOBAL"), *enclosing),
     )
+
+
+def names(code: types.CodeType) -> set[str]:
+    """`read(code).names`, without the cost of reading the instructions."""
+    return {name for block in _blocks(code) for name in block.co_names}
+
+
+def _is_string_constant(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+
+
+def _reads_attribute(step: dis.Instruction) -> bool:
+    return step.opname in _ATTRIBUTE_LOADS and not step.argval.startswith("__")
 
 
 def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -50,6 +50,8 @@ class Arguments:
             if isinstance(value, dict) and name in positional:
                 # diffusers takes the LoRA scale from a dict only when it is passed by keyword.
                 walker.facts[name] += " by position"
+        walker.mentioned |= fingerprint.mentioned
+        walker.walk_remainder()
         self.tensors: dict[str, torch.Tensor] = {
             name: walker.tensors[name].read() for name in sorted(walker.tensors)
         }

@@ -14,7 +14,7 @@ import torch
 from warmpipe.graph import internals
 from warmpipe.graph.failures import Unsupported
 from warmpipe.graph.interception import Interceptor, see_through
-from warmpipe.graph.state import bytecode, libraries
+from warmpipe.graph.state import bytecode, libraries, patches
 from warmpipe.graph.state.ecosystem import is_processor
 from warmpipe.graph.state.snapshot import Watchlist
 from warmpipe.graph.state.values import Slot, ValueWalker
@@ -34,7 +34,6 @@ _FIELDS = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_MEMOIZED = type(functools.cache(print))
 
 # Class members that Python keeps for itself, or that have run before any call.
 _NOT_PART_OF_A_CALL = frozenset(
@@ -61,8 +60,12 @@ class CodeWalker(ValueWalker):
         self.interceptors: list[Interceptor] = []
         self.shares_state = False
         """Whether code reaches mutable data by its own route, which no copy of the module cuts."""
+        self.mentioned: set[str] = set()
+        """The attribute names that the user's code may read."""
         self._classes: dict[type, str] = {}
         self._modules: set[str] = set()
+        self._submodules: set[tuple[types.ModuleType, bytecode.Code | None, str]] = set()
+        self._helpers = patches.Helpers(self.library_code, self._modules)
         self._inside_code = False
 
     def walk(self, value: Any, path: str, slot: Slot | None = None) -> None:
@@ -85,10 +88,10 @@ class CodeWalker(ValueWalker):
             raise Unsupported(f"{path} went through torch.compile. Use it or warmpipe, not both")
         if isinstance(value, types.FunctionType):
             self._function(value, path)
-        elif isinstance(value, _MEMOIZED):
+        elif isinstance(value, patches.MEMOIZED):
             self.walk(value.__wrapped__, path)
         elif isinstance(value, types.ModuleType):
-            self._python_module(value, path, vars(value))
+            self._python_module(value, path, None)
         elif isinstance(value, _NATIVE_CALLABLES):
             self._native_callable(value, path)
         elif type(value).__module__ in ("torch._ops", "typing") or type(value).__name__ == "ufunc":
@@ -125,6 +128,16 @@ class CodeWalker(ValueWalker):
         with self._reading_code():
             for name in _OPERATOR_MODULES:
                 self._library_module(name)
+            for path, value in patches.in_operators(self.library_code):
+                self.walk(value, path)
+
+    def walk_remainder(self) -> None:
+        """Describes what the code that was met reaches: helpers, and attributes of tensors."""
+        with self._reading_code():
+            for path, value in self._helpers.findings():
+                self.walk(value, path)
+            if self.mentioned:
+                self.walk_tensor_attributes(self.mentioned)
 
     def _class_body(self, cls: type, name: str) -> None:
         # The tracer patches `Module` itself for a while, in whichever thread it runs.
@@ -139,6 +152,8 @@ class CodeWalker(ValueWalker):
             self._note_library(cls.__module__)
             if "forward" in members or "__call__" in members:
                 self._library_module(cls.__module__)
+                for value in members.values():
+                    self._helpers.add(value, _package(cls))
             self._patches(members, cls.__module__, name)
             self._constants(members, name)
             return
@@ -165,7 +180,7 @@ class CodeWalker(ValueWalker):
     def _patches(self, namespace: Mapping[str, Any], home: str, label: str) -> None:
         """Describes the functions in a library's class or module that are not its own."""
         for name, value in list(namespace.items()):
-            if _is_patch(name, value, home):
+            if patches.is_patch(name, value, home):
                 self.walk(value, f"<{label}>.{name}")
             elif isinstance(value, types.FunctionType):
                 self._borrowed(inspect.unwrap(value), f"{label}.{name}", f"<{label}>.{name}")
@@ -199,8 +214,10 @@ class CodeWalker(ValueWalker):
         with self._reading_code():
             if libraries.is_library(home):
                 _refuse_impure(home, path)
-                self._note_library(home)
+                package = self._note_library(home)
                 self.facts[path] = libraries.place_of(function)
+                if libraries.library_version(package):
+                    self._helpers.add(function, package)
             else:
                 self._user_function(function, path)
             for name, cell in zip(
@@ -216,6 +233,7 @@ class CodeWalker(ValueWalker):
         if code.assigns:
             raise Unsupported(f"{path} has a side effect: it assigns to {code.assigns[0]}")
         self.facts[path] = f"code {code.digest}"
+        self.mentioned |= code.names | code.strings
         self.watched.readers.append(functools.partial(getattr, function, "__code__"))
         self.watched.owners.append(function)
         self.watched.containers.append(vars(function))
@@ -236,30 +254,38 @@ class CodeWalker(ValueWalker):
         value = read()
         self.watched.readers.append(read)
         if isinstance(value, types.ModuleType):
-            self._python_module(value, f"{path}:{name}", bytecode.read(user.__code__).names)
+            self._python_module(value, f"{path}:{name}", bytecode.read(user.__code__), name)
         else:
             self.walk(value, f"{path}:{name}")
 
-    def _python_module(self, module: types.ModuleType, path: str, used: Any) -> None:
-        """A user's module counts for the names in it that the code mentions."""
+    def _python_module(
+        self, module: types.ModuleType, path: str, user: bytecode.Code | None, alias: str = ""
+    ) -> None:
+        """A user's module counts for the names that the code reads, or whole if it is handed on."""
+        namespace = vars(module)
+        used = user.names if user else namespace.keys()
         if libraries.is_library(module.__name__):
             _refuse_impure(module.__name__, path)
             if module.__name__ == "numpy" and "random" in used:
                 _refuse_impure("numpy.random", path)
             if module.__name__ == "os" and {"environ", "getenv"} & {*used}:
                 raise Unsupported(f"{path} reads the environment while it runs")
-            self._note_library(module.__name__)
             self.facts[path] = f"module {module.__name__}"
+            if libraries.library_version(self._note_library(module.__name__)) and user:
+                self._helpers.add_names(module, user.names)
             return
         self.facts[path] = "module"
-        for name in sorted(name for name in used if name in vars(module) and name[:2] != "__"):
-            read = functools.partial(operator.getitem, vars(module), name)
+        if user and alias in user.handed_on:
+            user, used = None, namespace.keys()
+        self.watched.measures.append(namespace.__len__)
+        for name in sorted(name for name in namespace.keys() & used if name[:2] != "__"):
+            read = functools.partial(operator.getitem, namespace, name)
             self.watched.readers.append(read)
             if not isinstance(value := read(), types.ModuleType):
                 self.walk(value, f"{path}.{name}")
-            elif f"{value.__name__} in {path.partition('.')[0]}" not in self._modules:
-                self._modules.add(f"{value.__name__} in {path.partition('.')[0]}")
-                self._python_module(value, f"{path}.{name}", used)
+            elif (use := (value, user, name)) not in self._submodules:
+                self._submodules.add(use)
+                self._python_module(value, f"{path}.{name}", user, name)
 
     def _native_callable(self, function: Any, path: str) -> None:
         home = getattr(function, "__module__", None) or ""
@@ -281,21 +307,6 @@ class CodeWalker(ValueWalker):
 
 def _package(cls: type) -> str:
     return libraries.package_of(cls.__module__)
-
-
-def _is_patch(name: str, value: Any, home: str) -> bool:
-    if isinstance(value, staticmethod | classmethod | types.MethodType):
-        value = value.__func__
-    elif isinstance(value, property):
-        value = value.fget
-    if isinstance(value, types.FunctionType):
-        return not libraries.is_librarys_own(value, name, home)
-    if isinstance(value, types.BuiltinFunctionType):
-        return value.__name__ != name
-    if isinstance(value, functools.partial | functools.partialmethod):
-        return True
-    cls = value if isinstance(value, type) else type(value)
-    return callable(value) and not libraries.is_library_class(cls)
 
 
 def _refuse_impure(module_name: str, path: str) -> None:

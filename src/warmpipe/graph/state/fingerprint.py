@@ -31,6 +31,7 @@ class Fingerprint:
         self.forward = forward
         self.parameters = Parameters(forward)
         self.shares_state = walker.shares_state
+        self.mentioned = walker.mentioned
         self.number_slots = walker.numbers
         self.numbers = {name: slot.read() for name, slot in walker.numbers.items()}
         self.weight_names = sorted(walker.tensors)

@@ -30,6 +30,7 @@ class ModuleWalker(CodeWalker):
         if not is_class_forward(forward, module):
             self.walk(forward, "forward")
         self.walk_operator_modules()
+        self.walk_remainder()
 
     def walk_object(self, value: Any, path: str) -> None:
         if isinstance(value, torch.nn.Module):

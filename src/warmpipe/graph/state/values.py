@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import itertools
 import logging
+import operator
 import threading
 import types
 from collections.abc import Collection, Mapping
@@ -139,6 +141,18 @@ class ValueWalker:
             self.walk(value, f"{path}[{label}]", Slot(mapping, key))
         return labels
 
+    def walk_tensor_attributes(self, names: set[str]) -> None:
+        """Only these names: libraries leave their own bookkeeping on tensors."""
+        done = 0
+        while waiting := list(self.tensors.items())[done:]:  # An attribute may be a tensor.
+            done += len(waiting)
+            for path, slot in waiting:
+                if not names.isdisjoint(attributes := vars(slot.read())):
+                    self.walk_attributes(slot.read(), f"{path}.", attributes.keys() - names)
+        self.watched.measures.append(
+            functools.partial(_attribute_dicts, [*self.tensors.values()], names)
+        )
+
     def watch(self, container: Any) -> None:
         self.watched.containers.append(container)
 
@@ -195,6 +209,12 @@ def _is_python_class(cls: type) -> bool:
     if not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE:
         return False
     return not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def _attribute_dicts(tensors: list[Slot], names: set[str]) -> list[int]:
+    """The ids of the tensors' `__dict__`s that have any of the names."""
+    filled = filter(None, map(vars, itertools.starmap(operator.getitem, tensors)))
+    return [id(attributes) for attributes in filled if not names.isdisjoint(attributes)]
 
 
 def _describe_array(array: Any) -> str:
