@@ -11,6 +11,7 @@ from warmpipe import settings
 from warmpipe.entry import Entry
 from warmpipe.errors import UsageError
 from warmpipe.filters import parse_filters, parse_sort
+from warmpipe.recipe import Mode, checked_mode
 from warmpipe.settings import PathLike
 from warmpipe.store import Store, counters, upkeep
 from warmpipe.store.counters import Stats
@@ -70,6 +71,7 @@ class Cache:
         kwargs: Mapping[str, Any] | None = None,
         *,
         revision: str | None = None,
+        mode: Mode = "default",
         dynamic: bool = False,
         retry: bool = False,
     ) -> Entry:
@@ -82,6 +84,7 @@ class Cache:
             args,
             kwargs or {},
             revision=revision,
+            mode=checked_mode(mode),
             dynamic=dynamic,
             retry=retry,
         )

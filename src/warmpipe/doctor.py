@@ -17,7 +17,7 @@ from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
 from warmpipe.store.locks import kernel_lock
 from warmpipe.store.modes import Modes
-from warmpipe.toolchain import require_compiler
+from warmpipe.toolchain import require_compiler, require_gpu_tools, torch_has_cuda
 from warmpipe.units import format_size
 
 Status = Literal["ok", "warning", "error"]
@@ -37,6 +37,7 @@ class Check(msgspec.Struct, frozen=True):
 def examine(layout: Layout) -> list[Check]:
     checks: dict[str, Callable[[Layout], Finding]] = {
         "compiler": _compiler,
+        "gpu builds": _gpu_builds,
         "temporary folder": _temporary_folder,
         "permissions": _permissions,
         "mount": _mount,
@@ -57,6 +58,16 @@ def _compiler(layout: Layout) -> Finding:
         return "ok", require_compiler()
     except CompileError as error:
         return "warning", f"this machine can load graphs but not build them: {error}"
+
+
+def _gpu_builds(layout: Layout) -> Finding:
+    if not torch_has_cuda():
+        return "ok", "this torch is not a CUDA build"
+    try:
+        require_gpu_tools()
+    except CompileError as error:
+        return "warning", f"this machine can load GPU graphs but not build them: {error}"
+    return "ok", "Triton, and the headers of Python and CUDA, are there"
 
 
 def _temporary_folder(layout: Layout) -> Finding:

@@ -27,6 +27,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     created: datetime
     last_used: datetime
     pinned: bool
+    mode: str = "default"
+    """`max-autotune` for a tuned graph."""
 
     @classmethod
     def from_manifest(
@@ -47,6 +49,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
             created=manifest.created,
             last_used=last_used or manifest.created,
             pinned=pinned,
+            mode=key.recipe.mode,
         )
 
     def __hash__(self) -> int:

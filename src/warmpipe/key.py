@@ -1,24 +1,13 @@
 """The key of a graph: everything that its code depends on, as named fields."""
 
 import functools
-import hashlib
 from typing import Self
 
-import msgspec
 from msgspec.structs import replace
 
 from warmpipe.conditions import Expression
-
-FINGERPRINT_VERSION = 1
-
-
-def canonical(value: object) -> bytes:
-    """JSON with sorted keys and no white space."""
-    return msgspec.json.encode(value, order="sorted")
-
-
-def sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+from warmpipe.recipe import RecipeKey
+from warmpipe.records import Record, canonical, sha256
 
 
 def _folder_name(value: object) -> str:
@@ -26,10 +15,6 @@ def _folder_name(value: object) -> str:
 
 
 _family_name = functools.lru_cache(maxsize=64)(_folder_name)
-
-
-class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Plain data. An unknown field could change the meaning, so it is refused."""
 
 
 class ModelKey(Record, frozen=True):
@@ -81,11 +66,6 @@ class MachineKey(Record, frozen=True):
     cuda_version: str | None = None
 
 
-class RecipeKey(Record, frozen=True):
-    fingerprint: int
-    options: dict[str, str]
-
-
 class Key(Record, frozen=True):
     model: ModelKey
     module: ModuleKey
@@ -121,6 +101,9 @@ class Key(Record, frozen=True):
         ]
         return f"{self.module.folder}/{_folder_name(slot)}"
 
+    def tuned(self) -> Self:
+        return replace(self, recipe=self.recipe.tuned())
+
     def with_revision(self, revision: str) -> Self:
         return replace(self, model=replace(self.model, revision=revision))
 
@@ -129,12 +112,13 @@ class Request(Record, frozen=True):
     """One call on one machine: a key with every size known, and its run-time numbers."""
 
     key: Key
-    numbers: dict[str, float] = {}
+    numbers: dict[str, float] = {}  # noqa: RUF012
 
     @property
     def folders(self) -> list[str]:
-        """Where a graph for this call may lie: exact graphs first, then dynamic ones."""
-        slots = (self.key.slot_folder(dynamic=dynamic) for dynamic in (False, True))
+        """Where a graph for this call may lie, best first: exact before dynamic, then tuned."""
+        keys = self.key.tuned(), self.key
+        slots = (key.slot_folder(dynamic=dynamic) for dynamic in (False, True) for key in keys)
         return list(dict.fromkeys(slots))
 
     @property

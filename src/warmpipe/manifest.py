@@ -8,7 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.key import Key, Record, canonical, sha256
+from warmpipe.key import Key
+from warmpipe.records import Record, canonical, sha256
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 20

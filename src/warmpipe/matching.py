@@ -12,6 +12,7 @@ import msgspec
 from warmpipe import conditions
 from warmpipe.errors import Difference
 from warmpipe.key import CallKey, Key, MachineKey, ModuleKey, Request, TensorKey
+from warmpipe.recipe import RecipeKey
 
 ABSENT = "absent"
 
@@ -28,8 +29,7 @@ def differences(cached: Key, request: Request) -> list[Difference]:
         *module_differences(cached.module, wanted.module),
         *_call_differences(cached.call, wanted.call),
         *machine_differences(cached.machine, wanted.machine),
-        *_unequal("fingerprint version", cached.recipe.fingerprint, wanted.recipe.fingerprint),
-        *mapping_differences(cached.recipe.options, wanted.recipe.options, "option {}"),
+        *recipe_differences(cached.recipe, wanted.recipe),
     ]
     return found or list(_broken_conditions(cached.call, request.variables))
 
@@ -47,6 +47,14 @@ def machine_differences(cached: MachineKey, here: MachineKey) -> Iterator[Differ
         offered = getattr(here, name)
         if built != offered and not (name in _UPWARD_COMPATIBLE and _is_older(built, offered)):
             yield Difference(name.replace("_", " "), built, offered)
+
+
+def recipe_differences(cached: RecipeKey, wanted: RecipeKey) -> Iterator[Difference]:
+    """A tuned graph serves every mode."""
+    yield from _unequal("fingerprint version", cached.fingerprint, wanted.fingerprint)
+    if cached.mode == "default":
+        yield from _unequal("mode", cached.mode, wanted.mode)
+    yield from mapping_differences(cached.tuned().options, wanted.tuned().options, "option {}")
 
 
 def mapping_differences(
@@ -105,6 +113,7 @@ def _unequal(field: str, cached: object, wanted: object) -> Iterator[Difference]
 def _is_older(built: str, offered: str) -> bool:
     """Compares names that end in a version, such as `glibc 2.36` and `x86-64-v3`."""
     pattern = re.compile(r"(.*[ v])([0-9]{1,9}(?:\.[0-9]{1,9})*)")
+    built = "x86-64-v1" if built == "x86-64" else built
     old, new = pattern.fullmatch(built), pattern.fullmatch(offered)
     if not old or not new or old[1] != new[1]:
         return False

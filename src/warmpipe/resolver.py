@@ -34,6 +34,8 @@ class Wanted:
     """The module's description, to explain a miss."""
     share_revisions: bool = True
     only_dynamic: bool = False
+    only_own_mode: bool = False
+    """Otherwise a tuned graph is taken for a default one."""
 
     @property
     def revision(self) -> str:
@@ -41,7 +43,10 @@ class Wanted:
 
     @property
     def folders(self) -> list[str]:
-        return self.request.folders[-1:] if self.only_dynamic else self.request.folders
+        key = self.request.key
+        keys = [key] if self.only_own_mode else [key.tuned(), key]
+        kinds = [True] if self.only_dynamic else [False, True]
+        return [*dict.fromkeys(each.slot_folder(dynamic=kind) for kind in kinds for each in keys)]
 
 
 class Found(NamedTuple):
@@ -74,7 +79,7 @@ class Resolver:
         if found or not self._remotes:
             return found
         with self._holding(
-            self.store.lock(f"fetch {wanted.folders[0]}", timeout=self._lock_timeout)
+            self.store.lock(f"fetch {wanted.request.key.folder}", timeout=self._lock_timeout)
         ):
             return self._look_up(wanted, fresh=True) or self._fetch(wanted)
 
@@ -141,7 +146,8 @@ class Resolver:
 
     def _failures_of(self, request: Request) -> Iterator[Failure]:
         known = (*self._failures, *self.store.failures(request))
-        return (failure for failure in known if not differences(failure.key, request))
+        same_mode = (failure for failure in known if failure.key.recipe == request.key.recipe)
+        return (failure for failure in same_mode if not differences(failure.key, request))
 
     def _look_up(self, wanted: Wanted, *, fresh: bool) -> Found | None:
         for folder in wanted.folders:
@@ -188,8 +194,10 @@ class Resolver:
                 yield manifest
 
     def _fetch(self, wanted: Wanted) -> Found | None:
-        fetched = self._remotes.fetch(wanted.request, share_revisions=wanted.share_revisions)
-        if fetched is None or fetched.manifest.key.folder not in wanted.folders:
+        fetched = self._remotes.fetch(
+            wanted.request, share_revisions=wanted.share_revisions, folders=wanted.folders
+        )
+        if fetched is None:
             return None
         with self._storing():
             self.store.publish_signed(*fetched)

@@ -157,6 +157,7 @@ def _fields(key: Key) -> dict[str, object]:
         **{f"switch {name}": value for name, value in key.call.switches.items()},
         "conditions": "; ".join(map(conditions.render, key.call.conditions)) or "none",
         **{name.replace("_", " "): value for name, value in machine if value is not None},
+        "mode": key.recipe.mode,
         "fingerprint version": key.recipe.fingerprint,
         **{f"option {name}": value for name, value in key.recipe.options.items()},
     }

@@ -39,6 +39,7 @@ _JOB_OPTIONS = (
     click.option(
         "--arg", metavar="NAME=VALUE", multiple=True, help="Another call argument. Repeatable."
     ),
+    click.option("--mode", help="As attach(mode=...): max-autotune builds tuned graphs."),
     click.option("--dynamic", is_flag=True, help="One graph for a range of sizes."),
     click.option("--regional", is_flag=True, help="One graph for each kind of repeated block."),
     click.option("--channels-last", is_flag=True, help="As attach(channels_last=True)."),

@@ -13,7 +13,7 @@ from warmpipe.entry import Entry
 from warmpipe.explain import printable
 from warmpipe.units import format_duration, format_size
 
-_ENTRY_COLUMNS = "ID,MODEL,REVISION,COMPONENT,DTYPE,INPUT,TORCH,DEVICE,SIZE,LAST USED,"
+_ENTRY_COLUMNS = "ID,MODEL,REVISION,COMPONENT,DTYPE,INPUT,TORCH,DEVICE,MODE,SIZE,LAST USED,"
 _WIDEST_CELL = 60
 
 
@@ -50,6 +50,7 @@ def print_entries(entries: Iterable[Entry]) -> None:
             _shortened(_main_shape(entry)),
             _shortened(entry.torch_version),
             _shortened(entry.device),
+            entry.mode,
             format_size(entry.size_bytes),
             f"{format_duration(now - entry.last_used.timestamp())} ago",
             "pinned" if entry.pinned else "",

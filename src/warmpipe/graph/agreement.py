@@ -29,8 +29,8 @@ def require_agreement(
 
 
 def _problem(actual: torch.Tensor, expected: torch.Tensor, allowed: float) -> str | None:
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        got, wanted = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (actual, expected))
+    got, wanted = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (actual, expected))
+    if got != wanted:
         return f"it is {got}, not {wanted}"
     if torch.equal(actual, expected):
         return None

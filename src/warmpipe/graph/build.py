@@ -1,10 +1,12 @@
 """Builds a graph for a call: trace it here, compile it in the child, check it against eager."""
 
 import contextlib
+import gc
 import threading
 import time
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from warmpipe import conditions
@@ -13,13 +15,36 @@ from warmpipe.graph import agreement
 from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import Job
 from warmpipe.graph.failures import Disagreement, ModelFault
+from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
 from warmpipe.graph.state.call import Call
 from warmpipe.graph.tracing import batches, generality, reference
 from warmpipe.graph.tracing.shadow import Shadow
-from warmpipe.key import Key, Request, canonical
+from warmpipe.key import Key, Request
 from warmpipe.matching import differences
+from warmpipe.records import canonical
 from warmpipe.resolver import Built
+
+
+class _Weight:
+    """A weight of the traced call. It keeps nothing on a GPU that the model has moved off it."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._tensor = weight if weight.is_cuda else weight.detach()
+        self._layout = _layout(weight)
+
+    def as_traced(self) -> torch.Tensor:
+        tensor = self._tensor.detach()
+        if _layout(tensor) == self._layout:
+            return tensor
+        shape, strides, dtype, device = self._layout
+        if tensor.shape != shape:
+            raise Disagreement("a weight was resized while its graph was being built")
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(tensor)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 class _Example:
@@ -28,7 +53,7 @@ class _Example:
     def __init__(self, call: Call, overrides: dict[str, Any]) -> None:
         shadow = Shadow(call, overrides)
         self._tensors = {name: t.detach().clone() for name, t in shadow.arguments.tensors.items()}
-        self._weights = [weight.detach() for weight in call.weights]
+        self._weights = [_Weight(weight) for weight in call.weights]
         self.output, expected = reference.run_eagerly(shadow)
         self._expected = [tensor.clone() for tensor in expected]
         key = call.request.key
@@ -49,7 +74,8 @@ class _Example:
         if found := differences(key, self.request):
             raise CompileError(f"the graph would not serve the call that it was built for: {found}")
         try:
-            actual = runner.run(self._tensors, self.request.numbers, self._weights)
+            weights = [weight.as_traced() for weight in self._weights]
+            actual, _ = runner.run(self._tensors, self.request.numbers, weights)
         except RuntimeError as error:
             raise CompileError(f"the new graph failed to run: {error}") from error
         agreement.require_agreement(actual, self._expected, self._tolerance)
@@ -60,7 +86,8 @@ class Build:
 
     def __init__(self, call: Call, *, dynamic: bool) -> None:
         started = time.monotonic()
-        client.prepare(call.request.key.machine)  # It imports torch while we trace.
+        self._target = build_target(call.request.key.machine)
+        client.prepare(self._target, call.device)  # It imports torch while we trace.
         self._exported = generality.trace(call, dynamic=dynamic)
         self._example = _Example(call, {})
         if self._example.output != self._exported.interface.output:
@@ -72,6 +99,8 @@ class Build:
         if not call.fingerprint.still_describes_module():
             raise CompileError("the module was changed while it was being traced")
         self._device, self._structure = call.device, call.fingerprint.structure
+        if call.device.type == "cuda":
+            gc.collect()  # The tracer's garbage holds every weight.
         self._seconds = time.monotonic() - started
 
     def finish(self, cancelled: threading.Event | None = None) -> Built:
@@ -79,19 +108,21 @@ class Build:
         exported, wanted = self._exported, self._example.request.key
         job = Job(
             device=str(self._device),
-            cpu_level=wanted.machine.cpu_level,
+            cpu_level=self._target.cpu_level,
+            recipe=wanted.recipe,
             switches=wanted.call.switches,
             tensors=exported.interface.tensors,
             dynamic=exported.call.dynamic,
         )
         try:
-            package, assumed = client.compile_program(job, exported.program, cancelled)
+            package, reply = client.compile_program(job, exported.program, cancelled)
         except ModelFault as fault:
             fault.conditions = exported.call.conditions
             raise
+        assumed = reply.conditions
         blobs = {
             "package": package,
-            "interface": canonical(exported.interface),
+            "interface": canonical(replace(exported.interface, capturable=reply.capturable)),
             "structure": self._structure,
         }
         key = self._key(assumed)
@@ -109,4 +140,5 @@ class Build:
         call = self._exported.call
         unique = {canonical(condition): condition for condition in (*call.conditions, *assumed)}
         ordered = [unique[text] for text in sorted(unique)]
-        return replace(self._example.request.key, call=replace(call, conditions=ordered))
+        call = replace(call, conditions=ordered)
+        return replace(self._example.request.key, call=call, machine=self._target)

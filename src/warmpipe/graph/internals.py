@@ -1,6 +1,7 @@
 """The private torch names that a serving process uses. The compiler's are in `inductor.py`."""
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -111,18 +112,64 @@ def forget_example_inputs(program: torch.export.ExportedProgram) -> None:
     program._example_inputs = None
 
 
+def chosen_attention_kernels() -> list[Any]:
+    """Those that an enclosing `sdpa_kernel` allows, in the order that a GPU tries them."""
+    if torch._C._get_overrideable_sdp_enabled():  # `sdpa_kernel` turns off all that it isn't given.
+        return []
+    settle_attention_priority()
+    kernels: list[Any] = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
+    return kernels
+
+
+@functools.cache
+def settle_attention_priority() -> None:
+    """On some GPUs, torch overwrites the order the first time that it chooses a kernel."""
+    query = torch.empty(1, 1, 8, 64, dtype=torch.float16, device="cuda")
+    with contextlib.suppress(RuntimeError):
+        torch._fused_sdp_choice(query, query, query)
+
+
+def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy at the start of its own memory, with the same strides even where they leave gaps."""
+    extent = 1 + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return tensor.as_strided([extent], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor at the same address, which does not keep that memory allocated."""
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def recover_from_capture(device: torch.device, pool: Any) -> None:
+    """A failed capture leaves the allocator and the random generator in their capturing state."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    torch.zeros(1, device=device)  # torch warns of a graph that is empty.
+    graph.capture_end()
+
+
 def load_library(library: Path, device: torch.device) -> Run | None:
     """Loads in milliseconds, where the public loader probes the compiler for seconds.
 
     Returns `None` if this torch has no such loader.
     """
     try:
-        runners = torch._C._aoti
+        runners: Any = torch._C._aoti
         if device.type == "cpu":
-            return runners.AOTIModelContainerRunnerCpu(str(library), 1).run
-        return runners.AOTIModelContainerRunnerCuda(
-            str(library), 1, str(device), str(library.parent)
-        ).run
+            runner = runners.AOTIModelContainerRunnerCpu(str(library), 1)
+        else:  # Single-threaded: otherwise each run waits on the host for the one before.
+            places = str(device), str(library.parent)
+            runner = runners.AOTIModelContainerRunnerCuda(str(library), 1, *places, True)
+        run: Run = runner.run
+        return run
     except (AttributeError, TypeError):
         return None
 
@@ -132,5 +179,5 @@ def load_package(package: Path, device: torch.device) -> Run:
     from torch._inductor import aoti_load_package
 
     index = -1 if device.index is None else device.index
-    model = aoti_load_package(str(package), device_index=index)
+    model = aoti_load_package(str(package), run_single_threaded=index >= 0, device_index=index)
     return lambda inputs: list(model(*inputs))

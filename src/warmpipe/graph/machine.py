@@ -9,6 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from warmpipe import settings
 from warmpipe.errors import UsageError
@@ -32,6 +33,12 @@ def local_machines() -> list[MachineKey]:
     """A key for the CPU and for each GPU."""
     gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
     return [machine_key(device) for device in (torch.device("cpu"), *gpus)]
+
+
+def build_target(machine: MachineKey) -> MachineKey:
+    """What to build for here. A GPU graph's host code only launches kernels, so any CPU will do."""
+    baseline = _BASELINES[platform.machine()]
+    return replace(machine, cpu_level=baseline) if machine.device == "cuda" else machine
 
 
 def cpu_level(architecture: str, flags: Collection[str], cap: str | None = None) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from warmpipe.graph.failures import ModelFault, Unsupported
-from warmpipe.key import Record
+from warmpipe.records import Record
 
 _CONTAINERS: dict[type, Literal["tuple", "list", "dict", "ordered"]] = {
     tuple: "tuple",

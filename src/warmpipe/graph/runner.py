@@ -1,5 +1,8 @@
 """Loads a compiled library and runs it on a call's live tensors."""
 
+import contextlib
+import functools
+import operator
 import threading
 from pathlib import Path
 from typing import Any
@@ -10,22 +13,30 @@ import torch
 from warmpipe import package, scratch
 from warmpipe.errors import CorruptArtifact, StoreError
 from warmpipe.graph import internals, outputs
+from warmpipe.graph.cuda_graphs import CudaGraphs, Way
 from warmpipe.graph.state.call import Call
-from warmpipe.key import Key, Record
+from warmpipe.key import Key
 from warmpipe.manifest import Blobs
+from warmpipe.records import Record
+
+_ALIGNMENT = 16  # In bytes. GPU kernels assume it of every input.
 
 
-class Interface(Record, frozen=True):
+class Interface(Record, frozen=True, omit_defaults=True):
     """The `interface` blob. The library takes the tensors, the numbers if any, then the weights."""
 
     tensors: list[str]
     numbers: list[str]
     weights: int
     output: outputs.Node
+    uploads: list[str] = []  # noqa: RUF012
+    """The tensors that come on the CPU, and that the library takes on its GPU."""
+    capturable: bool = False
+    """Whether the library only launches GPU kernels."""
 
 
 class Runner:
-    """Checks nothing: a call gets here only if the graph's key serves it."""
+    """A loaded library. It checks nothing: a call gets here only if the graph's key serves it."""
 
     def __init__(self, key: Key, blobs: Blobs, device: torch.device) -> None:
         try:
@@ -37,46 +48,80 @@ class Runner:
         tensors = key.call.tensors
         self._dtypes = {name: getattr(torch, tensors[name].dtypes[0]) for name in sorted(tensors)}
         self._device = device
-        self._numbers: tuple[list[float], torch.Tensor] | None = None
+        self._numbers: tuple[object, torch.Tensor] | None = None
         self._busy = threading.Lock()
         self._scratch = scratch.Scratch()
         try:
-            self._run = _load(blobs["package"], self._scratch.path, device)
+            with self._on_device():
+                run = _load(blobs["package"], self._scratch.path, device)
         except BaseException:
             self._scratch.remove()
             raise
-        if device.type == "cpu":  # GPU kernels are read from the folder when first used.
+        # Kernels that are not inside the library are read from the folder when first used.
+        if device.type == "cpu" or not any(self._scratch.path.rglob("*.cubin")):
             self._scratch.remove()
+        self._run = run if device.type == "cpu" else lambda inputs: run(_aligned(inputs))
+        self._cuda_graphs = CudaGraphs(self._run, device) if self._interface.capturable else None
 
-    def __call__(self, call: Call) -> Any:
-        results = self.run(call.arguments.tensors, call.request.numbers, call.weights)
-        return outputs.rebuild(self._interface.output, results)
+    def __call__(self, call: Call, *, capture: bool = False) -> tuple[Any, Way]:
+        """The call's output, and how it was run. `capture` asks for a CUDA graph."""
+        results, way = self.run(call.arguments.tensors, call.request.numbers, call.weights, capture)
+        return outputs.rebuild(self._interface.output, results), way
 
     def run(
         self,
         tensors: dict[str, torch.Tensor],
         numbers: dict[str, float],
         weights: list[torch.Tensor],
-    ) -> list[torch.Tensor]:
+        capture: bool = False,
+    ) -> tuple[list[torch.Tensor], Way]:
         if len(weights) != self._interface.weights:
             raise CorruptArtifact("the graph's interface does not match its module")
-        inputs = [_row_major(tensors[name].to(dtype)) for name, dtype in self._dtypes.items()]
-        if self._interface.numbers:
-            inputs.append(self._as_tensor([numbers[name] for name in self._interface.numbers]))
         # The graph holds the casts that autocast made. It must not be cast a second time.
-        with self._busy, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            if self._device.type == "cpu":
-                return self._run(inputs + weights)
-            with torch.cuda.device(self._device):  # It runs on that device's current stream.
-                return self._run(inputs + weights)
+        uncast = torch.autocast(self._device.type, enabled=False)
+        with self._busy, torch.no_grad(), uncast, self._on_device():
+            inputs = [self._argument(name, tensors[name]) for name in self._dtypes]
+            if self._interface.numbers:
+                inputs.append(self._as_tensor([numbers[name] for name in self._interface.numbers]))
+            if capture and self._cuda_graphs:
+                return self._cuda_graphs.run(inputs, weights)
+            return self._run(inputs + weights), "uncaptured_calls"
+
+    @property
+    def why_uncaptured(self) -> str:
+        if self._cuda_graphs is None:
+            return "part of it runs on the CPU, or has sizes that depend on data"
+        return self._cuda_graphs.failure or "its sizes or its weights' addresses keep changing"
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        """A library loads on the current device, and runs on that device's current stream."""
+        on_gpu = self._device.type == "cuda"
+        return torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext()
+
+    def _argument(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = _row_major(tensor.to(self._dtypes[name]))
+        return self._upload(tensor) if name in self._interface.uploads else tensor
 
     def _as_tensor(self, values: list[float]) -> torch.Tensor:
-        """Copies to the device only when a number has changed."""
-        latest = self._numbers
-        if latest is None or latest[0] != values:
-            latest = values, torch.tensor(values, dtype=torch.float64, device=self._device)
-            self._numbers = latest
-        return latest[1]
+        """Copies to the device only when a number has changed, or another stream needs them."""
+        on_gpu = self._device.type == "cuda"
+        wanted = values, on_gpu and torch.cuda.current_stream().cuda_stream
+        if self._numbers is None or self._numbers[0] != wanted:
+            vector = torch.tensor(values, dtype=torch.float64, device="cpu")
+            self._numbers = wanted, self._upload(vector) if on_gpu else vector
+        return self._numbers[1]
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Through pinned memory of its own, since any other copy waits for the device."""
+        staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return staged.to(self._device, non_blocking=True)
+
+
+def _aligned(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies those that start at an odd address, as an element of a schedule does."""
+    if not functools.reduce(operator.or_, map(torch.Tensor.data_ptr, tensors), 0) % _ALIGNMENT:
+        return tensors
+    return [internals.clone_with_strides(t) if t.data_ptr() % _ALIGNMENT else t for t in tensors]
 
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,9 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from warmpipe.graph import internals
 
 _backends: Any = torch.backends
 _SDP_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_CONVOLUTION_LIBRARIES = {"cpu": "mkldnn", "cuda": "cudnn"}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -28,12 +32,28 @@ def read(device_type: str) -> dict[str, str]:
     for kernel in _SDP_KERNELS:
         if not getattr(_backends.cuda, f"{kernel}_sdp_enabled")():
             switches[f"{kernel} attention"] = "off"
+    if device_type == "cuda" and (order := _attention_priority()):
+        switches["attention priority"] = order
+    library = _CONVOLUTION_LIBRARIES.get(device_type)
+    if library and not getattr(_backends, library).enabled:
+        switches[library] = "off"
     for name, backend in _precision_backends(device_type).items():
         if backend.fp32_precision not in ("none", "ieee"):
             switches[name] = backend.fp32_precision
     if (attention := _diffusers_attention()) != "native":
         switches["attention backend"] = attention
     return switches
+
+
+def read_by_libraries() -> tuple[bool, ...]:
+    """Those that only cuBLAS and cuDNN read, at each call. A CUDA graph fixes their effect."""
+    matmul = _backends.cuda.matmul
+    return (
+        _backends.cudnn.deterministic,
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+    )
 
 
 @contextlib.contextmanager
@@ -44,14 +64,34 @@ def autocast(switches: Mapping[str, str], device_type: str) -> Iterator[None]:
         yield
 
 
-def apply_to_process(switches: Mapping[str, str], device_type: str) -> None:
+@contextlib.contextmanager
+def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterator[None]:
     """Sets those that the compiler reads. The rest had their effect while tracing."""
     torch.set_default_dtype(getattr(torch, switches.get("default dtype", "float32")))
     torch.use_deterministic_algorithms("deterministic" in switches)
+    for library in _CONVOLUTION_LIBRARIES.values():
+        getattr(_backends, library).enabled = library not in switches
+    if device_type == "cuda":
+        # Inductor reads the older flags, which raise unless they agree with the newer ones.
+        _backends.cuda.matmul.allow_tf32 = switches.get("matmul precision") == "tf32"
+        _backends.cudnn.allow_tf32 = switches.get("conv precision") == "tf32"
+    else:
+        for name, backend in _precision_backends(device_type).items():
+            backend.fp32_precision = switches.get(name, "none")
     for kernel in _SDP_KERNELS:
         getattr(_backends.cuda, f"enable_{kernel}_sdp")(f"{kernel} attention" not in switches)
-    for name, backend in _precision_backends(device_type).items():
-        backend.fp32_precision = switches.get(name, "none")
+    with contextlib.ExitStack() as stack:
+        if order := switches.get("attention priority"):
+            internals.settle_attention_priority()
+            kernels = [getattr(SDPBackend, name) for name in order.split()]
+            stack.enter_context(sdpa_kernel(kernels, set_priority=True))
+        yield
+
+
+def _attention_priority() -> str | None:
+    """The kernels in the order that they are tried, where `sdpa_kernel` leaves a choice."""
+    kernels = internals.chosen_attention_kernels()
+    return " ".join(kernel.name for kernel in kernels) if len(kernels) > 1 else None
 
 
 def _precision_backends(device_type: str) -> dict[str, Any]:

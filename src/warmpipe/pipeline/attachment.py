@@ -10,6 +10,7 @@ from warmpipe.pipeline.options import DEFAULT_MAX_VARIANTS, OnMiss, Options, mis
 from warmpipe.pipeline.reporting import Stats
 from warmpipe.pipeline.session import Session
 from warmpipe.pipeline.warming import Rehearsal
+from warmpipe.recipe import Mode, checked_mode
 from warmpipe.settings import PathLike
 
 
@@ -60,6 +61,7 @@ def attach(
     on_miss: OnMiss | None = None,
     components: Sequence[str] | None = None,
     share_revisions: bool = True,
+    mode: Mode = "default",
     dynamic: bool = False,
     regional: bool = False,
     channels_last: bool = False,
@@ -82,6 +84,7 @@ def attach(
         revision=revision,
         components=component_names(components),
         share_revisions=share_revisions,
+        mode=checked_mode(mode),
         dynamic=dynamic,
         regional=regional,
         channels_last=channels_last,

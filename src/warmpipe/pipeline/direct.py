@@ -10,18 +10,23 @@ from warmpipe.errors import ArtifactMismatch, CompileError, Difference, UsageErr
 from warmpipe.graph import internals
 from warmpipe.graph.failures import Unsupported
 from warmpipe.graph.interception import own_forward
-from warmpipe.graph.machine import local_machines
+from warmpipe.graph.machine import local_machines, machine_key
 from warmpipe.graph.runner import Runner
 from warmpipe.graph.state.call import Observer
 from warmpipe.graph.state.fingerprint import Fingerprint
-from warmpipe.key import MachineKey
 from warmpipe.manifest import Manifest
-from warmpipe.matching import differences, machine_differences, module_differences
+from warmpipe.matching import (
+    differences,
+    machine_differences,
+    module_differences,
+    recipe_differences,
+)
 from warmpipe.pipeline.builder import Builder
 from warmpipe.pipeline.components import refuse_compiled, standalone
 from warmpipe.pipeline.options import Options
 from warmpipe.pipeline.origin import origin_of
 from warmpipe.pipeline.reporting import Reporter, with_advice
+from warmpipe.recipe import Mode, recipe_for
 from warmpipe.resolver import Resolver, Wanted, detailed
 from warmpipe.store import Store
 
@@ -55,7 +60,7 @@ class Graph:
             raise explain.refusal(self._manifest, found)
         if call.device not in self._runners:
             self._runners[call.device] = Runner(key, self._blobs, call.device)
-        return self._runners[call.device](call)
+        return self._runners[call.device](call)[0]
 
 
 def compile_module(
@@ -65,6 +70,7 @@ def compile_module(
     kwargs: Mapping[str, Any],
     *,
     revision: str | None,
+    mode: Mode,
     dynamic: bool,
     retry: bool,
 ) -> Manifest:
@@ -73,15 +79,17 @@ def compile_module(
         raise UsageError(f"args must be a tuple of arguments, not a {type(args).__name__}.")
     component = standalone(module)
     refuse_compiled(component)
-    options = Options(revision=revision, dynamic=dynamic, retry=retry)
+    options = Options(revision=revision, mode=mode, dynamic=dynamic, retry=retry)
     origin = origin_of(module, revision)
     resolver.must_store = True
     try:
         with torch.no_grad():
             model = origin.model_key(component.kind, module)
-            call = Observer(module).observe(model, own_forward(module), tuple(args), dict(kwargs))
+            observer = Observer(module, mode)
+            call = observer.observe(model, own_forward(module), tuple(args), dict(kwargs))
+            structure = call.fingerprint.structure
             wanted = Wanted(
-                call.request, origin.name, call.fingerprint.structure, only_dynamic=dynamic
+                call.request, origin.name, structure, only_dynamic=dynamic, only_own_mode=True
             )
             builder = Builder(resolver, options, Reporter())
             return (resolver.find(wanted) or builder.build(call, wanted, lambda: None)).manifest
@@ -94,11 +102,11 @@ def load_graph(store: Store, entry_id: str, module: torch.nn.Module) -> Graph:
     _require_module(module)
     try:
         fingerprint = Fingerprint(module, own_forward(module))
-        machines = local_machines()
+        manifest = store.get(entry_id, near=fingerprint.key.folder)
+        refusal = module_mismatch(store, manifest, fingerprint, "default", explain.BUILD_ADVICE)
     except Unsupported as error:
         raise _unsupported(store.get(entry_id), error) from None
-    manifest = store.get(entry_id, near=fingerprint.key.folder)
-    if refusal := module_mismatch(store, manifest, fingerprint, machines, explain.BUILD_ADVICE):
+    if refusal:
         raise refusal
     graph = Graph(store, manifest, module)
     store.touch(manifest)
@@ -110,13 +118,17 @@ def module_mismatch(
     store: Store,
     manifest: Manifest,
     fingerprint: Fingerprint,
-    machines: list[MachineKey],
+    mode: Mode,
     advice: str,
 ) -> ArtifactMismatch | None:
-    """What can be judged before there is a call: the module and the machine."""
+    """What can be judged before there is a call: the module, the machine and the mode."""
     key = manifest.key
+    found = [*module_differences(key.module, fingerprint.key)]
+    # Asking about a GPU starts CUDA, after which a process can't fork workers.
+    about_gpu = torch.cuda.is_initialized() or (key.machine.device == "cuda" and not found)
+    machines = local_machines() if about_gpu else [machine_key(torch.device("cpu"))]
     by_device = ([*machine_differences(key.machine, machine)] for machine in machines)
-    found = [*module_differences(key.module, fingerprint.key), *min(by_device, key=len)]
+    found += [*min(by_device, key=len), *recipe_differences(key.recipe, recipe_for(mode))]
     if not found:
         return None
     return explain.refusal(

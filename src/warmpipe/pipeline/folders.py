@@ -8,7 +8,6 @@ from warmpipe import settings
 from warmpipe.errors import CacheMiss, CompileError, UsageError
 from warmpipe.graph.failures import Unsupported
 from warmpipe.graph.interception import own_forward
-from warmpipe.graph.machine import local_machines
 from warmpipe.graph.state.fingerprint import Fingerprint
 from warmpipe.pipeline import components as finder
 from warmpipe.pipeline.attachment import Attachment, component_names
@@ -17,6 +16,7 @@ from warmpipe.pipeline.direct import module_mismatch
 from warmpipe.pipeline.options import Options
 from warmpipe.pipeline.server import used_entries
 from warmpipe.pipeline.session import Session
+from warmpipe.recipe import Mode, checked_mode
 from warmpipe.remote import ReadThrough
 from warmpipe.resolver import Resolver
 from warmpipe.settings import PathLike
@@ -50,6 +50,7 @@ def load_pipe(
     on_miss: Literal["raise", "eager"] = "raise",
     components: Sequence[str] | None = None,
     channels_last: bool = False,
+    mode: Mode = "default",
 ) -> Attachment:
     """Attaches to a folder from `save_pipe`. It never compiles and never writes."""
     if settings.flag("DISABLE"):
@@ -65,12 +66,18 @@ def load_pipe(
     # The VAE is judged when it is called, because pipelines cast it then.
     denoisers = [part for part in finder.find(pipe, names) if not part.is_vae_half]
     regional = _holds_only_blocks(store, denoisers)
-    options = Options(on_miss, components=names, regional=regional, channels_last=channels_last)
+    options = Options(
+        on_miss,
+        components=names,
+        mode=checked_mode(mode),
+        regional=regional,
+        channels_last=channels_last,
+    )
     session = Session(pipe, Resolver(store, ReadThrough([]), lock_timeout=None), options)
     try:
         for denoiser in denoisers if on_miss == "raise" else ():
             blocks = finder.repeated_blocks(denoiser) if regional else []
-            _require_graph(store, blocks[0] if blocks else denoiser)
+            _require_graph(store, blocks[0] if blocks else denoiser, options.mode)
     except BaseException:
         session.close()
         raise
@@ -86,19 +93,19 @@ def _holds_only_blocks(store: Store, denoisers: list[Component]) -> bool:
     )
 
 
-def _require_graph(store: Store, component: Component) -> None:
-    try:
-        fingerprint = Fingerprint(component.module, own_forward(component.module))
-        machines = local_machines()
-    except Unsupported as error:
-        raise CompileError(f"{component.kind} can't be compiled: {error}") from None
+def _require_graph(store: Store, component: Component, mode: Mode) -> None:
     damage: list[Exception] = []
     refusals = []
-    for manifest in store.scan(fingerprint.key.folder.partition("/")[0], on_damage=damage.append):
-        refusal = module_mismatch(store, manifest, fingerprint, machines, _ADVICE)
-        if refusal is None:
-            return
-        refusals.append(refusal)
+    try:
+        fingerprint = Fingerprint(component.module, own_forward(component.module))
+        family = store.scan(fingerprint.key.folder.partition("/")[0], on_damage=damage.append)
+        for manifest in sorted(family, key=lambda each: each.key.machine.device != "cpu"):
+            refusal = module_mismatch(store, manifest, fingerprint, mode, _ADVICE)
+            if refusal is None:
+                return
+            refusals.append(refusal)
+    except Unsupported as error:
+        raise CompileError(f"{component.kind} can't be compiled: {error}") from None
     if refusals and not damage:
         raise min(refusals, key=lambda refusal: len(refusal.differences))
     cause = f": {damage[0]}" if damage else ""

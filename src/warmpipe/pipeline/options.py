@@ -6,6 +6,7 @@ from typing import Literal, cast, get_args
 from warmpipe import settings
 from warmpipe.errors import UsageError
 from warmpipe.pipeline.origin import check_revision
+from warmpipe.recipe import Mode
 
 OnMiss = Literal["compile", "eager", "raise", "background"]
 
@@ -18,13 +19,14 @@ class Options:
     revision: str | None = None
     components: tuple[str, ...] | None = None
     share_revisions: bool = True
+    mode: Mode = "default"
     dynamic: bool = False
     regional: bool = False
     channels_last: bool = False
     max_variants: int = DEFAULT_MAX_VARIANTS
     retry: bool = False
     ahead_of_time: bool = False
-    """The point is to fill the cache: it must take each graph, and `dynamic` means just that."""
+    """The point is to fill the cache: it must take each graph, and of just the kind asked for."""
     wait_for_others: bool = True
     """Otherwise a graph that another process is building is left to it."""
 

@@ -94,7 +94,8 @@ class Provider:
         options = self._options
         only_dynamic = options.dynamic and options.ahead_of_time
         structure = call.fingerprint.structure
-        return Wanted(call.request, model, structure, options.share_revisions, only_dynamic)
+        kind = only_dynamic, options.ahead_of_time
+        return Wanted(call.request, model, structure, options.share_revisions, *kind)
 
     def close(self) -> None:
         self.background.cancelled.set()

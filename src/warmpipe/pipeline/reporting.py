@@ -29,6 +29,12 @@ class Stats:
     """On compiling and loading."""
     seconds_saved: float = 0.0
     """What the loaded graphs took to build, less what they took to load."""
+    captures: int = 0
+    """Compiled calls that recorded a CUDA graph."""
+    replayed_calls: int = 0
+    """Compiled calls that replayed one."""
+    uncaptured_calls: int = 0
+    """Compiled calls that ran without the CUDA graph that the mode asks for."""
 
 
 class Reporter:

@@ -11,7 +11,9 @@ import torch
 from warmpipe.errors import CacheMiss, CompileError, WarmpipeError
 from warmpipe.graph.failures import ModelFault, Unsupported
 from warmpipe.graph.interception import Forward
+from warmpipe.graph.runner import Runner
 from warmpipe.graph.state.call import Call, Observer
+from warmpipe.graph.state.ecosystem import is_offloaded
 from warmpipe.pipeline import warming
 from warmpipe.pipeline.components import Component, repeated_blocks
 from warmpipe.pipeline.options import Options
@@ -19,6 +21,7 @@ from warmpipe.pipeline.origin import Origin
 from warmpipe.pipeline.provider import Pending, Provider
 from warmpipe.pipeline.reporting import Reporter, with_advice
 from warmpipe.pipeline.site import Site
+from warmpipe.recipe import uses_cuda_graphs
 from warmpipe.resolver import Found
 from warmpipe.store import Store
 
@@ -44,7 +47,7 @@ class Server:
         self.component = component
         self._origin = origin
         self._context = context
-        self._observer = Observer(component.module)
+        self._observer = Observer(component.module, context.options.mode)
         self._used = used_entries.setdefault(component.module, {})
         self._blocks: list[Server] = []
         self._site = Site.of(component.module)
@@ -93,14 +96,24 @@ class Server:
         self._used[manifest.id] = ready.entry
 
         def run() -> Any:
-            output = ready.runner(call)
-            self._context.reporter.add(compiled_calls=1)
-            return output
+            return self._run(ready.runner, call)
 
         if rehearsal is None:
             return run()
         rehearsal.entries[manifest.id] = self.component.kind
         return rehearsal.once((manifest.id, call.signature), run)
+
+    def _run(self, runner: Runner, call: Call) -> Any:
+        reporter = self._context.reporter
+        wants_capture = uses_cuda_graphs(self._context.options.mode)
+        offloaded = is_offloaded(self.component.model)
+        output, way = runner(call, capture=wants_capture and not offloaded)
+        reporter.add(compiled_calls=1, **({way: 1} if wants_capture else {}))
+        if wants_capture and way == "uncaptured_calls" and call.device.type == "cuda":
+            reason = "its weights are offloaded" if offloaded else runner.why_uncaptured
+            message = f"{self.component.kind} runs compiled, without a CUDA graph: {reason}"
+            reporter.warn_once(message, message)
+        return output
 
     def _accept_eager(
         self, error: WarmpipeError, call: Call | None, rehearsal: warming.Rehearsal | None

@@ -6,9 +6,10 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from warmpipe.errors import UsageError
+from warmpipe.recipe import Mode
 
 MAX_JOBS = 10_000
 MAX_SIDE = 16_384
@@ -41,6 +42,7 @@ class Job:
     """Width and height."""
     batch: int = 1
     guidance: bool | None = None
+    mode: Mode = "default"
     dynamic: bool = False
     regional: bool = False
     channels_last: bool = False
@@ -51,6 +53,7 @@ class Job:
         words = [source.model or source.factory, source.revision, source.dtype, source.device]
         words += [self.size and "{}x{}".format(*self.size), f"batch {self.batch}"]
         words += [None if self.guidance is None else f"guidance {'on' if self.guidance else 'off'}"]
+        words += [None if self.mode == "default" else self.mode]
         words += [f"{name}={value!r}" for name, value in self.call.items()]
         return ", ".join(word for word in words if word)
 
@@ -78,6 +81,13 @@ def _device(value: Any) -> str:
     name = str(value).strip().lower().replace("gpu", "cuda")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise ValueError("Choose from cpu, cuda and cuda:N")
+    return name
+
+
+def _mode(value: Any) -> str:
+    name = re.sub("[_ ]", "-", str(value).strip().lower())
+    if name not in get_args(Mode):
+        raise ValueError(f"Choose from {', '.join(get_args(Mode))}")
     return name
 
 
@@ -112,7 +122,7 @@ _SOURCE_READERS: dict[str, Callable[[Any], Any]] = {
 }
 _READERS = {
     **_SOURCE_READERS,
-    **{"size": _size, "batch": _batch},
+    **{"size": _size, "batch": _batch, "mode": _mode},
     **dict.fromkeys(("guidance", "dynamic", "regional", "channels_last"), _flag),
 }
 

@@ -102,6 +102,7 @@ class _Runner:
         job = outcome.job
         options = Options(
             revision=revision_label(job.source),
+            mode=job.mode,
             dynamic=job.dynamic,
             regional=job.regional,
             channels_last=job.channels_last,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmpipe.errors import UsageError
-from warmpipe.key import sha256
+from warmpipe.records import sha256
 from warmpipe.settings import PathLike
 
 if TYPE_CHECKING:

@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
-from warmpipe.key import Key, sha256
+from warmpipe.key import Key
 from warmpipe.manifest import BlobRef, Manifest
+from warmpipe.records import sha256
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FILE, KEY_FOLDER, SHARD, Layout
 
 _STORE = Layout(Path())

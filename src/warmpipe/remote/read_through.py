@@ -2,13 +2,16 @@
 
 import logging
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmpipe.errors import RemoteError, WarmpipeError
 from warmpipe.key import Request
 from warmpipe.manifest import Manifest
 from warmpipe.remote import arguments
 from warmpipe.remote.arguments import Address, Paths
+
+if TYPE_CHECKING:
+    from warmpipe.remote.search import Query
 
 # One start has many misses, and should wait once. A server should see the remote come back.
 REST_SECONDS = 300
@@ -45,12 +48,20 @@ class ReadThrough:
     def __bool__(self) -> bool:
         return bool(self._addresses)
 
-    def fetch(self, request: Request, *, share_revisions: bool) -> Fetched | None:
-        """Stores nothing, and raises for no remote: see `problems`."""
+    def fetch(
+        self, request: Request, *, share_revisions: bool, folders: list[str] | None = None
+    ) -> Fetched | None:
+        """Looks in `folders`, by default all of the request's.
+
+        Stores nothing, and raises for no remote: see `problems`.
+        """
+        from warmpipe.remote.search import Query  # A hit does not need it.
+
+        query = Query(request, folders or request.folders, share_revisions)
         self.problems = []
         for address in self._addresses:
             problems: list[WarmpipeError] = []
-            fetched = self._ask(address, request, share_revisions, problems)
+            fetched = self._ask(address, query, problems)
             # A copy, because a search that has timed out may still add to the list.
             for problem in list(problems):
                 self._report(address, problem)
@@ -59,7 +70,7 @@ class ReadThrough:
         return None
 
     def _ask(
-        self, address: Address, request: Request, share: bool, problems: list[WarmpipeError]
+        self, address: Address, query: "Query", problems: list[WarmpipeError]
     ) -> Fetched | None:
         from warmpipe.remote import backend, search, threads  # A hit needs none of them.
 
@@ -68,7 +79,7 @@ class ReadThrough:
             try:
                 connect = backend.connector(address, self._timeout)
                 found = threads.start(
-                    lambda: search.find(connect(), request, self._trust, share, problems)
+                    lambda: search.find(connect(), query, self._trust, problems)
                 ).result(self._timeout)
                 return Fetched(*found) if found else None
             except TimeoutError:

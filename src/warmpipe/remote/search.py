@@ -7,6 +7,7 @@ mostly one graph under many revisions, and any one of them gives the name of eac
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from warmpipe import matching
 from warmpipe.errors import CacheMiss, CorruptArtifact, UntrustedArtifact, WarmpipeError
@@ -20,15 +21,18 @@ MAX_MANIFESTS_PER_FOLDER = 64
 MAX_REFUSALS = 16
 
 
+class Query(NamedTuple):
+    request: Request
+    folders: list[str]
+    """The slots to look in, best first."""
+    share_revisions: bool
+
+
 def find(
-    remote: Remote,
-    request: Request,
-    trust: Trust,
-    share_revisions: bool,
-    problems: list[WarmpipeError],
+    remote: Remote, query: Query, trust: Trust, problems: list[WarmpipeError]
 ) -> tuple[Manifest, dict[str, bytes], list[bytes]] | None:
     """The best entry that is trusted and whole. Why others were passed over goes to `problems`."""
-    for manifest in islice(_candidates(remote, request, share_revisions, problems), MAX_REFUSALS):
+    for manifest in islice(_candidates(remote, query, problems), MAX_REFUSALS):
         try:
             signatures = download.signatures(remote, remote.files(layout.signatures(manifest)))
             kept = trust.admit(manifest, signatures, remote.name)
@@ -38,10 +42,9 @@ def find(
     return None
 
 
-def _candidates(
-    remote: Remote, request: Request, share_revisions: bool, problems: list[WarmpipeError]
-) -> Iterator[Manifest]:
-    """Best first, a few at a time: the same revision, then exact shapes."""
+def _candidates(remote: Remote, query: Query, problems: list[WarmpipeError]) -> Iterator[Manifest]:
+    """Best first, a few at a time: the same revision, then the better slot."""
+    request, slots, share_revisions = query
     revision = request.key.model.revision
     seen: set[str] = set()
 
@@ -51,9 +54,10 @@ def _candidates(
         found = download.manifests(remote, unseen, problems)
         return [manifest for manifest in found if not matching.differences(manifest.key, request)]
 
-    yield from fitting([layout.manifest(request.key)])
+    guesses = (key for key in (request.key.tuned(), request.key) if key.folder in slots)
+    yield from fitting(map(layout.manifest, guesses))
 
-    folders = [f"{layout.ENTRIES}/{folder}" for folder in request.folders]
+    folders = [f"{layout.ENTRIES}/{folder}" for folder in slots]
     listings = list(threads.concurrently(partial(download.manifest_paths, remote), folders))
     listed = {path for paths in listings for path in paths}
     step = threads.REQUESTS_AT_ONCE
@@ -61,7 +65,7 @@ def _candidates(
         found = fitting(path for paths in listings for path in paths[first : first + step])
         twins = (layout.manifest(manifest.key.with_revision(revision)) for manifest in found)
         found += fitting(path for path in twins if path in listed)
-        found.sort(key=lambda each: (each.key.model.revision != revision, each.key.call.dynamic))
+        found.sort(key=lambda m: (m.key.model.revision != revision, slots.index(m.key.folder)))
         yield from (
             each for each in found if share_revisions or each.key.model.revision == revision
         )

@@ -7,8 +7,8 @@ import msgspec
 
 from warmpipe import settings
 from warmpipe.errors import UntrustedArtifact, UsageError
-from warmpipe.key import Record, canonical
 from warmpipe.manifest import Manifest
+from warmpipe.records import Record, canonical
 from warmpipe.remote import keys
 from warmpipe.remote.arguments import Paths, paths_or_setting
 

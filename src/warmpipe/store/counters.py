@@ -17,7 +17,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from warmpipe.errors import CorruptArtifact, WarmpipeError
-from warmpipe.key import canonical
+from warmpipe.records import canonical
 from warmpipe.store import files
 from warmpipe.store.layout import Layout
 from warmpipe.store.locks import Lock

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from warmpipe import settings
 from warmpipe.errors import CorruptArtifact, StoreError, UsageError
 from warmpipe.explain import printable
-from warmpipe.key import canonical, sha256
+from warmpipe.records import canonical, sha256
 from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
 from warmpipe.store.modes import Modes

@@ -13,8 +13,9 @@ from warmpipe import settings
 from warmpipe.entry import Entry
 from warmpipe.errors import CorruptArtifact, StoreError, UsageError
 from warmpipe.explain import printable
-from warmpipe.key import Key, Request, canonical, sha256
+from warmpipe.key import Key, Request
 from warmpipe.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest
+from warmpipe.records import canonical, sha256
 from warmpipe.store import blobs as blob_files
 from warmpipe.store import counters, files, manifests, marks, sweep
 from warmpipe.store.layout import DIGEST, Layout, id_of, key_files

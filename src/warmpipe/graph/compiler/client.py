@@ -7,49 +7,59 @@ process that is serving.
 import atexit
 import contextlib
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
 import threading
+from typing import NamedTuple
 
 import msgspec
 
 from warmpipe import scratch
-from warmpipe.conditions import Expression
 from warmpipe.errors import CompileError
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, Job, Reply
 from warmpipe.graph.failures import ModelFault
 from warmpipe.key import MachineKey
-from warmpipe.toolchain import require_compiler
+from warmpipe.toolchain import require_compiler, require_gpu_tools
 
 _IDLE_SECONDS = 60
 _POLL_SECONDS = 0.2
+# These variables would change the code without changing the key. Those that locate a tool stay.
+_CHANGES_CODE = re.compile(r"TORCHINDUCTOR_|AOT_?INDUCTOR_|TRITON_(?!.*_(PATH|MANAGER)$)")
+
+
+class _Setup(NamedTuple):
+    """What a child is fixed to."""
+
+    compiler: str
+    cpu_level: str
+    device: str
 
 
 class _Child:
-    def __init__(self, setup: tuple[str, str]) -> None:
+    def __init__(self, setup: _Setup) -> None:
         self.setup = setup
         self.owner = os.getpid()
         scratch.remove_abandoned()
         self._scratch = scratch.Scratch()
         self.folder = self._scratch.path
-        # Inductor's own variables would change the code without changing the key.
         inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("TORCHINDUCTOR_", "AOT_INDUCTOR_", "AOTINDUCTOR_"))
+            name: value for name, value in os.environ.items() if not _CHANGES_CODE.match(name)
         }
         environment = inherited | {
-            "CXX": setup[0],
+            "CXX": setup.compiler,
             "SYMPY_CACHE_SIZE": "100000",  # Dynamic sizes overflow the default.
             "TMPDIR": str(self.folder),
             "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "inductor"),
+            "TRITON_CACHE_DIR": str(self.folder / "triton"),
+            "TRITON_DISABLE_LINE_INFO": "1",  # It would put local paths in each kernel.
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.worker", str(self.owner), setup[1]],
+                [sys.executable, "-P", "-m", f"{__package__}.worker", str(self.owner), *setup[1:]],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -98,8 +108,8 @@ class _Keeper:
         self._child: _Child | None = None
         self._timer: threading.Timer | None = None
 
-    def child(self, cpu_level: str) -> _Child:
-        setup = require_compiler(), cpu_level
+    def child(self, cpu_level: str, device: str) -> _Child:
+        setup = _Setup(require_compiler(), cpu_level, device)
         if self._child and (self._child.setup != setup or self._child.process.poll() is not None):
             self.stop()
         if self._child is None:
@@ -130,12 +140,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_keeper.reset)
 
 
-def prepare(machine: MachineKey) -> None:
-    """Starts the child ahead of its job. Raises `CompileError` if there is no C++ compiler."""
+def prepare(machine: MachineKey, device: object) -> None:
+    """Starts the child ahead of its job. Raises `CompileError` if a tool is missing."""
     require_compiler()
+    if machine.device == "cuda":
+        require_gpu_tools()
     if _keeper.busy.acquire(blocking=False):
         try:
-            _keeper.child(machine.cpu_level)
+            _keeper.child(machine.cpu_level, str(device))
             _keeper.stop_when_idle()
         except OSError as error:
             raise scratch.unusable(error) from error
@@ -145,11 +157,11 @@ def prepare(machine: MachineKey) -> None:
 
 def compile_program(
     job: Job, program: bytes, cancelled: threading.Event | None
-) -> tuple[bytes, list[Expression]]:
-    """The package, and the conditions that compiling added."""
+) -> tuple[bytes, Reply]:
+    """The package, and what the compiler found out."""
     with _keeper.busy:
         try:
-            child = _keeper.child(job.cpu_level)
+            child = _keeper.child(job.cpu_level, job.device)
             (child.folder / PROGRAM_FILE).write_bytes(program)
             reply = child.ask(job, cancelled)
             package = b"" if reply.fault else (child.folder / PACKAGE_FILE).read_bytes()
@@ -165,4 +177,4 @@ def compile_program(
         raise scratch.unusable(reply.reason)
     if reply.fault:
         raise CompileError(reply.reason)
-    return package, reply.conditions
+    return package, reply

@@ -31,10 +31,11 @@ class Cxx:
         cpu_level: str,
         folder: Path,
         local_paths: Iterable[Path],
+        flags: Iterable[str],
         execute: Callable[[str, str], None],
     ) -> None:
         remaps = [f"-ffile-prefix-map={path}=." for path in (folder, *local_paths)]
-        self._own_flags = [f"-march={cpu_level}", *remaps]
+        self._own_flags = [f"-march={cpu_level}", *remaps, *flags]
         self._folder = folder
         self._execute = execute
         self._pool = ThreadPoolExecutor()

@@ -20,35 +20,23 @@ from torch._inductor import (
     cpu_vec_isa,
     dtype_propagation,
     exc,
+    ir,
     sizevars,
 )
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package.package import package_aoti
+from torch._inductor.virtualized import V
 
 from warmpipe import package
-from warmpipe.conditions import Expression
+from warmpipe.errors import CompileError
 from warmpipe.graph import internals, switches
+from warmpipe.graph.compiler import cuda, strides
 from warmpipe.graph.compiler.cxx import CommonCode, Cxx
-from warmpipe.graph.compiler.protocol import Job
+from warmpipe.graph.compiler.protocol import Job, Reply
 from warmpipe.graph.failures import ModelFault
 from warmpipe.graph.tracing import shapes
-
-_OPTIONS = {
-    "aot_inductor.package": True,
-    # The wrapper only calls kernels. Optimizing it takes long and gains nothing.
-    "aot_inductor.compile_wrapper_opt_level": "O0",
-    "aot_inductor.enable_line_tables": False,
-    "aot_inductor.precompile_headers": False,
-    # Round where eager code rounds: a bfloat16 timestep must not be more exact than it was.
-    "emulate_precision_casts": True,
-    # Use as many threads as the caller has, with loops split finely enough for many.
-    "cpp.dynamic_threads": True,
-    "cpp.threads": 32,
-    "cpp.min_chunk_size": 32,
-    "cpp.vec_isa_ok": True,
-    "compile_threads": 1,
-    "size_asserts": False,
-}
+from warmpipe.recipe import SHORTCUTS, RecipeKey, recipe_for
+from warmpipe.toolchain import cuda_header_folders
 
 # Inductor would probe the builder's CPU, and use extensions that no level names.
 _VECTOR_ISAS = {
@@ -58,7 +46,7 @@ _VECTOR_ISAS = {
 }
 
 _WRAPPER_HEADERS = [
-    "torch/csrc/inductor/aoti_include/cpu.h",
+    "torch/csrc/inductor/aoti_include/{}.h",
     "torch/csrc/inductor/aoti_runtime/model_container.h",
 ]
 _KERNEL_HEADERS = ["torch/csrc/inductor/cpp_prefix.h"]
@@ -66,42 +54,62 @@ _KERNEL_HEADERS = ["torch/csrc/inductor/cpp_prefix.h"]
 _RUNTIME = Path(cpp_builder.__file__).parent / "codegen/aoti_runtime/interface.cpp"
 _MODEL_BASE = "torch::aot_inductor::AOTInductorModelBase<torch::aot_inductor::AOTInductorModel>"
 
+_NO_INPUT_CHECKS = """
+static bool _check_aoti_runtime_check_inputs_env() { return false; }
+static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}
+"""
+
 _SOURCE_SUFFIXES = (".cpp", ".h", ".cu", ".o", ".txt")
 
 
 class Inductor:
-    def __init__(self, cpu_level: str, folder: Path) -> None:
+    def __init__(self, cpu_level: str, device: str, folder: Path) -> None:
         self._output = folder / "output"
-        for name, value in _OPTIONS.items():
-            _configure(name, value)
+        self._device = torch.device(device)
+        self._capturable = False
+        _configure(recipe_for("default"))
+        cuda_flags = []
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            cuda_flags = cuda.prepare(folder / "cuda")
+        else:
+            config.compile_threads = 1  # Only Triton's kernels are compiled one by one.
         _use_isa(cpu_level)
         # The program's reader works out a class's hints anew for each of its many thousand objects.
         typing.get_type_hints = _memoized(typing.get_type_hints)
         # Our checks come before the library's, which take more C++ than the model does.
-        CppWrapperCpu.generate_input_output_runtime_checks = _no_input_checks  # type: ignore[method-assign]
+        wrapper: Any = CppWrapperCpu
+        wrapper.generate_input_output_runtime_checks = lambda own: self._write_preamble(own)
+        kernel: Any = ir.ExternKernel
+        kernel.codegen_size_asserts = strides.emit_check
         # A singleton that sets itself up again each time it is asked for, at every operation.
         handler: Any = dtype_propagation.DtypePropagationOpsHandler
         handler.__init__ = functools.cache(handler.__init__)
         # Finding strides takes a quarter of a dynamic build. Indexes need no more than expanding.
         indexes: Any = sizevars
         indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
-        local_paths = Path(torch.__file__).parent, Path(sys.base_prefix)
-        self._cxx = Cxx(cpu_level, folder, local_paths, cpp_builder.run_compile_cmd)
+        local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
+        self._cxx = Cxx(cpu_level, folder, local_paths, cuda_flags, cpp_builder.run_compile_cmd)
         cpp_builder.run_compile_cmd = self._cxx.run
         self._prepare_cxx()
         importlib.import_module("torch._inductor.compile_fx")  # While the parent is tracing.
 
+    def _write_preamble(self, wrapper: Any) -> None:
+        self._capturable = cuda.stays_on_device(V.graph)
+        wrapper.prefix.splice(_NO_INPUT_CHECKS + strides.HELPER)
+
     def _prepare_cxx(self) -> None:
-        wrapper, kernels = self._cxx_command(is_wrapper=True), self._cxx_command(is_wrapper=False)
-        self._cxx.prepare_headers(_WRAPPER_HEADERS, wrapper)
-        self._cxx.prepare_headers(_KERNEL_HEADERS, kernels)
+        wrapper = self._cxx_command(is_wrapper=True)
+        self._cxx.prepare_headers([h.format(self._device.type) for h in _WRAPPER_HEADERS], wrapper)
+        if self._device.type == "cpu":
+            self._cxx.prepare_headers(_KERNEL_HEADERS, self._cxx_command(is_wrapper=False))
         if _RUNTIME.exists():
             self._cxx.prepare_code(CommonCode(_RUNTIME.read_text().strip(), _MODEL_BASE), wrapper)
 
     def _cxx_command(self, *, is_wrapper: bool) -> str:
         options = cpp_builder.CppTorchDeviceOptions(
             vec_isa=cpu_vec_isa.pick_vec_isa(),
-            device_type="cpu",
+            device_type=self._device.type,
             aot_mode=True,
             compile_only=True,
             min_optimize=is_wrapper,
@@ -109,28 +117,29 @@ class Inductor:
         builder = cpp_builder.CppBuilder("any", "any.cpp", options, str(self._output))
         return builder.get_command_line()
 
-    def compile(self, job: Job, program_file: Path) -> tuple[bytes, list[Expression]]:
-        device = torch.device(job.device)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        switches.apply_to_process(job.switches, device.type)
-        try:
-            with (
-                torch.no_grad(),
-                switches.autocast(job.switches, device.type),
-                internals.size_one_is_not_special(job.dynamic),
-            ):
-                program = torch.export.load(program_file)
-                inputs = shapes.user_inputs(program)
-                options = {"aot_inductor.output_path": str(self._output)}
-                files: Any = aot_compile(
-                    program.module(check_guards=False), tuple(inputs), options=options
-                )
-            conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))
-            return self._package(files), conditions
-        finally:
-            self._cxx.wait()
-            shutil.rmtree(self._output, ignore_errors=True)
+    def compile(self, job: Job, program_file: Path) -> tuple[bytes, Reply]:
+        _configure(job.recipe)
+        with (
+            torch.no_grad(),
+            switches.applied_to_process(job.switches, self._device.type),
+            switches.autocast(job.switches, self._device.type),
+            internals.size_one_is_not_special(job.dynamic),
+        ):
+            program = torch.export.load(program_file)
+            inputs = shapes.user_inputs(program)
+            options = {"aot_inductor.output_path": str(self._output)}
+            files: Any = aot_compile(
+                program.module(check_guards=False), tuple(inputs), options=options
+            )
+        conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))
+        return self._package(files), Reply(conditions, self._capturable)
+
+    def clean_up(self) -> None:
+        """Leaves nothing of the last job for the next."""
+        self._cxx.wait()
+        shutil.rmtree(self._output, ignore_errors=True)
+        if self._device.type == "cuda":
+            cuda.forget_job()
 
     def _package(self, files: list[str]) -> bytes:
         """Leaves out the sources, which are large and hold local paths."""
@@ -152,11 +161,18 @@ def is_model_fault(error: BaseException) -> bool:
     return isinstance(cause, lowering) and "memory" not in str(cause).lower()
 
 
-def _configure(name: str, value: object) -> None:
-    section, _, option = name.rpartition(".")
-    owner = getattr(config, section) if section else config
-    if hasattr(owner, option):  # Older versions lack some of those that only save time.
-        setattr(owner, option, value)
+def _configure(recipe: RecipeKey) -> None:
+    required = recipe.inductor_options()
+    for name, value in (SHORTCUTS | required).items():
+        section, _, option = name.rpartition(".")
+        owner = getattr(config, section) if section else config
+        if hasattr(owner, option):
+            setattr(owner, option, value)
+        elif name in required:
+            raise CompileError(
+                f"torch {torch.__version__} lacks the Inductor option {name}, which results "
+                "depend on. Use a version of torch that warmpipe is tested with."
+            )
 
 
 def _use_isa(cpu_level: str) -> None:
@@ -179,10 +195,3 @@ def _memoized(get_type_hints: Any) -> Any:
         return known[subject]
 
     return get
-
-
-def _no_input_checks(wrapper: Any) -> None:
-    wrapper.prefix.splice(
-        "static bool _check_aoti_runtime_check_inputs_env() { return false; }\n"
-        "static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}"
-    )

@@ -16,7 +16,7 @@ import msgspec
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, Job, Reply
 
 
-def main(parent: int, cpu_level: str) -> None:
+def main(parent: int, cpu_level: str, device: str) -> None:
     threading.Thread(target=_end_with, args=(parent, Path.cwd()), daemon=True).start()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever torch prints goes to the log.
@@ -24,16 +24,16 @@ def main(parent: int, cpu_level: str) -> None:
 
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
 
-    inductor = Inductor(cpu_level, Path.cwd())
+    inductor = Inductor(cpu_level, device, Path.cwd())
     for line in sys.stdin.buffer:
         try:
             job = msgspec.json.decode(line, type=Job)
-            package, conditions = inductor.compile(job, Path(PROGRAM_FILE))
+            package, reply = inductor.compile(job, Path(PROGRAM_FILE))
             Path(PACKAGE_FILE).write_bytes(package)
-            reply = Reply(conditions)
         except Exception as error:
             traceback.print_exc()
             reply = _failure(error, is_model_fault(error))
+        inductor.clean_up()
         replies.write(msgspec.json.encode(reply) + b"\n")
     threading.Event().wait()  # The parent is gone, and the other thread is about to clean up.
 
@@ -62,4 +62,4 @@ def _end_with(parent: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), *sys.argv[2:])

@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from warmpipe.key import sha256
+from warmpipe.records import sha256
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _NAMED_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", *_ATTRIBUTE_LOADS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from warmpipe.graph import internals, switches
 from warmpipe.graph.failures import Unsupported
@@ -15,18 +16,9 @@ from warmpipe.graph.state.fingerprint import Fingerprint
 from warmpipe.graph.state.modules import ModuleWalker
 from warmpipe.graph.state.values import Slot
 from warmpipe.graph.switches import dtype_name
-from warmpipe.key import (
-    FINGERPRINT_VERSION,
-    CallKey,
-    Key,
-    ModelKey,
-    RecipeKey,
-    Request,
-    TensorKey,
-    canonical,
-)
-
-RECIPE = RecipeKey(FINGERPRINT_VERSION, {"compiler": "aotinductor", "weights": "inputs"})
+from warmpipe.key import CallKey, Key, ModelKey, Request, TensorKey
+from warmpipe.recipe import Mode, recipe_for
+from warmpipe.records import canonical
 
 _CPU = torch.device("cpu")
 _EXACT_IN_FLOAT64 = 2**53
@@ -59,6 +51,12 @@ class Arguments:
             name: slot.read() for name, slot in walker.numbers.items()
         }
 
+    def tensor_keys(self) -> dict[str, TensorKey]:
+        return {
+            name: TensorKey([dtype_name(t.dtype)], list(t.shape), t.device.type)
+            for name, t in self.tensors.items()
+        }
+
     def pass_to(self, forward: Forward) -> Any:
         keywords = {
             name: value for name, value in self.named.items() if name not in self.positional
@@ -85,6 +83,14 @@ class Call:
         numbers = self.request.numbers.items()
         return self.signature, *(value for name, value in numbers if name not in TIMESTEP_ARGUMENTS)
 
+    def with_arguments(self, named: dict[str, Any]) -> "Call":
+        """The same call with other tensors in the place of its own."""
+        arguments = Arguments(self.fingerprint, named, self.arguments.positional)
+        key = self.request.key
+        key = replace(key, call=replace(key.call, tensors=arguments.tensor_keys()))
+        request = Request(key, self.request.numbers)
+        return Call(request, self.fingerprint, arguments, self.weights, self.device)
+
 
 def state_variable(path: str) -> str:
     """The name, in conditions, of a number that the module holds."""
@@ -94,8 +100,9 @@ def state_variable(path: str) -> str:
 class Observer:
     """Describes the calls of one module, and fingerprints it again only when it has changed."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, mode: Mode = "default") -> None:
         self._module = module
+        self._recipe = recipe_for(mode)
         self._latest: tuple[Fingerprint, dict[str, float]] | None = None
 
     def observe(
@@ -122,16 +129,15 @@ class Observer:
         device = _main_device(fingerprint.devices | {t.device for t in tensors.values()})
         if fingerprint.devices and device not in fingerprint.devices:
             raise Unsupported(f"the inputs are on {device}, and the weights are not")
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise Unsupported('a CUDA graph is being captured. Use mode="reduce-overhead" instead')
         call = CallKey(
-            tensors={
-                name: TensorKey([dtype_name(t.dtype)], list(t.shape), t.device.type)
-                for name, t in tensors.items()
-            },
+            tensors=arguments.tensor_keys(),
             values=arguments.walker.facts | arguments.walker.libraries,
             switches=switches.read(device.type),
             conditions=[],
         )
-        key = Key(model, fingerprint.key, call, machine_key(device), RECIPE)
+        key = Key(model, fingerprint.key, call, machine_key(device), self._recipe)
         request = Request(key, state_numbers | arguments.numbers)
         return Call(request, fingerprint, arguments, weights, device)
 

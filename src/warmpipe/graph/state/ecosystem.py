@@ -43,6 +43,12 @@ def refuse_hooks(module: torch.nn.Module, name: str, *, is_root: bool) -> None:
         raise Unsupported(f"{name} has the diffusers hook {', '.join(hooks)}")
 
 
+def is_offloaded(model: torch.nn.Module) -> bool:
+    """Whether accelerate moves the model to its device for each use, and so to new addresses."""
+    hook = vars(model).get("_hf_hook")
+    return hook is not None and getattr(hook, "offload", True)
+
+
 def is_processor(value: object) -> bool:
     """An attention processor, whose `scale` is what `set_ip_adapter_scale` turns."""
     return "Processor" in type(value).__name__

@@ -15,7 +15,8 @@ from warmpipe.graph.state.modules import ModuleWalker
 from warmpipe.graph.state.signature import Parameters
 from warmpipe.graph.state.snapshot import Snapshot
 from warmpipe.graph.switches import dtype_name
-from warmpipe.key import ModuleKey, canonical, sha256
+from warmpipe.key import ModuleKey
+from warmpipe.records import canonical, sha256
 
 
 class Fingerprint:

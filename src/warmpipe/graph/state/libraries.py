@@ -8,7 +8,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-from warmpipe.key import sha256
+from warmpipe.records import sha256
 
 CORE = ("torch", "diffusers", "peft")
 _DECORATORS = ("torch", "huggingface_hub")

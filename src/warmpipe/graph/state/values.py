@@ -18,7 +18,7 @@ from warmpipe.graph.state import ecosystem
 from warmpipe.graph.state.ecosystem import AdapterSlots
 from warmpipe.graph.state.literals import literal
 from warmpipe.graph.state.snapshot import Watchlist
-from warmpipe.key import sha256
+from warmpipe.records import sha256
 
 MAX_FACTS = 1_000_000
 

@@ -1,7 +1,6 @@
 """Exports a call as a program that takes every weight as an input, and so holds none."""
 
 import io
-import threading
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -23,11 +22,9 @@ from warmpipe.graph.state.ecosystem import TIMESTEP_ARGUMENTS
 from warmpipe.graph.state.libraries import package_of
 from warmpipe.graph.switches import dtype_name
 from warmpipe.graph.tracing import numbers, shapes
+from warmpipe.graph.tracing.isolation import confined_to_this_thread
 from warmpipe.graph.tracing.shadow import Shadow, side_effect
 from warmpipe.key import CallKey, TensorKey
-
-# `torch.export` patches process-wide state, and restores it in the order that it found it.
-_one_at_a_time = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -45,9 +42,10 @@ def export(call: Call, overrides: dict[str, Any], *, dynamic: bool, lift: bool) 
     lifted = [name for name in ledger if lift or name in TIMESTEP_ARGUMENTS]
     traced = _Traced(shadow, ledger, call)
     try:
-        with _one_at_a_time, shadow.forbidding_side_effects(ledger):
+        with shadow.forbidding_side_effects(ledger):
             shadow.lift(ledger, lifted)
-            program = _export(traced, dynamic)
+            with confined_to_this_thread():
+                program = _export(traced, dynamic)
         _refuse_randomness(program)
         _refuse_baked_weights(program, call.fingerprint.module)
         return _describe(program, traced, call)

@@ -12,6 +12,18 @@ from warmpipe.matching import differences
 
 
 def trace(call: Call, *, dynamic: bool) -> Exported:
+    name = reference.uploadable_timestep(call)
+    if name is None:
+        return _most_general(call, dynamic)
+    # The graph takes it on the GPU, since a copy inside the graph would wait for the device.
+    moved = {**call.arguments.named, name: call.arguments.tensors[name].to(call.device)}
+    exported = _most_general(call.with_arguments(moved), dynamic)
+    given = replace(exported.call.tensors[name], device="cpu")
+    key = replace(exported.call, tensors={**exported.call.tensors, name: given})
+    return Exported(exported.program, key, replace(exported.interface, uploads=[name]))
+
+
+def _most_general(call: Call, dynamic: bool) -> Exported:
     if dynamic and batches.batch_size(call) == 1:
         try:
             exported = _sharing_timesteps(

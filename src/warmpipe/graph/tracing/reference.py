@@ -40,21 +40,36 @@ def converts_exactly(call: Call, name: str) -> bool:
     both dtypes, and give the same bits.
     """
     whole = call.arguments.tensors[name].long()
+    recorder = _same_run(call, name, whole, whole.float())
+    return recorder is not None and recorder.only_converted
+
+
+def uploadable_timestep(call: Call) -> str | None:
+    """The name of a timestep on the CPU that a GPU model treats as it would one on the GPU."""
+    for name in TIMESTEP_ARGUMENTS:
+        tensor = call.arguments.tensors.get(name)
+        if tensor is not None and tensor.device != call.device:
+            return name if _same_run(call, name, tensor, tensor.to(call.device)) else None
+    return None
+
+
+def _same_run(call: Call, name: str, *timesteps: torch.Tensor) -> "_Recorder | None":
+    """The first run's record, if both timesteps lead through the same steps to the same bits."""
     runs = []
-    for timestep in (whole, whole.float()):
+    for timestep in timesteps:
         shadow = Shadow(call, {name: timestep})
         try:
             with _Recorder(timestep) as recorder:
                 runs.append((recorder, run_eagerly(shadow)[1]))
         except Exception:  # The model takes only one of the two.
-            return False
-    (integers, expected), (floats, actual) = runs
-    return (
-        integers.only_converted
-        and integers.steps == floats.steps
-        and [t.dtype for t in expected] == [t.dtype for t in actual]
+            return None
+    (first, expected), (second, actual) = runs
+    is_same = (
+        first.steps == second.steps
+        and [(t.dtype, t.device) for t in expected] == [(t.dtype, t.device) for t in actual]
         and all(map(torch.equal, expected, actual))
     )
+    return first if is_same else None
 
 
 class _Recorder(TorchFunctionMode):

@@ -1,0 +1,64 @@
+"""Sets the compiler child up for GPU graphs, with no CUDA toolkit."""
+
+import gc
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import utils
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codegen.triton import TritonKernel
+from torch.utils import cpp_extension
+
+from warmpipe.toolchain import cuda_header_folders
+
+# Inductor includes these for CUTLASS kernels, which we don't build. They need a wheel that torch
+# does not install.
+_UNUSED_HEADERS = ("cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h")
+
+_READ_BY_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+def prepare(home: Path) -> list[str]:
+    """Makes `home` serve as the toolkit. Returns the further flags of each C++ command."""
+    # Inductor stops fusing multiplies and adds when it rounds as eager code does, which fuses them.
+    kernel: Any = TritonKernel
+    common = kernel.triton_meta_common
+    kernel.triton_meta_common = staticmethod(lambda: {**common(), "enable_fp_fusion": True})
+    AsyncCompile.use_process_pool()  # Its workers start while the parent is tracing.
+
+    (home / "include").mkdir(parents=True)
+    torch.cuda.init()
+    # A driver comes without the name that a linker looks for.
+    if driver := re.search(r"/.*/libcuda\.so[.0-9]*$", Path("/proc/self/maps").read_text(), re.M):
+        (home / "libcuda.so").symlink_to(driver[0])
+    if folders := cuda_header_folders():
+        cpp_extension.CUDA_HOME = str(home)
+        for name in _UNUSED_HEADERS:
+            (home / "include" / name).touch()
+    return [f"-L{home}", *(f"-isystem{folder}" for folder in folders)]
+
+
+def stays_on_device(graph: Any) -> bool:
+    """Whether a lowered graph only launches kernels, so that a CUDA graph can replay it."""
+    return set(graph.device_types) == {"cuda"} and not any(
+        node.meta.get("unbacked_bindings") or _is_read_by_host(node.target)
+        for node in graph.module.graph.nodes
+    )
+
+
+def _is_read_by_host(operator: Any) -> bool:
+    """Indexing has such a tag for the sake of masks, which show as sizes that depend on data."""
+    tags = set(getattr(operator, "tags", ()))
+    return torch.Tag.cudagraph_unsafe in tags or (
+        bool(tags & _READ_BY_HOST) and operator is not torch.ops.aten.index.Tensor
+    )
+
+
+def forget_job() -> None:
+    """Inductor would take a kernel's deleted file for the next graph, and keep tuning's tensors."""
+    utils.clear_caches()
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
