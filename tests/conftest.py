@@ -44,4 +44,4 @@ def pytest_collection_modifyitems(items):
         import torch
 
         for item in [] if torch.cuda.is_available() else needing_gpu:
-            item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
+            item.add_marker(pytest.mark.skip(reason="there is no CUDA device: run tools/test-gpu"))

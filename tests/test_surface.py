@@ -11,16 +11,17 @@ from warmpipe.cli.app import app
 REMOTES = "remotes=None, trust_keys=None, trust_unsigned=None"
 CALLABLES = {
     "attach": "target, *, cache_dir=None, revision=None, on_miss=None, components=None, "
-    "share_revisions=True, dynamic=False, regional=False, channels_last=False, max_variants=16, "
-    f"retry=False, {REMOTES}, max_size=None, lock_timeout=None",
+    "share_revisions=True, mode='default', dynamic=False, regional=False, channels_last=False, "
+    f"max_variants=16, retry=False, {REMOTES}, max_size=None, lock_timeout=None",
     "save_pipe": "pipe, dir",
-    "load_pipe": "pipe, dir, *, on_miss='raise', components=None, channels_last=False",
+    "load_pipe": "pipe, dir, *, on_miss='raise', components=None, channels_last=False, "
+    "mode='default'",
     "Attachment.warm": "self, *args, **kwargs",
     "Attachment.wait": "self, timeout=None",
     "Attachment.detach": "self",
     "Cache": f"cache_dir=None, *, max_size=None, lock_timeout=None, {REMOTES}",
-    "Cache.compile": "self, module, args=(), kwargs=None, *, revision=None, dynamic=False, "
-    "retry=False",
+    "Cache.compile": "self, module, args=(), kwargs=None, *, revision=None, mode='default', "
+    "dynamic=False, retry=False",
     "Cache.load": "self, entry_id, module",
     "Cache.entries": "self, *, filters=(), sort='last_used'",
     "Cache.prune": "self, *, max_size=None, older_than=None, filters=(), all=False, dry_run=False",
@@ -47,7 +48,7 @@ ERRORS = {
 }
 BUILD = (
     "model --plan --factory --revision --variant --dtype --device --size --batch --guidance "
-    "--no-guidance --arg --dynamic --regional --channels-last"
+    "--no-guidance --arg --mode --dynamic --regional --channels-last"
 )
 LIST = "--filter -f --sort --quiet -q --remote"
 COMMANDS = {
@@ -101,10 +102,11 @@ def test_fields():
     assert warmpipe.Difference._fields == ("field", "cached", "requested")
     assert " ".join(warmpipe.Entry.__struct_fields__) == (
         "id model revision component dtype inputs torch_version force_upcast device size_bytes "
-        "created last_used pinned"
+        "created last_used pinned mode"
     )
     assert " ".join(dataclasses.asdict(warmpipe.Attachment().stats)) == (
-        "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved"
+        "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved "
+        "captures replayed_calls uncaptured_calls"
     )
 
 

@@ -17,15 +17,22 @@ make_venv() {
     "$python" -m venv "$1"
 }
 
-activate_venv() {
-    local wanted
-    wanted=$(cat pyproject.toml tools/constraints.txt <(pwd) | cksum)
-    if [[ $(cat .venv/installed 2>/dev/null) != "$wanted" ]]; then
-        echo "Installing warmpipe and its development tools into .venv" >&2
-        make_venv .venv
-        .venv/bin/python -m pip install --quiet -c tools/constraints.txt -e '.[dev]' >&2
-        echo "$wanted" >.venv/installed
+# install_venv FOLDER [TORCH_VERSION]
+install_venv() {
+    local constraints wanted
+    constraints=$(sed "${2:+s/^torch==.*/torch==$2/}" tools/constraints.txt)
+    wanted=$(cat pyproject.toml <(echo "$constraints") <(pwd) | cksum)
+    if [[ $(cat "$1/installed" 2>/dev/null) != "$wanted" ]]; then
+        echo "Installing warmpipe and its development tools into $1" >&2
+        make_venv "$1"
+        echo "$constraints" >"$1/constraints.txt"
+        "$1/bin/python" -m pip install --quiet -c "$1/constraints.txt" -e '.[dev]' >&2
+        echo "$wanted" >"$1/installed"
     fi
+}
+
+activate_venv() {
+    install_venv .venv
     export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
     python -m compileall -q src # As an ordinary install does, so that starts are as quick.
 }

@@ -60,6 +60,8 @@ def test_unknown_levels_and_machines_are_named():
         (CPU, {"torch_version": "2.13.1+cpu"}, ["torch version"]),
         (CPU, {"platform": "linux-aarch64", "cpu_level": "armv8-a"}, ["platform", "cpu level"]),
         (A100, {}, []),
+        (replace(A100, cpu_level="x86-64"), {"cpu_level": "x86-64-v2"}, []),
+        (A100, {"cpu_level": "x86-64"}, ["cpu level"]),
         (A100, {"gpu_capability": "9.0"}, ["gpu capability"]),
         (A100, {"cuda_version": "13.2"}, ["cuda version"]),
         (A100, {"device": "cpu", "gpu_capability": None}, ["device", "gpu capability"]),

@@ -9,9 +9,9 @@ import torch
 
 import warmpipe
 from support import scripts
+from support.graphs import library_of
 from support.modules import Net, inputs, net
 from support.twins import Twins, distance
-from warmpipe import package
 from warmpipe.graph import internals
 from warmpipe.graph.machine import machine_key
 from warmpipe.store import Store
@@ -76,9 +76,7 @@ def test_a_graph_for_a_lower_cpu_level_uses_nothing_above_it(tmp_path, monkeypat
         portable = cache.compile(net(), inputs(size=32))
 
     def instructions(entry):
-        members = package.unpack(blobs_of(cache, entry)["package"])
-        (library,) = (data for name, data in members.items() if name.endswith(".so"))
-        (tmp_path / "graph.so").write_bytes(library)
+        (tmp_path / "graph.so").write_bytes(library_of(cache, entry))
         return subprocess.check_output(["objdump", "-d", tmp_path / "graph.so"], text=True)
 
     assert too_wide in instructions(native)
@@ -112,31 +110,3 @@ def test_autocast(shared_cache):
     twins.agree(enabled=False)
     twins.other_graphs(enabled=True, moved=False)
     assert distance(run(twins.target, True), run(twins.target, False)) > 3e-4
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_on_the_last_gpu_and_on_a_side_stream(dtype, tmp_path):
-    device = torch.device("cuda", torch.cuda.device_count() - 1)
-
-    def make():
-        module = net().to(device, dtype)
-        module.offset = module.offset.to(device, dtype)
-        return module
-
-    def run(module, scale):
-        stream = torch.cuda.Stream(device)
-        with torch.cuda.stream(stream):
-            sample, timestep = inputs()
-            output = module(sample.to(device, dtype), timestep.to(device), scale=scale)
-        stream.synchronize()
-        return output.cpu()
-
-    twins = Twins(make, run, tolerance=5e-3, cache_dir=tmp_path)
-    assert twins.agree(scale=1.0).compiles == 1
-    twins.same_graph(scale=0.5)
-    assert warmpipe.Cache(tmp_path).entries()[0].device == "cuda"
-    assert (
-        Twins(make, run, tolerance=5e-3, cache_dir=tmp_path, on_miss="raise").agree(scale=2.0).loads
-        == 1
-    )

@@ -50,6 +50,16 @@ def test_a_factory_makes_the_pipeline(shared_cache):
 
 
 @pytest.mark.compiles
+def test_a_tuned_build_serves_every_mode(tmp_path):
+    job = "--factory", "support.models:ddpm", "--arg", "num_inference_steps=2", "--device", "cpu"
+    job += "--cache-dir", tmp_path
+    scripts.cachectl("build", *job, "--mode", "max-autotune")
+    assert [entry.mode for entry in warmpipe.Cache(tmp_path).entries()] == ["max-autotune"]
+    for mode in ("max-autotune-no-cudagraphs", "default"):
+        scripts.cachectl("check", *job, "--mode", mode, **scripts.NO_COMPILER)
+
+
+@pytest.mark.compiles
 def test_workers_share_a_plan_and_check_is_the_gate(tmp_path):
     models.ddpm().save_pretrained(tmp_path / "ddpm")
     plan, cache = tmp_path / "plan.toml", tmp_path / "cache"

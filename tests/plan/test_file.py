@@ -65,6 +65,11 @@ def test_a_list_means_every_combination(read):
     assert jobs[8:] == [Job(Source(factory="app.pipes:make"))]
 
 
+def test_modes(read):
+    jobs = read(PLAN + 'mode = ["reduce-overhead", "Max_Autotune"]')
+    assert [job.mode for job in jobs] == ["reduce-overhead", "max-autotune"]
+
+
 def test_a_folder_is_found_beside_the_plan(read, tmp_path):
     (tmp_path / "acme/sd").mkdir(parents=True)
     assert read(PLAN)[0].source.model == str(tmp_path / "acme/sd")
@@ -83,6 +88,7 @@ def test_a_folder_is_found_beside_the_plan(read, tmp_path):
         (PLAN.replace('"512x768"', "[512, 768]"), "ambiguous"),
         (PLAN.replace("512x768", "0x768"), "from 1 to 16384"),
         (PLAN + "batch = 1.5", "number of images"),
+        (PLAN + 'mode = "fast"', "mode is 'fast'. Choose from default, reduce-overhead"),
         (PLAN + "batch = []", "empty list"),
         (PLAN + 'factory = "a:b"', "either a model or a factory"),
         (PLAN + 'Size = "8x8"', "given twice"),

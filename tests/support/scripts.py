@@ -24,7 +24,8 @@ def source(code):
 
 
 def environment(**variables):
-    return {**os.environ, "PYTHONPATH": str(TESTS), **{k: str(v) for k, v in variables.items()}}
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **{k: str(v) for k, v in variables.items()}}
 
 
 def _python(*args, cwd=None, stdin=None, **variables):

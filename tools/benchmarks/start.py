@@ -28,7 +28,7 @@ def size_of(path):
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
-def run_trial(subject, name, kept):
+def run_trial(subject, name, kept, mode="default"):
     contender = CONTENDERS[name]
     disk = kept / (contender.disk or "fresh")
     if contender.builds or not contender.disk:
@@ -37,11 +37,12 @@ def run_trial(subject, name, kept):
         shutil.rmtree(kept / contender.artifact, ignore_errors=True)
     disk.mkdir(exist_ok=True)
     places = {"TMPDIR": str(disk), "TORCHINDUCTOR_CACHE_DIR": str(disk / "inductor")}
-    command, peak = [sys.executable, TRIAL, subject, name, kept], 0
+    places["TRITON_CACHE_DIR"] = str(disk / "triton")
+    command, peak = [sys.executable, TRIAL, subject, name, kept, mode], 0
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(command, env=os.environ | places, stdout=output, stderr=output)
         while process.poll() is None:
-            if contender.slow:  # Compilers run in child processes.
+            if contender.slow and subject in SUBJECTS:  # Compilers run in child processes.
                 peak = max(peak, family_memory(process))
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 process.wait(0.5)

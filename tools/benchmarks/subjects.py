@@ -1,14 +1,16 @@
 """The models that are measured, each with the arguments of one step."""
 
+import functools
+
 import diffusers
 import torch
 
 
-def random_weights(cls, **config):
+def random_weights(cls, device="cpu", dtype=torch.float32, **config):
     """Quicker than torch's own initialization, and of about the same scale."""
     with torch.device("meta"):
         model = cls(**config)
-    for name, weight in model.to_empty(device="cpu").named_parameters():
+    for name, weight in torch.nn.Module.to(model, dtype).to_empty(device=device).named_parameters():
         if "norm" in name and name.endswith("weight"):
             weight.data.fill_(1)
         else:
@@ -41,4 +43,50 @@ def sd_vae():
     return vae.decoder, (torch.randn(1, 4, 32, 32),)
 
 
+def sdxl(widths=(320, 640, 1280), depths=(1, 2, 10), layers=2, side=128, text=2048):
+    """SDXL's UNet, at 1024 px and with guidance."""
+    unet = random_weights(
+        diffusers.UNet2DConditionModel,
+        "cuda",
+        torch.float16,
+        block_out_channels=widths,
+        down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2)[-len(widths) :],
+        up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D")[: len(widths)],
+        layers_per_block=layers,
+        transformer_layers_per_block=depths,
+        attention_head_dim=[max(1, width // 64) for width in widths],
+        cross_attention_dim=text,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+    noise = functools.partial(torch.randn, device="cuda", dtype=torch.float16)
+    added = {"text_embeds": noise(2, 1280), "time_ids": noise(2, 6)}
+    timestep = torch.tensor(500.0, device="cuda")
+    return unet, (noise(2, 4, side, side), timestep, noise(2, 77, text), *[None] * 4, added)
+
+
+def flux(double=19, single=38, heads=24, patches=4096, tokens=512, text=4096):
+    """FLUX.1 schnell's transformer, at 1024 px."""
+    transformer = random_weights(
+        diffusers.FluxTransformer2DModel,
+        "cuda",
+        torch.bfloat16,
+        num_layers=double,
+        num_single_layers=single,
+        num_attention_heads=heads,
+        joint_attention_dim=text,
+    )
+    noise = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    latents, prompt = noise(1, patches, 64), (noise(1, tokens, text), noise(1, 768))
+    return transformer, (latents, *prompt, noise(1).abs(), noise(patches, 3), noise(tokens, 3))
+
+
 SUBJECTS = {"ddpm": ddpm, "sd-unet": sd_unet, "sd-vae": sd_vae}
+GPU_SUBJECTS = {
+    "sdxl": sdxl,
+    "flux": flux,
+    "tiny-sdxl": functools.partial(sdxl, (32,), (1,), layers=1, side=4, text=8),
+    "tiny-flux": functools.partial(flux, 1, 1, heads=1, patches=16, tokens=16, text=128),
+}

@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+from warmpipe.toolchain import cuda_header_folders
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_toolkit_and_no_gradients():
+    """Builds must do with the headers that came with torch, also where a toolkit is installed."""
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        if cuda_header_folders():
+            patch.setenv("CUDA_HOME", "/nonexistent")
+        yield

@@ -1,0 +1,153 @@
+"""Building for a GPU: what it needs, what it leaves behind, and what is in the entry."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from accelerate import cpu_offload_with_hook
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import warmpipe
+from support import gpu, scripts
+from support.graphs import library_of
+from support.modules import Net
+from support.twins import distance
+from warmpipe.graph.compiler import client
+
+pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    cache = warmpipe.Cache(tmp_path_factory.mktemp("built"))
+    return cache, cache.compile(gpu.net(), gpu.inputs())
+
+
+def test_no_toolkit_is_needed_and_the_library_names_the_driver(built, tmp_path):
+    cache, entry = built
+    assert {check.name: check.status for check in cache.doctor()}["gpu builds"] == "ok"
+    (tmp_path / "graph.so").write_bytes(library_of(cache, entry))
+    linked = subprocess.check_output(["readelf", "-d", tmp_path / "graph.so"], text=True)
+    assert "[libcuda.so.1]" in linked
+
+
+def test_an_entry_holds_no_local_paths(built):
+    stored = b"".join(path.read_bytes() for path in built[0].dir.glob("v1/blobs/*/*"))
+    assert b"triton_poi_fused" in stored
+    for path in (sys.prefix, sys.base_prefix, f"{Path.home()}/", "warmpipe-scratch"):
+        assert path.encode() not in stored
+
+
+def test_the_child_prepares_no_cpu_headers(built):
+    prepared = "".join(path.read_text() for path in client._keeper._child.folder.glob("common*.h"))
+    assert "aoti_include/cuda.h" in prepared
+    assert "cpu.h" not in prepared
+    assert "cpp_prefix.h" not in prepared
+
+
+def test_kernels_are_compiled_side_by_side(built):
+    helpers = psutil.Process(client._keeper._child.process.pid).children(recursive=True)
+    assert any("compile_worker" in " ".join(helper.cmdline()) for helper in helpers)
+
+
+def test_kernels_fuse_multiplies_and_adds(built):
+    files = client._keeper._child.folder.rglob("triton_*.json")
+    assert {json.loads(path.read_text())["enable_fp_fusion"] for path in files} == {True}
+
+
+def test_a_host_with_an_older_cpu_serves_the_graph(built, monkeypatch, tmp_path):
+    cache, entry = built
+    (tmp_path / "graph.so").write_bytes(library_of(cache, entry))
+    assert "%ymm" not in subprocess.check_output(
+        ["objdump", "-d", tmp_path / "graph.so"], text=True
+    )
+    monkeypatch.setenv("WARMPIPE_CPU_LEVEL", "x86-64-v2")
+    assert gpu.twins(cache.dir, run=lambda net: net(*gpu.inputs()), on_miss="raise").agree().loads
+
+
+def test_a_second_graph_shares_a_kernel_with_the_first(tmp_path):
+    twins = gpu.twins(tmp_path, gpu.convolutions, lambda net, size: net(gpu.inputs(size=size)[0]))
+    assert twins.agree(size=6).compiles == twins.agree(size=4).compiles == 1
+
+
+def test_the_child_keeps_nothing_on_the_gpu(tmp_path):
+    script = """
+        from pathlib import Path
+        from support import gpu
+        from support.keys import Watcher
+        from warmpipe.graph.compiler.protocol import Job
+        from warmpipe.graph.tracing.export import export
+
+        call = Watcher(gpu.net(), *gpu.inputs(size=1024)).call()
+        exported, key = export(call, {}, dynamic=False, lift=False), call.request.key
+        Path("program.pt2").write_bytes(exported.program)
+        job = Job("cuda:0", "x86-64", key.recipe, key.call.switches, ["sample", "timestep"], False)
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+
+        from warmpipe.graph.compiler.inductor import Inductor
+
+        inductor = Inductor(job.cpu_level, job.device, Path.cwd())
+        inductor.compile(job, Path("program.pt2"))
+        during = torch.cuda.memory_reserved()
+        inductor.clean_up()
+        report(before=before, during=during, after=torch.cuda.memory_reserved())
+    """
+    reserved = scripts.run(script, cwd=tmp_path, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
+    assert reserved["after"] <= reserved["before"] < reserved["during"]
+
+
+def test_a_background_build_lets_offloaded_weights_go(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.SiLU()).eval()
+
+    sample = torch.randn(1, 1024).cuda()
+    expected = make().cuda()(sample)
+    module, hook = cpu_offload_with_hook(make(), "cuda")
+    cached = warmpipe.attach(module, cache_dir=tmp_path, on_miss="background")
+    module(sample)
+    loaded = torch.cuda.memory_allocated()
+    hook.offload()
+    assert not cached.wait(0)
+    assert loaded - torch.cuda.memory_allocated() >= module[0].weight.nbytes
+    assert cached.wait()
+    assert distance(module(sample), expected) < 2e-3
+    assert (cached.stats.compiles, cached.stats.compiled_calls) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"), [("cudnn.conv", "ieee"), ("cuda.matmul", "tf32")]
+)
+def test_float32_precision_set_in_the_newer_way(backend, precision, tmp_path):
+    script = f"""
+        from support import gpu
+        torch.backends.{backend}.fp32_precision = "{precision}"
+        def make():
+            return torch.nn.Sequential(gpu.convolutions(), torch.nn.Linear(8, 8).cuda()).eval()
+        twins = gpu.twins(sys.argv[1], make, lambda net: net(gpu.inputs()[0]))
+        twins.agree()
+        report(twins.cached, precision=torch.backends.{backend}.fp32_precision)
+    """
+    ran = scripts.run(script, tmp_path)
+    assert (ran["compiles"], ran["precision"]) == (1, precision)
+
+
+class Attending(Net):
+    def forward(self, query):
+        return torch.nn.functional.scaled_dot_product_attention(query, query * self.mix, query)
+
+
+def test_the_priority_of_attention_kernels_is_in_the_key_and_is_followed(tmp_path):
+    cache, module = warmpipe.Cache(tmp_path), gpu.net(dtype=torch.half, cls=Attending)
+    query = torch.randn(1, 2, 16, 64).to("cuda", torch.half)
+    kernels = {"flash": SDPBackend.FLASH_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
+    for first, second in (("flash", "efficient"), ("efficient", "flash")):
+        with sdpa_kernel([kernels[first], kernels[second]], set_priority=True):
+            library = library_of(cache, cache.compile(module, (query,)))
+        assert f"dot_product_{first}_attention".encode() in library
+        assert f"dot_product_{second}_attention".encode() not in library

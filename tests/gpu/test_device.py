@@ -1,0 +1,45 @@
+"""What the other tests rely on. A real device and the stand-in must both pass."""
+
+import pytest
+import torch
+
+from support import gpu, models, scripts
+from support.twins import distance
+
+pytestmark = pytest.mark.gpu
+
+
+def test_eager_code_gives_the_cpus_picture():
+    expected = models.picture(models.stable_diffusion())
+    assert distance(models.picture(models.stable_diffusion().to("cuda")), expected) < 5e-3
+
+
+def test_a_replay_reads_the_captured_addresses():
+    weight, total = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total += weight * 2
+    assert total.tolist() == [0] * 4
+    graph.replay()
+    assert total.tolist() == [2] * 4
+    stale = weight.fill_(5).data
+    weight.data = torch.zeros(4, device="cuda")
+    graph.replay()
+    assert total.tolist() == (stale * 2 + 2).tolist()
+
+
+def test_a_capture_must_not_wait():
+    script = """
+        value = torch.ones(1, device="cuda")
+        try:
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                value.item()
+        except RuntimeError as error:
+            report(error=str(error))
+    """
+    assert "capture" in scripts.run(script)["error"]
+
+
+def test_a_blocking_copy_is_seen_to_wait():
+    with pytest.raises(AssertionError, match="the host waited"), gpu.never_waiting():
+        torch.ones(1).cuda()
