@@ -21,10 +21,10 @@ from warmpipe.errors import (
 
 if TYPE_CHECKING:
     from warmpipe.cache import Cache
-    from warmpipe.entry import Entry
-    from warmpipe.pipeline.attachment import Attachment, attach
-    from warmpipe.pipeline.direct import Graph
-    from warmpipe.pipeline.folders import load_pipe, save_pipe
+    from warmpipe.keys.entry import Entry
+    from warmpipe.serving.attachment import Attachment, attach
+    from warmpipe.serving.saved import load_pipe, save_pipe
+    from warmpipe.serving.single_graph import Graph
 
 __all__ = [
     "ArtifactMismatch",
@@ -49,12 +49,12 @@ __all__ = [
 # Loaded when first used, so that the command and `Cache` start without torch.
 _HOMES = {
     "Cache": "cache",
-    "Entry": "entry",
-    "Attachment": "pipeline.attachment",
-    "attach": "pipeline.attachment",
-    "Graph": "pipeline.direct",
-    "load_pipe": "pipeline.folders",
-    "save_pipe": "pipeline.folders",
+    "Entry": "keys.entry",
+    "Attachment": "serving.attachment",
+    "attach": "serving.attachment",
+    "Graph": "serving.single_graph",
+    "load_pipe": "serving.saved",
+    "save_pipe": "serving.saved",
 }
 
 

@@ -7,25 +7,22 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from warmpipe import settings
-from warmpipe.entry import Entry
-from warmpipe.errors import UsageError
-from warmpipe.filters import parse_filters, parse_sort
-from warmpipe.recipe import Mode, checked_mode
-from warmpipe.settings import PathLike
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.store import Store, counters, upkeep
-from warmpipe.store.counters import Stats
+from warmpipe.store.counters import CacheStats
+from warmpipe.store.filters import parse_filters, parse_sort
 from warmpipe.store.prune import PruneReport, Rules, prune
 from warmpipe.store.verify import VerifyReport, verify
-from warmpipe.units import parse_size
+from warmpipe.system import settings
+from warmpipe.system.settings import PathLike
 
 if TYPE_CHECKING:
     import torch
 
-    from warmpipe.doctor import Check
-    from warmpipe.pipeline.direct import Graph
     from warmpipe.remote.sync import SyncReport
-    from warmpipe.resolver import Resolver
+    from warmpipe.serving.single_graph import Graph
+    from warmpipe.store.doctor import Check
 
 
 class Cache:
@@ -46,13 +43,8 @@ class Cache:
         trust_keys: Sequence[PathLike] | None = None,
         trust_unsigned: bool | None = None,
     ) -> None:
-        if lock_timeout is not None and not (
-            isinstance(lock_timeout, int | float) and lock_timeout >= 0
-        ):
-            raise UsageError(f"lock_timeout is {lock_timeout!r}. Set it to a number of seconds.")
-        limit = None if max_size is None else parse_size(max_size)
-        self._store = Store(settings.cache_dir(cache_dir), max_size=limit)
-        self._lock_timeout = lock_timeout
+        self._lock_timeout = settings.checked_lock_timeout(lock_timeout)
+        self._store = Store.open(cache_dir, max_size)
         self._remotes = remotes
         self._trust_keys = trust_keys
         self._trust_unsigned = trust_unsigned
@@ -76,23 +68,27 @@ class Cache:
         retry: bool = False,
     ) -> Entry:
         """Builds the graph of this call, unless it is cached."""
-        from warmpipe.pipeline.direct import compile_module
+        from warmpipe.lookup import Caches
+        from warmpipe.remote import ReadThrough
+        from warmpipe.serving.options import AttachOptions
+        from warmpipe.serving.single_graph import compile_module
 
-        manifest = compile_module(
-            self._resolver(),
-            module,
-            args,
-            kwargs or {},
+        options = AttachOptions(
             revision=revision,
             mode=checked_mode(mode),
             dynamic=dynamic,
             retry=retry,
+            ahead_of_time=True,
         )
-        return self._store.describe(manifest)
+        remotes = ReadThrough(
+            self._remotes, trust_keys=self._trust_keys, trust_unsigned=self._trust_unsigned
+        )
+        caches = Caches(self._store, remotes, self._lock_timeout)
+        return self._store.describe(compile_module(caches, module, args, kwargs or {}, options))
 
     def load(self, entry_id: str, module: torch.nn.Module) -> Graph:
         """The entry's graph on the module's weights, or `ArtifactMismatch` if it doesn't fit."""
-        from warmpipe.pipeline.direct import load_graph
+        from warmpipe.serving.single_graph import load_graph
 
         return load_graph(self._store, entry_id, module)
 
@@ -136,13 +132,13 @@ class Cache:
         self._store.check_access()
         return verify(self._store.layout, repair=repair)
 
-    def stats(self) -> Stats:
+    def stats(self) -> CacheStats:
         """Hits, misses and time saved, over all the processes that share the cache."""
         return counters.stats(self._store.layout)
 
     def doctor(self) -> list[Check]:
         """Checks the compiler, the temporary folder, permissions, the mount and its locks."""
-        from warmpipe.doctor import examine
+        from warmpipe.store.doctor import examine
 
         return examine(self._store.layout)
 
@@ -198,12 +194,3 @@ class Cache:
             trust_unsigned=self._trust_unsigned if trust_unsigned is None else trust_unsigned,
             dry_run=dry_run,
         )
-
-    def _resolver(self) -> Resolver:
-        from warmpipe.remote import ReadThrough
-        from warmpipe.resolver import Resolver
-
-        remotes = ReadThrough(
-            self._remotes, trust_keys=self._trust_keys, trust_unsigned=self._trust_unsigned
-        )
-        return Resolver(self._store, remotes, lock_timeout=self._lock_timeout)

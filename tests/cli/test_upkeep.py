@@ -65,6 +65,7 @@ def test_list(store, cachectl):
         "device": "cpu",
         "size_bytes": new.size_bytes,
         "pinned": False,
+        "mode": "default",
     }
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from warmpipe.toolchain import cuda_header_folders
+from warmpipe.system.toolchain import cuda_header_folders
 
 
 @pytest.fixture(scope="module", autouse=True)

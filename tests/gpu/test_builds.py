@@ -79,13 +79,14 @@ def test_the_child_keeps_nothing_on_the_gpu(tmp_path):
         from pathlib import Path
         from support import gpu
         from support.keys import Watcher
-        from warmpipe.graph.compiler.protocol import Job
+        from warmpipe.graph.compiler.protocol import CompileJob
         from warmpipe.graph.tracing.export import export
 
         call = Watcher(gpu.net(), *gpu.inputs(size=1024)).call()
         exported, key = export(call, {}, dynamic=False, lift=False), call.request.key
         Path("program.pt2").write_bytes(exported.program)
-        job = Job("cuda:0", "x86-64", key.recipe, key.call.switches, ["sample", "timestep"], False)
+        names = exported.interface.tensors
+        job = CompileJob("cuda:0", "x86-64", key.recipe, key.call.switches, names, False)
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
 

@@ -5,8 +5,8 @@ import codecs
 import pytest
 
 from warmpipe import UsageError
+from warmpipe.integrations.job import Job, Source
 from warmpipe.plan.file import read_plan
-from warmpipe.plan.jobs import Job, Source
 
 PLAN = """# Café
 [[build]]

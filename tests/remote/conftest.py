@@ -1,13 +1,14 @@
 import pytest
 
 from support.hub import hub  # noqa: F401
-from warmpipe.remote import backend, keys
+from warmpipe.remote import signing_keys
+from warmpipe.remote.backends import interface
 from warmpipe.store import Store
 
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(backend, "_PAUSES_SECONDS", (0.01, 0.02, 0.04))
+    monkeypatch.setattr(interface, "_PAUSES_SECONDS", (0.01, 0.02, 0.04))
 
 
 @pytest.fixture
@@ -23,13 +24,13 @@ def node(tmp_path):
 @pytest.fixture
 def key(tmp_path):
     """A signing key's file. Its public half is `f"{key}.pub"`."""
-    keys.generate(tmp_path / "team")
+    signing_keys.generate(tmp_path / "team")
     return tmp_path / "team"
 
 
 @pytest.fixture
 def other_key(tmp_path):
-    keys.generate(tmp_path / "other")
+    signing_keys.generate(tmp_path / "other")
     return tmp_path / "other"
 
 

@@ -6,10 +6,10 @@ from huggingface_hub import constants
 
 from support.entries import make_entry, make_key
 from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UsageError
-from warmpipe.key import Request
-from warmpipe.remote import ReadThrough, layout, read_through, search
-from warmpipe.remote.arguments import HubAddress, parse_address
-from warmpipe.remote.backend import RemoteTimeout
+from warmpipe.keys.key import Request
+from warmpipe.remote import ReadThrough, read_through, remote_paths, search
+from warmpipe.remote.addresses import HubAddress, parse_address
+from warmpipe.remote.backends.interface import RemoteTimeout
 from warmpipe.remote.sync import push
 
 REMOTE = "hf://acme/graphs"
@@ -17,7 +17,8 @@ DYNAMIC = {"shape": (None, 4, 8, 8), "conditions": [["<=", "sample.shape[0]", 4]
 
 
 def fetch(remotes, share_revisions=True, **fields):
-    return remotes.fetch(Request(make_key(**fields)), share_revisions=share_revisions)
+    request, remotes.problems = Request(make_key(**fields)), []
+    return remotes.fetch(request, request.folders(), share_revisions, remotes.problems)
 
 
 def warnings_in(caplog):
@@ -35,7 +36,7 @@ def test_the_settings_name_remotes_and_keys(site, builder, key, other_key, monke
 
     fetched = fetch(ReadThrough(None))
     assert (fetched.manifest, fetched.blobs) == (manifest, blobs)
-    assert layout.signature(manifest, *fetched.signatures) in site.files
+    assert remote_paths.signature(manifest, *fetched.signatures) in site.files
     assert fetch(ReadThrough(None, trust_keys=[])) is None
     monkeypatch.setenv("WARMPIPE_TRUST_UNSIGNED", "1")
     assert fetch(ReadThrough(None, trust_keys=[])).manifest == manifest
@@ -69,17 +70,17 @@ def test_a_slot_of_many_revisions_costs_few_downloads(hub):
     files = {}
     for number in range(1000):
         manifest, blobs = make_entry(revision=f"r{number}", libc="glibc 2.31")
-        files[layout.manifest(manifest.key)] = manifest.encode()
-    files |= {layout.blob(ref): blobs[role] for role, ref in manifest.blobs.items()}
+        files[remote_paths.manifest(manifest.key)] = manifest.encode()
+    files |= {remote_paths.blob(ref): blobs[role] for role, ref in manifest.blobs.items()}
     hub.add_repo("acme/graphs").commit(files)
     hub.page_size = 400
     remotes = ReadThrough(REMOTE, trust_unsigned=True)
 
     assert fetch(remotes, revision="r777").manifest.key.model.revision == "r777"
-    assert len(hub.seen("resolve", "entries")) <= 10
+    assert len(hub.seen("resolve", "entries")) <= 2 + 8 + 1  # Two guesses, a batch, the twin.
     hub.requests.clear()
     assert fetch(remotes, libc="glibc 2.17") is None
-    assert len(hub.seen("resolve", "entries")) == 1 + search.MAX_MANIFESTS_PER_FOLDER
+    assert len(hub.seen("resolve", "entries")) == 2 + search.MAX_MANIFESTS_PER_FOLDER
     [problem] = remotes.problems
     assert isinstance(problem, CacheMiss) and "936 more entries" in str(problem)
 

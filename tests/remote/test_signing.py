@@ -10,14 +10,14 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, x25519
 
 from support.entries import make_entry
 from warmpipe.errors import UsageError
-from warmpipe.remote import keys, signing
+from warmpipe.remote import signing, signing_keys
 
 SCHEMA = Path(__file__).parents[2] / "cache_schema/v1/signature.schema.json"
 
 
 def test_a_signature_is_what_the_format_says(key):
     manifest, _ = make_entry()
-    file = json.loads(signing.sign(manifest, keys.read_private(key)))
+    file = json.loads(signing.sign(manifest, signing_keys.read_private(key)))
     jsonschema.validate(file, json.loads(SCHEMA.read_text()))
 
     fields = json.loads(manifest.encode())
@@ -34,12 +34,12 @@ def test_the_secret_half_is_private_and_never_overwritten(key, tmp_path):
     assert stat.S_IMODE(key.stat().st_mode) == 0o600
     secret = key.read_bytes()
     with pytest.raises(UsageError, match="exists"):
-        keys.generate(key)
+        signing_keys.generate(key)
     assert key.read_bytes() == secret
 
     (tmp_path / "half.pub").write_text("theirs")
     with pytest.raises(UsageError, match=r"half\.pub"):
-        keys.generate(tmp_path / "half")
+        signing_keys.generate(tmp_path / "half")
     assert not (tmp_path / "half").exists()
 
 
@@ -68,26 +68,30 @@ def test_keys_are_read_however_they_were_saved(form, save, tmp_path):
     )
     (tmp_path / "key").write_bytes(save(secret.decode()))
     (tmp_path / "key.pub").write_bytes(save(public.decode()))
-    assert keys.read_private(tmp_path / "key").private_bytes_raw() == pair.private_bytes_raw()
-    assert keys.read_public(tmp_path / "key.pub") == [pair.public_key().public_bytes_raw()]
+    assert (
+        signing_keys.read_private(tmp_path / "key").private_bytes_raw() == pair.private_bytes_raw()
+    )
+    assert signing_keys.read_public(tmp_path / "key.pub") == [pair.public_key().public_bytes_raw()]
 
 
 def test_one_file_may_hold_several_public_keys(key, other_key, tmp_path):
     files = [Path(f"{each}.pub") for each in (key, other_key)]
     (tmp_path / "all").write_bytes(b"".join(file.read_bytes() for file in files))
-    assert keys.read_public(tmp_path / "all") == [keys.read_public(file)[0] for file in files]
+    assert signing_keys.read_public(tmp_path / "all") == [
+        signing_keys.read_public(file)[0] for file in files
+    ]
 
 
 def test_the_wrong_half_is_named(key):
     with pytest.raises(UsageError, match="must stay secret"):
-        keys.read_public(key)
+        signing_keys.read_public(key)
     with pytest.raises(UsageError, match="can't sign"):
-        keys.read_private(f"{key}.pub")
+        signing_keys.read_private(f"{key}.pub")
 
 
 def test_a_key_given_in_place_of_its_file_is_not_printed(key):
     with pytest.raises(UsageError, match="in place of its file") as caught:
-        keys.read_private(key.read_text())
+        signing_keys.read_private(key.read_text())
     assert key.read_text().splitlines()[1] not in str(caught.value)
 
 
@@ -100,12 +104,16 @@ def test_other_keys_and_files_are_refused(tmp_path):
     )
     other_public = other.public_key().public_bytes(pem, forms.PublicFormat.SubjectPublicKeyInfo)
     for read, data, message in [
-        (keys.read_private, locked, "passphrase"),
-        (keys.read_private, other.private_bytes(pem, pkcs8, forms.NoEncryption()), "not an Ed"),
-        (keys.read_private, b"\xff\x00", "not an Ed25519"),
-        (keys.read_public, other_public, "not an Ed25519"),
-        (keys.read_public, b"", "not an Ed25519"),
-        (keys.read_public, bytes(keys.MAX_KEY_FILE_BYTES + 1), "not a key file"),
+        (signing_keys.read_private, locked, "passphrase"),
+        (
+            signing_keys.read_private,
+            other.private_bytes(pem, pkcs8, forms.NoEncryption()),
+            "not an Ed",
+        ),
+        (signing_keys.read_private, b"\xff\x00", "not an Ed25519"),
+        (signing_keys.read_public, other_public, "not an Ed25519"),
+        (signing_keys.read_public, b"", "not an Ed25519"),
+        (signing_keys.read_public, bytes(signing_keys.MAX_KEY_FILE_BYTES + 1), "not a key file"),
     ]:
         file.write_bytes(data)
         with pytest.raises(UsageError, match=message):

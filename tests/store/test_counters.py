@@ -27,7 +27,7 @@ def test_counts_add_up_over_processes_and_are_written_at_exit(store, cache):
     store.count("hit", seconds=1.5)
     store.count("compile", seconds=40)
     store.count("eager", reason="hook")
-    assert cache.stats() == counters.Stats(
+    assert cache.stats() == counters.CacheStats(
         hits=3,
         misses=2,
         compiles=1,

@@ -9,7 +9,7 @@ from support.entries import make_entry, make_key
 from support.fleet import get_or_build
 from support.folders import add, package_file
 from warmpipe.errors import CorruptArtifact
-from warmpipe.manifest import BLOB_ROLES, MAX_MANIFEST_BYTES, BlobRef, Manifest
+from warmpipe.keys.manifest import BLOB_ROLES, MAX_MANIFEST_BYTES, BlobRef, Manifest
 
 
 def flip(path):

@@ -9,7 +9,7 @@ import pytest
 from support.entries import make_entry, make_key
 from support.fleet import get_or_build
 from support.schemas import SCHEMAS, validate_cache, validator
-from warmpipe.manifest import Failure
+from warmpipe.keys.manifest import Failure
 
 STAND_IN = "040bd89f54c2193f6b9ff946a47a362b565c3be77796cfed5fa9c69dd1290fe0"
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import filelock  # noqa: F401  Now, since other users may not be able to read Python's folder.
 import pytest
 
-import warmpipe.doctor  # noqa: F401
+import warmpipe.store.doctor  # noqa: F401
 from support.entries import make_key
 from support.fleet import get_or_build
 from support.folders import add, package_file
 from support.forks import Fork
 from warmpipe.cache import Cache
 from warmpipe.errors import StoreError
-from warmpipe.key import Request
+from warmpipe.keys.key import Request
 from warmpipe.store import LockTimeout, Store
 
 ALICE, BOB, TEAM = 2001, 2002, 3000

@@ -10,8 +10,8 @@ from support.entries import make_entry, make_key
 from support.folders import add, age, package_file, snapshot, temporaries
 from support.forks import failing
 from warmpipe.errors import CacheMiss, CorruptArtifact, StoreError, UsageError
-from warmpipe.key import Request
-from warmpipe.manifest import Failure
+from warmpipe.keys.key import Request
+from warmpipe.keys.manifest import Failure
 from warmpipe.store import Store, files, manifests
 
 

@@ -4,7 +4,7 @@ import os
 
 from support.entries import make_entry, make_key
 from warmpipe.errors import CorruptArtifact
-from warmpipe.records import sha256
+from warmpipe.keys.records import sha256
 
 
 def try_read(store, key, *, fresh=False):

@@ -2,7 +2,7 @@
 
 import warmpipe
 from support.modules import inputs, net
-from warmpipe import package
+from warmpipe.keys import package
 from warmpipe.store import Store
 
 

@@ -3,22 +3,23 @@
 import torch
 
 from support.modules import inputs
-from warmpipe.graph.interception import own_forward
-from warmpipe.graph.state.call import Observer
-from warmpipe.key import ModelKey
+from warmpipe.graph.call import CallDescriber
+from warmpipe.integrations.conventions import CONVENTIONS
+from warmpipe.integrations.offload import own_forward
+from warmpipe.keys.key import ModelKey
 
 MODEL = ModelKey("r1", "unet", None)
 
 
 class Watcher:
-    """Asks one long-lived observer, so that its cheap check is what gets tested."""
+    """Asks one long-lived describer, so that its cheap check is what gets tested."""
 
     def __init__(self, module, *args):
-        self.module, self.args, self._observer = module, args, Observer(module)
+        self.module, self.args, self._describer = module, args, CallDescriber(module, CONVENTIONS)
 
     def call(self, **kwargs):
         with torch.no_grad():
-            return self._observer.observe(MODEL, own_forward(self.module), self.args, kwargs)
+            return self._describer.describe(MODEL, own_forward(self.module), self.args, kwargs)
 
     def key(self, **kwargs):
         return self.call(**kwargs).request.key

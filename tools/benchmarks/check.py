@@ -7,8 +7,9 @@ import diffusers
 import torch
 from subjects import random_weights
 
-from warmpipe.graph.state.call import Observer
-from warmpipe.key import ModelKey
+from warmpipe.graph.call import CallDescriber
+from warmpipe.integrations.conventions import CONVENTIONS
+from warmpipe.keys.key import ModelKey
 
 CALLS = 1000
 EVICTING_BYTES = 128 << 20  # A step on the CPU leaves nothing of the module in its caches.
@@ -36,11 +37,11 @@ def main():
     unet = sdxl_unet()
     args = torch.randn(2, 4, 128, 128), torch.tensor(500), torch.randn(2, 77, 64)
     added = {"text_embeds": torch.randn(2, 32), "time_ids": torch.randn(2, 6)}
-    observer, model = Observer(unet), ModelKey("r", "unet", None)
+    describer, model = CallDescriber(unet, CONVENTIONS), ModelKey("r", "unet", None)
 
     def check():
         started = time.perf_counter()
-        call = observer.observe(model, unet.forward, args, {"added_cond_kwargs": added})
+        call = describer.describe(model, unet.forward, args, {"added_cond_kwargs": added})
         hash(call.identity)
         return (time.perf_counter() - started) * 1000
 

@@ -11,8 +11,8 @@ from unittest import mock
 from msgspec.structs import replace
 
 from support.entries import make_entry, make_key
-from warmpipe.key import Request, TensorKey
-from warmpipe.manifest import Manifest
+from warmpipe.keys.key import Request, TensorKey
+from warmpipe.keys.manifest import Manifest
 from warmpipe.store import Store, manifests
 
 SIZES = (10, 1_000, 10_000)

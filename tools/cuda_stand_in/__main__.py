@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from warmpipe.toolchain import cuda_header_folders
+from warmpipe.system.toolchain import cuda_header_folders
 
 HERE = Path(__file__).absolute().parent
 

@@ -9,15 +9,15 @@ import sys
 
 import click
 
-from warmpipe.cli import browse, build, health, sync, tidy
+from warmpipe.cli import browse, health, plans, remotes, tidy
 from warmpipe.cli.output import say
 from warmpipe.errors import UsageError, WarmpipeError
 
 
 @click.group(
     commands=[
-        *(build.build, build.check, browse.list_entries, browse.show, browse.diff, browse.folder),
-        *(tidy.prune, tidy.rm, tidy.pin, tidy.unpin, sync.push, sync.pull, sync.keygen),
+        *(plans.build, plans.check, browse.list_entries, browse.show, browse.diff, browse.folder),
+        *(tidy.prune, tidy.rm, tidy.pin, tidy.unpin, remotes.push, remotes.pull, remotes.keygen),
         *(health.verify, health.stats, health.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

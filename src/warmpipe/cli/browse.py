@@ -10,26 +10,27 @@ from pathlib import Path
 import click
 import msgspec
 
-from warmpipe import conditions, explain, settings
-from warmpipe.cli import options, spread
+from warmpipe.cli import flags, spread
 from warmpipe.cli.output import counted, print_entries, print_json, print_table, say
-from warmpipe.entry import Entry
 from warmpipe.errors import CorruptArtifact
-from warmpipe.filters import parse_filters, parse_sort
-from warmpipe.key import Key
-from warmpipe.matching import describe, mapping_differences
+from warmpipe.keys import conditions, explain
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.key import Key
+from warmpipe.keys.matching import describe, mapping_differences
 from warmpipe.store import Store, upkeep
-from warmpipe.units import format_size
+from warmpipe.store.filters import parse_filters, parse_sort
+from warmpipe.store.units import format_size
+from warmpipe.system import settings
 
 
 @click.command("list")
-@options.filters
+@flags.filters
 @click.option(
     "--sort", metavar="FIELD", default="last_used", help="A field, then :asc or :desc if you like."
 )
 @click.option("--quiet", "-q", is_flag=True, help="Print only the ids.")
 @click.option("--remote", metavar="REMOTE", help="List a folder remote or hf://owner/repo.")
-@options.common
+@flags.common
 def list_entries(
     filters: Sequence[str],
     sort: str,
@@ -48,7 +49,7 @@ def list_entries(
     gc.disable()  # Thousands of entries make many objects, and no cycles.
     passes, order = parse_filters(filters), parse_sort(sort)
     if remote is None:
-        store = Store(settings.cache_dir(cache_dir))
+        store = Store.open(cache_dir)
         store.check_access()
         place, found = str(store.root), upkeep.entries(store.layout, spread.across_cores)
     else:
@@ -68,7 +69,7 @@ def list_entries(
 
 @click.command
 @click.argument("entry_id", metavar="ID")
-@options.common
+@flags.common
 def show(entry_id: str, as_json: bool, cache_dir: Path | None) -> None:
     """Show one entry's whole key.
 
@@ -76,7 +77,7 @@ def show(entry_id: str, as_json: bool, cache_dir: Path | None) -> None:
     Example:
       cachectl show 3f9a1c07
     """
-    store = Store(settings.cache_dir(cache_dir))
+    store = Store.open(cache_dir)
     manifest = store.get(entry_id)
     entry = store.describe(manifest)
     if as_json:
@@ -100,7 +101,7 @@ def show(entry_id: str, as_json: bool, cache_dir: Path | None) -> None:
 @click.command
 @click.argument("first", metavar="ID")
 @click.argument("second", metavar="ID")
-@options.common
+@flags.common
 def diff(first: str, second: str, as_json: bool, cache_dir: Path | None) -> None:
     """Compare two entries' keys, field by field.
 
@@ -108,7 +109,7 @@ def diff(first: str, second: str, as_json: bool, cache_dir: Path | None) -> None
     Example:
       cachectl diff 3f9a1c07 b41e
     """
-    store = Store(settings.cache_dir(cache_dir))
+    store = Store.open(cache_dir)
     old, new = store.get(first), store.get(second)
     found = list(mapping_differences(_fields(old.key), _fields(new.key)))
     with suppress(CorruptArtifact):  # Then the two digests have to do.
@@ -123,7 +124,7 @@ def diff(first: str, second: str, as_json: bool, cache_dir: Path | None) -> None
 
 
 @click.command("dir")
-@options.common
+@flags.common
 def folder(as_json: bool, cache_dir: Path | None) -> None:
     """Print the cache's path.
 

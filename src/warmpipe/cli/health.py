@@ -7,17 +7,17 @@ from pathlib import Path
 import click
 
 from warmpipe.cache import Cache
-from warmpipe.cli import options
+from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_json, print_table, say
 from warmpipe.errors import UsageError
-from warmpipe.explain import printable
-from warmpipe.store.counters import Stats
-from warmpipe.units import format_duration
+from warmpipe.keys.explain import printable
+from warmpipe.store.counters import CacheStats
+from warmpipe.store.units import format_duration
 
 
 @click.command
 @click.option("--repair", is_flag=True, help="Set damaged entries aside, so that they are rebuilt.")
-@options.common
+@flags.common
 def verify(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
     """Rehash everything. Exit 1 if damage remains.
 
@@ -38,7 +38,7 @@ def verify(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
 
 
 @click.command
-@options.common
+@flags.common
 def doctor(as_json: bool, cache_dir: Path | None) -> None:
     """Check the compiler, folders, mount and locks.
 
@@ -58,7 +58,7 @@ def doctor(as_json: bool, cache_dir: Path | None) -> None:
 
 @click.command
 @click.option("--prometheus", is_flag=True, help="Print Prometheus's text format.")
-@options.common
+@flags.common
 def stats(prometheus: bool, as_json: bool, cache_dir: Path | None) -> None:
     """Show hits, misses and time saved, over all nodes.
 
@@ -78,7 +78,7 @@ def stats(prometheus: bool, as_json: bool, cache_dir: Path | None) -> None:
         print_table(_rows(totals))
 
 
-def _rows(totals: Stats) -> list[tuple[str, object]]:
+def _rows(totals: CacheStats) -> list[tuple[str, object]]:
     return [
         ("hits", totals.hits),
         ("misses", totals.misses),
@@ -92,7 +92,7 @@ def _rows(totals: Stats) -> list[tuple[str, object]]:
     ]
 
 
-def _metrics(totals: Stats) -> Iterator[str]:
+def _metrics(totals: CacheStats) -> Iterator[str]:
     misses = _by_reason(totals.misses, totals.miss_reasons)
     eager = _by_reason(totals.eager, totals.eager_reasons)
     metrics: list[tuple[str, str, Mapping[str, float]]] = [

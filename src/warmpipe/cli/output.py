@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
-from warmpipe.entry import Entry
-from warmpipe.explain import printable
-from warmpipe.units import format_duration, format_size
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.explain import printable
+from warmpipe.store.units import format_duration, format_size
 
 _ENTRY_COLUMNS = "ID,MODEL,REVISION,COMPONENT,DTYPE,INPUT,TORCH,DEVICE,MODE,SIZE,LAST USED,"
 _WIDEST_CELL = 60

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from warmpipe.cli.output import say
-from warmpipe.explain import printable
+from warmpipe.keys.explain import printable
 
 _LOG_EVERY_SECONDS = 15
 

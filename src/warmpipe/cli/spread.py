@@ -8,7 +8,7 @@ from functools import partial
 
 import msgspec
 
-from warmpipe.entry import Entry
+from warmpipe.keys.entry import Entry
 from warmpipe.store.upkeep import Describe
 
 _LEAST_SHARE = 500  # Fewer manifests don't repay a fork.

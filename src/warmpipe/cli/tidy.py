@@ -6,30 +6,30 @@ from pathlib import Path
 
 import click
 
-from warmpipe import settings
 from warmpipe.cache import Cache
-from warmpipe.cli import options
+from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, say
 from warmpipe.errors import UsageError
 from warmpipe.store.layout import Layout
 from warmpipe.store.prune import PruneReport, Rules
 from warmpipe.store.prune import prune as prune_layout
-from warmpipe.units import format_size
+from warmpipe.store.units import format_size
+from warmpipe.system import settings
 
 
 @click.command
 @click.option("--max-size", metavar="SIZE", help="Shrink the cache to this, such as 10GB.")
 @click.option("--older-than", metavar="AGE", help="Remove what went unused for this long: 30d.")
-@options.filters
+@flags.filters
 @click.option(
     "--all",
     "everything",
     is_flag=True,
     help="Remove all unpinned entries, and remembered failures.",
 )
-@options.dry_run
+@flags.dry_run
 @click.option("--yes", "-y", is_flag=True, help="Don't ask.")
-@options.common
+@flags.common
 def prune(
     max_size: str | None,
     older_than: str | None,
@@ -67,9 +67,9 @@ def prune(
 
 
 @click.command
-@options.ids
-@options.dry_run
-@options.common
+@flags.ids
+@flags.dry_run
+@flags.common
 def rm(ids: Sequence[str], dry_run: bool, as_json: bool, cache_dir: Path | None) -> None:
     """Remove entries by id.
 
@@ -81,8 +81,8 @@ def rm(ids: Sequence[str], dry_run: bool, as_json: bool, cache_dir: Path | None)
 
 
 @click.command
-@options.ids
-@options.common
+@flags.ids
+@flags.common
 def pin(ids: Sequence[str], as_json: bool, cache_dir: Path | None) -> None:
     """Keep entries through every prune.
 
@@ -94,8 +94,8 @@ def pin(ids: Sequence[str], as_json: bool, cache_dir: Path | None) -> None:
 
 
 @click.command
-@options.ids
-@options.common
+@flags.ids
+@flags.common
 def unpin(ids: Sequence[str], as_json: bool, cache_dir: Path | None) -> None:
     """Let entries be pruned again.
 

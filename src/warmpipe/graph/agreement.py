@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from warmpipe.graph.failures import Disagreement
+from warmpipe.graph.faults import Disagreement
 
 # The largest relative error, in the L2 norm. Fused kernels add in another order, so each is some
 # tens of the dtype's rounding steps; float32 allows for deep networks and for fast `exp` and `sin`.

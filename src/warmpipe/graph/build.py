@@ -4,26 +4,27 @@ import contextlib
 import gc
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from warmpipe import conditions
 from warmpipe.errors import CompileError
 from warmpipe.graph import agreement
+from warmpipe.graph.call import Call
 from warmpipe.graph.compiler import client
-from warmpipe.graph.compiler.protocol import Job
-from warmpipe.graph.failures import Disagreement, ModelFault
+from warmpipe.graph.compiler.protocol import CompileJob
+from warmpipe.graph.faults import Disagreement, ModelFault
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
-from warmpipe.graph.state.call import Call
-from warmpipe.graph.tracing import batches, generality, reference
+from warmpipe.graph.tracing import attempts, batches, reference
 from warmpipe.graph.tracing.shadow import Shadow
-from warmpipe.key import Key, Request
-from warmpipe.matching import differences
-from warmpipe.records import canonical
-from warmpipe.resolver import Built
+from warmpipe.keys import conditions
+from warmpipe.keys.key import Key, Request
+from warmpipe.keys.manifest import Built
+from warmpipe.keys.matching import differences
+from warmpipe.keys.records import canonical
 
 
 class _Weight:
@@ -81,14 +82,18 @@ class _Example:
         agreement.require_agreement(actual, self._expected, self._tolerance)
 
 
-class Build:
-    """Making one needs the module as it is at the call. `finish` does not, and suits any thread."""
+class GraphBuild:
+    """The build of one call's graph.
+
+    Making it traces the call, so the module must be as it was called. `finish` compiles and checks
+    the graph, and may run later, in any thread.
+    """
 
     def __init__(self, call: Call, *, dynamic: bool) -> None:
         started = time.monotonic()
         self._target = build_target(call.request.key.machine)
         client.prepare(self._target, call.device)  # It imports torch while we trace.
-        self._exported = generality.trace(call, dynamic=dynamic)
+        self._exported = attempts.trace(call, dynamic=dynamic)
         self._example = _Example(call, {})
         if self._example.output != self._exported.interface.output:
             raise Disagreement("traced and eager code return different things")
@@ -106,7 +111,7 @@ class Build:
     def finish(self, cancelled: threading.Event | None = None) -> Built:
         started = time.monotonic()
         exported, wanted = self._exported, self._example.request.key
-        job = Job(
+        job = CompileJob(
             device=str(self._device),
             cpu_level=self._target.cpu_level,
             recipe=wanted.recipe,
@@ -125,18 +130,19 @@ class Build:
             "interface": canonical(replace(exported.interface, capturable=reply.capturable)),
             "structure": self._structure,
         }
-        key = self._key(assumed)
+        key = self.key(assumed)
         runner = Runner(key, blobs, self._device)
         if self._single:
             with contextlib.suppress(CompileError):  # Then it serves larger batches only.
-                wider = self._key(batches.allowing(assumed, self._single.request.variables))
+                wider = self.key(batches.allowing(assumed, self._single.request.variables))
                 if self._single is not self._example:
                     self._single.check(wider, runner)
                 key = wider
         self._example.check(key, runner)
         return Built(key, blobs, self._seconds + time.monotonic() - started)
 
-    def _key(self, assumed: list[conditions.Expression]) -> Key:
+    def key(self, assumed: Sequence[conditions.Expression] = ()) -> Key:
+        """The graph's key, with the conditions of the trace and any that compiling added."""
         call = self._exported.call
         unique = {canonical(condition): condition for condition in (*call.conditions, *assumed)}
         ordered = [unique[text] for text in sorted(unique)]

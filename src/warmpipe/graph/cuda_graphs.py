@@ -37,6 +37,7 @@ class _Pool:
         self.lock = threading.Lock()
         self._device = device
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._failed: list[torch.cuda.CUDAGraph] = []
         self._capture_stream: torch.cuda.Stream | None = None
         self._last_stream: torch.cuda.Stream | None = None
 
@@ -68,6 +69,9 @@ class _Pool:
                 finally:
                     graph.capture_end()
             except RuntimeError:
+                # torch goes on recording into that pool, and reading that graph.
+                self._graphs.clear()
+                self._failed.append(graph)
                 internals.recover_from_capture(self._device, pool)
                 raise
             self._graphs.add(graph)

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from warmpipe import settings
 from warmpipe.errors import UsageError
-from warmpipe.graph.failures import Unsupported
-from warmpipe.key import MachineKey
+from warmpipe.graph.faults import Unsupported
+from warmpipe.keys.key import MachineKey
+from warmpipe.system import settings
 
 # The x86-64 psABI levels, by the flags that each adds, as /proc/cpuinfo spells them.
 _X86_LEVELS = {

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from warmpipe.graph.failures import ModelFault, Unsupported
-from warmpipe.records import Record
+from warmpipe.graph.faults import ModelFault, Unsupported
+from warmpipe.keys.records import Record
 
 _CONTAINERS: dict[type, Literal["tuple", "list", "dict", "ordered"]] = {
     tuple: "tuple",

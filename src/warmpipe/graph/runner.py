@@ -10,14 +10,15 @@ from typing import Any
 import msgspec
 import torch
 
-from warmpipe import package, scratch
 from warmpipe.errors import CorruptArtifact, StoreError
 from warmpipe.graph import internals, outputs
+from warmpipe.graph.call import Call
 from warmpipe.graph.cuda_graphs import CudaGraphs, Way
-from warmpipe.graph.state.call import Call
-from warmpipe.key import Key
-from warmpipe.manifest import Blobs
-from warmpipe.records import Record
+from warmpipe.keys import package
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Blobs
+from warmpipe.keys.records import Record
+from warmpipe.system import scratch
 
 _ALIGNMENT = 16  # In bytes. GPU kernels assume it of every input.
 
@@ -47,7 +48,7 @@ class Runner:
             raise CorruptArtifact("the graph's interface does not match its key")
         tensors = key.call.tensors
         self._dtypes = {name: getattr(torch, tensors[name].dtypes[0]) for name in sorted(tensors)}
-        self._device = device
+        self.device = device
         self._numbers: tuple[object, torch.Tensor] | None = None
         self._busy = threading.Lock()
         self._scratch = scratch.Scratch()
@@ -78,7 +79,7 @@ class Runner:
         if len(weights) != self._interface.weights:
             raise CorruptArtifact("the graph's interface does not match its module")
         # The graph holds the casts that autocast made. It must not be cast a second time.
-        uncast = torch.autocast(self._device.type, enabled=False)
+        uncast = torch.autocast(self.device.type, enabled=False)
         with self._busy, torch.no_grad(), uncast, self._on_device():
             inputs = [self._argument(name, tensors[name]) for name in self._dtypes]
             if self._interface.numbers:
@@ -95,8 +96,8 @@ class Runner:
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         """A library loads on the current device, and runs on that device's current stream."""
-        on_gpu = self._device.type == "cuda"
-        return torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext()
+        on_gpu = self.device.type == "cuda"
+        return torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
 
     def _argument(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         tensor = _row_major(tensor.to(self._dtypes[name]))
@@ -104,7 +105,7 @@ class Runner:
 
     def _as_tensor(self, values: list[float]) -> torch.Tensor:
         """Copies to the device only when a number has changed, or another stream needs them."""
-        on_gpu = self._device.type == "cuda"
+        on_gpu = self.device.type == "cuda"
         wanted = values, on_gpu and torch.cuda.current_stream().cuda_stream
         if self._numbers is None or self._numbers[0] != wanted:
             vector = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -114,7 +115,7 @@ class Runner:
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """Through pinned memory of its own, since any other copy waits for the device."""
         staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-        return staged.to(self._device, non_blocking=True)
+        return staged.to(self.device, non_blocking=True)
 
 
 def _aligned(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,7 +1,6 @@
 """The global switches that change what a graph computes. Only those off their default count."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -40,8 +39,6 @@ def read(device_type: str) -> dict[str, str]:
     for name, backend in _precision_backends(device_type).items():
         if backend.fp32_precision not in ("none", "ieee"):
             switches[name] = backend.fp32_precision
-    if (attention := _diffusers_attention()) != "native":
-        switches["attention backend"] = attention
     return switches
 
 
@@ -98,9 +95,3 @@ def _precision_backends(device_type: str) -> dict[str, Any]:
     if device_type == "cuda":
         return {"matmul precision": _backends.cuda.matmul, "conv precision": _backends.cudnn.conv}
     return {"matmul precision": _backends.mkldnn.matmul, "conv precision": _backends.mkldnn.conv}
-
-
-def _diffusers_attention() -> str:
-    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
-    registry = getattr(dispatch, "_AttentionBackendRegistry", None)
-    return str(registry._active_backend.value) if registry else "native"

@@ -1,22 +1,18 @@
 """Reads a plan file, however an editor saved it."""
 
-import codecs
 import dataclasses
+import io
+import json
 import os
 import tomllib
 from pathlib import Path
 
 from warmpipe.errors import UsageError
-from warmpipe.plan.jobs import MAX_JOBS, Job, expand, suggestion
+from warmpipe.integrations.job import Job
+from warmpipe.keys.explain import suggestion
+from warmpipe.plan.jobs import MAX_JOBS, expand
 
 MAX_PLAN_BYTES = 1 << 20
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_plan(path: Path) -> list[Job]:
@@ -32,11 +28,8 @@ def read_plan(path: Path) -> list[Job]:
 def _text(data: bytes) -> str:
     if len(data) > MAX_PLAN_BYTES:
         raise UsageError(f"it is larger than {MAX_PLAN_BYTES} bytes.")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:  # UTF-16 without its mark.
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise UsageError(f"byte {error.start} is not UTF-8 or UTF-16. Save it as UTF-8.") from None
 

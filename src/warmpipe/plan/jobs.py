@@ -1,15 +1,15 @@
-"""One pipeline call to get ready, from options as people type them."""
+"""Makes jobs from options as people type them."""
 
-import difflib
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 from warmpipe.errors import UsageError
-from warmpipe.recipe import Mode
+from warmpipe.integrations.job import Job, Source
+from warmpipe.keys.explain import suggestion
+from warmpipe.keys.recipe import Mode
 
 MAX_JOBS = 10_000
 MAX_SIDE = 16_384
@@ -21,41 +21,6 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
 }
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-@dataclass(frozen=True)
-class Source:
-    """What to load. Jobs with the same source share one loaded pipeline."""
-
-    model: str | None = None
-    factory: str | None = None
-    revision: str | None = None
-    variant: str | None = None
-    dtype: str | None = None
-    device: str | None = None
-
-
-@dataclass(frozen=True)
-class Job:
-    source: Source
-    size: tuple[int, int] | None = None
-    """Width and height."""
-    batch: int = 1
-    guidance: bool | None = None
-    mode: Mode = "default"
-    dynamic: bool = False
-    regional: bool = False
-    channels_last: bool = False
-    call: Mapping[str, Any] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        source = self.source
-        words = [source.model or source.factory, source.revision, source.dtype, source.device]
-        words += [self.size and "{}x{}".format(*self.size), f"batch {self.batch}"]
-        words += [None if self.guidance is None else f"guidance {'on' if self.guidance else 'off'}"]
-        words += [None if self.mode == "default" else self.mode]
-        words += [f"{name}={value!r}" for name, value in self.call.items()]
-        return ", ".join(word for word in words if word)
 
 
 def _text(value: Any) -> str:
@@ -151,11 +116,6 @@ def expand(table: Mapping[str, Any]) -> list[Job]:
         rest = {name: chosen[name] for name in chosen if name not in _SOURCE_READERS}
         jobs.append(Job(source, call=passed, **rest))
     return jobs
-
-
-def suggestion(name: str, known: Collection[str]) -> str | None:
-    close = difflib.get_close_matches(name, known, 1)
-    return f"Did you mean {close[0]!r}?" if close else None
 
 
 def _listed(name: str, value: Any) -> list[Any]:

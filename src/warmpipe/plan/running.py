@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from warmpipe.errors import WarmpipeError
-from warmpipe.pipeline.options import Options
-from warmpipe.pipeline.session import Session
-from warmpipe.pipeline.warming import Rehearsal
-from warmpipe.plan.arguments import call_arguments
-from warmpipe.plan.jobs import Job, Source
-from warmpipe.plan.loading import load_pipeline, revision_label
+from warmpipe.integrations.job import Job, Source
+from warmpipe.integrations.loading import load_pipeline, revision_label
+from warmpipe.integrations.pipeline_calls import call_arguments
+from warmpipe.lookup import Caches
 from warmpipe.remote import ReadThrough
-from warmpipe.resolver import Resolver
+from warmpipe.serving.options import AttachOptions
+from warmpipe.serving.target import AttachedTarget
+from warmpipe.serving.warmup import Rehearsal
 from warmpipe.store import LockTimeout, Store
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX")
@@ -25,7 +25,9 @@ logger = logging.getLogger("warmpipe")
 
 
 @dataclass
-class Outcome:
+class JobResult:
+    """The graphs that a job has, and the reasons for those that it lacks."""
+
     job: Job
     entries: dict[str, str] = field(default_factory=dict)
     """The component of each graph that is ready, by entry id."""
@@ -33,9 +35,9 @@ class Outcome:
     problems: list[WarmpipeError] = field(default_factory=list)
 
 
-def build(jobs: list[Job], cache_dir: Path, *, retry: bool) -> list[Outcome]:
+def build(jobs: list[Job], cache_dir: Path, *, retry: bool) -> list[JobResult]:
     """Builds what no other worker is building. Then waits for the rest, or takes it over."""
-    runner = _Runner(Store(cache_dir))
+    runner = _JobRunner(Store(cache_dir))
     settings: dict[str, Any] = {"on_miss": "compile", "ahead_of_time": True}
     outcomes = list(runner.run(_in_turn(jobs), **settings, retry=retry, wait_for_others=False))
     unfinished = [o for o in outcomes if any(isinstance(p, LockTimeout) for p in o.problems)]
@@ -47,8 +49,8 @@ def build(jobs: list[Job], cache_dir: Path, *, retry: bool) -> list[Outcome]:
     return outcomes
 
 
-def check(jobs: list[Job], cache_dir: Path) -> list[Outcome]:
-    return list(_Runner(Store(cache_dir, read_only=True)).run(_in_turn(jobs), on_miss="raise"))
+def check(jobs: list[Job], cache_dir: Path) -> list[JobResult]:
+    return list(_JobRunner(Store(cache_dir, read_only=True)).run(_in_turn(jobs), on_miss="raise"))
 
 
 def _in_turn(jobs: list[Job]) -> list[Job]:
@@ -60,18 +62,17 @@ def _in_turn(jobs: list[Job]) -> list[Job]:
     return grouped[start:] + grouped[:start]
 
 
-class _Runner:
+class _JobRunner:
     def __init__(self, store: Store) -> None:
         store.check_access()
-        self._store = store
-        self._remotes = ReadThrough(None)
+        self._caches = Caches(store, ReadThrough(None))
         self._loaded: dict[Source, Any] = {}
         self._unloadable: dict[Source, WarmpipeError] = {}
 
-    def run(self, jobs: Iterable[Job], **settings: Any) -> Iterator[Outcome]:
+    def run(self, jobs: Iterable[Job], **settings: Any) -> Iterator[JobResult]:
         """One job's failure does not stop the next."""
         for job in jobs:
-            outcome = Outcome(job)
+            outcome = JobResult(job)
             try:
                 pipe = self._pipeline(job.source)
                 logger.info("calling %s", job)
@@ -98,9 +99,9 @@ class _Runner:
                 raise
         return self._loaded[source]
 
-    def _rehearse(self, pipe: Any, outcome: Outcome, settings: dict[str, Any]) -> None:
+    def _rehearse(self, pipe: Any, outcome: JobResult, settings: dict[str, Any]) -> None:
         job = outcome.job
-        options = Options(
+        options = AttachOptions(
             revision=revision_label(job.source),
             mode=job.mode,
             dynamic=job.dynamic,
@@ -110,12 +111,12 @@ class _Runner:
         )
         arguments = call_arguments(pipe, job)
         rehearsal = Rehearsal(collects_problems=True)
-        session = Session(pipe, Resolver(self._store, self._remotes, lock_timeout=None), options)
+        target = AttachedTarget(pipe, self._caches, options)
         try:
-            session.rehearse(rehearsal, (), arguments)
+            target.rehearse(rehearsal, (), arguments)
         finally:
-            session.close()
-            outcome.entries, outcome.compiled = rehearsal.entries, session.provider.built
+            target.close()
+            outcome.entries, outcome.compiled = rehearsal.entries, target.supplier.compiled
             outcome.problems += rehearsal.problems.values()
         if not outcome.entries and not outcome.problems:
             raise WarmpipeError("the call used no denoiser or VAE.")

@@ -3,20 +3,20 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from warmpipe import package
 from warmpipe.errors import CorruptArtifact, WarmpipeError
-from warmpipe.explain import printable
-from warmpipe.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest
-from warmpipe.remote import layout, threads
-from warmpipe.remote.backend import Remote
+from warmpipe.keys import package
+from warmpipe.keys.explain import printable
+from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest
+from warmpipe.remote import remote_paths, threads
+from warmpipe.remote.backends.interface import Remote
 from warmpipe.store import blobs as stored_blobs
 from warmpipe.store.store import MAX_SIGNATURE_BYTES, MAX_SIGNATURES
 
 _ADVICE = "Try again. If it stays so, delete the damaged file there and push the entry again."
 
 
-def manifest_paths(remote: Remote, folder: str = layout.ENTRIES) -> list[str]:
-    return sorted(filter(layout.is_manifest, remote.files(folder)))
+def manifest_paths(remote: Remote, folder: str = remote_paths.ENTRIES) -> list[str]:
+    return sorted(filter(remote_paths.is_manifest, remote.files(folder)))
 
 
 def manifests(
@@ -33,7 +33,7 @@ def manifests(
 def signatures(remote: Remote, paths: Iterable[str]) -> list[bytes]:
     """Unverified."""
     found = []
-    for path in sorted(filter(layout.is_signature, paths))[:MAX_SIGNATURES]:
+    for path in sorted(filter(remote_paths.is_signature, paths))[:MAX_SIGNATURES]:
         try:
             found.append(remote.read(path, MAX_SIGNATURE_BYTES) or b"")
         except CorruptArtifact:
@@ -59,7 +59,7 @@ def _manifest(remote: Remote, path: str) -> Manifest | CorruptArtifact | None:
         if (data := remote.read(path, MAX_MANIFEST_BYTES)) is None:
             return None
         manifest = Manifest.decode(data)
-        if layout.manifest(manifest.key) != path:
+        if remote_paths.manifest(manifest.key) != path:
             raise CorruptArtifact("the manifest is not where its key belongs")
     except CorruptArtifact as error:
         return _damaged(remote, path.rpartition("/")[2], f"{path}: {error}")
@@ -67,7 +67,7 @@ def _manifest(remote: Remote, path: str) -> Manifest | CorruptArtifact | None:
 
 
 def _blob(remote: Remote, ref: BlobRef) -> bytes:
-    path = layout.blob(ref)
+    path = remote_paths.blob(ref)
     try:
         if (data := remote.read(path, ref.size)) is None:
             raise CorruptArtifact("it is missing")

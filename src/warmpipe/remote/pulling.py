@@ -4,16 +4,16 @@ from collections import defaultdict
 from contextlib import suppress
 
 from warmpipe.errors import CorruptArtifact, UntrustedArtifact
-from warmpipe.manifest import Manifest
-from warmpipe.remote import download, layout, signing, threads
-from warmpipe.remote.backend import Remote
-from warmpipe.remote.report import Outcome, Tally
+from warmpipe.keys.manifest import Manifest
+from warmpipe.remote import download, remote_paths, signing, threads
+from warmpipe.remote.backends.interface import Remote
+from warmpipe.remote.report import SyncOutcome, SyncTally
 from warmpipe.store import Store
 
 
 class Pull:
     def __init__(
-        self, store: Store, remote: Remote, trust: signing.Trust, tally: Tally, *, dry_run: bool
+        self, store: Store, remote: Remote, trust: signing.Trust, tally: SyncTally, *, dry_run: bool
     ) -> None:
         self._store = store
         self._remote = remote
@@ -23,11 +23,11 @@ class Pull:
 
     def run(self, manifests: list[Manifest]) -> None:
         paths = defaultdict(list)
-        for path in self._remote.files(layout.SIGNATURES):
+        for path in self._remote.files(remote_paths.SIGNATURES):
             paths[path.rpartition("/")[0]].append(path)
         signatures = threads.concurrently(
             lambda listed: download.signatures(self._remote, listed),
-            (paths[layout.signatures(manifest)] for manifest in manifests),
+            (paths[remote_paths.signatures(manifest)] for manifest in manifests),
         )
         for manifest, files in zip(manifests, signatures, strict=True):
             try:
@@ -35,7 +35,7 @@ class Pull:
             except (CorruptArtifact, UntrustedArtifact) as error:
                 self._tally.record(manifest, error)
 
-    def _take(self, manifest: Manifest, signatures: list[bytes]) -> Outcome:
+    def _take(self, manifest: Manifest, signatures: list[bytes]) -> SyncOutcome:
         if ours := self._whole(manifest):
             return self._sign(ours, signatures) if ours.blobs == manifest.blobs else "different"
         kept = self._trust.admit(manifest, signatures, self._remote.name)
@@ -49,7 +49,7 @@ class Pull:
         blobs = download.blobs(self._remote, manifest, held)
         return "transferred" if self._store.publish_signed(manifest, blobs, kept) else "different"
 
-    def _sign(self, ours: Manifest, signatures: list[bytes]) -> Outcome:
+    def _sign(self, ours: Manifest, signatures: list[bytes]) -> SyncOutcome:
         new = set(signing.verified(ours, signatures).values()) - set(self._store.signatures(ours))
         if not self._dry_run:
             for data in new:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.manifest import BlobRef, Manifest
-from warmpipe.remote import download, layout, signing
-from warmpipe.remote.backend import Remote, Unsettled, Upload
-from warmpipe.remote.report import Outcome, Tally
+from warmpipe.keys.manifest import BlobRef, Manifest
+from warmpipe.remote import download, remote_paths, signing
+from warmpipe.remote.backends.interface import Remote, Unsettled, Upload
+from warmpipe.remote.report import SyncOutcome, SyncTally
 from warmpipe.store import Store
 
 if TYPE_CHECKING:
@@ -21,7 +21,11 @@ MAX_ROUNDS = 100
 
 class Push:
     def __init__(
-        self, store: Store, manifests: list[Manifest], key: "Ed25519PrivateKey | None", tally: Tally
+        self,
+        store: Store,
+        manifests: list[Manifest],
+        key: "Ed25519PrivateKey | None",
+        tally: SyncTally,
     ) -> None:
         self._store = store
         self._pending = {manifest.id: manifest for manifest in manifests}
@@ -53,15 +57,15 @@ class Push:
     def _uploads(self, remote: Remote) -> Iterator[Upload]:
         if not self._pending:
             return
-        listed = remote.files(layout.ENTRIES) | remote.files(layout.BLOBS)
-        listed |= remote.files(layout.SIGNATURES)
-        paths = (layout.manifest(manifest.key) for manifest in self._pending.values())
+        listed = remote.files(remote_paths.ENTRIES) | remote.files(remote_paths.BLOBS)
+        listed |= remote.files(remote_paths.SIGNATURES)
+        paths = (remote_paths.manifest(manifest.key) for manifest in self._pending.values())
         # A damaged manifest is left out here, and so is replaced.
         there = download.manifests(remote, [path for path in paths if path in listed], [])
         theirs = {manifest.id: manifest for manifest in there}
 
         def has(ref: BlobRef) -> bool:
-            return listed.get(layout.blob(ref)) == ref.size
+            return listed.get(remote_paths.blob(ref)) == ref.size
 
         whole = {each.id for each in theirs.values() if all(map(has, each.blobs.values()))}
         for ours in list(self._pending.values()):
@@ -75,7 +79,7 @@ class Push:
             signatures = [
                 data
                 for data in self._signatures(ours)
-                if listed.get(layout.signature(target, data)) != len(data)
+                if listed.get(remote_paths.signature(target, data)) != len(data)
             ]
             if ours.id in whole and not signatures:
                 self._arrived(ours)
@@ -83,7 +87,7 @@ class Push:
                 yield Upload(target, {}, [], signatures)
             elif blobs := self._read(ours):
                 missing = [role for role, ref in ours.blobs.items() if not has(ref)]
-                listed.update((layout.blob(ref), ref.size) for ref in ours.blobs.values())
+                listed.update((remote_paths.blob(ref), ref.size) for ref in ours.blobs.values())
                 yield Upload(target, blobs, missing, signatures)
 
     def _signatures(self, manifest: Manifest) -> list[bytes]:
@@ -108,7 +112,7 @@ class Push:
             self._tally.moved.update(manifest.blobs[role] for role in tried.missing)
             self._settle(manifest, "transferred" if tried.blobs else "signed")
 
-    def _settle(self, manifest: Manifest, outcome: Outcome | CorruptArtifact) -> None:
+    def _settle(self, manifest: Manifest, outcome: SyncOutcome | CorruptArtifact) -> None:
         self._tally.record(self._pending.pop(manifest.id), outcome)
 
 

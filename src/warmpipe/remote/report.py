@@ -5,15 +5,15 @@ from typing import Literal
 
 import msgspec
 
-from warmpipe.entry import Entry
 from warmpipe.errors import WarmpipeError
-from warmpipe.manifest import BlobRef, Manifest
-from warmpipe.remote.backend import Remote
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.manifest import BlobRef, Manifest
+from warmpipe.remote.backends.interface import Remote
 
 Progress = Callable[[int, int], None]
 """Takes the number of entries that are done, and the number in all."""
 
-Outcome = Literal["transferred", "signed", "unchanged", "different"]
+SyncOutcome = Literal["transferred", "signed", "unchanged", "different"]
 
 
 class SyncReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,18 +33,18 @@ class SyncReport(msgspec.Struct, frozen=True, kw_only=True):
     dry_run: bool
 
 
-class Tally:
+class SyncTally:
     """Collects outcomes. One bad entry holds no other back, but fails the run at its end."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
-        self.outcomes: dict[str, tuple[Outcome, Entry]] = {}
+        self.outcomes: dict[str, tuple[SyncOutcome, Entry]] = {}
         self.problems: list[WarmpipeError] = []
         self.moved: set[BlobRef] = set()
         self._total = total
         self._progress = progress or (lambda done, total: None)
         self._progress(0, total)
 
-    def record(self, manifest: Manifest, outcome: Outcome | WarmpipeError) -> None:
+    def record(self, manifest: Manifest, outcome: SyncOutcome | WarmpipeError) -> None:
         if isinstance(outcome, WarmpipeError):
             self.problems.append(outcome)
         else:
@@ -52,7 +52,7 @@ class Tally:
         self._progress(len(self.outcomes) + len(self.problems), self._total)
 
     def report(self, remote: Remote, damage: list[WarmpipeError], *, dry_run: bool) -> SyncReport:
-        def entries(wanted: Outcome) -> list[Entry]:
+        def entries(wanted: SyncOutcome) -> list[Entry]:
             return [entry for outcome, entry in self.outcomes.values() if outcome == wanted]
 
         if problems := self.problems + damage:

@@ -9,12 +9,12 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from warmpipe import matching
 from warmpipe.errors import CacheMiss, CorruptArtifact, UntrustedArtifact, WarmpipeError
-from warmpipe.key import Request
-from warmpipe.manifest import Manifest
-from warmpipe.remote import download, layout, threads
-from warmpipe.remote.backend import Remote
+from warmpipe.keys import matching
+from warmpipe.keys.key import Request
+from warmpipe.keys.manifest import Manifest
+from warmpipe.remote import download, remote_paths, threads
+from warmpipe.remote.backends.interface import Remote
 from warmpipe.remote.signing import Trust
 
 MAX_MANIFESTS_PER_FOLDER = 64
@@ -34,7 +34,9 @@ def find(
     """The best entry that is trusted and whole. Why others were passed over goes to `problems`."""
     for manifest in islice(_candidates(remote, query, problems), MAX_REFUSALS):
         try:
-            signatures = download.signatures(remote, remote.files(layout.signatures(manifest)))
+            signatures = download.signatures(
+                remote, remote.files(remote_paths.signatures(manifest))
+            )
             kept = trust.admit(manifest, signatures, remote.name)
             return manifest, download.blobs(remote, manifest), kept
         except (CorruptArtifact, UntrustedArtifact) as error:
@@ -55,15 +57,15 @@ def _candidates(remote: Remote, query: Query, problems: list[WarmpipeError]) -> 
         return [manifest for manifest in found if not matching.differences(manifest.key, request)]
 
     guesses = (key for key in (request.key.tuned(), request.key) if key.folder in slots)
-    yield from fitting(map(layout.manifest, guesses))
+    yield from fitting(map(remote_paths.manifest, guesses))
 
-    folders = [f"{layout.ENTRIES}/{folder}" for folder in slots]
+    folders = [f"{remote_paths.ENTRIES}/{folder}" for folder in slots]
     listings = list(threads.concurrently(partial(download.manifest_paths, remote), folders))
     listed = {path for paths in listings for path in paths}
     step = threads.REQUESTS_AT_ONCE
     for first in range(0, MAX_MANIFESTS_PER_FOLDER, step):
         found = fitting(path for paths in listings for path in paths[first : first + step])
-        twins = (layout.manifest(manifest.key.with_revision(revision)) for manifest in found)
+        twins = (remote_paths.manifest(manifest.key.with_revision(revision)) for manifest in found)
         found += fitting(path for path in twins if path in listed)
         found.sort(key=lambda m: (m.key.model.revision != revision, slots.index(m.key.folder)))
         yield from (

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 
-from warmpipe import settings
 from warmpipe.errors import UntrustedArtifact, UsageError
-from warmpipe.manifest import Manifest
-from warmpipe.records import Record, canonical
-from warmpipe.remote import keys
-from warmpipe.remote.arguments import Paths, paths_or_setting
+from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.records import Record, canonical
+from warmpipe.remote import signing_keys
+from warmpipe.remote.addresses import Paths, paths_or_setting
+from warmpipe.system import settings
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -61,7 +61,7 @@ class Trust:
             raise UsageError(f"trust_unsigned is {unsigned!r}. Pass True or False.")
         self._unsigned = settings.flag("TRUST_UNSIGNED") if unsigned is None else unsigned
         files = paths_or_setting(key_files, "TRUST_KEYS")
-        self._keys = {key for file in files for key in keys.read_public(file)}
+        self._keys = {key for file in files for key in signing_keys.read_public(file)}
 
     def admit(self, manifest: Manifest, signatures: Sequence[bytes], origin: str) -> list[bytes]:
         """The signatures worth keeping. Raises `UntrustedArtifact`."""
@@ -69,7 +69,7 @@ class Trust:
         if self._unsigned or self._keys & signers.keys():
             return list(signers.values())
         if signers:
-            names = ", ".join(map(keys.fingerprint, signers))
+            names = ", ".join(map(signing_keys.fingerprint, signers))
             reason = f"is signed by no trusted key, only by {names}"
         else:
             reason = "does not match its signature" if signatures else "is not signed"

@@ -3,21 +3,22 @@
 import logging
 from collections.abc import Iterable
 
-from warmpipe.entry import Entry
 from warmpipe.errors import WarmpipeError
-from warmpipe.filters import parse_filters
-from warmpipe.key import MachineKey
-from warmpipe.manifest import Manifest
-from warmpipe.matching import machine_differences
-from warmpipe.remote import download, keys
-from warmpipe.remote.arguments import Paths, parse_address, timeout_seconds
-from warmpipe.remote.backend import Remote, connector
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.key import MachineKey
+from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.matching import machine_differences
+from warmpipe.remote import download, signing_keys
+from warmpipe.remote.addresses import Paths, parse_address, timeout_seconds
+from warmpipe.remote.backends.interface import Remote
+from warmpipe.remote.backends.schemes import connector
 from warmpipe.remote.pulling import Pull
 from warmpipe.remote.pushing import Push
-from warmpipe.remote.report import Progress, SyncReport, Tally
+from warmpipe.remote.report import Progress, SyncReport, SyncTally
 from warmpipe.remote.signing import Trust
-from warmpipe.settings import PathLike
 from warmpipe.store import Store, marks
+from warmpipe.store.filters import parse_filters
+from warmpipe.system.settings import PathLike
 
 __all__ = ["Progress", "SyncReport", "list_remote", "pull", "push"]
 
@@ -38,7 +39,7 @@ def push(
     """Sends the entries named, or all, that pass the filters. `public` is for a new Hub repo."""
     connect = connector(parse_address(remote), timeout_seconds(), push=True, public=public)
     passes = parse_filters(filters)
-    key = None if sign_key is None else keys.read_private(sign_key)
+    key = None if sign_key is None else signing_keys.read_private(sign_key)
     damage: list[WarmpipeError] = []
     named = [store.get(prefix) for prefix in ([ids] if isinstance(ids, str) else ids)]
     found = {each.id: each for each in named or store.scan("", on_damage=damage.append)}
@@ -49,7 +50,7 @@ def push(
             for each in found.values()
             if passes(marks.describe(store.layout, each, each.id in pins))
         ]
-    tally = Tally(len(chosen), progress)
+    tally = SyncTally(len(chosen), progress)
     target = Push(store, chosen, key, tally).run(connect, dry_run=dry_run)
     return tally.report(target, damage, dry_run=dry_run)
 
@@ -81,7 +82,7 @@ def pull(
 
     source, manifests, damage = _read_manifests(remote)
     chosen = list(filter(wanted, manifests))
-    tally = Tally(len(chosen), progress)
+    tally = SyncTally(len(chosen), progress)
     Pull(store, source, trust, tally, dry_run=dry_run).run(chosen)
     return tally.report(source, damage, dry_run=dry_run)
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.manifest import BlobRef
-from warmpipe.records import sha256
+from warmpipe.keys.manifest import BlobRef
+from warmpipe.keys.records import sha256
 from warmpipe.store import files
 from warmpipe.store.layout import SHARD, Layout
 

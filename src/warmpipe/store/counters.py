@@ -17,7 +17,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from warmpipe.errors import CorruptArtifact, WarmpipeError
-from warmpipe.records import canonical
+from warmpipe.keys.records import canonical
 from warmpipe.store import files
 from warmpipe.store.layout import Layout
 from warmpipe.store.locks import Lock
@@ -40,12 +40,12 @@ class Count(msgspec.Struct, frozen=True):
     seconds: Annotated[float, msgspec.Meta(ge=0, le=2**53)]
 
 
-class Tally(msgspec.Struct, frozen=True):
+class CountsFile(msgspec.Struct, frozen=True):
     counts: list[Count]
     replaces: list[str] = []
 
 
-class Stats(msgspec.Struct, frozen=True, kw_only=True):
+class CacheStats(msgspec.Struct, frozen=True, kw_only=True):
     """These are the fields of `cachectl stats --json`."""
 
     hits: int
@@ -109,7 +109,7 @@ class _Pending:
                 layout = Layout(root)
                 with suppress(WarmpipeError, ValueError), layout.access("write to"):
                     if layout.top.is_dir():  # Counting alone makes no cache.
-                        _write(layout, Tally(total.counts))
+                        _write(layout, CountsFile(total.counts))
                         _merge(layout)
 
 
@@ -123,7 +123,7 @@ def count(layout: Layout, event: Event, reason: str, seconds: float) -> None:
     _pending.add(layout.root, Count(event, reason, 1, min(max(0.0, seconds), 1e9)))
 
 
-def stats(layout: Layout) -> Stats:
+def stats(layout: Layout) -> CacheStats:
     _pending.flush()
     with layout.access("read"):
         counts = _read_all(layout, None).counts
@@ -139,7 +139,7 @@ def stats(layout: Layout) -> Stats:
         return dict(Counter(found).most_common())
 
     lookups = times["hit"] + times["miss"]
-    return Stats(
+    return CacheStats(
         hits=times["hit"],
         misses=times["miss"],
         compiles=times["compile"],
@@ -152,7 +152,7 @@ def stats(layout: Layout) -> Stats:
     )
 
 
-def _write(layout: Layout, tally: Tally) -> None:
+def _write(layout: Layout, tally: CountsFile) -> None:
     path = layout.stats / f"{os.urandom(16).hex()}.json"
     layout.write(path, canonical(tally), durable=bool(tally.replaces))
 
@@ -167,9 +167,9 @@ def _merge(layout: Layout) -> None:
             files.remove(layout.stats / name)
 
 
-def _read_all(layout: Layout, limit: int | None) -> Tally:
+def _read_all(layout: Layout, limit: int | None) -> CountsFile:
     """The sum of the files, as one that replaces them."""
-    tallies: dict[str, Tally] = {}
+    tallies: dict[str, CountsFile] = {}
     for _ in range(5):  # A file that vanishes has been merged into one that we haven't listed.
         names = _names(layout)[:limit]
         tallies = {name: tally for name in names if (tally := _read(layout.stats / name))}
@@ -177,16 +177,16 @@ def _read_all(layout: Layout, limit: int | None) -> Tally:
             break
     replaced = {name for tally in tallies.values() for name in tally.replaces}
     live = (tally for name, tally in tallies.items() if name not in replaced)
-    return Tally(_Sum(each for tally in live for each in tally.counts).counts, list(tallies))
+    return CountsFile(_Sum(each for tally in live for each in tally.counts).counts, list(tallies))
 
 
-def _read(path: Path) -> Tally | None:
+def _read(path: Path) -> CountsFile | None:
     try:
-        return msgspec.json.decode(files.read(path, _MAX_BYTES), type=Tally)
+        return msgspec.json.decode(files.read(path, _MAX_BYTES), type=CountsFile)
     except FileNotFoundError:
         return None
     except (CorruptArtifact, ValueError, RecursionError):
-        return Tally([])
+        return CountsFile([])
 
 
 def _names(layout: Layout) -> list[str]:

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from warmpipe import settings
 from warmpipe.errors import StoreError
-from warmpipe.key import Key
-from warmpipe.manifest import FORMAT_VERSION, Manifest
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import FORMAT_VERSION, Manifest
 from warmpipe.store import files
+from warmpipe.system import settings
 
 # Only names of these forms are ours. Nothing else is ever read or removed.
 DIGEST = re.compile("[0-9a-f]{64}")

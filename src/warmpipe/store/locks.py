@@ -19,13 +19,13 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from warmpipe import settings
 from warmpipe.errors import CorruptArtifact, StoreError, UsageError
-from warmpipe.explain import printable
-from warmpipe.records import canonical, sha256
+from warmpipe.keys.explain import printable
+from warmpipe.keys.records import canonical, sha256
 from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
 from warmpipe.store.modes import Modes
+from warmpipe.system import settings
 
 DEFAULT_TIMEOUT = 3600.0
 DEFAULT_LEASE = 30.0

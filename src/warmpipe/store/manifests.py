@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
 from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
-from warmpipe.explain import printable
-from warmpipe.key import Request
-from warmpipe.manifest import MAX_MANIFEST_BYTES, Manifest
-from warmpipe.matching import differences
+from warmpipe.keys.explain import printable
+from warmpipe.keys.key import Request
+from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, Manifest
+from warmpipe.keys.matching import differences
 from warmpipe.store import files
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, Layout, id_of, key_files, key_folders
 
@@ -96,7 +96,7 @@ def nearest(layout: Layout, request: Request, structure_bytes: int) -> Manifest 
     structure = layout.entries / request.key.module.folder
     others = (path for path in key_folders(structure.parent, 1) if path != str(structure))
     groups = (
-        chain.from_iterable(below(layout, folder) for folder in request.folders),
+        chain.from_iterable(below(layout, folder) for folder in request.folders()),
         _one_of_each_slot(str(structure)),
         chain.from_iterable(islice(_one_of_each_slot(other), 16) for other in others),
     )

@@ -3,8 +3,8 @@
 import os
 from datetime import UTC, datetime
 
-from warmpipe.entry import Entry
-from warmpipe.manifest import Manifest
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.manifest import Manifest
 from warmpipe.store import files
 from warmpipe.store.layout import DIGEST, Layout
 

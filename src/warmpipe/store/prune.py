@@ -11,14 +11,14 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from warmpipe.entry import Entry
 from warmpipe.errors import CorruptArtifact, UsageError
-from warmpipe.filters import Predicate, parse_filters
-from warmpipe.manifest import BlobRef, Manifest
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.manifest import BlobRef, Manifest
 from warmpipe.store import blobs, files, manifests, marks, sweep
+from warmpipe.store.filters import Predicate, parse_filters
 from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
 from warmpipe.store.locks import Lock
-from warmpipe.units import parse_age, parse_size
+from warmpipe.store.units import parse_age, parse_size
 
 
 class PruneReport(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,21 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
-from warmpipe import settings
-from warmpipe.entry import Entry
 from warmpipe.errors import CorruptArtifact, StoreError, UsageError
-from warmpipe.explain import printable
-from warmpipe.key import Key, Request
-from warmpipe.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest
-from warmpipe.records import canonical, sha256
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.explain import printable
+from warmpipe.keys.key import Key, Request
+from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest
+from warmpipe.keys.records import canonical, sha256
 from warmpipe.store import blobs as blob_files
 from warmpipe.store import counters, files, manifests, marks, sweep
 from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
 from warmpipe.store.locks import Lock
-from warmpipe.units import parse_size
+from warmpipe.store.units import parse_size
+from warmpipe.system import settings
 
 MAX_SIGNATURE_BYTES = 1 << 16
 MAX_SIGNATURES = 64
@@ -40,6 +41,12 @@ class Store:
         self.max_size = _size_setting() if max_size is None else max_size
         self._locks: dict[str, Lock] = {}
         self._has_reported_formats = False
+
+    @classmethod
+    def open(cls, cache_dir: settings.PathLike | None, max_size: int | str | None = None) -> Self:
+        """The store that a user's arguments name. For `None`, the settings apply."""
+        limit = None if max_size is None else parse_size(max_size)
+        return cls(settings.cache_dir(cache_dir), max_size=limit)
 
     def check_access(self) -> None:
         """Raises `StoreError` if anyone can write to the cache. Reports formats that are newer."""
@@ -165,7 +172,7 @@ class Store:
 
     def failures(self, request: Request) -> Iterator[Failure]:
         with suppress(StoreError), self.layout.access("read"):
-            for folder in request.folders:
+            for folder in request.folders(only_own_mode=True):
                 self.layout.refresh(self.layout.failures / folder)
                 for path in key_files(self.layout.failures / folder, 0):
                     if failure := _read_failure(path):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from warmpipe.manifest import Manifest
+from warmpipe.keys.manifest import Manifest
 from warmpipe.store import files
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FOLDER, SHARD, Layout, key_files
 from warmpipe.store.locks import TURN_FILE

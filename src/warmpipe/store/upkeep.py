@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from warmpipe.entry import Entry
 from warmpipe.errors import CorruptArtifact, UsageError
+from warmpipe.keys.entry import Entry
 from warmpipe.store import files, manifests, marks
 from warmpipe.store.layout import Layout, id_of, key_files
 from warmpipe.store.prune import PruneReport, Rules, prune, upkeep_lock

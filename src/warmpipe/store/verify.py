@@ -5,8 +5,8 @@ from contextlib import suppress
 import msgspec
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.manifest import MAX_BLOB_BYTES, BlobRef, Manifest
-from warmpipe.records import sha256
+from warmpipe.keys.manifest import MAX_BLOB_BYTES, BlobRef, Manifest
+from warmpipe.keys.records import sha256
 from warmpipe.store import blobs, files, manifests
 from warmpipe.store.layout import Layout, id_of, key_files
 

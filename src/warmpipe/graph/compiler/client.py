@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from warmpipe import scratch
 from warmpipe.errors import CompileError
-from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, Job, Reply
-from warmpipe.graph.failures import ModelFault
-from warmpipe.key import MachineKey
-from warmpipe.toolchain import require_compiler, require_gpu_tools
+from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
+from warmpipe.graph.faults import ModelFault
+from warmpipe.keys.key import MachineKey
+from warmpipe.system import scratch
+from warmpipe.system.toolchain import require_compiler, require_gpu_tools
 
 _IDLE_SECONDS = 60
 _POLL_SECONDS = 0.2
@@ -68,7 +68,7 @@ class _Child:
                 start_new_session=True,  # One signal then ends the C++ compilers too.
             )
 
-    def ask(self, job: Job, cancelled: threading.Event | None) -> Reply:
+    def ask(self, job: CompileJob, cancelled: threading.Event | None) -> CompileReply:
         assert self.process.stdin and self.process.stdout
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(msgspec.json.encode(job) + b"\n")
@@ -77,7 +77,7 @@ class _Child:
             if cancelled and cancelled.is_set():
                 raise CompileError("the build was cancelled")
         if line := self.process.stdout.readline():
-            return msgspec.json.decode(line, type=Reply)
+            return msgspec.json.decode(line, type=CompileReply)
         raise CompileError(self._cause_of_death())
 
     def stop(self) -> None:
@@ -156,8 +156,8 @@ def prepare(machine: MachineKey, device: object) -> None:
 
 
 def compile_program(
-    job: Job, program: bytes, cancelled: threading.Event | None
-) -> tuple[bytes, Reply]:
+    job: CompileJob, program: bytes, cancelled: threading.Event | None
+) -> tuple[bytes, CompileReply]:
     """The package, and what the compiler found out."""
     with _keeper.busy:
         try:

@@ -11,7 +11,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.triton import TritonKernel
 from torch.utils import cpp_extension
 
-from warmpipe.toolchain import cuda_header_folders
+from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor includes these for CUTLASS kernels, which we don't build. They need a wheel that torch
 # does not install.

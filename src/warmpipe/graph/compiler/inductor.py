@@ -27,16 +27,16 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
 
-from warmpipe import package
 from warmpipe.errors import CompileError
 from warmpipe.graph import internals, switches
 from warmpipe.graph.compiler import cuda, strides
 from warmpipe.graph.compiler.cxx import CommonCode, Cxx
-from warmpipe.graph.compiler.protocol import Job, Reply
-from warmpipe.graph.failures import ModelFault
+from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
+from warmpipe.graph.faults import ModelFault
 from warmpipe.graph.tracing import shapes
-from warmpipe.recipe import SHORTCUTS, RecipeKey, recipe_for
-from warmpipe.toolchain import cuda_header_folders
+from warmpipe.keys import package
+from warmpipe.keys.recipe import SHORTCUTS, RecipeKey, recipe_for
+from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor would probe the builder's CPU, and use extensions that no level names.
 _VECTOR_ISAS = {
@@ -117,7 +117,7 @@ class Inductor:
         builder = cpp_builder.CppBuilder("any", "any.cpp", options, str(self._output))
         return builder.get_command_line()
 
-    def compile(self, job: Job, program_file: Path) -> tuple[bytes, Reply]:
+    def compile(self, job: CompileJob, program_file: Path) -> tuple[bytes, CompileReply]:
         _configure(job.recipe)
         with (
             torch.no_grad(),
@@ -132,7 +132,7 @@ class Inductor:
                 program.module(check_guards=False), tuple(inputs), options=options
             )
         conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))
-        return self._package(files), Reply(conditions, self._capturable)
+        return self._package(files), CompileReply(conditions, self._capturable)
 
     def clean_up(self) -> None:
         """Leaves nothing of the last job for the next."""

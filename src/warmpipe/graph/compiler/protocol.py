@@ -2,15 +2,15 @@
 
 from typing import Literal
 
-from warmpipe.conditions import Expression
-from warmpipe.recipe import RecipeKey
-from warmpipe.records import Record
+from warmpipe.keys.conditions import Expression
+from warmpipe.keys.recipe import RecipeKey
+from warmpipe.keys.records import Record
 
 PROGRAM_FILE = "program.pt2"
 PACKAGE_FILE = "package.pt2"
 
 
-class Job(Record, frozen=True):
+class CompileJob(Record, frozen=True):
     device: str
     cpu_level: str
     recipe: RecipeKey
@@ -19,7 +19,7 @@ class Job(Record, frozen=True):
     dynamic: bool
 
 
-class Reply(Record, frozen=True):
+class CompileReply(Record, frozen=True):
     conditions: list[Expression] = []  # noqa: RUF012
     """What the compiler assumed about dynamic sizes."""
     capturable: bool = False

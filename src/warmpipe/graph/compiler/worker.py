@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, Job, Reply
+from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 
 
 def main(parent: int, cpu_level: str, device: str) -> None:
@@ -27,7 +27,7 @@ def main(parent: int, cpu_level: str, device: str) -> None:
     inductor = Inductor(cpu_level, device, Path.cwd())
     for line in sys.stdin.buffer:
         try:
-            job = msgspec.json.decode(line, type=Job)
+            job = msgspec.json.decode(line, type=CompileJob)
             package, reply = inductor.compile(job, Path(PROGRAM_FILE))
             Path(PACKAGE_FILE).write_bytes(package)
         except Exception as error:
@@ -38,14 +38,14 @@ def main(parent: int, cpu_level: str, device: str) -> None:
     threading.Event().wait()  # The parent is gone, and the other thread is about to clean up.
 
 
-def _failure(error: Exception, is_model_fault: bool) -> Reply:
+def _failure(error: Exception, is_model_fault: bool) -> CompileReply:
     text = str(error).strip()
     for code in (errno.ENOSPC, errno.EDQUOT):
         if os.strerror(code) in text:
-            return Reply(fault="disk", reason=os.strerror(code))
+            return CompileReply(fault="disk", reason=os.strerror(code))
     lines = [line for line in text.splitlines() if "error:" in line][:1] or text.splitlines()[:2]
     reason = f"the compiler failed: {type(error).__name__}: {' '.join(lines)[:500]}"
-    return Reply(fault="model" if is_model_fault else "machine", reason=reason)
+    return CompileReply(fault="model" if is_model_fault else "machine", reason=reason)
 
 
 def _end_with(parent: int, folder: Path) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from warmpipe import conditions
-from warmpipe.conditions import Expression
 from warmpipe.graph import internals
-from warmpipe.graph.state.call import Call
+from warmpipe.graph.call import Call
+from warmpipe.keys import conditions
+from warmpipe.keys.conditions import Expression
 
 
 def batch_size(call: Call) -> int:

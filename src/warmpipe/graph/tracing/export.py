@@ -14,17 +14,16 @@ from torch.overrides import TorchFunctionMode
 
 from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.graph import internals, outputs
-from warmpipe.graph.failures import ModelFault
-from warmpipe.graph.interception import bypassed
+from warmpipe.graph.call import Call
+from warmpipe.graph.faults import ModelFault
+from warmpipe.graph.fingerprint.packages import package_of
+from warmpipe.graph.passthrough import bypassed
 from warmpipe.graph.runner import Interface
-from warmpipe.graph.state.call import Call
-from warmpipe.graph.state.ecosystem import TIMESTEP_ARGUMENTS
-from warmpipe.graph.state.libraries import package_of
 from warmpipe.graph.switches import dtype_name
 from warmpipe.graph.tracing import numbers, shapes
 from warmpipe.graph.tracing.isolation import confined_to_this_thread
 from warmpipe.graph.tracing.shadow import Shadow, side_effect
-from warmpipe.key import CallKey, TensorKey
+from warmpipe.keys.key import CallKey, TensorKey
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,9 @@ def export(call: Call, overrides: dict[str, Any], *, dynamic: bool, lift: bool) 
     """`overrides` replaces arguments. `lift` makes floats inputs; a timestep always is one."""
     shadow = Shadow(call, overrides)
     ledger = numbers.Ledger(call.request.numbers)
-    lifted = [name for name in ledger if lift or name in TIMESTEP_ARGUMENTS]
+    lifted = [
+        name for name in ledger if lift or name in call.fingerprint.conventions.timestep_arguments
+    ]
     traced = _Traced(shadow, ledger, call)
     try:
         with shadow.forbidding_side_effects(ledger):

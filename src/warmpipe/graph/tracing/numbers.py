@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from warmpipe import conditions
-from warmpipe.conditions import Expression
 from warmpipe.graph import internals
-from warmpipe.graph.failures import Unsupported
+from warmpipe.graph.faults import Unsupported
+from warmpipe.keys import conditions
+from warmpipe.keys.conditions import Expression
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
 _NEGATED = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
@@ -124,7 +124,7 @@ class RuntimeNumber:
         return apply(func, args, kwargs or {})
 
     def undone(self) -> Expression:
-        """`x * s / s` as `x`. This is how diffusers puts a LoRA's scaling back after a call."""
+        """`x * s / s` as `x`. Code that scales a number for one call puts it back so."""
         match self.expression:
             case ["/", ["*", original, factor], divisor] if factor == divisor:
                 return original

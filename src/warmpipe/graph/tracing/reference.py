@@ -6,9 +6,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from warmpipe.graph import internals, outputs
-from warmpipe.graph.interception import bypassed
-from warmpipe.graph.state.call import Call
-from warmpipe.graph.state.ecosystem import TIMESTEP_ARGUMENTS
+from warmpipe.graph.call import Call
+from warmpipe.graph.passthrough import bypassed
 from warmpipe.graph.tracing.shadow import Shadow
 
 _KEEP_VALUES = frozenset(
@@ -26,7 +25,7 @@ def run_eagerly(shadow: Shadow) -> tuple[outputs.Node, list[torch.Tensor]]:
 
 def shareable_timestep(call: Call) -> str | None:
     """The name of a timestep argument whose two usual dtypes might share a graph."""
-    for name in TIMESTEP_ARGUMENTS:
+    for name in call.fingerprint.conventions.timestep_arguments:
         tensor = call.arguments.tensors.get(name)
         if tensor is not None and tensor.dtype in (torch.int64, torch.float32):
             return name
@@ -46,7 +45,7 @@ def converts_exactly(call: Call, name: str) -> bool:
 
 def uploadable_timestep(call: Call) -> str | None:
     """The name of a timestep on the CPU that a GPU model treats as it would one on the GPU."""
-    for name in TIMESTEP_ARGUMENTS:
+    for name in call.fingerprint.conventions.timestep_arguments:
         tensor = call.arguments.tensors.get(name)
         if tensor is not None and tensor.device != call.device:
             return name if _same_run(call, name, tensor, tensor.to(call.device)) else None
@@ -98,7 +97,7 @@ class _Recorder(TorchFunctionMode):
         elif result.is_floating_point():
             self.only_converted &= name in _CASTS and result.dtype != torch.float64
         else:
-            # `UNet2DModel` broadcasts by multiplying with ones.
+            # Some models broadcast by multiplying with ones.
             by_ones = (
                 name in ("mul", "__mul__")
                 and id(args[1]) not in self._integers

@@ -16,20 +16,22 @@ from typing import Any
 import torch
 
 from warmpipe.graph import internals
-from warmpipe.graph.failures import ModelFault, Unsupported
-from warmpipe.graph.interception import see_through
-from warmpipe.graph.state.call import Arguments, Call, state_variable
-from warmpipe.graph.state.modules import ModuleWalker
-from warmpipe.graph.state.values import Slot, slot_names
+from warmpipe.graph.call import Arguments, Call
+from warmpipe.graph.faults import ModelFault, Unsupported
+from warmpipe.graph.fingerprint.modules import ModuleWalker
+from warmpipe.graph.fingerprint.values import Place, slot_names
+from warmpipe.graph.passthrough import see_through
 from warmpipe.graph.tracing.numbers import Ledger, RuntimeNumber, pinned
-from warmpipe.matching import mapping_differences
+from warmpipe.keys.matching import mapping_differences
 
 
 class Shadow:
+    """The copy of one call. `overrides` replaces arguments by name."""
+
     def __init__(self, call: Call, overrides: Mapping[str, Any] | None = None) -> None:
-        """`overrides` replaces arguments by name."""
         fingerprint = call.fingerprint
-        described = ModuleWalker()
+        self._new_walker = fingerprint.conventions.walker
+        described = self._new_walker()
         described.walk_root(fingerprint.module, fingerprint.forward)
         instances = described.watched.objects + call.arguments.walker.watched.objects
         self._copier = _Copier({id(instance) for instance in instances})
@@ -38,10 +40,7 @@ class Shadow:
         named = self._copier.copy(call.arguments.named)
         named.update(overrides or {})
         self.arguments = Arguments(fingerprint, named, call.arguments.positional)
-        self._number_slots = {
-            **{state_variable(path): slot for path, slot in fingerprint.number_slots.items()},
-            **call.arguments.walker.numbers,
-        }
+        self._number_places = fingerprint.number_places | call.arguments.walker.numbers
 
     def run(self) -> Any:
         return self.arguments.pass_to(self.forward)
@@ -49,7 +48,7 @@ class Shadow:
     def lift(self, ledger: Ledger, names: list[str]) -> None:
         """Puts stand-ins in the place of those numbers, and pins all others."""
         for name in ledger:
-            original = self._number_slots[name]
+            original = self._number_places[name]
             holder = self._copier.copy(original.holder)
             if name in names and not isinstance(holder, tuple):
                 holder[original.key] = RuntimeNumber(ledger, name)
@@ -60,8 +59,8 @@ class Shadow:
     def forbidding_side_effects(self, ledger: Ledger) -> Iterator[None]:
         """Raises `ModelFault` if state changes, and undoes what reached shared objects."""
         before = self._describe()
-        numbers = {path: slot.read() for path, slot in before.numbers.items()}
-        tensors = {path: id(slot.read()) for path, slot in before.tensors.items()}
+        numbers = {path: place.read() for path, place in before.numbers.items()}
+        tensors = {path: id(place.read()) for path, place in before.tensors.items()}
         contents = [(box, _contents(box)) for box in before.watched.containers]
         members = [(cls, dict(vars(cls))) for cls in before.user_classes]
         try:
@@ -76,24 +75,26 @@ class Shadow:
             raise side_effect(changed)
 
     def _describe(self) -> ModuleWalker:
-        walker = ModuleWalker()
+        walker = self._new_walker()
         walker.walk_root(self.module, self.forward)
         walker.floats_are_inputs = True
         for name, value in self.arguments.named.items():
-            walker.walk(value, f"the argument {name}", Slot(self.arguments.named, name))
+            walker.walk(value, f"the argument {name}", Place(self.arguments.named, name))
         return walker
 
     def _first_change(
         self, before: ModuleWalker, numbers: dict[str, Any], tensors: dict[str, int], ledger: Ledger
     ) -> str | None:
-        names = {(id(self._copier.copy(s.holder)), s.key): n for n, s in self._number_slots.items()}
-        for path, slot in before.numbers.items():
+        names = {
+            (id(self._copier.copy(s.holder)), s.key): n for n, s in self._number_places.items()
+        }
+        for path, place in before.numbers.items():
             with contextlib.suppress(LookupError):  # A removal shows in the facts.
-                name = names.get((id(slot.holder), slot.key))
-                if not _is_unchanged(slot.read(), numbers[path], name, ledger):
+                name = names.get((id(place.holder), place.key))
+                if not _is_unchanged(place.read(), numbers[path], name, ledger):
                     return path
-                if not isinstance(slot.holder, tuple):
-                    slot.holder[slot.key] = numbers[path]
+                if not isinstance(place.holder, tuple):
+                    place.holder[place.key] = numbers[path]
         for name, value in self.arguments.named.items():
             if type(value) is RuntimeNumber:
                 self.arguments.named[name] = ledger.concrete[name]
@@ -101,7 +102,7 @@ class Shadow:
             after = self._describe()
         except Unsupported as error:
             return str(error).partition(" is ")[0]  # It stored a traced value there.
-        now = {path: id(slot.read()) for path, slot in after.tensors.items()}
+        now = {path: id(place.read()) for path, place in after.tensors.items()}
         changes = [
             *mapping_differences(before.facts, after.facts),
             *mapping_differences(tensors, now),

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from warmpipe.conditions import Expression
-from warmpipe.graph.failures import ModelFault
-from warmpipe.key import size_variable
+from warmpipe.graph.faults import ModelFault
+from warmpipe.keys.conditions import Expression
+from warmpipe.keys.key import size_variable
 
 # By the name of the sympy class.
 _OPERATORS = {

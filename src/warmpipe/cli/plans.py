@@ -1,0 +1,175 @@
+"""`build` and `check`, which take the same description of what will be served."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from warmpipe.cli import flags
+from warmpipe.cli.output import counted, print_json, print_table, say
+from warmpipe.errors import UsageError
+from warmpipe.system import settings
+
+if TYPE_CHECKING:
+    from warmpipe.integrations.job import Job
+    from warmpipe.plan.running import JobResult
+
+_JOB_OPTIONS = (
+    click.argument("model", required=False),
+    click.option(
+        "--plan", type=flags.PATH, metavar="FILE", help="A TOML file of [[build]] tables."
+    ),
+    click.option(
+        "--factory", metavar="MODULE:FUNCTION", help="Your function that returns the pipeline."
+    ),
+    click.option("--revision", help="A branch, tag or commit."),
+    click.option("--variant", help="Which weight files, such as fp16."),
+    click.option("--dtype", help="float32, float16 or bfloat16."),
+    click.option("--device", help="cpu or cuda. Default: cuda if there is one."),
+    click.option("--size", metavar="WxH", multiple=True, help="In pixels. Repeatable."),
+    click.option("--batch", metavar="N", multiple=True, help="Images in a call. Repeatable."),
+    click.option(
+        "--guidance/--no-guidance",
+        default=None,
+        help="Whether guidance doubles the denoiser's batch.",
+    ),
+    click.option(
+        "--arg", metavar="NAME=VALUE", multiple=True, help="Another call argument. Repeatable."
+    ),
+    click.option("--mode", help="As attach(mode=...): max-autotune builds tuned graphs."),
+    click.option("--dynamic", is_flag=True, help="One graph for a range of sizes."),
+    click.option("--regional", is_flag=True, help="One graph for each kind of repeated block."),
+    click.option("--channels-last", is_flag=True, help="As attach(channels_last=True)."),
+)
+
+
+def _job_options(command: flags.Command) -> flags.Command:
+    for option in reversed(_JOB_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command
+@_job_options
+@click.option("--retry", is_flag=True, help="Try again what failed before.")
+@flags.common
+def build(retry: bool, as_json: bool, cache_dir: Path | None, **given: Any) -> None:
+    """Compile a pipeline's graphs ahead of time.
+
+    MODEL is a Hub id or a folder. Start the command on many machines that share the cache, and
+    each takes different graphs.
+
+    \b
+    Examples:
+      cachectl build google/ddpm-cifar10-32
+      cachectl build ./sdxl --dtype fp16 --size 1024x1024 --size 832x1216 --batch 1 --batch 4
+      cachectl build --plan plan.toml
+    """
+    with _working_on(**given) as jobs:
+        from warmpipe.plan import running
+
+        outcomes = running.build(jobs, settings.cache_dir(cache_dir), retry=retry)
+    _report(outcomes, as_json)
+
+
+@click.command
+@_job_options
+@flags.common
+def check(as_json: bool, cache_dir: Path | None, **given: Any) -> None:
+    """Exit 0 if this machine would start without compiling.
+
+    Otherwise say what is missing. It takes the arguments of `build`, compiles nothing and writes
+    nothing.
+
+    \b
+    Examples:
+      cachectl check google/ddpm-cifar10-32
+      cachectl check --plan plan.toml
+    """
+    with _working_on(**given) as jobs:
+        from warmpipe.plan import running
+
+        outcomes = running.check(jobs, settings.cache_dir(cache_dir))
+    _report(outcomes, as_json)
+
+
+@contextlib.contextmanager
+def _working_on(
+    plan: Path | None, guidance: bool | None, arg: Sequence[str], **given: Any
+) -> Iterator[list["Job"]]:
+    from warmpipe.cli.progress import showing_activity
+
+    given |= {"size": [*given["size"]], "batch": [*given["batch"]]}
+    given["call"] = dict(map(_call_argument, arg))
+    table = {key: value for key, value in given.items() if value}
+    jobs = _jobs(plan, table if guidance is None else {**table, "guidance": guidance})
+    # A factory's module is found as `python -m` would find it, and beside the plan.
+    sys.path += [str(Path.cwd()), *([str(plan.parent.absolute())] if plan else [])]
+    # What a pipeline prints is not this command's data.
+    with showing_activity(), contextlib.redirect_stdout(sys.stderr):
+        yield jobs
+
+
+def _call_argument(text: str) -> tuple[str, Any]:
+    """The value is read as in a plan, and as plain text where it is no TOML."""
+    import tomllib
+
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f"--arg is {text!r}. Write it as NAME=VALUE.")
+    spelled = value.lower() if value in ("True", "False") else value
+    try:
+        return name.strip(), tomllib.loads(f"value = {spelled}")["value"]
+    except tomllib.TOMLDecodeError:
+        return name.strip(), value
+
+
+def _jobs(plan: Path | None, table: dict[str, Any]) -> list["Job"]:
+    from warmpipe.plan.file import read_plan
+    from warmpipe.plan.jobs import expand
+
+    if plan and table:
+        raise UsageError(f"--plan says it all. Move {', '.join(table)} into the plan.")
+    if not plan and not table.keys() & {"model", "factory"}:
+        raise UsageError("name a MODEL, a --factory or a --plan.")
+    return read_plan(plan) if plan else expand(table)
+
+
+def _report(outcomes: list["JobResult"], as_json: bool) -> None:
+    compiled = {entry_id for outcome in outcomes for entry_id in outcome.compiled}
+    graphs = [
+        {"id": entry_id, "component": kind, "compiled": entry_id in compiled, "job": job}
+        for entry_id, (kind, job) in {
+            entry_id: (kind, str(outcome.job))
+            for outcome in reversed(outcomes)
+            for entry_id, kind in outcome.entries.items()
+        }.items()
+    ]
+    problems = [(outcome.job, problem) for outcome in outcomes for problem in outcome.problems]
+    if as_json:
+        listed = [_problem_as_json(job, problem) for job, problem in problems]
+        print_json({"ok": not problems, "graphs": graphs, "problems": listed})
+    elif graphs:
+        rows = [
+            (str(g["id"])[:12], g["component"], "compiled" if g["compiled"] else "cached", g["job"])
+            for g in graphs
+        ]
+        print_table(rows, ["ID", "COMPONENT", "GRAPH", "FOR"])
+    for job, problem in problems:
+        say(f"error: {job}: {type(problem).__name__}: {problem}")
+    trouble = f"; {counted(len(problems), 'problem', 'problems')}" if problems else ""
+    say(f"{counted(len(graphs), 'graph', 'graphs')} ready, {len(compiled)} compiled{trouble}")
+    if problems:
+        sys.exit(2 if all(isinstance(p, UsageError) for _, p in problems) else 1)
+
+
+def _problem_as_json(job: "Job", problem: Exception) -> dict[str, Any]:
+    return {
+        "job": str(job),
+        "error": type(problem).__name__,
+        "message": str(problem),
+        "differences": [found._asdict() for found in getattr(problem, "differences", ())],
+    }

@@ -1,0 +1,163 @@
+"""Commands that share entries: push, pull and keygen."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from warmpipe.cli import flags
+from warmpipe.cli.output import counted, print_entries, print_json, say
+from warmpipe.store import Store
+from warmpipe.store.units import format_size
+
+if TYPE_CHECKING:
+    from warmpipe.remote.sync import SyncReport
+
+
+@click.command
+@click.argument("remote")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@flags.filters
+@click.option(
+    "--sign-key", type=flags.PATH, metavar="FILE", help="Sign with this key from `keygen`."
+)
+@click.option("--public", is_flag=True, help="If the Hub repo is new, make it public.")
+@flags.dry_run
+@flags.common
+def push(
+    remote: str,
+    ids: Sequence[str],
+    filters: Sequence[str],
+    sign_key: Path | None,
+    public: bool,
+    dry_run: bool,
+    as_json: bool,
+    cache_dir: Path | None,
+) -> None:
+    """Send a remote the entries that it lacks: all, or those named.
+
+    REMOTE is hf://owner/repo[@revision], or a folder.
+
+    \b
+    Examples:
+      cachectl push hf://acme/graphs --sign-key team
+      cachectl push /mnt/share/graphs 3f9a1c07 --dry-run
+    """
+    from warmpipe.cli.progress import progress_bar
+    from warmpipe.remote import sync
+
+    with progress_bar("pushing") as progress:
+        report = sync.push(
+            Store.open(cache_dir),
+            remote,
+            ids,
+            filters=filters,
+            sign_key=sign_key,
+            public=public,
+            dry_run=dry_run,
+            progress=progress,
+        )
+    _print_report(report, "push", "to", as_json)
+
+
+@click.command
+@click.argument("remote")
+@click.option("--model", metavar="MODEL", help="Only this model's entries.")
+@click.option("--this-machine", is_flag=True, help="Only entries that can run here.")
+@flags.filters
+@click.option(
+    "--trust-key",
+    "trust_keys",
+    type=flags.PATH,
+    metavar="FILE",
+    multiple=True,
+    help="Take entries signed by this public key. Repeatable. Default: WARMPIPE_TRUST_KEYS.",
+)
+@click.option(
+    "--trust-unsigned",
+    is_flag=True,
+    help="Take native code from anyone who can write to the remote.",
+)
+@flags.dry_run
+@flags.common
+def pull(
+    remote: str,
+    model: str | None,
+    this_machine: bool,
+    filters: Sequence[str],
+    trust_keys: Sequence[Path],
+    trust_unsigned: bool,
+    dry_run: bool,
+    as_json: bool,
+    cache_dir: Path | None,
+) -> None:
+    """Take the trusted entries that this cache lacks.
+
+    REMOTE is hf://owner/repo[@revision], or a folder.
+
+    \b
+    Examples:
+      cachectl pull hf://acme/graphs --trust-key team.pub
+      cachectl pull acme/graphs@stable --trust-key team.pub --this-machine
+    """
+    from warmpipe.cli.progress import progress_bar
+    from warmpipe.remote import sync
+
+    machine = None
+    if this_machine:
+        from warmpipe.graph.machine import local_machines
+
+        machine = local_machines()
+    with progress_bar("pulling") as progress:
+        report = sync.pull(
+            Store.open(cache_dir),
+            remote,
+            filters=filters,
+            model=model,
+            machine=machine,
+            trust_keys=trust_keys or None,
+            trust_unsigned=trust_unsigned or None,
+            dry_run=dry_run,
+            progress=progress,
+        )
+    _print_report(report, "pull", "from", as_json)
+
+
+@click.command
+@click.argument("file", type=flags.PATH)
+@flags.common
+def keygen(file: Path, as_json: bool, cache_dir: Path | None) -> None:
+    """Write a signing key to FILE, and its public half to FILE.pub.
+
+    \b
+    Example:
+      cachectl keygen team
+    """
+    from warmpipe.remote import signing_keys
+
+    public_file, public_key = signing_keys.generate(file)
+    name = signing_keys.fingerprint(public_key)
+    if as_json:
+        print_json({"sign_key": str(file), "trust_key": str(public_file), "fingerprint": name})
+    else:
+        say(f"Made key {name}. Keep {file} secret, for `push --sign-key`.")
+        say(f"Give {public_file} to the nodes, for `pull --trust-key`.")
+
+
+def _print_report(report: "SyncReport", verb: str, direction: str, as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+        return
+    print_entries(report.transferred + report.signed)
+    did = f"Would {verb}" if report.dry_run else f"{verb.capitalize()}ed"
+    amount = f"{counted(len(report.transferred))} ({format_size(report.size_bytes)})"
+    commit = f", at commit {report.commit[:12]}" if report.commit else ""
+    say(f"{did} {amount} {direction} {report.remote}{commit}.")
+    for entries, remark in (
+        (report.signed, "Given new signatures only"),
+        (report.unchanged, "Already there"),
+        (report.different, "Already there as another build, which stays as it is"),
+    ):
+        if entries:
+            say(f"{remark}: {counted(len(entries))}.")

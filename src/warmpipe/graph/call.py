@@ -1,0 +1,175 @@
+"""One call of a module: what it asks of the cache, and the tensors that a graph takes."""
+
+import copy
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from warmpipe.graph import internals, switches
+from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.fingerprint.fingerprint import Fingerprint, Undescribable
+from warmpipe.graph.fingerprint.modules import Conventions
+from warmpipe.graph.fingerprint.values import Place
+from warmpipe.graph.machine import machine_key
+from warmpipe.graph.passthrough import Forward
+from warmpipe.graph.switches import dtype_name
+from warmpipe.keys.key import CallKey, Key, ModelKey, Request, TensorKey
+from warmpipe.keys.recipe import Mode, recipe_for
+from warmpipe.keys.records import canonical
+
+Signature = tuple[bytes, torch.device]
+
+_CPU = torch.device("cpu")
+_EXACT_IN_FLOAT64 = 2**53
+
+
+class Arguments:
+    """A call's arguments by name, with the tensors and run-time numbers in them."""
+
+    def __init__(
+        self, fingerprint: Fingerprint, named: dict[str, Any], positional: list[str]
+    ) -> None:
+        self.named = named
+        self.positional = positional
+        walker = self.walker = fingerprint.conventions.walker()
+        walker.floats_are_inputs = True
+        timesteps = fingerprint.conventions.timestep_arguments
+        for name, value in sorted(named.items()):
+            if name in timesteps and type(value) is int and abs(value) < _EXACT_IN_FLOAT64:
+                walker.add_number(name, Place(named, name))
+            elif not fingerprint.parameters.is_default(name, value):
+                walker.walk(value, name, Place(named, name))
+            if isinstance(value, dict) and name in positional:
+                # A decorator may look into a dict only when it is passed by keyword.
+                walker.facts[name] += " by position"
+        walker.mentioned |= fingerprint.mentioned
+        walker.walk_remainder()
+        self.tensors: dict[str, torch.Tensor] = {
+            name: walker.tensors[name].read() for name in sorted(walker.tensors)
+        }
+        self.numbers: dict[str, float] = {
+            name: place.read() for name, place in walker.numbers.items()
+        }
+
+    def tensor_keys(self) -> dict[str, TensorKey]:
+        return {
+            name: TensorKey([dtype_name(t.dtype)], list(t.shape), t.device.type)
+            for name, t in self.tensors.items()
+        }
+
+    def pass_to(self, forward: Forward) -> Any:
+        keywords = {
+            name: value for name, value in self.named.items() if name not in self.positional
+        }
+        return forward(*(self.named[name] for name in self.positional), **keywords)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call: the request that it makes of the cache, and the tensors that a graph takes."""
+
+    request: Request
+    fingerprint: Fingerprint
+    arguments: Arguments
+    weights: list[torch.Tensor]
+    device: torch.device
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        """Equal for calls that differ only in the values of their tensors and numbers."""
+        return canonical(self.request.key), self.device
+
+    @functools.cached_property
+    def steady_numbers(self) -> tuple[float, ...]:
+        """The run-time numbers, less the timestep, which changes at every step."""
+        timesteps = self.fingerprint.conventions.timestep_arguments
+        return tuple(value for name, value in self.request.numbers.items() if name not in timesteps)
+
+    @property
+    def identity(self) -> tuple[Signature, tuple[float, ...]]:
+        """Equal for the steps of one schedule."""
+        return self.signature, self.steady_numbers
+
+    def with_arguments(self, named: dict[str, Any]) -> "Call":
+        """The same call with other tensors in the place of its own."""
+        arguments = Arguments(self.fingerprint, named, self.arguments.positional)
+        key = self.request.key
+        key = replace(key, call=replace(key.call, tensors=arguments.tensor_keys()))
+        request = Request(key, self.request.numbers)
+        return Call(request, self.fingerprint, arguments, self.weights, self.device)
+
+
+class CallDescriber:
+    """Describes the calls of one module, and fingerprints it again only when it has changed."""
+
+    def __init__(
+        self, module: torch.nn.Module, conventions: Conventions, mode: Mode = "default"
+    ) -> None:
+        self._module = module
+        self._recipe = recipe_for(mode)
+        self._conventions = conventions
+        self._latest: tuple[Forward | None, Fingerprint | Undescribable | None] = None, None
+
+    def describe(
+        self, model: ModelKey, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call:
+        """Describes a call, or raises `Unsupported` if it must run eagerly."""
+        if self._module.training:
+            raise Unsupported("the module is in training mode. Call .eval() on it")
+        if mode := internals.active_mode():
+            raise Unsupported(f"{mode} is active, and would not see inside a graph")
+        if internals.has_global_hooks():
+            raise Unsupported("a global forward hook is registered, which a graph would not call")
+        fingerprint, weights = self._current(forward)
+        positional = fingerprint.parameters.names(len(args))
+        if repeated := kwargs.keys() & positional:
+            raise Unsupported(f"the argument {repeated.pop()} is given twice")
+        named = {**dict(zip(positional, args, strict=True)), **kwargs}
+        arguments = Arguments(fingerprint, named, positional)
+        tensors = arguments.tensors
+        if torch.is_grad_enabled() and (
+            fingerprint.needs_gradients or any(t.requires_grad for t in tensors.values())
+        ):
+            raise Unsupported("the call needs gradients. Make it under torch.no_grad()")
+        device = _main_device(fingerprint.devices | {t.device for t in tensors.values()})
+        if fingerprint.devices and device not in fingerprint.devices:
+            raise Unsupported(f"the inputs are on {device}, and the weights are not")
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise Unsupported('a CUDA graph is being captured. Use mode="reduce-overhead" instead')
+        call = CallKey(
+            tensors=arguments.tensor_keys(),
+            values=arguments.walker.facts | arguments.walker.libraries,
+            switches=switches.read(device.type) | self._conventions.switches(),
+            conditions=[],
+        )
+        key = Key(model, fingerprint.key, call, machine_key(device), self._recipe)
+        request = Request(key, fingerprint.numbers | arguments.numbers)
+        return Call(request, fingerprint, arguments, weights, device)
+
+    def _current(self, forward: Forward) -> tuple[Fingerprint, list[torch.Tensor]]:
+        """The module's fingerprint and weights. A refusal, too, stands until something changes."""
+        described, latest = self._latest
+        if latest and described == forward:
+            if isinstance(latest, Undescribable):
+                if all(snapshot.holds() for snapshot in latest.snapshots):
+                    raise Unsupported(str(latest))
+            elif (weights := latest.live_weights()) is not None:
+                return latest, weights
+        try:
+            fingerprint = Fingerprint(self._module, forward, self._conventions)
+        except Undescribable as error:
+            self._latest = forward, copy.copy(error)  # A traceback would hold the arguments.
+            raise Unsupported(str(error)) from None
+        self._latest = forward, fingerprint
+        return fingerprint, fingerprint.weights()
+
+
+def _main_device(devices: set[torch.device]) -> torch.device:
+    accelerators = devices - {_CPU}
+    if len(accelerators) > 1:
+        names = ", ".join(sorted(map(str, accelerators)))
+        raise Unsupported(f"the weights and inputs are on several devices: {names}")
+    return accelerators.pop() if accelerators else _CPU

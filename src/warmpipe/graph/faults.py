@@ -1,0 +1,26 @@
+"""The ways in which a call can't be compiled, which callers treat differently."""
+
+from warmpipe.errors import CompileError
+from warmpipe.keys.conditions import Expression
+
+
+class Unsupported(CompileError):
+    """The module or the call is in a state that no graph can stand for. Found without tracing."""
+
+
+class ModelFault(CompileError):
+    """The model can't be compiled on any machine, so the cache remembers it."""
+
+    def __init__(self, reason: str, *, try_blocks: bool = False) -> None:
+        super().__init__(reason)
+        self.try_blocks = try_blocks
+        self.conditions: list[Expression] = []
+        """What the run-time numbers must be for the call to take the path that failed."""
+
+
+class Disagreement(CompileError):
+    """The compiled output is not the eager one."""
+
+
+class TooManyVariants(CompileError):
+    """A component has had its share of builds."""

@@ -1,0 +1,1 @@
+"""Describes a module's state and code, and notices when they change."""

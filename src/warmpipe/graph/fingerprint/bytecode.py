@@ -1,0 +1,85 @@
+"""Reads a function's code: a digest of what it does, and the outer names that it uses."""
+
+import dis
+import functools
+import itertools
+import types
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmpipe.keys.records import sha256
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_NAMED_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", *_ATTRIBUTE_LOADS)
+
+
+class Code(NamedTuple):
+    digest: str
+    """Leaves out the file, the line numbers and the function's name."""
+    globals: tuple[str, ...]
+    names: frozenset[str]
+    """Every attribute and global that it mentions."""
+    strings: frozenset[str]
+    """Its constants, which `getattr` may take for names."""
+    handed_on: frozenset[str]
+    """The names of values that it does more with than read an attribute."""
+    imports: tuple[str, ...]
+    assigns: tuple[str, ...]
+    """The global and enclosing variables that it assigns to."""
+
+
+@functools.lru_cache(maxsize=4096)
+def read(code: types.CodeType) -> Code:
+    steps = [step for block in _blocks(code) for step in dis.get_instructions(block)]
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+
+    def operands(*opnames: str) -> list[str]:
+        return sorted({step.argval for step in steps if step.opname in opnames})
+
+    enclosing = [name for name in operands("STORE_DEREF") if name in code.co_freevars]
+    return Code(
+        digest=sha256(_text(code).encode())[:16],
+        globals=tuple(operands("LOAD_GLOBAL", "LOAD_NAME")),
+        names=frozenset(names(code)),
+        strings=frozenset(step.argval for step in steps if _is_string_constant(step)),
+        handed_on=frozenset(
+            step.argval
+            for step, following in itertools.pairwise(steps)
+            if step.opname in _NAMED_LOADS and not _reads_attribute(following)
+        ),
+        imports=tuple(operands("IMPORT_NAME")),
+        assigns=(*operands("STORE_GLOBAL", "DELETE_GLOBAL"), *enclosing),
+    )
+
+
+def names(code: types.CodeType) -> set[str]:
+    """`read(code).names`, without the cost of reading the instructions."""
+    return {name for block in _blocks(code) for name in block.co_names}
+
+
+def _is_string_constant(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+
+
+def _reads_attribute(step: dis.Instruction) -> bool:
+    return step.opname in _ATTRIBUTE_LOADS and not step.argval.startswith("__")
+
+
+def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _blocks(constant)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, types.CodeType):
+        arguments = (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount)
+        names = (value.co_names, value.co_varnames, value.co_freevars)
+        body = (value.co_code, value.co_exceptiontable, value.co_consts)
+        return _text((arguments, value.co_flags, names, body))
+    if isinstance(value, tuple):
+        return f"({','.join(map(_text, value))})"
+    if isinstance(value, frozenset):  # Its order depends on the hash seed.
+        return f"{{{','.join(sorted(map(_text, value)))}}}"
+    return repr(value)

@@ -1,0 +1,109 @@
+"""A module's part of the key, and the live weights and numbers that its graphs take."""
+
+import functools
+import math
+from collections import Counter
+from operator import getitem
+
+import torch
+
+from warmpipe.graph import internals
+from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.fingerprint.modules import Conventions
+from warmpipe.graph.fingerprint.parameters import Parameters
+from warmpipe.graph.fingerprint.snapshot import Snapshot
+from warmpipe.graph.passthrough import Forward
+from warmpipe.graph.switches import dtype_name
+from warmpipe.keys.key import ModuleKey
+from warmpipe.keys.records import canonical, sha256
+
+
+class Undescribable(Unsupported):
+    """A module has no fingerprint, and will have none while the snapshots hold."""
+
+    snapshots: tuple[Snapshot, Snapshot]
+
+
+class Fingerprint:
+    """A module's description at one moment. It keeps no weight alive.
+
+    It holds for as long as `live_weights` returns them.
+    """
+
+    def __init__(self, module: torch.nn.Module, forward: Forward, conventions: Conventions) -> None:
+        walker = conventions.walker()
+        try:
+            walker.walk_root(module, forward)
+        except (Unsupported, RecursionError) as error:
+            too_deep = "the module's attributes are nested too deeply"
+            refusal = Undescribable(too_deep if isinstance(error, RecursionError) else str(error))
+            refusal.snapshots = Snapshot(walker.watched), Snapshot(walker.library_code)
+            raise refusal from None
+        self.module = module
+        self.forward = forward
+        self.conventions = conventions
+        self.parameters = Parameters(forward, walker.packages)
+        self.shares_state = walker.shares_state
+        self.mentioned = walker.mentioned
+        # By their names in conditions.
+        self.number_places = {f"self.{path}": place for path, place in walker.numbers.items()}
+        self.numbers = {name: place.read() for name, place in self.number_places.items()}
+        self.weight_names = sorted(walker.tensors)
+        self._holders = [walker.tensors[name].holder for name in self.weight_names]
+        self._keys = [walker.tensors[name].key for name in self.weight_names]
+        self._snapshots = Snapshot(walker.watched), Snapshot(walker.library_code)
+
+        weights = self.weights()
+        self._same_layouts = internals.layout_check(weights)
+        self.needs_gradients = any(weight.requires_grad for weight in weights)
+        self.devices = {weight.device for weight in weights}
+        self.dtypes = {weight.dtype for weight in weights}
+        for name, weight in zip(self.weight_names, weights, strict=True):
+            walker.facts[f"{name} dtype"] = dtype_name(weight.dtype)
+            walker.facts[f"{name} layout"] = _layout(weight, len(self.devices) > 1)
+        self.structure = canonical(walker.facts)
+        self.key = ModuleKey(
+            class_name=walker.packages.qualified_name(type(module)),
+            libraries=walker.libraries,
+            dtype=_main_dtype(weights),
+            structure=sha256(self.structure),
+        )
+
+    def weights(self) -> list[torch.Tensor]:
+        """Every tensor that the module holds now, in the order of their names."""
+        return list(map(getitem, self._holders, self._keys))
+
+    def live_weights(self) -> list[torch.Tensor] | None:
+        """The weights, or `None` if anything but their values has changed."""
+        if not all(snapshot.holds() for snapshot in self._snapshots):
+            return None
+        weights = self.weights()
+        return weights if self._same_layouts(*weights) else None
+
+    def still_describes_module(self) -> bool:
+        """Whether the key holds. Unlike `live_weights`, it takes an equal value for the same."""
+        return (
+            self.live_weights() is not None
+            or Fingerprint(self.module, self.forward, self.conventions).key == self.key
+        )
+
+
+def _layout(weight: torch.Tensor, with_device: bool) -> str:
+    text = str(list(weight.shape))
+    if weight.stride() != _row_major_strides(weight.shape):
+        # `is_contiguous` overlooks the strides of size-1 dimensions, which steer convolutions.
+        text += f" strides {list(weight.stride())}"
+    return f"{text} on {weight.device.type}" if with_device else text
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major_strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _main_dtype(weights: list[torch.Tensor]) -> str:
+    """The dtype of most elements. The structure has each weight's own."""
+    elements: Counter[torch.dtype] = Counter()
+    for weight in weights:
+        elements[weight.dtype] += weight.numel()
+    return dtype_name(elements.most_common(1)[0][0]) if elements else "none"

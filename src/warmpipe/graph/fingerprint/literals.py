@@ -1,0 +1,59 @@
+"""The text of an immutable value, as it stands in a key."""
+
+import enum
+import functools
+import pathlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from warmpipe.keys.records import sha256
+
+_WORD = re.compile(r"(?!(None|True|False|absent|nan|inf)$)[A-Za-z_][\w-]{0,39}", re.ASCII)
+_SHORT = re.compile(r"[\w.+-]{0,40}", re.ASCII)
+
+
+def _digest(kind: str, data: bytes) -> str:
+    return f"<{kind} {sha256(data)[:16]}>"
+
+
+@functools.lru_cache(maxsize=1024)
+def _string(text: str) -> str:
+    """Longer text may be a prompt or a path, and keys get published, so it is hashed."""
+    if _WORD.fullmatch(text):
+        return text
+    if _SHORT.fullmatch(text):
+        return repr(text)
+    return _digest("text", text.encode(errors="surrogatepass"))
+
+
+def _tuple(items: tuple[object, ...]) -> str | None:
+    texts = [literal(item) for item in items]
+    return None if None in texts else f"({', '.join(map(str, texts))})"
+
+
+_BY_TYPE: dict[type, Callable[[Any], str | None]] = {
+    **dict.fromkeys((type(None), bool, int, float, complex, range, type(...)), repr),
+    **dict.fromkeys((torch.dtype, torch.layout, torch.memory_format, torch.Size), str),
+    str: _string,
+    bytes: functools.partial(_digest, "bytes"),
+    tuple: _tuple,
+    slice: lambda value: (
+        (parts := _tuple((value.start, value.stop, value.step))) and f"slice{parts}"
+    ),
+    re.Pattern: lambda value: f"pattern({literal(value.pattern)}, {value.flags})",
+    pathlib.PosixPath: lambda value: _digest("path", bytes(value)),
+    torch.device: lambda value: f"device({value.type})",  # One graph serves every GPU index.
+}
+
+
+def literal(value: object) -> str | None:
+    """`None` for a value that can change, or that has parts which can."""
+    to_text = _BY_TYPE.get(type(value))
+    if to_text:
+        return to_text(value)
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}={literal(value.value)}"
+    return None

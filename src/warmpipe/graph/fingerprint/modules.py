@@ -1,0 +1,87 @@
+"""Describes a tree of modules."""
+
+from collections.abc import Callable, Set
+from typing import Any, NamedTuple
+
+import torch
+
+from warmpipe.graph import internals
+from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.fingerprint.code import CodeWalker
+from warmpipe.graph.fingerprint.values import Place
+from warmpipe.graph.passthrough import Forward, is_class_forward, see_through
+
+
+class ModuleWalker(CodeWalker):
+    """Describes modules as torch alone knows them. A subclass adds what other libraries do."""
+
+    bookkeeping = internals.MODULE_BOOKKEEPING | {"forward"}
+
+    def walk_root(self, module: torch.nn.Module, forward: Forward) -> None:
+        """Describes what `forward` may use. The root's own hooks run outside it."""
+        self.is_new(module, "")
+        self._module(module, "")
+        if not is_class_forward(forward, module):
+            self.walk(forward, "forward")
+        self.walk_operator_modules()
+        self.walk_remainder()
+
+    def walk_object(self, value: Any, path: str) -> None:
+        if isinstance(value, torch.nn.Module):
+            self._module(value, path)
+            forward = vars(value).get("forward")
+            if forward is not None and not is_class_forward(see_through(forward), value):
+                self.walk(forward, f"{path}.forward")
+        else:
+            super().walk_object(value, path)
+
+    def walk_contents(self, module: torch.nn.Module, path: str, skipped: Set[str]) -> None:
+        """Describes a module's attributes, but for the skipped ones, and then its members."""
+        prefix = f"{path}." if path else ""
+        self.walk_attributes(module, prefix, skipped)
+        for kind in internals.MODULE_MEMBERS:
+            labels = self._members(vars(module)[kind], prefix)
+            if len(labels) > 1 and kind == "_modules":
+                self.facts[f"{prefix}children"] = " ".join(labels)
+
+    def _module(self, module: torch.nn.Module, path: str) -> None:
+        try:
+            if path:
+                self._refuse_observers(module, path)
+            self.watched.objects.append(module)
+            self.facts[f"{path}.__class__" if path else "__class__"] = self.describe_class(
+                type(module)
+            )
+            self.walk_contents(module, path, self.bookkeeping)
+        except Unsupported:
+            self.watch_attributes(module)  # The cause may be among them.
+            raise
+
+    def _refuse_observers(self, module: torch.nn.Module, path: str) -> None:
+        attributes = vars(module)
+        for kind in internals.MODULE_HOOKS:
+            self.watched.containers.append(attributes[kind])
+            if attributes[kind]:
+                raise Unsupported(f"{path} has a forward hook, which a graph would not call")
+        if internals.is_dynamo_wrapper(attributes.get(internals.CALL_SLOT)):
+            raise Unsupported(f"{path} went through torch.compile. Use it or warmpipe, not both")
+
+    def _members(self, members: dict[str, Any], prefix: str) -> list[str]:
+        self.watch(members)
+        labels = []
+        for name, member in list(members.items()):
+            if (label := self.renames.get(name, name) if self.renames else name) is not None:
+                self.walk(member, prefix + label, Place(members, name))
+                if member is not None:  # A removed child reads as a plain `None` does.
+                    labels.append(label)
+        return labels
+
+
+class Conventions(NamedTuple):
+    """What the libraries of a model add to torch's rules. `graph/` is given it, and knows none."""
+
+    walker: type[ModuleWalker]
+    timestep_arguments: tuple[str, ...]
+    """Arguments that change at every step, and so are always inputs of a graph."""
+    switches: Callable[[], dict[str, str]]
+    """Reads those of their global settings that are off their default."""

@@ -1,0 +1,113 @@
+"""Tells a library's code, which its version identifies, from code that must be read."""
+
+import functools
+import importlib.metadata
+import sys
+import sysconfig
+import types
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from warmpipe.keys.records import sha256
+
+_BACKPORTS = ("typing_extensions",)
+_INSTALL_FOLDERS = ("site-packages", "dist-packages")
+_STDLIB_FOLDER = sysconfig.get_path("stdlib")
+
+
+class Packages(NamedTuple):
+    """The rules for whose code a package is."""
+
+    core: tuple[str, ...]
+    """Libraries wherever they are installed. Their globals say only what else is installed."""
+    wrapping: tuple[str, ...]
+    """Libraries whose decorators the others put around their own functions."""
+
+    def version(self, package: str) -> str | None:
+        """A version for a library, "" for the standard one, `None` for a user's code."""
+        return library_version(package, package in self.core)
+
+    def is_library(self, module_name: str | None) -> bool:
+        return self.version(package_of(module_name)) is not None
+
+    def qualified_name(self, cls: type) -> str:
+        """A user's class goes without its module, which is `__main__` only in some processes."""
+        name = cls.__qualname__
+        return f"{cls.__module__}.{name}" if self.is_library(cls.__module__) else name
+
+    def is_patch(self, name: str, value: Any, home: str) -> bool:
+        """Whether someone else put the value under `name` in `home`, or in a class there."""
+        if isinstance(value, staticmethod | classmethod | types.MethodType):
+            value = value.__func__
+        elif isinstance(value, property):
+            value = value.fget
+        if isinstance(value, types.FunctionType):
+            return not self._is_own(value, name, home)
+        if isinstance(value, types.BuiltinFunctionType):
+            return value.__name__ != name
+        if isinstance(value, functools.partial | functools.partialmethod):
+            return True
+        cls = value if isinstance(value, type) else type(value)
+        return callable(value) and not self.is_library(cls.__module__)
+
+    def is_replaced(self, name: str, value: Any, home: str) -> bool:
+        """As `is_patch`, but allows that `torch.fft.fftn` is called `fft_fftn`."""
+        if isinstance(value, types.BuiltinFunctionType) and value.__name__.endswith(f"_{name}"):
+            return False
+        return self.is_patch(name, value, home)
+
+    def _is_own(self, function: Any, name: str, home: str) -> bool:
+        """Whether nobody else's code wraps it, and it has that name or the library generated it."""
+        while isinstance(function, types.FunctionType):
+            package = package_of(home_of(function))
+            if not self.is_library(package):
+                return function.__code__.co_filename == "<string>" and name.startswith("__")
+            generated = "<locals>" in function.__code__.co_qualname
+            is_foreign = package not in (package_of(home), *self.wrapping)
+            if generated and is_foreign and self.version(package):
+                return False
+            if function.__code__.co_name == name:
+                return True
+            if not hasattr(function, "__wrapped__"):
+                return generated
+            function = function.__wrapped__
+        return True
+
+
+def package_of(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+@functools.cache
+def library_version(package: str, is_core: bool) -> str | None:
+    module = sys.modules.get(package)
+    file = getattr(module, "__file__", None) or ""
+    installed = any(folder in Path(file).parts for folder in _INSTALL_FOLDERS)
+    if package in sys.stdlib_module_names and (not file or file.startswith(_STDLIB_FOLDER)):
+        return ""
+    if not installed and not is_core:
+        return None
+    if package in _BACKPORTS:
+        return ""
+    try:
+        return str(getattr(module, "__version__", "")) or importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def home_of(function: types.FunctionType) -> str:
+    """The module whose source holds the function. `functools.wraps` rewrites `__module__`."""
+    return str(function.__globals__.get("__name__", ""))
+
+
+def full_name(function: types.FunctionType) -> str:
+    return f"{home_of(function)}.{function.__code__.co_qualname}"
+
+
+@functools.cache
+def source_digest(module_name: str) -> str:
+    """A digest of the module's file: editable installs change their code under one version."""
+    try:
+        return sha256(Path(sys.modules[module_name].__file__ or "").read_bytes())[:16]
+    except (AttributeError, KeyError, OSError):
+        return "unreadable"

@@ -1,0 +1,115 @@
+"""Notices, cheaply enough for every call, that anything a fingerprint read has changed."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from operator import call, is_
+from typing import Any
+
+import torch
+
+from warmpipe.graph import internals
+
+
+class Watchlist:
+    """The mutable things that a description was read from."""
+
+    def __init__(self) -> None:
+        self.objects: list[object] = []
+        """Their classes are watched."""
+        self.owners: list[object] = []
+        """Each must keep its `__dict__`."""
+        self.containers: list[Any] = []
+        self.readers: list[Callable[[], object]] = []
+        """Each must go on returning the same object."""
+        self.measures: list[Callable[[], object]] = []
+        """Each must go on returning an equal value."""
+
+
+class Snapshot:
+    """A watchlist's state at one moment."""
+
+    def __init__(self, watched: Watchlist) -> None:
+        self._watched = watched
+        self._classes = [*map(type, watched.objects)]
+        self._attributes = [*map(vars, watched.owners)]
+        self._measured = [*map(call, watched.measures)]
+        self._empty = [container for container in watched.containers if not container]
+        filled = [container for container in watched.containers if container]
+        # Nearly everything is in plain dicts, which need reading only after a write.
+        self._dicts = [container for container in filled if type(container) is dict]
+        self._versions = _versions(self._dicts)
+        self._in_dicts = _Contents(self._dicts)
+        others = [container for container in filled if type(container) is not dict]
+        self._elsewhere = _Contents(others, watched.readers)
+
+    def holds(self) -> bool:
+        watched = self._watched
+        try:
+            return (
+                [*map(type, watched.objects)] == self._classes
+                and all(map(is_, map(vars, watched.owners), self._attributes))
+                and not any(self._empty)
+                and [*map(call, watched.measures)] == self._measured
+                and self._dicts_hold()
+                and self._elsewhere.are_same()
+            )
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            return False  # Something was deleted, or another thread is changing it.
+
+    def _dicts_hold(self) -> bool:
+        versions = _versions(self._dicts)
+        if versions != self._versions:
+            if not self._in_dicts.are_same():
+                return False
+            self._versions = versions
+        return True
+
+
+class _Contents:
+    """Which objects some containers hold, and some functions return."""
+
+    def __init__(self, containers: list[Any], readers: Sequence[Callable[[], object]] = ()) -> None:
+        self._containers = containers
+        self._views = containers + [box.values() for box in containers if isinstance(box, Mapping)]
+        self._readers = readers
+        # An item could move from one container to the next, and leave their chain as it was.
+        self._sizes = [*map(len, containers)]
+        contents = [*self._read()]
+        self._ids = [*map(id, contents)]  # `==` would take 1 for 1.0, and compare tensors by value.
+        # Kept alive, so that no new object can take an old id. Tensors must be free to go
+        # when a model is offloaded; they are read afresh, and checked, on each call.
+        tensors = {kind for kind in set(map(type, contents)) if issubclass(kind, torch.Tensor)}
+        self._alive = [item for item in contents if type(item) not in tensors]
+
+    def are_same(self) -> bool:
+        sizes = [*map(len, self._containers)]
+        return sizes == self._sizes and [*map(id, self._read())] == self._ids
+
+    def _read(self) -> "chain[object]":
+        return chain(*self._views, map(call, self._readers))
+
+
+def _versions(dicts: list[dict[Any, Any]]) -> object:
+    """A value that changes at every write to the dicts. Where nothing counts writes, always."""
+    version = internals.dict_version
+    return [*map(version, dicts)] if version and _counts_writes(version) else object()
+
+
+@functools.cache
+def _counts_writes(version: Callable[[object], object]) -> bool:
+    """Whether it sees each kind of write to a dict, also after Python has specialized the code."""
+    probe: Any = type("Probe", (), {})()
+    attributes, seen = vars(probe), []
+    for number in range(64):
+        probe.value = object()
+        seen.append(version(attributes))
+        probe.value = number
+        seen.append(version(attributes))
+        setattr(probe, "value", None)  # noqa: B010
+        seen.append(version(attributes))
+        attributes["value"] = number
+        seen.append(version(attributes))
+        del probe.value
+        seen.append(version(attributes))
+    return len(set(seen)) == len(seen)

@@ -1,0 +1,229 @@
+"""Describes data as flat facts, one for each path. What it can't describe, it refuses."""
+
+import collections
+import functools
+import itertools
+import logging
+import operator
+import threading
+import types
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.fingerprint.literals import literal
+from warmpipe.graph.fingerprint.snapshot import Watchlist
+from warmpipe.keys.records import sha256
+
+MAX_FACTS = 1_000_000
+
+# They can't change a result.
+_INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class Place(NamedTuple):
+    """Where a value is kept, so that it can be read afresh."""
+
+    holder: Any
+    key: Any
+
+    def read(self) -> Any:
+        return self.holder[self.key]
+
+
+class ValueWalker:
+    """Describes data, and lists the tensors and numbers in it that a graph takes as inputs."""
+
+    ignored_attributes: frozenset[str] = frozenset()
+
+    def __init__(self) -> None:
+        self.facts: dict[str, str] = {}
+        self.tensors: dict[str, Place] = {}
+        self.numbers: dict[str, Place] = {}
+        """Numbers that a graph takes as inputs. The facts hold only their types."""
+        self.watched = Watchlist()
+        self.floats_are_inputs = False
+        self.renames: dict[object, str | None] | None = None
+        """Labels that stand for some keys and member names. `None` leaves that item out."""
+        self._seen: dict[int, tuple[str, object]] = {}
+
+    def walk(self, value: Any, path: str, place: Place | None = None) -> None:
+        if self.floats_are_inputs and type(value) is float and place:
+            self.add_number(path, place)
+        elif (text := literal(value)) is not None:
+            self.facts[path] = text
+        elif isinstance(value, tuple):
+            self._sequence(value, path)
+        elif self.is_new(value, path):
+            self.walk_mutable(value, path, place)
+
+    def is_new(self, value: object, path: str) -> bool:
+        """Code can tell one object from two equal ones, so a second sighting is a fact."""
+        if id(value) in self._seen:
+            self.facts[path] = f"same as {self._seen[id(value)][0] or 'self'}"
+            return False
+        if len(self.facts) > MAX_FACTS:
+            raise Unsupported(f"the module holds more than {MAX_FACTS} values, reaching {path}")
+        self._seen[id(value)] = path, value
+        return True
+
+    def add_number(self, path: str, place: Place) -> None:
+        self.facts[path] = f"any {type(place.read()).__name__}"
+        self.numbers[path] = place
+
+    def walk_mutable(self, value: Any, path: str, place: Place | None) -> None:
+        if isinstance(value, torch.Tensor):
+            self._tensor(value, path, place or Place((value,), 0))
+        elif type(value) in _DICTS:
+            self.facts[path] = f"{type(value).__name__}({', '.join(self.walk_items(value, path))})"
+            if isinstance(value, collections.defaultdict):
+                self.walk(value.default_factory, f"{path}.default_factory")
+        elif type(value) in (list, collections.deque):
+            self.watch(value)
+            self._sequence(value, path)
+        elif type(value) in (set, frozenset):
+            self._set(value, path)
+        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            self.facts[path] = _describe_array(value)
+            self.watched.measures.append(functools.partial(_describe_array, value))
+        elif isinstance(value, _INERT) or type(value) is object:
+            self.facts[path] = type(value).__name__
+        else:
+            self.walk_object(value, path)
+
+    def walk_object(self, value: Any, path: str) -> None:
+        """An instance of a Python class: the class and the attributes."""
+        cls = type(value)
+        native = [base for base in cls.__mro__ if not _is_python_class(base)]
+        self.watched.objects.append(value)
+        if not {*native} <= {object, types.SimpleNamespace, list, *_DICTS}:
+            raise Unsupported(f"{path} is a {cls.__name__}, whose state can't be read")
+        self.facts[path] = self.describe_class(cls)
+        if isinstance(value, dict):
+            self.facts[f"{path} keys"] = ", ".join(self.walk_items(value, path))
+        elif isinstance(value, list):
+            self.watch(value)
+            self._sequence(value, f"{path}[:]")
+        if hasattr(value, "__dict__"):
+            self.walk_attributes(value, f"{path}.", self.ignored_attributes)
+        for name in slot_names(cls):
+            read = functools.partial(getattr, value, name, ...)
+            self.watched.readers.append(read)
+            self.walk(read(), f"{path}.{name}")
+
+    def walk_attributes(self, owner: object, prefix: str, skipped: Collection[str]) -> None:
+        for name, value in list(self.watch_attributes(owner).items()):
+            if name in skipped:
+                continue
+            if (text := literal(value)) is not None and type(value) is not float:
+                self.facts[prefix + name] = text  # Nearly every attribute takes this path.
+            else:
+                self.walk_attribute(owner, name, prefix + name)
+
+    def walk_attribute(self, owner: object, name: str, path: str) -> None:
+        self.walk(vars(owner)[name], path, Place(vars(owner), name))
+
+    def walk_items(self, mapping: Mapping[Any, Any], path: str) -> list[str]:
+        """Returns the keys' labels, in order."""
+        self.watch(mapping)
+        labels = []
+        for key, value in list(mapping.items()):
+            if self.renames and key in self.renames:
+                if (label := self.renames[key]) is None:
+                    continue
+            elif (label := literal(key)) is None:
+                raise Unsupported(f"{path} has a {type(key).__name__} as a key")
+            labels.append(label)
+            self.walk(value, f"{path}[{label}]", Place(mapping, key))
+        return labels
+
+    def walk_tensor_attributes(self, names: set[str]) -> None:
+        """Only these names: libraries leave their own bookkeeping on tensors."""
+        done = 0
+        while waiting := list(self.tensors.items())[done:]:  # An attribute may be a tensor.
+            done += len(waiting)
+            for path, place in waiting:
+                if not names.isdisjoint(attributes := vars(place.read())):
+                    self.walk_attributes(place.read(), f"{path}.", attributes.keys() - names)
+        self.watched.measures.append(
+            functools.partial(_attribute_dicts, [*self.tensors.values()], names)
+        )
+
+    def watch(self, container: Any) -> None:
+        self.watched.containers.append(container)
+
+    def watch_attributes(self, owner: object) -> dict[str, Any]:
+        self.watched.owners.append(owner)
+        self.watch(attributes := vars(owner))
+        return attributes
+
+    def describe_class(self, cls: type) -> str:
+        raise NotImplementedError
+
+    def _tensor(self, tensor: torch.Tensor, path: str, place: Place) -> None:
+        if problem := _unfit(tensor):
+            self.watched.measures.append(lambda: _unfit(place.read()))
+            raise Unsupported(f"{path} is {problem}")
+        if self.tensors.setdefault(path, place) is not place:
+            raise Unsupported(f"two tensors are called {path}")
+
+    def _sequence(self, items: Any, path: str) -> None:
+        cls = type(items)
+        name = cls.__name__ if cls.__module__ == "builtins" else self.describe_class(cls)
+        self.facts[path] = f"{name} of {len(items)}"
+        for index, item in enumerate(list(items)):
+            self.walk(item, f"{path}[{index}]", Place(items, index))
+
+    def _set(self, items: Any, path: str) -> None:
+        self.watch(items)
+        texts = [literal(item) for item in items]
+        if None in texts:
+            raise Unsupported(f"{path} is a set of objects, which have no fixed order")
+        self.facts[path] = f"{{{', '.join(sorted(map(str, texts)))}}}"
+
+
+def _unfit(tensor: torch.Tensor) -> str | None:
+    """Why a graph can't take the tensor as one input."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_quantized:
+        return f"quantized or a tensor subclass ({type(tensor).__name__})"
+    if tensor.is_meta:
+        return "offloaded: it is on the meta device"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "not a dense tensor"
+    return "a lazily conjugated or negated view" if tensor.is_conj() or tensor.is_neg() else None
+
+
+def slot_names(cls: type) -> list[str]:
+    """The attributes that instances keep in `__slots__`."""
+    return [
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _is_python_class(cls: type) -> bool:
+    """Whether the class adds no state but what `__dict__` and `__slots__` show."""
+    if cls.__module__ == "typing":
+        return True
+    if not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE:
+        return False
+    return not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def _attribute_dicts(tensors: list[Place], names: set[str]) -> list[int]:
+    """The ids of the tensors' `__dict__`s that have any of the names."""
+    filled = filter(None, map(vars, itertools.starmap(operator.getitem, tensors)))
+    return [id(attributes) for attributes in filled if not names.isdisjoint(attributes)]
+
+
+def _describe_array(array: Any) -> str:
+    return f"numpy {array.dtype} {list(array.shape)} {sha256(array.tobytes())[:16]}"

@@ -1,1 +1,0 @@
-"""Describes a live module and a call to it, and notices when the module changes."""

@@ -1,0 +1,1 @@
+"""All that is known of diffusers, peft, accelerate and transformers."""

@@ -1,0 +1,152 @@
+"""Finds the parts of a pipeline that are worth compiling, by what they are."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warmpipe.errors import UsageError
+from warmpipe.graph import internals
+from warmpipe.integrations.offload import forward_attribute
+from warmpipe.keys.explain import suggestion
+
+_DENOISER_KINDS = {"ControlNet": "controlnet", "UNet": "unet", "Transformer": "transformer"}
+_TIME_PARAMETERS = ("t", "time", "sigma", "sigmas")
+_VAE_HALVES = ("decoder", "encoder")
+
+
+@dataclass(frozen=True)
+class Component:
+    """A module that is served as one, and the model that it is part of."""
+
+    name: str
+    """Its path from the target, such as `vae.decoder` or `controlnet.nets.0`."""
+    kind: str
+    """Its name in keys. It comes from the class, so a component has it in any pipeline or alone."""
+    module: torch.nn.Module
+    model: torch.nn.Module
+    """The module that has its config and its revision: for `vae.decoder`, the VAE."""
+
+    @property
+    def is_vae_half(self) -> bool:
+        return self.kind.startswith("vae.")
+
+
+def members(target: Any) -> dict[str, torch.nn.Module]:
+    """A pipeline's modules by name. A module is its own only member, with no name."""
+    if isinstance(target, torch.nn.Module):
+        return {"": target}
+    if not hasattr(type(target), "components"):
+        raise UsageError(
+            f"the target must be a pipeline or a torch.nn.Module, not {type(target).__name__}."
+        )
+    return {name: item for name, item in vars(target).items() if isinstance(item, torch.nn.Module)}
+
+
+def find(target: Any, names: Sequence[str] | None) -> list[Component]:
+    """The named components, or by default the denoisers and the halves of each VAE."""
+    available = members(target)
+    if names is None:
+        chosen = [
+            (name, module, module)
+            for name, module in available.items()
+            if not name or _is_vae(_uncompiled(module)) or _is_denoiser(name, _uncompiled(module))
+        ]
+    else:
+        chosen = [_named(available, name) for name in names]
+    found = {id(part.module): part for choice in chosen for part in _parts(*choice)}
+    return list(found.values())
+
+
+def standalone(module: torch.nn.Module) -> Component:
+    return Component(kind_of(module), kind_of(module), module, module)
+
+
+def kind_of(module: torch.nn.Module) -> str:
+    cls = type(module)
+    if cls.__module__.startswith("diffusers.models.autoencoders"):
+        half = next((half for half in _VAE_HALVES if half.title() in cls.__name__), None)
+        return "vae" if _is_vae(module) or half is None else f"vae.{half}"
+    ancestry = " ".join(base.__name__ for base in cls.__mro__)
+    return next((kind for word, kind in _DENOISER_KINDS.items() if word in ancestry), cls.__name__)
+
+
+def repeated_blocks(component: Component) -> list[Component]:
+    """The outermost instances of the classes that diffusers lists as repeated."""
+    classes = getattr(component.module, "_repeated_blocks", None) or ()
+    blocks: list[Component] = []
+    for path, module in component.module.named_modules():
+        name, cls = f"{component.name}.{path}", type(module).__name__
+        if path and cls in classes and not (blocks and name.startswith(f"{blocks[-1].name}.")):
+            blocks.append(Component(name, f"{component.kind}.{cls}", module, component.model))
+    return blocks
+
+
+def refuse_compiled(component: Component) -> None:
+    module = component.module
+    wrappers = (vars(module).get(slot) for slot in (internals.CALL_SLOT, forward_attribute(module)))
+    if any(map(internals.is_dynamo_wrapper, (module, *wrappers))):
+        raise UsageError(
+            f"{component.name} went through torch.compile, which warmpipe replaces. "
+            "Remove that call, and attach the plain module."
+        )
+
+
+def _parts(name: str, module: torch.nn.Module, model: torch.nn.Module) -> Iterator[Component]:
+    prefix = f"{name}." if name else ""
+    if _is_vae(module):
+        for half in _VAE_HALVES:
+            if isinstance(part := getattr(module, half, None), torch.nn.Module):
+                yield Component(f"{name or 'vae'}.{half}", f"vae.{half}", part, module)
+    elif isinstance(nets := getattr(module, "nets", None), torch.nn.ModuleList):
+        # Several ControlNets. Taken one by one, those of one structure share a graph.
+        for index, net in enumerate(nets):
+            yield Component(f"{prefix}nets.{index}", kind_of(net), net, net)
+    else:
+        half = name.rpartition(".")[2]
+        kind = f"vae.{half}" if half in _VAE_HALVES and _is_vae(model) else kind_of(module)
+        yield Component(name or kind, kind, module, model)
+
+
+def _named(
+    available: dict[str, torch.nn.Module], name: str
+) -> tuple[str, torch.nn.Module, torch.nn.Module]:
+    if "" in available:
+        model = available[""]
+        path = name.removeprefix(kind_of(model)).removeprefix(".")
+        known = [kind_of(model), *(child for child, _ in model.named_children())]
+    else:
+        member, _, path = name.partition(".")
+        model = available.get(member, torch.nn.Module())
+        path = path if member in available else name
+        known = [
+            *available,
+            *(f"{n}.{half}" for n, m in available.items() if _is_vae(m) for half in _VAE_HALVES),
+        ]
+    try:
+        return name, model.get_submodule(path), model
+    except AttributeError:
+        hint = suggestion(name, known) or f"It has {', '.join(known)}."
+        raise UsageError(f"the target has no component {name!r}. {hint}") from None
+
+
+def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return next(module.children()) if internals.is_dynamo_wrapper(module) else module
+
+
+def _is_vae(module: torch.nn.Module) -> bool:
+    return (
+        callable(getattr(type(module), "decode", None))
+        and hasattr(module, "config")
+        and isinstance(getattr(module, "decoder", None), torch.nn.Module)
+    )
+
+
+def _is_denoiser(name: str, module: torch.nn.Module) -> bool:
+    """It is told the time, or has a name that denoisers have."""
+    parameters = inspect.signature(type(module).forward).parameters
+    return name.startswith(tuple(_DENOISER_KINDS.values())) or any(
+        "timestep" in parameter or parameter in _TIME_PARAMETERS for parameter in parameters
+    )

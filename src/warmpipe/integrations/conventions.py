@@ -1,0 +1,140 @@
+"""What fingerprints must know of the model libraries. Each exclusion gives its reason."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Set
+from typing import Any
+
+import torch
+
+from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
+from warmpipe.graph.fingerprint.packages import Packages
+from warmpipe.integrations import offload
+
+_CONFIG = "_internal_dict"
+_HOOK_REGISTRY = "_diffusers_hook"
+_ADAPTER_LISTS = ("_active_adapter", "merged_adapters")
+
+
+class DiffusersWalker(ModuleWalker):
+    """Describes a module by what it computes, however diffusers or peft brought it about."""
+
+    packages = Packages(core=("torch", "diffusers", "peft"), wrapping=("torch", "huggingface_hub"))
+    ignored_attributes = frozenset(
+        {
+            # Loading records. What an adapter computes is in its layers, and these outlive it.
+            *("peft_config", "_hf_peft_config_loaded", "_prepare_lora_hotswap_kwargs"),
+            *("hf_device_map", "name_or_path", "_name_or_path", "_is_hf_initialized"),
+            # Read only when gradients are on, and such calls run eagerly.
+            "_gradient_checkpointing_func",
+        }
+    )
+    _handled = ignored_attributes | {offload.HOOK, offload.INNER_FORWARD, _HOOK_REGISTRY, _CONFIG}
+    _skipped = ModuleWalker.bookkeeping | _handled
+
+    def walk_contents(self, module: torch.nn.Module, path: str, skipped: Set[str]) -> None:
+        attributes = vars(module)
+        if offload.HOOK in attributes and path:
+            raise Unsupported(
+                f"accelerate moves the weights of {path} during the call (sequential offload or a "
+                "device map). enable_model_cpu_offload() can be served compiled"
+            )
+        if registry := attributes.get(_HOOK_REGISTRY):
+            self.watch(hooks := registry.hooks)
+            if hooks:
+                name = path or "the module"
+                raise Unsupported(f"{name} has the diffusers hook {', '.join(hooks)}")
+        if _CONFIG in attributes:
+            self._config(attributes[_CONFIG], f"{path}.config" if path else "config")
+        outer, leftovers = self.renames, _leftovers(module)
+        if _is_adapter_layer(module):
+            self.renames = _adapters_by_position(module)
+        skipped = self._skipped.union(leftovers) if leftovers else self._skipped
+        super().walk_contents(module, path, skipped)
+        self.renames = outer
+
+    def walk_attribute(self, owner: object, name: str, path: str) -> None:
+        if self.renames is not None and name in _ADAPTER_LISTS:
+            self.watch(names := vars(owner)[name])
+            self.facts[path] = f"[{', '.join(filter(None, map(self.renames.get, names)))}]"
+        elif (self.renames is not None and name == "scaling") or (
+            name == "scale" and _is_processor(owner)  # What `set_ip_adapter_scale` turns.
+        ):
+            with self._floats_as_inputs():
+                super().walk_attribute(owner, name, path)
+        else:
+            super().walk_attribute(owner, name, path)
+
+    def is_interchangeable(self, value: object) -> bool:
+        """Layers may share a processor or have one each: `set_attn_processor` does both."""
+        return (
+            _is_processor(value)
+            and self.packages.is_library(type(value).__module__)
+            and getattr(value, "__dict__", None) == {}
+        )
+
+    def _config(self, config: Any, path: str) -> None:
+        """Leaves out the bookkeeping, and takes lists for tuples, as saving a config does."""
+        attributes = self.watch_attributes(config) if hasattr(config, "__dict__") else {}
+        self.watch(config)
+        for name, value in config.items():
+            if not name.startswith("_"):
+                self.walk(self._frozen(value), f"{path}.{name}")
+        for name, value in attributes.items():
+            # `config.name = value` sets the attribute and leaves the item.
+            if not name.startswith("_") and self._frozen(value) != self._frozen(config.get(name)):
+                self.walk(self._frozen(value), f"{path}.{name} attribute")
+
+    def _frozen(self, value: Any) -> Any:
+        if isinstance(value, list):
+            self.watch(value)
+        return tuple(map(self._frozen, value)) if isinstance(value, list | tuple) else value
+
+    @contextlib.contextmanager
+    def _floats_as_inputs(self) -> Iterator[None]:
+        before, self.floats_are_inputs = self.floats_are_inputs, True
+        yield
+        self.floats_are_inputs = before
+
+
+def _is_processor(value: object) -> bool:
+    return "Processor" in type(value).__name__
+
+
+def _leftovers(module: torch.nn.Module) -> tuple[str, ...]:
+    """Attributes that diffusers leaves on its own classes when a change is undone."""
+    attributes = vars(module)
+    if "_safe_fusing" in attributes:  # The arguments of the last `fuse_lora`.
+        found: tuple[str, ...] = ("_safe_fusing", "lora_scale")
+    elif "s1" in attributes:  # `disable_freeu` sets `None`, which is read as no attribute is.
+        found = tuple(name for name in ("s1", "s2", "b1", "b2") if attributes.get(name) is None)
+    else:
+        return ()
+    return found if type(module).__module__.startswith("diffusers.") else ()
+
+
+def _is_adapter_layer(module: torch.nn.Module) -> bool:
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    # `isinstance` is slow for an abstract class with many subclasses.
+    return tuners is not None and tuners.BaseTunerLayer in type(module).__mro__
+
+
+def _adapters_by_position(layer: Any) -> dict[object, str | None]:
+    """Labels for a peft layer's adapters, so that a graph serves an adapter of any name.
+
+    One that is neither active nor merged takes no part in the call, and has none.
+    """
+    held = dict.fromkeys(layer._all_available_adapter_names())
+    in_use = dict.fromkeys(n for n in (*layer.active_adapters, *layer.merged_adapters) if n in held)
+    return held | {name: f"<adapter {index}>" for index, name in enumerate(in_use)}
+
+
+def _switches() -> dict[str, str]:
+    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
+    registry = getattr(dispatch, "_AttentionBackendRegistry", None)
+    backend = str(registry._active_backend.value) if registry else "native"
+    return {} if backend == "native" else {"attention backend": backend}
+
+
+CONVENTIONS = Conventions(DiffusersWalker, ("timestep", "timesteps"), _switches)

@@ -1,0 +1,82 @@
+"""Loads a job's pipeline as a user's own script would."""
+
+import importlib
+import inspect
+import os
+from typing import Any
+
+import torch
+
+from warmpipe.errors import UsageError
+from warmpipe.integrations.job import Source
+
+
+def load_pipeline(source: Source) -> Any:
+    dtype = getattr(torch, source.dtype) if source.dtype else None
+    pipe = _from_factory(source, dtype) if source.factory else _from_model(source, dtype)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def revision_label(source: Source) -> str | None:
+    """A Hub revision is recorded as the commit that it loaded. For a folder, it is a label."""
+    return source.revision if source.model and _is_folder(source.model) else None
+
+
+def _is_folder(model: str) -> bool:
+    return os.path.isdir(os.path.expanduser(model))
+
+
+def _from_model(source: Source, dtype: torch.dtype | None) -> Any:
+    from diffusers import DiffusionPipeline
+    from diffusers.utils import logging
+
+    model = str(source.model)
+    if model.startswith((".", "/", "~")) and not _is_folder(model):
+        raise FileNotFoundError(f"there is no folder {model}")
+    device = _device(source.device)
+    logging.disable_progress_bar()
+    pipe = DiffusionPipeline.from_pretrained(
+        os.path.expanduser(model),
+        revision=None if _is_folder(model) else source.revision,
+        variant=source.variant,
+        dtype=dtype,
+    )
+    return pipe.to(device, silence_dtype_warnings=True)
+
+
+def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:
+    """The function is passed the options that it has parameters for. The rest apply after it."""
+    module_name, _, name = str(source.factory).partition(":")
+    factory = getattr(importlib.import_module(module_name), name)
+    device = _device(source.device) if source.device else None
+    given = {
+        "revision": source.revision,
+        "variant": source.variant,
+        "dtype": dtype,
+        "device": device,
+    }
+    given = {option: value for option, value in given.items() if value is not None}
+    taken = given.keys() & inspect.signature(factory).parameters.keys()
+    for option in given.keys() - taken - {"dtype", "device"}:
+        raise UsageError(
+            f"{source.factory} has no parameter {option!r}. Add it, or drop that option."
+        )
+    pipe = factory(**{option: given[option] for option in taken})
+    if not hasattr(pipe, "set_progress_bar_config"):
+        raise UsageError(f"{source.factory} returned a {type(pipe).__name__}, not a pipeline.")
+    if rest := {option: given[option] for option in given.keys() - taken}:
+        pipe.to(**rest, silence_dtype_warnings=True)
+    return pipe
+
+
+def _device(name: str | None) -> str:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name != "cpu" and not torch.cuda.is_available():
+        raise UsageError(
+            f"the device is {name}, and this torch sees no GPU. Build where there is one."
+        )
+    rank = os.environ.get("LOCAL_RANK", "")
+    if name == "cuda" and rank.isdigit():
+        return f"cuda:{int(rank) % torch.cuda.device_count()}"
+    return name

@@ -1,0 +1,25 @@
+"""accelerate's hook on a component, which moves the weights before a graph is chosen."""
+
+import torch
+
+from warmpipe.graph.passthrough import Forward, see_through
+
+HOOK = "_hf_hook"
+INNER_FORWARD = "_old_forward"
+
+
+def forward_attribute(module: torch.nn.Module) -> str:
+    """The name under which the module has its own `forward`, inside that hook."""
+    attributes = vars(module)
+    return INNER_FORWARD if HOOK in attributes and INNER_FORWARD in attributes else "forward"
+
+
+def own_forward(module: torch.nn.Module) -> Forward:
+    forward: Forward = see_through(getattr(module, forward_attribute(module)))
+    return forward
+
+
+def is_offloaded(model: torch.nn.Module) -> bool:
+    """Whether the model is moved to its device for each use, and so to new addresses."""
+    hook = vars(model).get(HOOK)
+    return hook is not None and getattr(hook, "offload", True)

@@ -1,0 +1,51 @@
+"""Works out a model's name and revision, without the network."""
+
+import hashlib
+import os
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from warmpipe.keys.key import ModelKey
+
+_SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/([0-9a-f]{40})(?:/|$)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SAMPLED_TENSORS = 32
+_SAMPLED_ELEMENTS = 64
+
+
+class Origin(NamedTuple):
+    """Which model a module is, for people to read."""
+
+    name: str
+    revision: str
+
+    def model_key(self, kind: str, model: torch.nn.Module) -> ModelKey:
+        force_upcast = _config_value(model, "force_upcast")
+        return ModelKey(self.revision, kind, None if force_upcast is None else bool(force_upcast))
+
+
+def origin_of(model: torch.nn.Module, revision: str | None, target: object = None) -> Origin:
+    source = str(_config_value(model, "_name_or_path") or "")
+    if snapshot := _SNAPSHOT.search(source):
+        return Origin(snapshot[1].replace("--", "/"), revision or snapshot[2])
+    is_hub_id = _HUB_ID.fullmatch(source) and not os.path.exists(source)
+    # A local path is never the name: entries get published.
+    name = source if is_hub_id else type(model if target is None else target).__name__
+    return Origin(name, revision or _sample_digest(model))
+
+
+def _config_value(model: torch.nn.Module, name: str) -> Any:
+    return getattr(getattr(model, "config", None), name, None)
+
+
+def _sample_digest(model: torch.nn.Module) -> str:
+    """A digest of a few weights, which tells checkpoints apart. No result depends on it."""
+    weights = [w for w in model.parameters() if type(w) is torch.nn.Parameter and not w.is_meta]
+    digest = hashlib.sha256()
+    for weight in weights[:: max(1, len(weights) // _SAMPLED_TENSORS)]:
+        if weight.layout == torch.strided and weight.numel():
+            row = weight.detach()[0] if weight.dim() > 1 else weight.detach()
+            digest.update(repr(row.flatten()[:_SAMPLED_ELEMENTS].tolist()).encode())
+    return f"weights-{digest.hexdigest()[:16]}"

@@ -1,0 +1,74 @@
+"""Turns a job into the arguments of its pipeline's call."""
+
+import inspect
+import re
+from typing import Any
+
+from warmpipe.errors import UsageError
+from warmpipe.integrations.job import Job
+from warmpipe.keys.explain import suggestion
+
+BLANK = "blank"
+
+_PICTURES = ("image", "mask_image", "control_image")
+_STARTS_FROM_PICTURE = re.compile(
+    "Img2Img|Inpaint|Control|Image(To|Variation)|Pix2Pix|Upscale|Fill"
+)
+_BATCH_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
+_USUAL_GUIDANCE = 7.5
+
+
+def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
+    parameters = inspect.signature(pipe.__call__).parameters
+    pipeline = type(pipe).__name__
+    for name in job.call.keys() - parameters.keys():
+        hint = suggestion(name, parameters) or f"It takes {', '.join(parameters)}."
+        raise UsageError(f"{pipeline} has no call argument {name!r}. {hint}")
+
+    arguments: dict[str, Any] = {"prompt": "a picture"} if "prompt" in parameters else {}
+    for name in _PICTURES:
+        required = name in parameters and parameters[name].default is inspect.Parameter.empty
+        if required or (name in parameters and _STARTS_FROM_PICTURE.search(pipeline)):
+            arguments[name] = BLANK
+    if job.size and "height" in parameters:
+        arguments["width"], arguments["height"] = job.size
+    elif job.size and "image" not in arguments and job.size != _usual_size(pipe):
+        width, height = _usual_size(pipe)
+        raise UsageError(f"{pipeline} makes only {width}x{height} pictures. Leave out the size.")
+    if batch := next((name for name in _BATCH_PARAMETERS if name in parameters), None):
+        arguments[batch] = job.batch
+    elif job.batch != 1:
+        raise UsageError(f"{pipeline} has no argument for a batch. Leave it out.")
+    if job.guidance is not None and "guidance_scale" in parameters:
+        arguments["guidance_scale"] = _USUAL_GUIDANCE if job.guidance else 1.0
+    elif job.guidance is not None and "max_guidance_scale" in parameters:
+        arguments["max_guidance_scale"] = _USUAL_GUIDANCE if job.guidance else 1.0
+    elif job.guidance:
+        raise UsageError(f"{pipeline} has no guidance. Leave it out.")
+
+    arguments |= job.call
+    for name, value in arguments.items():
+        if name.endswith("image") and value == BLANK:
+            is_control = name == "control_image" or "control_image" not in parameters
+            arguments[name] = _blank(pipe, job, for_each_net=is_control and name in _PICTURES)
+    return arguments
+
+
+def _blank(pipe: Any, job: Job, *, for_each_net: bool) -> Any:
+    from PIL import Image
+
+    picture = Image.new("RGB", job.size or _usual_size(pipe), "white")
+    nets = getattr(getattr(pipe, "controlnet", None), "nets", None)
+    return [picture] * len(nets) if nets and for_each_net else picture
+
+
+def _usual_size(pipe: Any) -> tuple[int, int]:
+    denoiser = getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
+    latents = getattr(pipe, "default_sample_size", None) or getattr(
+        getattr(denoiser, "config", None), "sample_size", None
+    )
+    if latents is None:
+        raise UsageError(f"{type(pipe).__name__} has no usual size. Give one.")
+    height, width = (latents, latents) if isinstance(latents, int) else latents[-2:]
+    scale = getattr(pipe, "vae_scale_factor", 1)
+    return width * scale, height * scale

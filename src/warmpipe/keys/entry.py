@@ -1,0 +1,56 @@
+"""An entry, as users see it."""
+
+from datetime import datetime
+from typing import Self
+
+import msgspec
+
+from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.matching import describe
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    """One cached graph. These are the fields of `cachectl list --json`."""
+
+    id: str
+    model: str
+    revision: str
+    component: str
+    dtype: str
+    inputs: dict[str, str]
+    """Each tensor argument, as in `{"sample": "float16 [2, 4, 64, 64]"}`."""
+    torch_version: str
+    force_upcast: bool | None
+    device: str
+    size_bytes: int
+    """Of its blobs, which other entries may share."""
+    created: datetime
+    last_used: datetime
+    pinned: bool
+    mode: str = "default"
+    """`max-autotune` for a tuned graph."""
+
+    @classmethod
+    def from_manifest(
+        cls, manifest: Manifest, last_used: datetime | None = None, pinned: bool = False
+    ) -> Self:
+        key = manifest.key
+        return cls(
+            id=manifest.id,
+            model=manifest.model,
+            revision=key.model.revision,
+            component=key.model.component,
+            dtype=key.module.dtype,
+            inputs={name: describe(tensor) for name, tensor in key.call.tensors.items()},
+            torch_version=key.machine.torch_version,
+            force_upcast=key.model.force_upcast,
+            device=key.machine.device,
+            size_bytes=manifest.size_bytes,
+            created=manifest.created,
+            last_used=last_used or manifest.created,
+            pinned=pinned,
+            mode=key.recipe.mode,
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.id)

@@ -1,0 +1,136 @@
+"""The key of a graph: everything that its code depends on, as named fields."""
+
+import functools
+from typing import Self
+
+from msgspec.structs import replace
+
+from warmpipe.keys.conditions import Expression
+from warmpipe.keys.recipe import RecipeKey
+from warmpipe.keys.records import Record, canonical, sha256
+
+
+def _folder_name(value: object) -> str:
+    return sha256(canonical(value))[:16]
+
+
+_family_name = functools.lru_cache(maxsize=64)(_folder_name)
+
+
+class ModelKey(Record, frozen=True):
+    revision: str
+    component: str
+    force_upcast: bool | None
+
+
+class ModuleKey(Record, frozen=True):
+    class_name: str
+    libraries: dict[str, str]
+    dtype: str
+    structure: str
+    """The digest of the entry's `structure` blob: submodules, attributes, code and weights."""
+
+    @property
+    def folder(self) -> str:
+        """`family/structure`: where all of this module's manifests lie."""
+        return f"{_family_name(self.class_name)}/{_folder_name(self)}"
+
+
+class TensorKey(Record, frozen=True):
+    dtypes: list[str]
+    """The graph's own dtype, then any that convert to it exactly."""
+    shape: list[int | None]
+    """`None` is a size that the conditions govern."""
+    device: str
+
+
+class CallKey(Record, frozen=True):
+    tensors: dict[str, TensorKey]
+    values: dict[str, str]
+    switches: dict[str, str]
+    conditions: list[Expression]
+
+    @property
+    def dynamic(self) -> bool:
+        return any(None in tensor.shape for tensor in self.tensors.values())
+
+
+class MachineKey(Record, frozen=True):
+    torch_version: str
+    device: str
+    platform: str
+    cpu_level: str
+    libc: str
+    libstdcxx: str
+    gpu_capability: str | None = None
+    cuda_version: str | None = None
+
+
+class Key(Record, frozen=True):
+    model: ModelKey
+    module: ModuleKey
+    call: CallKey
+    machine: MachineKey
+    recipe: RecipeKey
+
+    @property
+    def id(self) -> str:
+        return sha256(canonical(self))
+
+    @property
+    def folder(self) -> str:
+        """`family/structure/slot`: where this key's manifest lies, locally and on remotes."""
+        return self.slot_folder(dynamic=self.call.dynamic)
+
+    def slot_folder(self, *, dynamic: bool) -> str:
+        """A slot leaves out what one graph can serve several of, so a search reads one folder."""
+        shapes = {
+            name: len(tensor.shape) if dynamic else tensor.shape
+            for name, tensor in self.call.tensors.items()
+        }
+        slot = [
+            self.model.component,
+            self.model.force_upcast,
+            shapes,
+            self.call.values,
+            self.call.switches,
+            self.machine.torch_version,
+            self.machine.device,
+            self.machine.platform,
+            self.recipe,
+        ]
+        return f"{self.module.folder}/{_folder_name(slot)}"
+
+    def tuned(self) -> Self:
+        return replace(self, recipe=self.recipe.tuned())
+
+    def with_revision(self, revision: str) -> Self:
+        return replace(self, model=replace(self.model, revision=revision))
+
+
+class Request(Record, frozen=True):
+    """One call on one machine: a key with every size known, and its run-time numbers."""
+
+    key: Key
+    numbers: dict[str, float] = {}  # noqa: RUF012
+
+    def folders(self, *, only_dynamic: bool = False, only_own_mode: bool = False) -> list[str]:
+        """Where a graph for this call may lie, best first: exact before dynamic, then tuned."""
+        keys = [self.key] if only_own_mode else [self.key.tuned(), self.key]
+        kinds = [True] if only_dynamic else [False, True]
+        return [*dict.fromkeys(key.slot_folder(dynamic=kind) for kind in kinds for key in keys)]
+
+    @property
+    def variables(self) -> dict[str, float]:
+        """The values that conditions name."""
+        sizes = {
+            size_variable(name, axis): size
+            for name, tensor in self.key.call.tensors.items()
+            for axis, size in enumerate(tensor.shape)
+            if size is not None
+        }
+        return {**self.numbers, **sizes}
+
+
+def size_variable(tensor: str, axis: int) -> str:
+    return f"{tensor}.shape[{axis}]"

@@ -1,0 +1,118 @@
+"""An entry's manifest: its key, and the blobs that hold its graph."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Annotated, NamedTuple, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.key import Key
+from warmpipe.keys.records import Record, canonical, sha256
+
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 1 << 20
+MAX_BLOB_BYTES = 1 << 30
+
+BLOB_ROLES = ("package", "interface", "structure")
+"""The compiled library; how to call it; the description of the module that it was built for."""
+
+Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
+Blobs = Mapping[str, bytes]
+"""The contents of an entry's blobs, by role."""
+
+
+class BlobRef(Record, frozen=True):
+    digest: Digest
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOB_BYTES)]
+
+
+class Manifest(Record, frozen=True):
+    format: int
+    id: Digest
+    key: Key
+    model: str
+    """A Hub id or a class name, for people. Never a path."""
+    blobs: dict[str, BlobRef]
+    created: Annotated[datetime, msgspec.Meta(tz=True)]
+    build_seconds: Annotated[float, msgspec.Meta(ge=0)]
+    checksum: str = ""
+    """The digest of this manifest with an empty checksum."""
+
+    @classmethod
+    def create(cls, key: Key, blobs: Blobs, *, model: str, build_seconds: float) -> Self:
+        refs = {role: BlobRef(sha256(data), len(data)) for role, data in blobs.items()}
+        seconds = round(float(build_seconds), 3)
+        return cls(FORMAT_VERSION, key.id, key, model, refs, _now(), seconds).sealed()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Manifest":
+        """Parses and checks untrusted bytes."""
+        if len(data) > MAX_MANIFEST_BYTES:
+            raise CorruptArtifact(f"the manifest is larger than {MAX_MANIFEST_BYTES} bytes")
+        try:
+            manifest = _DECODER.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise CorruptArtifact(f"the manifest is malformed: {error}") from error
+        if manifest.format != FORMAT_VERSION:
+            raise CorruptArtifact(
+                f"the manifest has format {manifest.format}, in a folder of format {FORMAT_VERSION}"
+            )
+        key = canonical(manifest.key)  # Most of the manifest, and part of both digests.
+        if manifest.id != sha256(key):
+            raise CorruptArtifact("the manifest's id is not the digest of its key")
+        if manifest.checksum != replace(manifest, key=msgspec.Raw(key))._digest():
+            raise CorruptArtifact("the manifest does not match its checksum")
+        if sorted(manifest.blobs) != sorted(BLOB_ROLES):
+            raise CorruptArtifact(f"the manifest must name the blobs {', '.join(BLOB_ROLES)}")
+        return manifest
+
+    def encode(self) -> bytes:
+        return canonical(self)
+
+    def sealed(self) -> Self:
+        return replace(self, checksum=self._digest())
+
+    def adopted(self, revision: str, model: str) -> Self:
+        """The same graph as an entry of another revision."""
+        key = self.key.with_revision(revision)
+        return replace(self, id=key.id, key=key, model=model, created=_now()).sealed()
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(blob.size for blob in self.blobs.values())
+
+    def _digest(self) -> str:
+        return sha256(canonical(replace(self, checksum="")))
+
+
+class Found(NamedTuple):
+    """An entry with its verified blobs."""
+
+    manifest: Manifest
+    blobs: Blobs
+
+
+class Built(NamedTuple):
+    """A new graph that is not an entry yet."""
+
+    key: Key
+    blobs: Blobs
+    seconds: float
+
+
+class Failure(Record, frozen=True):
+    """A graph that can't be built because of the model. It covers what its key would serve."""
+
+    key: Key
+    reason: str
+    try_blocks: bool
+    """Whether parts of the module may still compile."""
+
+
+_DECODER = msgspec.json.Decoder(Manifest)
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)

@@ -1,0 +1,70 @@
+"""How a graph is compiled: the modes, Inductor's options, and their part of the key."""
+
+from typing import Literal, Self, cast, get_args
+
+from msgspec.structs import replace
+
+from warmpipe.errors import UsageError
+from warmpipe.keys.records import Record
+
+Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+FINGERPRINT_VERSION = 1
+
+_COMPILER = {"compiler": "aotinductor", "weights": "inputs"}
+
+# What `_COMPILER` stands for in a key. To change one, add it to the key as `_TUNING` is added.
+_REQUIRED: dict[str, object] = {
+    "aot_inductor.package": True,
+    # Round where eager code rounds: a bfloat16 timestep must not be more exact than it was.
+    "emulate_precision_casts": True,
+    # Use as many threads as the caller has, with loops split finely enough for many.
+    "cpp.dynamic_threads": True,
+    "cpp.threads": 32,
+    "cpp.min_chunk_size": 32,
+}
+_TUNING = ("max_autotune", "coordinate_descent_tuning")
+
+SHORTCUTS: dict[str, object] = {
+    # The wrapper only calls kernels. Optimizing it takes long and gains nothing.
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.enable_line_tables": False,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.embed_kernel_binary": True,
+    "cpp.vec_isa_ok": True,
+    "size_asserts": False,  # `compiler/strides.py` does more than they would.
+}
+"""Options that no result depends on. They are not in the key, and a torch may lack them."""
+
+
+class RecipeKey(Record, frozen=True):
+    fingerprint: int
+    options: dict[str, str]
+
+    @property
+    def mode(self) -> Mode:
+        """The mode that builds this graph. CUDA graphs are made at run time, and leave no mark."""
+        return "max-autotune" if self.options.keys() >= {*_TUNING} else "default"
+
+    def tuned(self) -> Self:
+        return replace(self, options=self.options | dict.fromkeys(_TUNING, "on"))
+
+    def inductor_options(self) -> dict[str, object]:
+        """Those that results depend on. A torch that lacks one can't build the graph."""
+        return _REQUIRED | {name: name in self.options for name in _TUNING}
+
+
+def recipe_for(mode: Mode) -> RecipeKey:
+    plain = RecipeKey(FINGERPRINT_VERSION, _COMPILER)
+    return plain.tuned() if mode.startswith("max-autotune") else plain
+
+
+def uses_cuda_graphs(mode: Mode) -> bool:
+    return mode in ("reduce-overhead", "max-autotune")
+
+
+def checked_mode(mode: object) -> Mode:
+    """`None` is the default, as it is for `torch.compile`."""
+    if mode is not None and mode not in get_args(Mode):
+        raise UsageError(f"mode is {mode!r}. Choose from {', '.join(get_args(Mode))}.")
+    return cast(Mode, mode or "default")

@@ -1,0 +1,227 @@
+"""Gets the entry for a request: look, ask the remotes, lock, look again, build, publish."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from warmpipe.errors import (
+    ArtifactMismatch,
+    CacheMiss,
+    CorruptArtifact,
+    Difference,
+    StoreError,
+    UntrustedArtifact,
+    WarmpipeError,
+)
+from warmpipe.keys import explain
+from warmpipe.keys.key import Request
+from warmpipe.keys.manifest import Built, Found, Manifest
+from warmpipe.keys.matching import differences
+from warmpipe.remote import ReadThrough
+from warmpipe.store import LockTimeout, Store
+
+logger = logging.getLogger("warmpipe")
+
+Loaded = TypeVar("Loaded")
+
+
+class Caches(NamedTuple):
+    """The store and the remotes that look-ups ask."""
+
+    store: Store
+    remotes: ReadThrough
+    lock_timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Lookup(Generic[Loaded]):
+    """One search for one request's entry. Nothing of it lasts until the next."""
+
+    caches: Caches
+    request: Request
+    folders: list[str]
+    """The slots to look in, best first."""
+    model: str
+    """The model's name, for the manifest."""
+    structure: bytes
+    """The module's description, to explain a miss."""
+    share_revisions: bool
+    must_store: bool
+    """Otherwise trouble with the store costs only a warning."""
+    in_memory: Callable[[], Iterable[Found]]
+    """Entries that serve even if the store never took them, or has lost them."""
+    load: Callable[[Found], Loaded]
+    """Makes the result. If it raises `CorruptArtifact`, the entry is passed over."""
+    warn_once: Callable[[object, str], object]
+    _damage: list[str] = field(default_factory=list)
+    _remote_problems: list[WarmpipeError] = field(default_factory=list)
+
+    def find(self) -> Loaded | None:
+        found = self._look(fresh=False) or self._look(fresh=True)
+        store, remotes, timeout = self.caches
+        if found or not remotes:
+            return found
+        with self._holding(store.lock(f"fetch {self.request.key.folder}", timeout=timeout)):
+            return self._look(fresh=True) or self._fetch()
+
+    def build(
+        self,
+        build: Callable[[], Built],
+        *,
+        wait: bool = True,
+        cancelled: threading.Event | None = None,
+    ) -> Loaded:
+        """Calls `build`, unless another builder gets there first.
+
+        Without `wait`, raises `LockTimeout` if one is at work.
+        """
+        store, timeout = self.caches.store, self.caches.lock_timeout if wait else 0
+        lock = store.build_lock(self.request.key, timeout=timeout, cancelled=cancelled)
+        with self._holding(lock, must_hold=not wait, cancelled=cancelled):
+            if found := self._look(fresh=True):
+                return found
+            key, blobs, seconds = build()
+            store.count("compile", seconds=seconds)
+            manifest = Manifest.create(key, blobs, model=self.model, build_seconds=seconds)
+            with self._using_store():
+                store.publish(manifest, blobs)
+            return self.load(Found(manifest, blobs))
+
+    def explain_miss(self, advice: str) -> WarmpipeError:
+        """The error that says why `find` found nothing."""
+        store, component = self.caches.store, self.request.key.model.component
+        for problem in self._remote_problems:
+            if isinstance(problem, UntrustedArtifact):
+                return UntrustedArtifact(str(problem))
+        if self._damage:
+            cause = self._damage[0]
+            return CacheMiss(f"the cached graph for {component} is damaged: {cause}\n{advice}")
+        advice = "\n".join(
+            [*(f"A remote failed: {each}" for each in self._remote_problems), advice]
+        )
+        with contextlib.suppress(StoreError):
+            nearest = store.nearest(self.request, self.structure)
+            if nearest and (found := self._differences(nearest)):
+                return refusal(store, nearest, found, self.structure, advice)
+        return CacheMiss(f"no cached graph for {component} in {store.root}.\n{advice}")
+
+    @property
+    def _revision(self) -> str:
+        return self.request.key.model.revision
+
+    def _differences(self, manifest: Manifest) -> list[Difference]:
+        found, cached = differences(manifest.key, self.request), manifest.key.model.revision
+        if not self.share_revisions and cached != self._revision:
+            found.append(Difference("revision", cached, self._revision))
+        return found
+
+    def _look(self, *, fresh: bool) -> Loaded | None:
+        held = sorted(
+            self.in_memory(), key=lambda e: e.manifest.key.model.revision != self._revision
+        )
+        for folder in self.folders:
+            for entry in held:
+                if entry.manifest.key.folder == folder and not self._differences(entry.manifest):
+                    return self._adopt(entry)
+            for entry in self._stored(folder, fresh):
+                with self._passing_over_damage(entry.manifest):
+                    return self._adopt(entry)
+        return None
+
+    def _stored(self, folder: str, fresh: bool) -> Iterator[Found]:
+        """The entries that fit and are whole. Of each graph, this revision's comes first."""
+        store = self.caches.store
+        with self._using_store():
+            for manifest in store.scan(folder, fresh=fresh, on_damage=self._note_damage):
+                if differences(manifest.key, self.request):
+                    continue
+                own = None
+                if manifest.key.model.revision != self._revision:
+                    with self._passing_over_damage(None):
+                        own = store.at(manifest.key.with_revision(self._revision))
+                for each in (own, manifest):
+                    if each and not self._differences(each):
+                        with self._passing_over_damage(each):
+                            blobs = store.read(each)
+                            store.touch(each)
+                            yield Found(each, blobs)
+
+    def _fetch(self) -> Loaded | None:
+        fetched = self.caches.remotes.fetch(
+            self.request, self.folders, self.share_revisions, self._remote_problems
+        )
+        if fetched:
+            with self._using_store():
+                self.caches.store.publish_signed(*fetched)
+            with self._passing_over_damage(fetched.manifest):
+                return self._adopt(Found(fetched.manifest, fetched.blobs))
+        return None
+
+    def _adopt(self, found: Found) -> Loaded:
+        """Loads the entry. One of another revision is then recorded under this one too."""
+        if found.manifest.key.model.revision == self._revision:
+            return self.load(found)
+        own = Found(found.manifest.adopted(self._revision, self.model), found.blobs)
+        loaded = self.load(own)
+        with contextlib.suppress(*() if self.must_store else (StoreError, CorruptArtifact)):
+            self.caches.store.publish(*own)  # A hit needs no write.
+        return loaded
+
+    @contextlib.contextmanager
+    def _passing_over_damage(self, manifest: Manifest | None) -> Iterator[None]:
+        try:
+            yield
+        except CorruptArtifact as error:
+            self._note_damage(error)
+            if manifest:
+                self.caches.store.set_aside(manifest)
+
+    def _note_damage(self, error: CorruptArtifact) -> None:
+        self._damage.append(explain.printable(error))
+        message = f"passing over a damaged cache entry: {self._damage[-1]}"
+        self.warn_once(self.request.key.folder, message)
+
+    @contextlib.contextmanager
+    def _using_store(self) -> Iterator[None]:
+        try:
+            yield
+        except (StoreError, CorruptArtifact) as error:
+            if self.must_store:
+                raise
+            self.warn_once(StoreError, f"{error} Graphs are kept in memory only.")
+
+    @contextlib.contextmanager
+    def _holding(
+        self,
+        lock: contextlib.AbstractContextManager[None],
+        *,
+        must_hold: bool = False,
+        cancelled: threading.Event | None = None,
+    ) -> Iterator[None]:
+        """Holds a lock. It only saves duplicate work, so past its deadline the work goes on."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(lock)
+            except LockTimeout as error:
+                if must_hold or (cancelled and cancelled.is_set()):
+                    raise
+                logger.warning("%s Going on without the lock.", str(error))
+            yield
+
+
+def refusal(
+    store: Store,
+    manifest: Manifest,
+    found: list[Difference],
+    structure: bytes,
+    advice: str = explain.BUILD_ADVICE,
+) -> ArtifactMismatch:
+    """The error for an entry that doesn't fit. It names what lies behind another structure."""
+    if any(difference.field == "structure" for difference in found):
+        with contextlib.suppress(CorruptArtifact, StoreError):
+            cached = store.read_blob(manifest.blobs["structure"])
+            found = explain.with_structure(found, cached, structure)
+    return explain.refusal(manifest, found, advice)

@@ -1,1 +1,0 @@
-"""Everything that knows diffusers: finding components, and serving their calls."""

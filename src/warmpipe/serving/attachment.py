@@ -1,0 +1,105 @@
+"""`attach`, and the handle that it returns."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+from warmpipe.keys.recipe import Mode, checked_mode
+from warmpipe.lookup import Caches
+from warmpipe.remote import ReadThrough
+from warmpipe.serving.options import (
+    DEFAULT_MAX_VARIANTS,
+    AttachOptions,
+    OnMiss,
+    component_names,
+    miss_policy,
+)
+from warmpipe.serving.reporting import AttachmentStats
+from warmpipe.serving.target import AttachedTarget
+from warmpipe.serving.warmup import Rehearsal
+from warmpipe.store import Store
+from warmpipe.system import settings
+from warmpipe.system.settings import PathLike
+
+
+class Attachment:
+    """The handle that `attach` and `load_pipe` return. Dropping it detaches nothing."""
+
+    def __init__(self, target: object = None, attached: AttachedTarget | None = None) -> None:
+        self._attached = attached
+        # Holds the target only until its owner has called it. So `attach(make()).warm(...)` works,
+        # and a handle that outlives a pipeline in service does not keep its memory.
+        self._target = target
+        if attached:
+            handle = weakref.ref(self)
+            attached.on_request = lambda: setattr(handle(), "_target", None) if handle() else None
+
+    @property
+    def stats(self) -> AttachmentStats:
+        """The counters as they stand now."""
+        return self._attached.supplier.reporter.stats if self._attached else AttachmentStats()
+
+    def warm(self, *args: Any, **kwargs: Any) -> None:
+        """Gets every graph of the call `target(*args, **kwargs)` ready, or raises."""
+        if self._attached:
+            self._attached.rehearse(Rehearsal(collects_problems=False), args, kwargs)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Waits until background builds have ended. False if `timeout` seconds came first."""
+        return self._attached is None or self._attached.supplier.background.wait(timeout)
+
+    def detach(self) -> None:
+        """Leaves the target as it was found, and cancels background builds."""
+        if self._attached:
+            self._attached.close()
+        self._target = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+
+def attach(
+    target: Any,
+    *,
+    cache_dir: PathLike | None = None,
+    revision: str | None = None,
+    on_miss: OnMiss | None = None,
+    components: Sequence[str] | None = None,
+    share_revisions: bool = True,
+    mode: Mode = "default",
+    dynamic: bool = False,
+    regional: bool = False,
+    channels_last: bool = False,
+    max_variants: int = DEFAULT_MAX_VARIANTS,
+    retry: bool = False,
+    remotes: Sequence[PathLike] | None = None,
+    trust_keys: Sequence[PathLike] | None = None,
+    trust_unsigned: bool | None = None,
+    max_size: int | str | None = None,
+    lock_timeout: float | None = None,
+) -> Attachment:
+    """Serves a diffusers pipeline, or one module, from cached compiled graphs.
+
+    The target is used as before. docs/library.md describes each argument.
+    """
+    if settings.flag("DISABLE"):
+        return Attachment()
+    options = AttachOptions(
+        on_miss=miss_policy(on_miss),
+        revision=revision,
+        components=component_names(components),
+        share_revisions=share_revisions,
+        mode=checked_mode(mode),
+        dynamic=dynamic,
+        regional=regional,
+        channels_last=channels_last,
+        max_variants=max_variants,
+        retry=retry,
+    )
+    timeout = settings.checked_lock_timeout(lock_timeout)
+    store = Store.open(cache_dir, max_size)
+    read_through = ReadThrough(remotes, trust_keys=trust_keys, trust_unsigned=trust_unsigned)
+    return Attachment(target, AttachedTarget(target, Caches(store, read_through, timeout), options))

@@ -1,0 +1,110 @@
+"""The table of what an attachment knows about each call signature."""
+
+import copy
+import math
+import threading
+import time
+from dataclasses import dataclass
+from typing import TypeVar
+
+from warmpipe.errors import WarmpipeError
+from warmpipe.graph.call import Call, Signature
+from warmpipe.graph.runner import Runner
+from warmpipe.keys import conditions
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Found
+
+# Sizes and numbers may differ in every request, and each leaves a refusal.
+_MAX_SIGNATURES = 4096
+_MAX_REFUSALS_OF_A_SIGNATURE = 64
+
+
+@dataclass(eq=False)
+class Ready:
+    """A loaded graph. It serves the calls of its signature that meet its conditions."""
+
+    entry: Found
+    runner: Runner
+
+
+@dataclass(eq=False)
+class Building:
+    """A build in the background."""
+
+    key: Key | None = None
+    """What the graph will serve. That is known once the call is traced."""
+
+
+@dataclass(eq=False)
+class Missing:
+    """No cache had a graph for these numbers. Another machine may add one, so this expires."""
+
+    error: WarmpipeError
+    numbers: tuple[float, ...]
+    until: float
+
+
+@dataclass(eq=False)
+class Failed:
+    """No graph could be built or loaded for these numbers."""
+
+    error: WarmpipeError
+    numbers: tuple[float, ...] | None
+    key: Key | None = None
+    """What the graph would have served, where the call got as far as being traced."""
+    until: float = math.inf
+    """Zero for a failure that is worth one more try."""
+
+
+Row = Ready | Building | Missing | Failed
+_Kind = TypeVar("_Kind", Ready, Building, Missing, Failed)
+
+
+class GraphTable:
+    """Rows by signature. Reading takes no lock. No row holds a module or a weight."""
+
+    def __init__(self) -> None:
+        self._rows: dict[Signature, tuple[Row, ...]] = {}
+        self.lock = threading.RLock()
+
+    def ready_for(self, call: Call) -> Ready | None:
+        for row in self._rows.get(call.signature, ()):
+            if isinstance(row, Ready):
+                needed = row.entry.manifest.key.call.conditions
+                values = call.request.variables if needed else {}
+                if all(conditions.holds(condition, values) for condition in needed):
+                    return row
+        return None
+
+    def refusal_for(self, call: Call) -> WarmpipeError | None:
+        """Why the same call had no graph, while that still stands."""
+        for row in self.rows(Missing, call.signature) + self.rows(Failed, call.signature):
+            if row.numbers == call.steady_numbers and time.monotonic() < row.until:
+                return copy.copy(row.error)
+        return None
+
+    def rows(self, kind: type[_Kind], signature: Signature | None = None) -> list[_Kind]:
+        """The rows of one kind, for one signature or for all."""
+        groups = [self._rows.get(signature, ())] if signature else list(self._rows.values())
+        return [row for group in groups for row in group if isinstance(row, kind)]
+
+    def add(self, signature: Signature, row: Row) -> None:
+        with self.lock:
+            if len(self._rows) >= _MAX_SIGNATURES and isinstance(row, Missing | Failed):
+                trimmed = ((each, _trimmed(rows, 0)) for each, rows in self._rows.items())
+                self._rows = {each: rows for each, rows in trimmed if rows}
+            rows = (row, *self._rows.get(signature, ()))
+            self._rows[signature] = _trimmed(rows, _MAX_REFUSALS_OF_A_SIGNATURE)
+
+    def remove(self, signature: Signature, row: Row) -> None:
+        with self.lock:
+            self._rows[signature] = tuple(r for r in self._rows.get(signature, ()) if r is not row)
+
+    def clear(self) -> None:
+        self._rows = {}
+
+
+def _trimmed(rows: tuple[Row, ...], most: int) -> tuple[Row, ...]:
+    """Leaves out all refusals but the newest."""
+    dropped = [row for row in rows if isinstance(row, Missing | Failed)][most:]
+    return tuple(row for row in rows if row not in dropped)

@@ -1,0 +1,94 @@
+"""Has each component of one target served, as components come and go."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from warmpipe.errors import UsageError
+from warmpipe.integrations import components, replacement
+from warmpipe.integrations.components import Component
+from warmpipe.integrations.origin import Origin, origin_of
+from warmpipe.lookup import Caches
+from warmpipe.serving import warmup
+from warmpipe.serving.channels_last import ChannelsLast
+from warmpipe.serving.component import ServedComponent
+from warmpipe.serving.options import AttachOptions
+from warmpipe.serving.supplier import GraphSupplier
+
+
+class AttachedTarget:
+    """A pipeline or module, with its components served.
+
+    The modules keep it alive, and it keeps nothing of theirs alive.
+    """
+
+    def __init__(self, target: Any, caches: Caches, options: AttachOptions) -> None:
+        found = components.find(target, options.components)
+        if not found:
+            raise UsageError(
+                f"{type(target).__name__} has no denoiser or VAE that warmpipe knows of. "
+                "Name what to compile with components=[...]."
+            )
+        for component in found:
+            components.refuse_compiled(component)
+        caches.store.check_access()
+        self.supplier = GraphSupplier(caches, options)
+        self.on_request: Callable[[], None] = lambda: None
+        self.is_closed = False
+        self._target = weakref.ref(target)
+        self._options = options
+        self._served: weakref.WeakSet[ServedComponent] = weakref.WeakSet()
+        self._channels_last = ChannelsLast()
+        self._serve(target, found)
+        replacement.listen(target, self._follow_replacement)
+
+    def rehearse(
+        self, rehearsal: warmup.Rehearsal, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        target = self._target()
+        if target is None or self.is_closed:
+            raise UsageError("this attachment was detached, or its target is gone. Attach again.")
+        with warmup.rehearsing(rehearsal, (args, kwargs)):
+            target(*args, **kwargs)
+
+    def close(self) -> None:
+        self.is_closed = True
+        if (target := self._target()) is not None:
+            replacement.stop_listening(target, self._follow_replacement)
+        self._serve(None, [])
+        self.supplier.close()
+        self._channels_last.undo()
+
+    def _serve(self, target: Any, wanted: list[Component]) -> None:
+        for served in list(self._served):
+            if served.component not in wanted:
+                self._served.remove(served)
+                served.close()
+        present = [served.component for served in self._served]
+        origins: dict[int, Origin] = {}
+        for component in (component for component in wanted if component not in present):
+            model = component.model
+            if id(model) not in origins:
+                origins[id(model)] = origin_of(model, self._options.revision, target)
+            if self._options.channels_last:
+                self._channels_last.convert(component.module)
+            self._served.add(
+                ServedComponent(
+                    component, origins[id(model)], self.supplier, lambda: self.on_request()
+                )
+            )
+
+    def _follow_replacement(self) -> None:
+        target, names = self._target(), self._options.components
+        wanted = []
+        for chosen in [None] if names is None else [[name] for name in names]:
+            with contextlib.suppress(UsageError):  # That component was set to `None`.
+                wanted += components.find(target, chosen)
+        for component in list(wanted):
+            try:
+                components.refuse_compiled(component)
+            except UsageError as error:
+                self.supplier.reporter.warn_once(str(error), str(error))
+                wanted.remove(component)
+        self._serve(target, wanted)

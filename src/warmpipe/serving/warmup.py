@@ -1,0 +1,52 @@
+"""A rehearsal of a pipeline call, in which each distinct call of a component is computed once."""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from warmpipe.errors import WarmpipeError
+from warmpipe.graph import internals
+
+_thread = threading.local()
+
+
+class Rehearsal:
+    """What one `warm` has computed and met so far."""
+
+    def __init__(self, *, collects_problems: bool) -> None:
+        self.collects_problems = collects_problems
+        """Whether a call with no graph is noted and run eagerly, where `warm` would raise."""
+        self.problems: dict[object, WarmpipeError] = {}
+        self.entries: dict[str, str] = {}
+        """The components that had graphs, by entry id."""
+        self._outputs: dict[object, Any] = {}
+
+    def once(self, call: object, compute: Callable[[], Any]) -> Any:
+        """Computes a call the first time, and repeats that: only shapes decide what comes next."""
+        if call not in self._outputs:
+            self._outputs[call] = compute()
+        return copy.deepcopy(self._outputs[call])
+
+
+def current() -> Rehearsal | None:
+    return getattr(_thread, "rehearsal", None)
+
+
+@contextlib.contextmanager
+def rehearsing(rehearsal: Rehearsal, arguments: object) -> Iterator[None]:
+    """Makes this thread's calls a rehearsal. Afterwards it puts all random state back."""
+    generators = [item for item in internals.leaves(arguments) if isinstance(item, torch.Generator)]
+    states = [generator.get_state() for generator in generators]
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    outer, _thread.rehearsal = current(), rehearsal
+    try:
+        with torch.random.fork_rng(devices=list(gpus)), torch.no_grad():
+            yield
+    finally:
+        _thread.rehearsal = outer
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

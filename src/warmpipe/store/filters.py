@@ -1,0 +1,110 @@
+"""Chooses and orders entries, by text such as `torch_version<2.13` and `size:desc`."""
+
+import difflib
+import operator
+import re
+import time
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from warmpipe.errors import UsageError
+from warmpipe.keys.entry import Entry
+from warmpipe.store.units import parse_age, parse_size
+
+Predicate = Callable[[Entry], bool]
+
+_FIELDS = [name for name in Entry.__struct_fields__ if name != "inputs"]
+_ALIASES = {"size": "size_bytes", "torch": "torch_version", "accessed": "last_used"}
+_DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_NEWEST_OR_LARGEST_FIRST = ("size_bytes", "created", "last_used")
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "=": operator.eq,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_FILTER = re.compile(r"([\w-]+)\s*(<=|>=|!=|==|=|<|>)\s*([^\s<>=].*)")
+
+
+def parse_filters(texts: Iterable[str]) -> Predicate:
+    """An entry must pass every filter."""
+    tests = [_parse_filter(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    return lambda entry: all(test(entry) for test in tests)
+
+
+def parse_sort(text: str) -> Callable[[Iterable[Entry]], list[Entry]]:
+    """`FIELD`, `FIELD:asc` or `FIELD:desc`."""
+    name, _, order = (part.strip() for part in text.lower().partition(":"))
+    field = _field(name)
+    if order not in ("", "asc", "desc"):
+        raise UsageError(f"{text!r} is not an order. Write it like size, size:asc or model:desc.")
+    descending = order == "desc" if order else field in _NEWEST_OR_LARGEST_FIRST
+
+    def rank(entry: Entry) -> tuple[Any, str]:
+        value = getattr(entry, field)
+        if field == "torch_version":
+            value = _release(value)
+        return (str(value) if field == "force_upcast" else value), entry.id
+
+    return lambda entries: sorted(entries, key=rank, reverse=descending)
+
+
+def _parse_filter(text: str) -> Predicate:
+    match = _FILTER.fullmatch(text.strip())
+    if not match:
+        raise UsageError(
+            f"{text!r} is not a filter. Write it like dtype=float16, 'size>10MB' "
+            "or 'torch_version<2.13'."
+        )
+    field, sign = _field(match[1]), match[2]
+    test = _test(field, "=" if sign in ("==", "!=") else sign, match[3])
+    return lambda entry: test(getattr(entry, field)) != (sign == "!=")
+
+
+def _test(field: str, sign: str, wanted: str) -> Callable[[Any], bool]:
+    compare = _COMPARISONS[sign]
+    if field == "size_bytes":
+        size = parse_size(wanted)
+        return lambda value: compare(value, size)
+    if field in ("created", "last_used"):
+        if sign == "=":
+            raise UsageError(f"{field} is compared with an age, as in '{field}>30d'.")
+        age, now = parse_age(wanted), time.time()
+        return lambda value: compare(now - value.timestamp(), age)
+    if field == "torch_version" and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", wanted):
+        release = _release(wanted)
+        return lambda value: compare(_release(value)[: len(release)], release)
+    if sign != "=":
+        raise UsageError(f"{field} can't be compared with {sign}{wanted}. Use = or !=.")
+    if field in ("pinned", "force_upcast"):
+        if wanted.lower() not in _TRUTHS:
+            raise UsageError(f"{field} is true or false, not {wanted!r}.")
+        return lambda value: bool(value) == _TRUTHS[wanted.lower()]
+    pattern = _pattern(field, wanted.lower())
+    return lambda value: value == wanted or fnmatchcase(value.lower(), pattern)
+
+
+def _pattern(field: str, wanted: str) -> str:
+    if field == "dtype":
+        return _DTYPES.get(wanted, wanted.removeprefix("torch."))
+    is_short_commit = field == "revision" and re.fullmatch("[0-9a-f]{7,}", wanted)
+    return f"{wanted}*" if field == "id" or is_short_commit else wanted
+
+
+def _field(text: str) -> str:
+    name = text.lower().replace("-", "_")
+    name = _ALIASES.get(name, name)
+    if name in _FIELDS:
+        return name
+    close = difflib.get_close_matches(name[:100], [*_FIELDS, *_ALIASES], n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(_FIELDS)}."
+    raise UsageError(f"entries have no field {text!r}. {advice}")
+
+
+def _release(version: str) -> list[int]:
+    """`2.13.0+cpu` is `[2, 13, 0]`."""
+    numbers = re.split(r"[^0-9.]", version, maxsplit=1)[0]
+    return [int(part[:9]) for part in numbers.split(".") if part]

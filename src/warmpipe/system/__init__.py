@@ -1,0 +1,1 @@
+"""What is asked of the operating system: settings, temporary folders and build tools."""

@@ -1,0 +1,66 @@
+"""Reads the `WARMPIPE_*` environment variables. docs/settings.md lists them."""
+
+import math
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from warmpipe.errors import StoreError, UsageError
+
+PathLike = str | os.PathLike[str]
+
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+
+
+def text(name: str) -> str | None:
+    """The value of `WARMPIPE_<name>`. An empty one counts as unset."""
+    return os.environ.get(f"WARMPIPE_{name}", "").strip() or None
+
+
+def flag(name: str) -> bool:
+    value = (text(name) or "0").lower()
+    if value not in _TRUE + _FALSE:
+        raise UsageError(f"WARMPIPE_{name} is {value!r}. Set it to 1 or 0.")
+    return value in _TRUE
+
+
+def seconds(name: str, default: float) -> float:
+    value = text(name)
+    if value is None:
+        return default
+    try:
+        number = float(value)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise UsageError(f"WARMPIPE_{name} is {value!r}. Set it to a number of seconds.")
+    return number
+
+
+def checked_lock_timeout(given: float | None) -> float | None:
+    if given is not None and not (isinstance(given, int | float) and given >= 0):
+        raise UsageError(f"lock_timeout is {given!r}. Set it to a number of seconds.")
+    return given
+
+
+def items(name: str) -> list[str]:
+    """A comma-separated list."""
+    return [item.strip() for item in (text(name) or "").split(",") if item.strip()]
+
+
+def cache_dir(given: PathLike | None = None) -> Path:
+    folder = given or text("CACHE_DIR") or platformdirs.user_cache_path("warmpipe")
+    return Path(folder).expanduser().absolute()
+
+
+def temp_dir() -> Path:
+    """Where graphs are built, and unpacked to be loaded. It must allow execution."""
+    try:
+        return Path(text("TMPDIR") or tempfile.gettempdir()).expanduser().absolute()
+    except FileNotFoundError as error:
+        raise StoreError(
+            "there is no writable temporary folder. Set WARMPIPE_TMPDIR to one."
+        ) from error

@@ -1,0 +1,296 @@
+"""The real client against a server that misbehaves."""
+
+import json
+import logging
+import traceback
+
+import pytest
+from huggingface_hub import constants
+
+from support.entries import make_entry
+from support.hub import READ_TOKEN, TOKEN, FakeHub, Reply
+from warmpipe.errors import CorruptArtifact, RemoteError
+from warmpipe.keys.manifest import Manifest
+from warmpipe.remote import remote_paths
+from warmpipe.remote.backends import interface
+from warmpipe.remote.sync import list_remote, pull, push
+
+REPO = "acme/graphs"
+REMOTE = f"hf://{REPO}"
+ALWAYS = float("inf")
+
+
+@pytest.fixture
+def entry(builder):
+    return builder.publish(*make_entry())
+
+
+@pytest.fixture
+def repo(hub, builder, entry):
+    """A repo that holds `entry`."""
+    push(builder, REMOTE)
+    hub.requests.clear()
+    return hub.repos[REPO]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pauses between tries, which take no time."""
+    asked = []
+    monkeypatch.setattr(interface, "sleep", asked.append)
+    return asked
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_a_new_repo_gets_a_card_and_is_private_unless_asked(hub, builder, entry, public):
+    push(builder, REPO, public=public)
+    assert hub.repos[REPO].private is not public
+    assert f"cachectl pull {REMOTE}".encode() in hub.repos[REPO].files["README.md"]
+
+
+def test_a_repo_keeps_its_card_and_its_gitignore_drops_nothing(hub, builder, node, entry):
+    hub.add_repo(REPO).commit({"README.md": b"ours", ".gitignore": b"blobs\n"})
+    push(builder, REMOTE, public=True)
+    assert hub.repos[REPO].files["README.md"] == b"ours"
+    assert not hub.seen("create")
+    assert len(pull(node, REMOTE, trust_unsigned=True).transferred) == 1
+
+
+def test_nothing_to_push_creates_no_repo(hub, builder):
+    assert push(builder, REMOTE).transferred == []
+    assert hub.repos == {}
+
+
+def test_only_what_is_missing_is_sent(hub, builder, repo):
+    push(builder, REMOTE)
+    assert {request.route for request in hub.requests} == {"info", "tree", "resolve"}
+    builder.publish(*make_entry(revision="r2"))
+    assert push(builder, REMOTE).size_bytes == 0
+    [commit] = hub.seen("commit")
+    assert b"v1/entries" in commit.body and b"v1/blobs" not in commit.body
+
+
+def test_250_entries_go_in_whole_commits_and_come_back_in_pages(hub, builder, node, key):
+    hub.page_size = 100
+    for number in range(250):
+        builder.publish(*make_entry(revision=f"r{number}", shape=(1, 4, 8, number % 50 + 1)))
+    push(builder, REMOTE, sign_key=key)
+
+    count = 0
+    for files in hub.repos[REPO].commits.values():
+        assert len(files) - count <= 100
+        count = len(files)
+        for manifest in (
+            Manifest.decode(files[name]) for name in files if remote_paths.is_manifest(name)
+        ):
+            assert all(remote_paths.blob(ref) in files for ref in manifest.blobs.values())
+    assert len(hub.seen("commit")) == 6
+
+    assert len(pull(node, REMOTE, trust_keys=f"{key}.pub").transferred) == 250
+    assert set(map(Manifest.encode, node.scan(""))) == set(map(Manifest.encode, builder.scan("")))
+    assert hub.seen("tree", "cursor=300")
+    assert len(hub.seen("resolve", "v1/blobs")) == 52
+
+
+def test_a_pull_reads_one_commit_while_the_repo_moves(hub, node, repo, entry):
+    pinned = repo.branches["main"]
+
+    def empty_the_repo(answer):
+        repo.commit(dict.fromkeys(repo.files))
+        return answer()
+
+    hub.intercept("tree", empty_the_repo)
+    assert pull(node, REMOTE, trust_unsigned=True).commit == pinned
+    assert node.at(entry.key) == entry
+    assert list_remote(REMOTE) == []
+    assert list_remote(f"{REMOTE}@{pinned}") == [entry]
+
+
+def test_a_branch_is_a_remote_of_its_own(hub, builder, entry):
+    repo = hub.add_repo(REPO)
+    repo.branches["team/dev"] = repo.branches["main"]
+    push(builder, f"{REMOTE}@team/dev")
+    assert list_remote(f"{REMOTE}@team/dev") == [entry]
+    assert list_remote(REMOTE) == []
+
+
+@pytest.mark.parametrize(
+    ("token", "remote", "message"),
+    [
+        (None, REMOTE, "is private.*hf auth login"),
+        ("hf_revoked", REMOTE, "401.*valid token"),
+        (TOKEN, "hf://acme/typo", "no repo acme/typo"),
+        (TOKEN, f"{REMOTE}@typo", "no revision typo"),
+    ],
+)
+def test_a_pull_that_cannot_start_says_why(token, remote, message, node, repo, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token or "")
+    with pytest.raises(RemoteError, match=message):
+        pull(node, remote, trust_unsigned=True)
+    assert not node.root.exists()
+
+
+@pytest.mark.parametrize(
+    ("token", "remote", "message"),
+    [
+        (None, REMOTE, "needs a token.*hf auth login"),
+        ("hf_revoked", REMOTE, "401.*valid token"),
+        (READ_TOKEN, REMOTE, "403.*write access"),
+        (READ_TOKEN, "hf://acme/new", "403.*write access"),
+        (TOKEN, f"{REMOTE}@typo", "no revision typo"),
+        (TOKEN, "hf://acme/new@dev", "no repo acme/new"),
+        (TOKEN, "hf://acme/a--b", "Cannot have --"),
+    ],
+)
+def test_a_push_that_cannot_start_says_why(token, remote, message, hub, builder, repo, monkeypatch):
+    builder.publish(*make_entry(revision="r2"))
+    monkeypatch.setenv("HF_TOKEN", token or "")
+    with pytest.raises(RemoteError, match=message):
+        push(builder, remote)
+    assert list(hub.repos) == [REPO]
+    assert not hub.seen("commit")
+
+
+def test_a_public_repo_needs_no_token(repo, entry, monkeypatch):
+    repo.private = False
+    monkeypatch.delenv("HF_TOKEN")
+    assert list_remote(REMOTE) == [entry]
+
+
+@pytest.mark.parametrize("landed", [False, True])
+@pytest.mark.parametrize("status", [409, 412, 429, 503])
+def test_a_failed_commit_is_made_exactly_once(status, landed, hub, builder, entry):
+    hub.fail("commit", status, landed=landed)
+    report = push(builder, REMOTE)
+    assert [each.id for each in report.transferred] == [entry.id]
+    assert report.size_bytes == entry.size_bytes
+    assert len(hub.seen("commit")) == (1 if landed else 2)
+    assert len(hub.repos[REPO].commits) == 2
+    assert list_remote(REMOTE) == [entry]
+
+
+def test_a_push_that_loses_the_race_keeps_the_winner(hub, builder, node, entry):
+    winner = node.publish(*make_entry(payload=b"another build"))
+
+    def overtake(answer):
+        push(node, REMOTE)
+        return answer()
+
+    hub.intercept("commit", overtake)
+    assert len(push(builder, REMOTE).different) == 1
+    assert list_remote(REMOTE) == [winner]
+
+
+def test_a_push_gives_up_on_commits_that_always_fail(hub, builder, entry):
+    hub.add_repo(REPO)
+    hub.fail("commit", 503, times=ALWAYS)
+    with pytest.raises(RemoteError, match=r"503.*Try again later"):
+        push(builder, REMOTE)
+    assert len(hub.seen("commit")) == 4
+
+
+@pytest.mark.parametrize("route", ["info", "tree", "resolve", "download", "commit"])
+def test_retry_after_is_obeyed(route, hub, builder, node, entry, waits):
+    hub.fail(route, 429, headers={"Retry-After": 7})
+    push(builder, REMOTE)
+    pull(node, REMOTE, trust_unsigned=True)
+    assert node.at(entry.key) == entry
+    assert [int(seconds) for seconds in waits] == [7]
+
+
+def test_a_wait_past_the_timeout_is_not_sat_out(hub, repo, waits):
+    hub.fail("tree", 429, headers={"Retry-After": 3600})
+    with pytest.raises(RemoteError, match="Try again in 3600 s"):
+        list_remote(REMOTE)
+    assert waits == []
+
+
+@pytest.mark.parametrize("status", [403, 404, 503])
+@pytest.mark.parametrize("route", ["tree", "resolve", "download"])
+def test_a_failure_is_not_taken_for_absence(route, status, hub, node, repo):
+    hub.fail(route, status, times=ALWAYS)
+    with pytest.raises(RemoteError, match=str(status)):
+        pull(node, REMOTE, trust_unsigned=True)
+    assert not node.root.exists()
+
+
+@pytest.mark.parametrize("route", ["info", "tree"])
+@pytest.mark.parametrize("body", [b"<html>Log in to the Wi-Fi</html>", b'{"id": "a/b"}'])
+def test_a_server_that_is_no_hub_is_a_clear_error(route, body, hub, repo):
+    hub.intercept(route, lambda _: Reply(body=body))
+    with pytest.raises(RemoteError, match=REMOTE):
+        list_remote(REMOTE)
+
+
+def test_a_cut_download_is_repeated(hub, node, repo, entry):
+    hub.cut()
+    pull(node, REMOTE, trust_unsigned=True)
+    assert node.read(entry) == make_entry()[1]
+    assert len(hub.seen("download")) == 2
+
+
+def test_an_interrupted_pull_resumes(hub, builder, node, repo):
+    for name in "abc":
+        builder.publish(*make_entry(component=name))
+    push(builder, REMOTE)
+    last = list_remote(REMOTE)[-1]
+    hub.cut(times=ALWAYS, matching=last.blobs["package"].digest)
+    with pytest.raises(RemoteError, match="connection"):
+        pull(node, REMOTE, trust_unsigned=True)
+    assert len([node.read(manifest) for manifest in node.scan("")]) == 3
+
+    hub.heal()
+    hub.requests.clear()
+    assert [each.id for each in pull(node, REMOTE, trust_unsigned=True).transferred] == [last.id]
+    assert len(hub.seen("resolve", "v1/blobs")) == 1
+
+
+def test_corrupt_bytes_do_not_spoil_the_next_pull(hub, node, repo, entry):
+    hub.corrupt()
+    with pytest.raises(CorruptArtifact, match="hash to"):
+        pull(node, REMOTE, trust_unsigned=True)
+    assert not node.root.exists()
+    pull(node, REMOTE, trust_unsigned=True)
+    assert node.read(entry) == make_entry()[1]
+
+
+@pytest.mark.parametrize("route", ["info", "create", "commit", "tree", "download"])
+def test_a_server_that_never_answers_times_out(route, hub, builder, node, entry, monkeypatch):
+    monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "0.3")
+    hub.hang(route)
+    with pytest.raises(interface.RemoteTimeout, match="WARMPIPE_REMOTE_TIMEOUT"):
+        push(builder, REMOTE)
+        pull(node, REMOTE, trust_unsigned=True)
+    assert not node.root.exists()
+
+
+def test_offline_asks_nothing(hub, repo, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(RemoteError, match="HF_HUB_OFFLINE"):
+        list_remote(REMOTE)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("token", [TOKEN, f"{TOKEN}\x7f", f"{TOKEN}é"], ids=["echo", "del", "é"])
+def test_the_token_reaches_no_log_or_traceback(token, hub, builder, entry, caplog, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token)
+    caplog.set_level(logging.DEBUG, "warmpipe")
+    caplog.set_level(logging.DEBUG, "huggingface_hub")
+    hub.fail("commit", 400, message=f"bad header Bearer {TOKEN}")
+    with pytest.raises(RemoteError, match="token") as caught:
+        push(builder, REMOTE)
+    assert TOKEN not in caplog.text + "".join(traceback.format_exception(caught.value))
+
+
+def test_a_reply_cannot_lead_the_token_or_a_path_elsewhere(hub, node, repo, entry):
+    with FakeHub() as elsewhere:
+        elsewhere.intercept("resolve", lambda _: Reply(body=make_entry()[1]["package"]))
+        moved = Reply(302, b"", {"Location": f"{elsewhere.url}/a/b/resolve/main/c"})
+        hub.intercept("resolve", lambda _: moved, matching=entry.blobs["package"].digest)
+        page = json.dumps([{"type": "file", "path": "v1/entries/../../../x.json", "size": 1}])
+        link = f'<{elsewhere.url}/api/models/a/b/tree/main?recursive=true>; rel="next"'
+        hub.intercept("tree", lambda _: Reply(body=page.encode(), headers={"Link": link}))
+        pull(node, REMOTE, trust_unsigned=True)
+    assert node.at(entry.key) == entry
+    assert [(each.route, each.token) for each in elsewhere.requests] == [("resolve", None)]
+    assert not hub.seen("resolve", "x.json")

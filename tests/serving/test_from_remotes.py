@@ -1,0 +1,82 @@
+"""Real graphs, from one cache through a Hub repo to nodes with no compiler."""
+
+import pytest
+
+import warmpipe
+from support import scripts
+from support.hub import hub  # noqa: F401
+from support.modules import inputs, net
+from support.twins import Twins
+from warmpipe.remote import signing_keys
+
+pytestmark = pytest.mark.compiles
+
+REMOTE = "hf://acme/graphs"
+
+
+def run(module):
+    return module(*inputs())
+
+
+@pytest.fixture
+def server(hub, shared_cache, tmp_path, monkeypatch):  # noqa: F811
+    """Holds the signed graph of `net()`. From here on, there is no compiler."""
+    cache = warmpipe.Cache(shared_cache)
+    entry = cache.compile(net(), inputs())
+    signing_keys.generate(tmp_path / "team")
+    cache.push(REMOTE, [entry.id], sign_key=tmp_path / "team")
+    monkeypatch.setenv("CXX", "/bin/false")
+    return hub
+
+
+def test_pull_and_serve(server, tmp_path):
+    node = warmpipe.Cache(tmp_path / "node")
+    report = node.pull(REMOTE, trust_keys=[tmp_path / "team.pub"], this_machine=True)
+    assert len(report.transferred) == 1
+    assert Twins(net, run, cache_dir=node.dir, on_miss="raise").agree().loads == 1
+
+
+def test_processes_that_share_a_cache_download_once_and_adopt(server, tmp_path):
+    script = """
+        from support.modules import inputs, net
+        module = net(seed=1)
+        expected = module(*inputs())
+        cached = warmpipe.attach(module, on_miss="raise")
+        report(cached, error=distance(module(*inputs()), expected))
+    """
+    settings = {
+        "WARMPIPE_CACHE_DIR": tmp_path / "node",
+        "WARMPIPE_REMOTES": REMOTE,
+        "WARMPIPE_TRUST_KEYS": tmp_path / "team.pub",
+    }
+    nodes = [scripts.start(script, **settings) for _ in range(3)]
+    for served in map(scripts.finish, nodes):
+        assert (served["loads"], served["compiled_calls"]) == (1, 1)
+        assert served["error"] < 1e-5
+    assert len(server.seen("download")) == 1
+
+
+def test_an_untrusted_graph_is_neither_run_nor_stored(server, tmp_path, warnings_logged):
+    options = {"cache_dir": tmp_path / "node", "remotes": [REMOTE]}
+    with pytest.raises(warmpipe.UntrustedArtifact, match="trust"):
+        warmpipe.attach(net(), on_miss="raise", **options).warm(*inputs())
+    Twins(net, run, on_miss="eager", **options).agree(eager=True)
+    assert warmpipe.Cache(tmp_path / "node").entries() == []
+
+
+def test_a_remote_that_never_answers_leads_to_the_miss_policy(
+    server, tmp_path, monkeypatch, warnings_logged
+):
+    monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "0.5")
+    server.hang("info")
+    twins = Twins(
+        net,
+        run,
+        cache_dir=tmp_path / "node",
+        remotes=[REMOTE],
+        trust_unsigned=True,
+        on_miss="eager",
+    )
+    twins.agree(eager=True)
+    twins.agree(eager=True, moved=False)
+    assert [REMOTE in text for text in warnings_logged()] == [True, True]
