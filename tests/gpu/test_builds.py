@@ -83,7 +83,7 @@ def test_the_child_keeps_nothing_on_the_gpu(tmp_path):
         from warmpipe.graph.tracing.export import export
 
         call = Watcher(gpu.net(), *gpu.inputs(size=1024)).call()
-        exported, key = export(call, {}, dynamic=False, lift=False), call.request.key
+        exported, key = export(call, dynamic=False, lift=False), call.request.key
         Path("program.pt2").write_bytes(exported.program)
         names = exported.interface.tensors
         job = CompileJob("cuda:0", "x86-64", key.recipe, key.call.switches, names, False)

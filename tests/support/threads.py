@@ -19,5 +19,5 @@ def while_another_thread_traces(action):
         return run(shadow)
 
     with mock.patch.object(Shadow, "run", run_after_action):
-        export(call, {}, dynamic=False, lift=False)
+        export(call, dynamic=False, lift=False)
     return results[0].result()

@@ -28,7 +28,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(rows: Iterable[Sequence[object]], heading: Sequence[str] = ()) -> None:
-    """Plain columns, a line a row. Rich's tables take seconds for thousands of rows."""
+    """Prints plain columns. Rich's tables take seconds for thousands of rows."""
     columns = map(_aligned, zip(*([heading, *rows] if heading else rows), strict=True))
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
     if heading:
@@ -66,7 +66,7 @@ def counted(number: int, one: str = "entry", many: str = "entries") -> str:
 
 
 def _main_shape(entry: Entry) -> str:
-    """Of the image or latents: the input that has the most dimensions."""
+    """The shape of the image or latents: the input that has the most dimensions."""
     shapes = [
         (text.count(","), name in ("sample", "hidden_states"), text[text.find("[") :])
         for name, text in entry.inputs.items()
@@ -79,7 +79,7 @@ def _shortened(text: str) -> str:
 
 
 def _aligned(column: Sequence[object]) -> list[str]:
-    """Most of a column's cells are repeats, so each text is worked on once."""
+    """Pads a column's cells to one width. Most are repeats, so each text is padded once."""
     texts = [*map(str, column)]
     shown = {text: printable(text) for text in set(texts)}
     width = min(_WIDEST_CELL, max(map(_width, shown.values())))

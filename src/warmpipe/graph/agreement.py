@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from warmpipe.graph.faults import Disagreement
+from warmpipe.graph.switches import dtype_name
 
 # The largest relative error, in the L2 norm. Fused kernels add in another order, so each is some
 # tens of the dtype's rounding steps; float32 allows for deep networks and for fast `exp` and `sin`.
@@ -13,9 +14,9 @@ _WORST_ELEMENT_FACTOR = 5
 
 
 def tolerance(dtypes: Iterable[torch.dtype], switches: Mapping[str, str]) -> float:
-    """For the least precise arithmetic that takes part."""
-    names = [*(str(dtype).removeprefix("torch.") for dtype in dtypes), *switches.values()]
-    return max(_TOLERANCES.get(name, 0) for name in ("float32", *names))
+    """The relative error allowed for the least precise arithmetic that takes part."""
+    names = "float32", *map(dtype_name, dtypes), *switches.values()
+    return max(_TOLERANCES.get(name, 0) for name in names)
 
 
 def require_agreement(

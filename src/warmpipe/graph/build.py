@@ -5,7 +5,6 @@ import gc
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -21,7 +20,7 @@ from warmpipe.graph.runner import Runner
 from warmpipe.graph.tracing import attempts, batches, reference
 from warmpipe.graph.tracing.shadow import Shadow
 from warmpipe.keys import conditions
-from warmpipe.keys.key import Key, Request
+from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Built
 from warmpipe.keys.matching import differences
 from warmpipe.keys.records import canonical
@@ -51,25 +50,15 @@ def _layout(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dt
 class _Example:
     """A call's inputs, and what eager code makes of them."""
 
-    def __init__(self, call: Call, overrides: dict[str, Any]) -> None:
-        shadow = Shadow(call, overrides)
+    def __init__(self, call: Call) -> None:
+        shadow = Shadow(call)
         self._tensors = {name: t.detach().clone() for name, t in shadow.arguments.tensors.items()}
         self._weights = [_Weight(weight) for weight in call.weights]
         self.output, expected = reference.run_eagerly(shadow)
         self._expected = [tensor.clone() for tensor in expected]
-        key = call.request.key
-        sized = {
-            name: replace(tensor, shape=list(self._tensors[name].shape))
-            for name, tensor in key.call.tensors.items()
-        }
-        self.request = Request(
-            replace(key, call=replace(key.call, tensors=sized)), call.request.numbers
-        )
-        dtypes = [
-            *call.fingerprint.dtypes,
-            *(t.dtype for t in (*expected, *self._tensors.values())),
-        ]
-        self._tolerance = agreement.tolerance(dtypes, key.call.switches)
+        self.request = call.request
+        dtypes = call.fingerprint.dtypes | {t.dtype for t in (*expected, *self._tensors.values())}
+        self._tolerance = agreement.tolerance(dtypes, call.request.key.call.switches)
 
     def check(self, key: Key, runner: Runner) -> None:
         if found := differences(key, self.request):
@@ -92,15 +81,15 @@ class GraphBuild:
     def __init__(self, call: Call, *, dynamic: bool) -> None:
         started = time.monotonic()
         self._target = build_target(call.request.key.machine)
-        client.prepare(self._target, call.device)  # It imports torch while we trace.
+        client.prepare(self._target, str(call.device))  # It imports torch while we trace.
         self._exported = attempts.trace(call, dynamic=dynamic)
-        self._example = _Example(call, {})
+        self._example = _Example(call)
         if self._example.output != self._exported.interface.output:
             raise Disagreement("traced and eager code return different things")
         self._single = self._example if batches.batch_size(call) == 1 else None
         if self._exported.call.dynamic and batches.batch_size(call) > 1:
             with contextlib.suppress(Exception):  # The model takes no batch of 1.
-                self._single = _Example(call, batches.with_batch(call, 1))
+                self._single = _Example(batches.with_batch(call, 1))
         if not call.fingerprint.still_describes_module():
             raise CompileError("the module was changed while it was being traced")
         self._device, self._structure = call.device, call.fingerprint.structure

@@ -79,7 +79,7 @@ class Call:
 
     @functools.cached_property
     def signature(self) -> Signature:
-        """Equal for calls that differ only in the values of their tensors and numbers."""
+        """What calls share that differ only in the values of their tensors and numbers."""
         return canonical(self.request.key), self.device
 
     @functools.cached_property
@@ -90,11 +90,12 @@ class Call:
 
     @property
     def identity(self) -> tuple[Signature, tuple[float, ...]]:
-        """Equal for the steps of one schedule."""
+        """What the steps of one schedule share: the signature and the steady numbers."""
         return self.signature, self.steady_numbers
 
-    def with_arguments(self, named: dict[str, Any]) -> "Call":
-        """The same call with other tensors in the place of its own."""
+    def with_arguments(self, changes: dict[str, Any]) -> "Call":
+        """The same call, with other tensors in some of its arguments."""
+        named = self.arguments.named | changes
         arguments = Arguments(self.fingerprint, named, self.arguments.positional)
         key = self.request.key
         key = replace(key, call=replace(key.call, tensors=arguments.tensor_keys()))

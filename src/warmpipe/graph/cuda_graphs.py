@@ -115,7 +115,7 @@ class CudaGraphs:
             return outputs, "uncaptured_calls"
 
     def _has_room_for(self, key: Hashable) -> bool:
-        """Once full, only a call that comes again displaces one: weights may move at every call."""
+        """Whether to capture. Once full, only a call that comes again displaces another."""
         if len(self._captures) < MAX_CAPTURES or hash(key) in self._turned_away:
             return True
         if len(self._turned_away) >= MAX_CAPTURES:
@@ -125,7 +125,7 @@ class CudaGraphs:
 
 
 def _private_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch hands its own streams out in turns, and another thread's work would be captured."""
+    """A stream that no other thread can be given, as it could one from torch's pool."""
     handle = ctypes.c_void_p()
     if status := ctypes.CDLL("libcuda.so.1").cuStreamCreate(
         ctypes.byref(handle), _NON_BLOCKING_STREAM

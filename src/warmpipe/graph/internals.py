@@ -108,12 +108,12 @@ def named_arguments(node: Any) -> dict[str, Any]:
 
 
 def forget_example_inputs(program: torch.export.ExportedProgram) -> None:
-    """`torch.export.save` would pickle them, and they include the weights."""
+    """Drops the example inputs, weights included, which `torch.export.save` would pickle."""
     program._example_inputs = None
 
 
 def chosen_attention_kernels() -> list[Any]:
-    """Those that an enclosing `sdpa_kernel` allows, in the order that a GPU tries them."""
+    """The kernels that an enclosing `sdpa_kernel` allows, in the order that a GPU tries them."""
     if torch._C._get_overrideable_sdp_enabled():  # `sdpa_kernel` turns off all that it isn't given.
         return []
     settle_attention_priority()
@@ -123,7 +123,7 @@ def chosen_attention_kernels() -> list[Any]:
 
 @functools.cache
 def settle_attention_priority() -> None:
-    """On some GPUs, torch overwrites the order the first time that it chooses a kernel."""
+    """Has torch choose a kernel once: on some GPUs, the first choice overwrites the order."""
     query = torch.empty(1, 1, 8, 64, dtype=torch.float16, device="cuda")
     with contextlib.suppress(RuntimeError):
         torch._fused_sdp_choice(query, query, query)

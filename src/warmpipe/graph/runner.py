@@ -113,7 +113,7 @@ class Runner:
         return self._numbers[1]
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Through pinned memory of its own, since any other copy waits for the device."""
+        """Copies to the device through pinned memory. Any other copy waits for the device."""
         staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return staged.to(self.device, non_blocking=True)
 
@@ -126,7 +126,7 @@ def _aligned(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:
-    """`contiguous` alone would leave odd strides on dimensions of size 1."""
+    """The tensor with row-major strides, which `contiguous` spares dimensions of size 1."""
     return tensor.contiguous().view(-1).view(tensor.shape)
 
 

@@ -43,7 +43,7 @@ def read(device_type: str) -> dict[str, str]:
 
 
 def read_by_libraries() -> tuple[bool, ...]:
-    """Those that only cuBLAS and cuDNN read, at each call. A CUDA graph fixes their effect."""
+    """The switches that only cuBLAS and cuDNN read. A CUDA graph fixes their effect."""
     matmul = _backends.cuda.matmul
     return (
         _backends.cudnn.deterministic,
@@ -54,16 +54,8 @@ def read_by_libraries() -> tuple[bool, ...]:
 
 
 @contextlib.contextmanager
-def autocast(switches: Mapping[str, str], device_type: str) -> Iterator[None]:
-    """Sets autocast, the one switch that belongs to a thread."""
-    dtype = getattr(torch, switches["autocast"]) if "autocast" in switches else None
-    with torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False):
-        yield
-
-
-@contextlib.contextmanager
 def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterator[None]:
-    """Sets those that the compiler reads. The rest had their effect while tracing."""
+    """Sets the switches that the compiler reads. The rest had their effect while tracing."""
     torch.set_default_dtype(getattr(torch, switches.get("default dtype", "float32")))
     torch.use_deterministic_algorithms("deterministic" in switches)
     for library in _CONVOLUTION_LIBRARIES.values():
@@ -77,7 +69,9 @@ def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterato
             backend.fp32_precision = switches.get(name, "none")
     for kernel in _SDP_KERNELS:
         getattr(_backends.cuda, f"enable_{kernel}_sdp")(f"{kernel} attention" not in switches)
-    with contextlib.ExitStack() as stack:
+    dtype = getattr(torch, switches["autocast"]) if "autocast" in switches else None
+    autocast = torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False)
+    with autocast, contextlib.ExitStack() as stack:
         if order := switches.get("attention priority"):
             internals.settle_attention_priority()
             kernels = [getattr(SDPBackend, name) for name in order.split()]

@@ -145,7 +145,7 @@ def _is_vae(module: torch.nn.Module) -> bool:
 
 
 def _is_denoiser(name: str, module: torch.nn.Module) -> bool:
-    """It is told the time, or has a name that denoisers have."""
+    """Whether the module is told the time, or has a name that denoisers have."""
     parameters = inspect.signature(type(module).forward).parameters
     return name.startswith(tuple(_DENOISER_KINDS.values())) or any(
         "timestep" in parameter or parameter in _TIME_PARAMETERS for parameter in parameters

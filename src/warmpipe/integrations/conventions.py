@@ -75,7 +75,7 @@ class DiffusersWalker(ModuleWalker):
         )
 
     def _config(self, config: Any, path: str) -> None:
-        """Leaves out the bookkeeping, and takes lists for tuples, as saving a config does."""
+        """Describes a config as saving it would: with no bookkeeping, and lists as tuples."""
         attributes = self.watch_attributes(config) if hasattr(config, "__dict__") else {}
         self.watch(config)
         for name, value in config.items():

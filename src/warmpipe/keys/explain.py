@@ -28,7 +28,7 @@ def suggestion(name: str, known: Collection[str]) -> str | None:
 
 
 def structure_differences(cached: bytes, wanted: bytes) -> list[Difference]:
-    """Two `structure` blobs, by submodule and attribute. Empty if either can't be read."""
+    """Compares two `structure` blobs by path. Finds nothing if either can't be read."""
     try:
         old, new = (msgspec.json.decode(blob, type=dict[str, str]) for blob in (cached, wanted))
     except (msgspec.DecodeError, UnicodeDecodeError):

@@ -21,7 +21,7 @@ _UPWARD_COMPATIBLE = ("cpu_level", "libc", "libstdcxx")
 
 
 def differences(cached: Key, request: Request) -> list[Difference]:
-    """Empty if the graph serves the request. The revision plays no part: graphs hold no weights."""
+    """Why the graph does not serve the request, if it doesn't. The revision plays no part."""
     wanted = request.key
     found = [
         *_unequal("component", cached.model.component, wanted.model.component),
@@ -96,7 +96,7 @@ def _broken_conditions(cached: CallKey, values: Mapping[str, float]) -> Iterator
 
 
 def describe(tensor: TensorKey) -> str:
-    """`float32 [1, 4, *, *]`"""
+    """A tensor's key as text, such as `float32 [1, 4, *, *]`."""
     return _describe(tuple(tensor.dtypes), tuple(tensor.shape))
 
 

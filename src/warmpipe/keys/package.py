@@ -15,7 +15,7 @@ _SAFE_PART = re.compile(r"(?!\.\.?$)[A-Za-z0-9_.+-]{1,200}")
 
 
 def pack(members: Mapping[str, bytes]) -> bytes:
-    """Stored, not deflated: inflating would cost a warm start more than hashing does."""
+    """Archives files, uncompressed: inflating would cost a warm start more than hashing does."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in members.items():

@@ -50,7 +50,7 @@ class RecipeKey(Record, frozen=True):
         return replace(self, options=self.options | dict.fromkeys(_TUNING, "on"))
 
     def inductor_options(self) -> dict[str, object]:
-        """Those that results depend on. A torch that lacks one can't build the graph."""
+        """The options that results depend on. A torch that lacks one can't build the graph."""
         return _REQUIRED | {name: name in self.options for name in _TUNING}
 
 
@@ -64,7 +64,7 @@ def uses_cuda_graphs(mode: Mode) -> bool:
 
 
 def checked_mode(mode: object) -> Mode:
-    """`None` is the default, as it is for `torch.compile`."""
+    """The mode that a user gave. `None` is the default, as it is for `torch.compile`."""
     if mode is not None and mode not in get_args(Mode):
         raise UsageError(f"mode is {mode!r}. Choose from {', '.join(get_args(Mode))}.")
     return cast(Mode, mode or "default")

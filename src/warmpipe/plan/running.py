@@ -54,7 +54,7 @@ def check(jobs: list[Job], cache_dir: Path) -> list[JobResult]:
 
 
 def _in_turn(jobs: list[Job]) -> list[Job]:
-    """Grouped by pipeline, and starting at this worker's own share."""
+    """The jobs grouped by pipeline, and starting at this worker's own share."""
     order = {source: index for index, source in enumerate(dict.fromkeys(j.source for j in jobs))}
     grouped = sorted(jobs, key=lambda job: order[job.source])
     ranks = (os.environ.get(name, "") for name in _RANK_VARIABLES)
@@ -123,7 +123,7 @@ class _JobRunner:
 
 
 def _explained(what: str, action: Callable[[], Any]) -> Any:
-    """Another library's error, or the user's own, as one of ours."""
+    """Runs the action, and turns another library's error, or the user's, into one of ours."""
     try:
         return action()
     except WarmpipeError:

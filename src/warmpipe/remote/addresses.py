@@ -32,7 +32,7 @@ Address = HubAddress | Path
 
 
 def parse_address(remote: PathLike) -> Address:
-    """Text of the form `owner/repo` is a repo unless it is a folder. A `Path` is a folder."""
+    """Reads a remote's address. `owner/repo` is a repo unless it is a folder or a `Path`."""
     text = os.fspath(remote)
     if not text.strip() or "\0" in text:
         raise UsageError(f"{text!r} is not a remote. {_FORMS}")

@@ -22,7 +22,7 @@ def manifest_paths(remote: Remote, folder: str = remote_paths.ENTRIES) -> list[s
 def manifests(
     remote: Remote, paths: Iterable[str], problems: list[WarmpipeError]
 ) -> Iterator[Manifest]:
-    """Those that are there and whole. Damage goes to `problems`."""
+    """Reads the manifests that are there and whole. Damage goes to `problems`."""
     for found in threads.concurrently(partial(_manifest, remote), paths):
         if isinstance(found, Manifest):
             yield found
@@ -31,7 +31,7 @@ def manifests(
 
 
 def signatures(remote: Remote, paths: Iterable[str]) -> list[bytes]:
-    """Unverified."""
+    """Reads signatures, and does not verify them."""
     found = []
     for path in sorted(filter(remote_paths.is_signature, paths))[:MAX_SIGNATURES]:
         try:

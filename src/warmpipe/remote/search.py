@@ -45,7 +45,7 @@ def find(
 
 
 def _candidates(remote: Remote, query: Query, problems: list[WarmpipeError]) -> Iterator[Manifest]:
-    """Best first, a few at a time: the same revision, then the better slot."""
+    """The manifests that fit, best first: the same revision, then the better slot."""
     request, slots, share_revisions = query
     revision = request.key.model.revision
     seen: set[str] = set()

@@ -96,7 +96,7 @@ def read_private(file: PathLike) -> "Ed25519PrivateKey":
 
 
 def _raw_key(encoded: str) -> bytes:
-    """Empty if it is no Ed25519 key."""
+    """The bytes of an Ed25519 key, or none if it is of another kind."""
     try:
         data = base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:

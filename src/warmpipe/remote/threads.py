@@ -17,7 +17,7 @@ REQUESTS_AT_ONCE = 8
 
 
 def start(call: Callable[[], Result]) -> Future[Result]:
-    """`.result(seconds)` then raises `TimeoutError`, and leaves the call to end by itself."""
+    """Starts a call in a thread. After a `.result(seconds)` times out, it ends by itself."""
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -31,7 +31,7 @@ def start(call: Callable[[], Result]) -> Future[Result]:
 
 
 def concurrently(call: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, a few items at a time."""
+    """Works as `map` does, on a few items at a time."""
     running: deque[Future[Result]] = deque()
     for item in items:
         running.append(start(partial(call, item)))

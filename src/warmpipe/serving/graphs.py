@@ -37,7 +37,7 @@ class Building:
 
 @dataclass(eq=False)
 class Missing:
-    """No cache had a graph for these numbers. Another machine may add one, so this expires."""
+    """A miss for these numbers. Another machine may add the graph, so this expires."""
 
     error: WarmpipeError
     numbers: tuple[float, ...]
@@ -46,7 +46,7 @@ class Missing:
 
 @dataclass(eq=False)
 class Failed:
-    """No graph could be built or loaded for these numbers."""
+    """A failure to build or load the graph for these numbers."""
 
     error: WarmpipeError
     numbers: tuple[float, ...] | None

@@ -50,7 +50,7 @@ class GraphSupplier:
         """For `max_variants`: the key and structure of each component's builds."""
 
     def find_or_build(self, call: Call, model: str, *, warming: bool) -> Ready:
-        """Raises a `WarmpipeError` that says why there is no graph. `warming` always tries."""
+        """Gets the call's graph, or raises why there is none. `warming` ignores past refusals."""
         if not warming and (refusal := self.table.refusal_for(call)):
             raise refusal
         policy = self.options.on_miss
@@ -222,7 +222,7 @@ class GraphSupplier:
     def _trace(
         self, call: Call, miss: WarmpipeError | None
     ) -> tuple[Key, Callable[[threading.Event | None], Built]]:
-        """Returns the graph's key so far, and the function that compiles it."""
+        """Traces a call. Returns the graph's key so far, and the function that compiles it."""
         from warmpipe.graph.build import GraphBuild  # A hit needs none of the tracer.
 
         wanted, structure = call.request.key, call.fingerprint.structure

@@ -46,7 +46,7 @@ class CountsFile(msgspec.Struct, frozen=True):
 
 
 class CacheStats(msgspec.Struct, frozen=True, kw_only=True):
-    """These are the fields of `cachectl stats --json`."""
+    """A cache's totals. These are the fields of `cachectl stats --json`."""
 
     hits: int
     misses: int

@@ -152,7 +152,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def _walk(top: Path) -> Iterator[str]:
-    """Each path before its contents, so that a folder that can't be entered is seen."""
+    """Yields each path before its contents, so that a folder that can't be entered is seen."""
     yield str(top)
     for parent, folders, names in os.walk(top):
         for name in (*folders, *names):

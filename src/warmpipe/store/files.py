@@ -22,7 +22,7 @@ _RETRY_PAUSES = (0, 0.005, 0.02, 0.1, 0.4)
 
 
 def read(path: AnyPath, limit: int) -> bytes:
-    """Raises `CorruptArtifact` if it isn't a regular file of at most `limit` bytes."""
+    """Reads a regular file of at most `limit` bytes, or raises `CorruptArtifact`."""
 
     def attempt() -> bytes:
         # Without O_NONBLOCK, a FIFO in a file's place would hang the reader.
@@ -95,7 +95,7 @@ def make_folder(root: Path, folder: Path) -> None:
 
 
 def remove(path: AnyPath) -> bool:
-    """Returns false if it was gone already."""
+    """Removes a file. False if it was gone already."""
     try:
         _retry(lambda: os.unlink(path), errno.ESTALE)
     except (FileNotFoundError, NotADirectoryError):
@@ -104,7 +104,7 @@ def remove(path: AnyPath) -> bool:
 
 
 def move(source: AnyPath, target: AnyPath) -> bool:
-    """Returns false if the source was gone already."""
+    """Renames a file. False if it was gone already."""
     try:
         _retry(lambda: os.replace(source, target), errno.ESTALE)
     except FileNotFoundError:
@@ -120,7 +120,7 @@ def status(path: AnyPath) -> os.stat_result | None:
 
 
 def children(folder: AnyPath, pattern: re.Pattern[str]) -> Iterator[os.DirEntry[str]]:
-    """Lazily, what a folder holds under names that fit. A missing folder holds nothing."""
+    """Yields what a folder holds under names that fit. A missing folder holds nothing."""
     seen: set[str] = set()
     for pause in (*_RETRY_PAUSES, None):
         try:

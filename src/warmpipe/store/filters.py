@@ -36,7 +36,7 @@ def parse_filters(texts: Iterable[str]) -> Predicate:
 
 
 def parse_sort(text: str) -> Callable[[Iterable[Entry]], list[Entry]]:
-    """`FIELD`, `FIELD:asc` or `FIELD:desc`."""
+    """Reads an order: `FIELD`, `FIELD:asc` or `FIELD:desc`."""
     name, _, order = (part.strip() for part in text.lower().partition(":"))
     field = _field(name)
     if order not in ("", "asc", "desc"):
@@ -105,6 +105,6 @@ def _field(text: str) -> str:
 
 
 def _release(version: str) -> list[int]:
-    """`2.13.0+cpu` is `[2, 13, 0]`."""
+    """A version's numbers: `2.13.0+cpu` is `[2, 13, 0]`."""
     numbers = re.split(r"[^0-9.]", version, maxsplit=1)[0]
     return [int(part[:9]) for part in numbers.split(".") if part]

@@ -102,7 +102,7 @@ class Layout:
 
     @contextmanager
     def access(self, verb: str) -> Iterator[None]:
-        """Every use of the folder goes through here, to be checked and to fail in plain words."""
+        """Checks the folder before a use of it, and puts that use's errors in plain words."""
         try:
             self.check_access()
             yield
@@ -124,7 +124,7 @@ class Layout:
 
 
 def key_files(folder: files.AnyPath, depth: int = KEY_DEPTH) -> Iterator[str]:
-    """Lazily, the paths of the `<id>.json` files that lie `depth` folders below `folder`."""
+    """Yields the paths of the `<id>.json` files that lie `depth` folders below `folder`."""
     for slot in key_folders(folder, depth):
         for child in files.children(slot, KEY_FILE):
             yield child.path

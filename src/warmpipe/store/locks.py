@@ -65,7 +65,7 @@ _UNSEEN = _Sighting(-1, None, 0.0)
 
 
 class Lock:
-    """Keep one for each name: it remembers for how long a holder has been silent."""
+    """A named lock. Keep one for each name: it remembers how long a holder has been silent."""
 
     def __init__(self, layout: Layout, name: str) -> None:
         self._layout = layout

@@ -14,7 +14,7 @@ _GROUP_FOLDER = stat.S_ISGID | stat.S_IWGRP
 
 
 class Modes(NamedTuple):
-    """Set explicitly, since a writer's umask or primary group would lock other users out."""
+    """The modes and group of new files. A writer's own defaults would lock other users out."""
 
     folder: int
     owner: int

@@ -33,7 +33,7 @@ class PruneReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Rules(NamedTuple):
-    """Of the unpinned entries that `among` admits, remove the old ones, then down to the size."""
+    """What to prune: of the unpinned entries that `among` admits, the old, then the excess."""
 
     among: Predicate = lambda entry: True
     older_than: float = math.inf
@@ -149,7 +149,7 @@ def _report(layout: Layout, plan: Plan, dry_run: bool) -> PruneReport:
 
 
 def _unused_blobs(layout: Layout, plan: Plan) -> dict[Path, int]:
-    """With their sizes. One that no removed entry named may be a writer's, so it gets a grace."""
+    """The unused blobs' sizes. One that no removed entry named may be a writer's, and waits."""
     needed = _digests(plan.kept)
     released = _digests(manifest for _, manifest in plan.victims)
     return {

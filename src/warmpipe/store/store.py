@@ -32,7 +32,7 @@ logger = logging.getLogger("warmpipe")
 
 
 class Store:
-    """Creates nothing until the first write. With `read_only`, it never writes."""
+    """A cache folder. It is made at the first write, and with `read_only` never written."""
 
     def __init__(self, root: Path, *, read_only: bool = False, max_size: int | None = None) -> None:
         self.root = Path(root).absolute()
@@ -71,7 +71,7 @@ class Store:
     def scan(
         self, folder: str, *, fresh: bool = False, on_damage: manifests.OnDamage | None = None
     ) -> Iterator[Manifest]:
-        """Lazily, the sound manifests at or below `family/structure/slot`, or a start of that."""
+        """Yields the sound manifests at or below `family/structure/slot`, or a start of that."""
         paths = manifests.below(self.layout, folder)
         with self.layout.access("read"):
             if fresh:
@@ -79,7 +79,7 @@ class Store:
             yield from manifests.read_each(paths, on_damage)
 
     def get(self, id_or_prefix: str, *, near: str | None = None) -> Manifest:
-        """`near` is a folder to try first, which saves a walk of the whole cache."""
+        """Finds an entry by id. `near` is a folder to try first, which saves a long walk."""
         with self.layout.access("read"):
             if near is not None and DIGEST.fullmatch(id_or_prefix):
                 paths = manifests.below(self.layout, near)
@@ -99,7 +99,7 @@ class Store:
             return manifests.nearest(self.layout, request, len(structure))
 
     def describe(self, manifest: Manifest) -> Entry:
-        """With its last use and its pin, where those can be read."""
+        """The entry with its last use and its pin, where those can be read."""
         with suppress(OSError):
             return marks.describe(self.layout, manifest, marks.is_pinned(self.layout, manifest.id))
         return Entry.from_manifest(manifest)
@@ -116,7 +116,7 @@ class Store:
             return blob_files.read(self.layout, ref)
 
     def publish(self, manifest: Manifest, blobs: Blobs) -> Manifest:
-        """Returns the entry that the key has now: the first writer wins.
+        """Stores an entry, and returns the one that the key has now: the first writer wins.
 
         Blobs that the cache has already may be left out.
         """
@@ -140,7 +140,7 @@ class Store:
         return manifest
 
     def publish_signed(self, manifest: Manifest, blobs: Blobs, signatures: Sequence[bytes]) -> bool:
-        """False if the key has another build already, which stays."""
+        """Publishes with signatures. False if the key has another build already, which stays."""
         # Signatures go first, so that no reader finds the entry unsigned.
         for data in signatures:
             self.add_signature(manifest, data)
@@ -206,7 +206,7 @@ class Store:
             self.layout.write(path, data, replace=True)
 
     def count(self, event: counters.Event, *, reason: str = "", seconds: float = 0.0) -> None:
-        """`seconds` are those saved by a hit, or spent on a compile. It touches no file."""
+        """Counts an event in memory. `seconds` are those saved by a hit, or spent on a compile."""
         if not self.read_only:
             counters.count(self.layout, event, reason, seconds)
 
@@ -266,7 +266,7 @@ def _read_failure(path: str) -> Failure | None:
 
 
 def _size_setting() -> int:
-    """Zero is no limit."""
+    """The size limit that the settings give, or zero for none."""
     try:
         return parse_size(settings.text("MAX_SIZE") or 0)
     except UsageError as error:

@@ -52,7 +52,7 @@ def leftovers(layout: Layout, live: Collection[Manifest], max_age: float) -> lis
 
 
 def clear(paths: list[str]) -> None:
-    """Best effort: what stays does no harm."""
+    """Removes what it can. What stays does no harm."""
     for path in paths:
         with suppress(OSError):
             if os.path.isdir(path):

@@ -62,7 +62,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """`45 seconds`, `3 days`: in the largest unit that fits twice."""
+    """A time in the largest unit that fits twice, such as `45 seconds` or `3 days`."""
     for names, length in _PERIODS.items():
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {names[0]}s"

@@ -85,7 +85,7 @@ def _is_current(layout: Layout, manifest: Manifest) -> bool:
 
 
 def _is_damaged(path: files.AnyPath, digest: str) -> bool:
-    """By the blob's own name: a manifest that is wrong about its size condemns no shared blob."""
+    """Whether a blob belies its own name. A manifest's wrong size condemns no shared blob."""
     try:
         return sha256(files.read(path, MAX_BLOB_BYTES)) != digest
     except CorruptArtifact:

@@ -30,7 +30,7 @@ def torch_has_cuda() -> bool:
 
 
 def cuda_header_folders() -> list[Path]:
-    """Those of the CUDA runtime that pip installs with torch, then Triton's, which complete them.
+    """The CUDA headers that pip installs with torch, then Triton's, which complete them.
 
     Without that wheel, torch was built on a toolkit of this machine, and finds it by itself.
     """

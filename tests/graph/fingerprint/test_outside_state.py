@@ -156,7 +156,7 @@ def test_a_tensor_that_a_weight_holds_is_an_input():
     module = with_body(lambda self, x: x * self.mix.boost)
     module.mix.boost = torch.ones(1)
     watcher = Watcher(module, inputs()[0])
-    assert export(watcher.call(), {}, dynamic=False, lift=True).interface.weights == 5
+    assert export(watcher.call(), dynamic=False, lift=True).interface.weights == 5
     module.mix.boost = torch.zeros(1)
     assert any(weight is module.mix.boost for weight in watcher.call().weights)
 

@@ -25,7 +25,7 @@ def observe(module, *args, **kwargs):
 
 
 def trace(body, *args, dynamic=False, **kwargs):
-    return export(observe(with_body(body), *args, **kwargs), {}, dynamic=dynamic, lift=True)
+    return export(observe(with_body(body), *args, **kwargs), dynamic=dynamic, lift=True)
 
 
 RECORDED = []
@@ -54,7 +54,7 @@ def count_on_the_class(self, x, extra):
 def test_a_side_effect_is_named_and_reaches_nothing_of_the_users(body, changed):
     module, (sample, _), extra = with_body(body), inputs(), [1]
     with pytest.raises(ModelFault, match=f"side effect: it changes .*{changed}"):
-        export(observe(module, sample, extra), {}, dynamic=False, lift=True)
+        export(observe(module, sample, extra), dynamic=False, lift=True)
     assert (module.log, module.calls, extra, RECORDED) == ([], 0, [1], [])
     assert not hasattr(module, "total")
     assert torch.equal(sample, inputs()[0])
@@ -66,7 +66,7 @@ def test_random_numbers_are_refused_and_none_is_drawn():
     module = with_body(lambda self, x: x + torch.randn_like(x))
     state = torch.get_rng_state()
     with pytest.raises(ModelFault, match="draws random numbers"):
-        export(observe(module, inputs()[0]), {}, dynamic=False, lift=True)
+        export(observe(module, inputs()[0]), dynamic=False, lift=True)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -74,7 +74,7 @@ def test_a_weight_that_the_fingerprint_skips_is_not_baked_in():
     module = with_body(lambda self, x: x * self.peft_config)
     vars(module)["peft_config"] = torch.nn.Parameter(torch.ones(1))
     with pytest.raises(ModelFault, match="would be baked into the graph"):
-        export(observe(module, inputs()[0]), {}, dynamic=False, lift=True)
+        export(observe(module, inputs()[0]), dynamic=False, lift=True)
 
 
 @pytest.mark.parametrize(

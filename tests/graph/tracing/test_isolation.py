@@ -49,7 +49,7 @@ def test_the_tracing_thread_has_what_export_promises():
         return max(sample.sum(), timestep.float())
 
     call = Watcher(with_body(body), *inputs()).call()
-    assert export(call, {}, dynamic=False, lift=False).program
+    assert export(call, dynamic=False, lift=False).program
     assert torch.compiler.is_compiling() is False
 
 

@@ -39,6 +39,8 @@ class _Setup(NamedTuple):
 
 
 class _Child:
+    """A compiler process, and its folder."""
+
     def __init__(self, setup: _Setup) -> None:
         self.setup = setup
         self.owner = os.getpid()
@@ -140,14 +142,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_keeper.reset)
 
 
-def prepare(machine: MachineKey, device: object) -> None:
+def prepare(machine: MachineKey, device: str) -> None:
     """Starts the child ahead of its job. Raises `CompileError` if a tool is missing."""
     require_compiler()
     if machine.device == "cuda":
         require_gpu_tools()
     if _keeper.busy.acquire(blocking=False):
         try:
-            _keeper.child(machine.cpu_level, str(device))
+            _keeper.child(machine.cpu_level, device)
             _keeper.stop_when_idle()
         except OSError as error:
             raise scratch.unusable(error) from error

@@ -49,7 +49,7 @@ def stays_on_device(graph: Any) -> bool:
 
 
 def _is_read_by_host(operator: Any) -> bool:
-    """Indexing has such a tag for the sake of masks, which show as sizes that depend on data."""
+    """Whether an operator waits for the device. Indexing does only with a mask."""
     tags = set(getattr(operator, "tags", ()))
     return torch.Tag.cudagraph_unsafe in tags or (
         bool(tags & _READ_BY_HOST) and operator is not torch.ops.aten.index.Tensor
@@ -57,7 +57,7 @@ def _is_read_by_host(operator: Any) -> bool:
 
 
 def forget_job() -> None:
-    """Inductor would take a kernel's deleted file for the next graph, and keep tuning's tensors."""
+    """Frees tuning's tensors, and Inductor's notes of kernel files that are now deleted."""
     utils.clear_caches()
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()

@@ -24,7 +24,7 @@ class CommonCode(NamedTuple):
 
 
 class Cxx:
-    """What is prepared ahead serves commands with the same flags. Others do without."""
+    """The C++ compiler. What it prepares ahead serves the commands that have the same flags."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Cxx:
         self._common: dict[Flags, tuple[CommonCode, Path, Future[None]]] = {}
 
     def prepare_headers(self, includes: Iterable[str], cmd_line: str) -> None:
-        """Parses them while Inductor is busy in Python."""
+        """Precompiles headers, while Inductor is busy in Python."""
         flags = _flags(self._words(cmd_line))
         if flags not in self._headers:
             header = self._folder / f"common{len(self._headers)}.h"
@@ -53,7 +53,7 @@ class Cxx:
             self._headers[flags] = header, self._pool.submit(self._run_words, words)
 
     def prepare_code(self, code: CommonCode, cmd_line: str) -> None:
-        """Compiles it once, for all graphs."""
+        """Compiles the common code once, for all graphs."""
         flags = _flags(self._words(cmd_line))
         source = self._folder / f"common{len(self._common)}.cpp"
         source.write_text(code.definition())
@@ -62,7 +62,7 @@ class Cxx:
         self._common[flags] = code, target, self._pool.submit(self._run_with_headers, words)
 
     def run(self, cmd_line: str, cwd: str) -> None:
-        """Returns at once from compiling C++. Linking waits for all of it."""
+        """Runs a command. Compiling C++ goes on in the background, and linking waits for it."""
         words = self._words(cmd_line)
         if "-c" not in words:
             common = [name for done in self.wait() for name in done.result()]
@@ -78,7 +78,7 @@ class Cxx:
         return compiling
 
     def _compile(self, source: Path, words: list[str]) -> list[str]:
-        """Returns the further object files that this one must be linked with."""
+        """Compiles a source. Returns the further object files that it must be linked with."""
         text = source.read_text()
         if _flags(words) in self._common:
             code, target, compiling = self._common[_flags(words)]

@@ -1,12 +1,10 @@
 """Drives AOTInductor. Only the compiler child imports this, so it may patch Inductor freely."""
 
-import functools
 import importlib
 import os
 import shutil
 import sys
 import types
-import typing
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,6 @@ from torch._inductor import (
     config,
     cpp_builder,
     cpu_vec_isa,
-    dtype_propagation,
     exc,
     ir,
     sizevars,
@@ -35,7 +32,7 @@ from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault
 from warmpipe.graph.tracing import shapes
 from warmpipe.keys import package
-from warmpipe.keys.recipe import SHORTCUTS, RecipeKey, recipe_for
+from warmpipe.keys.recipe import SHORTCUTS, recipe_for
 from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor would probe the builder's CPU, and use extensions that no level names.
@@ -63,11 +60,13 @@ _SOURCE_SUFFIXES = (".cpp", ".h", ".cu", ".o", ".txt")
 
 
 class Inductor:
+    """AOTInductor, set up for one device and CPU level. docs/benchmarks.md weighs its patches."""
+
     def __init__(self, cpu_level: str, device: str, folder: Path) -> None:
         self._output = folder / "output"
         self._device = torch.device(device)
         self._capturable = False
-        _configure(recipe_for("default"))
+        _configure(SHORTCUTS | recipe_for("default").inductor_options())
         cuda_flags = []
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -75,17 +74,12 @@ class Inductor:
         else:
             config.compile_threads = 1  # Only Triton's kernels are compiled one by one.
         _use_isa(cpu_level)
-        # The program's reader works out a class's hints anew for each of its many thousand objects.
-        typing.get_type_hints = _memoized(typing.get_type_hints)
         # Our checks come before the library's, which take more C++ than the model does.
         wrapper: Any = CppWrapperCpu
         wrapper.generate_input_output_runtime_checks = lambda own: self._write_preamble(own)
         kernel: Any = ir.ExternKernel
         kernel.codegen_size_asserts = strides.emit_check
-        # A singleton that sets itself up again each time it is asked for, at every operation.
-        handler: Any = dtype_propagation.DtypePropagationOpsHandler
-        handler.__init__ = functools.cache(handler.__init__)
-        # Finding strides takes a quarter of a dynamic build. Indexes need no more than expanding.
+        # Finding strides is much of a dynamic build. Indexes need no more than expanding.
         indexes: Any = sizevars
         indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
@@ -118,11 +112,10 @@ class Inductor:
         return builder.get_command_line()
 
     def compile(self, job: CompileJob, program_file: Path) -> tuple[bytes, CompileReply]:
-        _configure(job.recipe)
+        _configure(job.recipe.inductor_options(), required=True)
         with (
             torch.no_grad(),
             switches.applied_to_process(job.switches, self._device.type),
-            switches.autocast(job.switches, self._device.type),
             internals.size_one_is_not_special(job.dynamic),
         ):
             program = torch.export.load(program_file)
@@ -142,7 +135,7 @@ class Inductor:
             cuda.forget_job()
 
     def _package(self, files: list[str]) -> bytes:
-        """Leaves out the sources, which are large and hold local paths."""
+        """Packs the library, without its sources, which are large and hold local paths."""
         kept: list[Any] = [file for file in files if not file.endswith(_SOURCE_SUFFIXES)]
         for file in files:
             if file.endswith("wrapper.cpp"):  # torch 2.11's public loader goes by this file's name.
@@ -155,20 +148,19 @@ class Inductor:
 
 
 def is_model_fault(error: BaseException) -> bool:
-    """Only what would fail on every machine. In doubt, it is this machine's trouble."""
+    """Whether it would fail on every machine. In doubt, it is this machine's trouble."""
     cause = getattr(error, "inner_exception", error)
     lowering = (exc.LoweringException, exc.OperatorIssue, NotImplementedError, ModelFault)
     return isinstance(cause, lowering) and "memory" not in str(cause).lower()
 
 
-def _configure(recipe: RecipeKey) -> None:
-    required = recipe.inductor_options()
-    for name, value in (SHORTCUTS | required).items():
+def _configure(options: dict[str, object], *, required: bool = False) -> None:
+    for name, value in options.items():
         section, _, option = name.rpartition(".")
         owner = getattr(config, section) if section else config
         if hasattr(owner, option):
             setattr(owner, option, value)
-        elif name in required:
+        elif required:
             raise CompileError(
                 f"torch {torch.__version__} lacks the Inductor option {name}, which results "
                 "depend on. Use a version of torch that warmpipe is tested with."
@@ -182,16 +174,3 @@ def _use_isa(cpu_level: str) -> None:
     if kind:
         kind.__bool__ = lambda _: True
     cpu_vec_isa.valid_vec_isa_list = lambda: isas  # type: ignore[assignment]
-
-
-def _memoized(get_type_hints: Any) -> Any:
-    known: dict[type, Any] = {}
-
-    def get(subject: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(subject, "__module__", "") != "torch._export.serde.schema":
-            return get_type_hints(subject, *args, **kwargs)
-        if subject not in known:
-            known[subject] = get_type_hints(subject, *args, **kwargs)
-        return known[subject]
-
-    return get

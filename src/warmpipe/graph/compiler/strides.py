@@ -43,7 +43,7 @@ static void warmpipe_conform(
 
 
 def emit_check(kernel: Any, wrapper: Any) -> None:
-    """Takes the place of Inductor's assertion, which a library skips or lacks."""
+    """Writes a call of the helper, in place of Inductor's assertion, which a library skips."""
     sizes, strides = kernel.get_size(), kernel.get_stride()
     tags = getattr(kernel.op_overload, "tags", ())
     is_declared = not any(tag.name == "inplace_view" for tag in tags)

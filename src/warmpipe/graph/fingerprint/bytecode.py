@@ -53,7 +53,7 @@ def read(code: types.CodeType) -> Code:
 
 
 def names(code: types.CodeType) -> set[str]:
-    """`read(code).names`, without the cost of reading the instructions."""
+    """The same as `read(code).names`, without the cost of reading the instructions."""
     return {name for block in _blocks(code) for name in block.co_names}
 
 

@@ -21,7 +21,7 @@ def _digest(kind: str, data: bytes) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _string(text: str) -> str:
-    """Longer text may be a prompt or a path, and keys get published, so it is hashed."""
+    """The text, or the digest of one that may be a prompt or a path: keys get published."""
     if _WORD.fullmatch(text):
         return text
     if _SHORT.fullmatch(text):
@@ -50,7 +50,7 @@ _BY_TYPE: dict[type, Callable[[Any], str | None]] = {
 
 
 def literal(value: object) -> str | None:
-    """`None` for a value that can change, or that has parts which can."""
+    """The value's text, or `None` if it or a part of it can change."""
     to_text = _BY_TYPE.get(type(value))
     if to_text:
         return to_text(value)

@@ -26,7 +26,7 @@ Finding = tuple[str, object]
 
 
 def in_operators(packages: Packages, watched: Watchlist) -> Iterator[Finding]:
-    """Replaced operators, such as `torch.cat`. No layer calls the rest, such as `torch.load`."""
+    """Finds replaced operators, such as `torch.cat`, but not the likes of `torch.load`."""
     for label, namespace, names in _operator_tables():
         read = functools.partial(operator.itemgetter(*names), namespace)
         watched.measures.append(read)
@@ -74,7 +74,7 @@ class Helpers:
         self._waiting.append(self._globals(module.__name__, vars(module), names))
 
     def findings(self) -> Iterator[Finding]:
-        """More may be added meanwhile."""
+        """Yields what the functions reach. More may be added meanwhile."""
         while self._waiting:
             yield from self._waiting.popleft()
 
@@ -85,7 +85,7 @@ class Helpers:
         yield from self._globals(home, function.__globals__, bytecode.names(function.__code__))
 
     def _globals(self, home: str, namespace: dict[str, Any], names: Set[str]) -> Iterator[Finding]:
-        """`names` holds attribute names too, so it leads on into the package's other modules."""
+        """Follows global names, also as attributes of the package's other modules."""
         package, homes = package_of(home), [(home, namespace)]
         for home, namespace in homes:
             for name, value in _named(home, namespace, names):
@@ -123,7 +123,7 @@ def _named(home: str, namespace: dict[str, Any], names: Set[str]) -> list[tuple[
 
 
 def _operator_tables() -> list[tuple[str, Mapping[str, Any], dict[str, str]]]:
-    """Each has a label, a namespace, and for each name in it the name of torch's own function."""
+    """Where operators lie: a label, a namespace, and torch's own name for each name in it."""
     tables: list[tuple[str, Mapping[str, Any], dict[str, str]]] = [
         ("torch.nn.Module", vars(torch.nn.Module), internals.MODULE_CALL_PATH)
     ]

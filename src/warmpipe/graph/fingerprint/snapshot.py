@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from operator import call, is_
+from operator import attrgetter, call, is_
 from typing import Any
 
 import torch
 
 from warmpipe.graph import internals
+
+_attributes_of = attrgetter("__dict__")  # Quicker than `vars`.
 
 
 class Watchlist:
@@ -32,7 +34,7 @@ class Snapshot:
     def __init__(self, watched: Watchlist) -> None:
         self._watched = watched
         self._classes = [*map(type, watched.objects)]
-        self._attributes = [*map(vars, watched.owners)]
+        self._attributes = [*map(_attributes_of, watched.owners)]
         self._measured = [*map(call, watched.measures)]
         self._empty = [container for container in watched.containers if not container]
         filled = [container for container in watched.containers if container]
@@ -48,7 +50,7 @@ class Snapshot:
         try:
             return (
                 [*map(type, watched.objects)] == self._classes
-                and all(map(is_, map(vars, watched.owners), self._attributes))
+                and all(map(is_, map(_attributes_of, watched.owners), self._attributes))
                 and not any(self._empty)
                 and [*map(call, watched.measures)] == self._measured
                 and self._dicts_hold()

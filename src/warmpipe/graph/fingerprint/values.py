@@ -64,7 +64,7 @@ class ValueWalker:
             self.walk_mutable(value, path, place)
 
     def is_new(self, value: object, path: str) -> bool:
-        """Code can tell one object from two equal ones, so a second sighting is a fact."""
+        """Whether the object is met first here. Code can tell twins apart: a repeat is a fact."""
         if id(value) in self._seen:
             self.facts[path] = f"same as {self._seen[id(value)][0] or 'self'}"
             return False
@@ -130,7 +130,7 @@ class ValueWalker:
         self.walk(vars(owner)[name], path, Place(vars(owner), name))
 
     def walk_items(self, mapping: Mapping[Any, Any], path: str) -> list[str]:
-        """Returns the keys' labels, in order."""
+        """Describes a mapping's values. Returns its keys' labels, in order."""
         self.watch(mapping)
         labels = []
         for key, value in list(mapping.items()):
@@ -144,7 +144,7 @@ class ValueWalker:
         return labels
 
     def walk_tensor_attributes(self, names: set[str]) -> None:
-        """Only these names: libraries leave their own bookkeeping on tensors."""
+        """Describes these attributes of tensors. The others are libraries' bookkeeping."""
         done = 0
         while waiting := list(self.tensors.items())[done:]:  # An attribute may be a tensor.
             done += len(waiting)

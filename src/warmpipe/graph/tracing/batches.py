@@ -22,16 +22,15 @@ def batch_size(call: Call) -> int:
     return max(shapes, key=len)[0] if shapes else 0
 
 
-def with_batch(call: Call, size: int) -> dict[str, Any]:
-    """The call's arguments, with that many copies of the first item of each batch."""
+def with_batch(call: Call, size: int) -> Call:
+    """The call with that many copies of the first item of each batch."""
     batch = batch_size(call)
 
     def resize(value: Any) -> Any:
         is_batch = torch.is_tensor(value) and value.shape[:1] == (batch,)
         return torch.cat([value.detach()[:1]] * size) if is_batch else value
 
-    resized: dict[str, Any] = internals.map_leaves(resize, call.arguments.named)
-    return resized
+    return call.with_arguments(internals.map_leaves(resize, call.arguments.named))
 
 
 def allowing(assumed: list[Expression], sizes: Mapping[str, float]) -> list[Expression]:

@@ -4,9 +4,8 @@ import io
 import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -26,17 +25,18 @@ from warmpipe.graph.tracing.shadow import Shadow, side_effect
 from warmpipe.keys.key import CallKey, TensorKey
 
 
-@dataclass(frozen=True)
-class Exported:
+class Exported(NamedTuple):
+    """A traced call: its program, the calls that it serves, and how to run it."""
+
     program: bytes
     """As `torch.export.save` writes it."""
     call: CallKey
     interface: Interface
 
 
-def export(call: Call, overrides: dict[str, Any], *, dynamic: bool, lift: bool) -> Exported:
-    """`overrides` replaces arguments. `lift` makes floats inputs; a timestep always is one."""
-    shadow = Shadow(call, overrides)
+def export(call: Call, *, dynamic: bool, lift: bool) -> Exported:
+    """Exports a call. `lift` makes its floats inputs; a timestep always is one."""
+    shadow = Shadow(call)
     ledger = numbers.Ledger(call.request.numbers)
     lifted = [
         name for name in ledger if lift or name in call.fingerprint.conventions.timestep_arguments
@@ -65,7 +65,7 @@ class _Traced:
         self.names = list(shadow.arguments.tensors)
 
     def as_module(self) -> torch.nn.Module:
-        """Export takes a module's attributes for its state, so this one has none."""
+        """The call as a module with no attributes, which export would take for its state."""
         run = self._run
 
         class Program(torch.nn.Module):

@@ -40,7 +40,7 @@ _is_tracing = _InTracingThread()
 
 @contextlib.contextmanager
 def confined_to_this_thread() -> Iterator[None]:
-    """One thread at a time. A `torch.compile` that needs the tracer meanwhile waits for it."""
+    """Sets up for an export in this thread. Other exports of ours, and `torch.compile`, wait."""
     with compile_lock, contextlib.ExitStack() as undo:
 
         def assign(owner: object, name: str, value: object) -> None:
@@ -76,7 +76,7 @@ def _functions() -> Iterator[tuple[object, str, _Function]]:
 
 
 class _NoPatches(_symbolic_trace._Patcher):
-    """The patches tell which submodule an operation is in, and our program has none."""
+    """A patcher that does nothing. Its patches track submodules, and our program has none."""
 
     def patch(self, *args: Any, **kwargs: Any) -> None:
         pass

@@ -94,7 +94,7 @@ def _pinning(method: str) -> Callable[..., Any]:
 
 
 class RuntimeNumber:
-    """Not a subclass of `float`: C code would read such a value without asking."""
+    """A number's stand-in. It is no `float`, whose value C code would read without asking."""
 
     __slots__ = ("expression", "ledger")
 
@@ -124,7 +124,7 @@ class RuntimeNumber:
         return apply(func, args, kwargs or {})
 
     def undone(self) -> Expression:
-        """`x * s / s` as `x`. Code that scales a number for one call puts it back so."""
+        """The expression, with `x * s / s` as `x`: that is how a passing scale is put back."""
         match self.expression:
             case ["/", ["*", original, factor], divisor] if factor == divisor:
                 return original

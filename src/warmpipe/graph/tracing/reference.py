@@ -56,7 +56,7 @@ def _same_run(call: Call, name: str, *timesteps: torch.Tensor) -> "_Recorder | N
     """The first run's record, if both timesteps lead through the same steps to the same bits."""
     runs = []
     for timestep in timesteps:
-        shadow = Shadow(call, {name: timestep})
+        shadow = Shadow(call.with_arguments({name: timestep}))
         try:
             with _Recorder(timestep) as recorder:
                 runs.append((recorder, run_eagerly(shadow)[1]))

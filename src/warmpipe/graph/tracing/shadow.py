@@ -26,9 +26,9 @@ from warmpipe.keys.matching import mapping_differences
 
 
 class Shadow:
-    """The copy of one call. `overrides` replaces arguments by name."""
+    """The copy of one call."""
 
-    def __init__(self, call: Call, overrides: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, call: Call) -> None:
         fingerprint = call.fingerprint
         self._new_walker = fingerprint.conventions.walker
         described = self._new_walker()
@@ -38,7 +38,6 @@ class Shadow:
         self.module: torch.nn.Module = self._copier.copy(fingerprint.module)
         self.forward = self._copier.copy(fingerprint.forward)
         named = self._copier.copy(call.arguments.named)
-        named.update(overrides or {})
         self.arguments = Arguments(fingerprint, named, call.arguments.positional)
         self._number_places = fingerprint.number_places | call.arguments.walker.numbers
 

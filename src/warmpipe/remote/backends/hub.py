@@ -155,7 +155,7 @@ class HubRemote:
         self._calls.write(send, _size(additions) * threads.REQUESTS_AT_ONCE)
 
     def _page(self, folder: str, query: str) -> tuple[list[_Listed], str]:
-        """Only the query of the next page's link is kept, so the token goes to no other host."""
+        """Reads one page. Only the next link's query is kept, so the token stays on this host."""
         tree = f"{self._api.endpoint}/api/models/{self._address.repo_id}/tree/{self.commit}"
         response = get_session().get(
             f"{tree}/{quote(folder, safe='')}?{query}",
@@ -202,7 +202,7 @@ def _headers(*, need_token: bool) -> dict[str, str]:
 
 
 def _binaries_apart(additions: list[CommitOperationAdd]) -> list[list[CommitOperationAdd]]:
-    """Each binary file in a group of its own, and the text files, which need no upload, in one."""
+    """Groups files: each binary alone, and the text files, which need no upload, together."""
     binary = [each for each in additions if b"\0" in each.upload_info.sample]
     text = [each for each in additions if b"\0" not in each.upload_info.sample]
     return [text, *([each] for each in binary)]

@@ -33,7 +33,7 @@ class HubCalls:
     token: str = field(default="", repr=False)
 
     def repeat(self, call: Callable[[], threads.Result], size: int = 0) -> threads.Result:
-        """For a call that is safe to make twice."""
+        """Makes a call that is safe to make twice, and repeats it after a passing failure."""
         failures = 0
         while True:
             try:
@@ -43,7 +43,7 @@ class HubCalls:
                 error.pause(failures)
 
     def write(self, call: Callable[[], threads.Result], size: int = 0) -> threads.Result:
-        """For a call that may land although it fails: the caller must look before repeating."""
+        """Makes a call that may land although it fails: the caller must look before repeating."""
         return self._once(call, self.timeout * _WRITE_PATIENCE, size)
 
     def _once(

@@ -55,7 +55,7 @@ class Remote(Protocol):
         """The size of each file below the folder, by its path from the root."""
 
     def read(self, path: str, limit: int) -> bytes | None:
-        """`None` if the file is absent. Raises `CorruptArtifact` past `limit` bytes."""
+        """The file's bytes, or `None` if it is absent. Raises `CorruptArtifact` past `limit`."""
 
     def add(self, uploads: Sequence[Upload]) -> None:
-        """Never shows a manifest without its blobs. Raises `Unsettled` to be asked again."""
+        """Adds entries, never a manifest before its blobs. Raises `Unsettled` to be asked again."""
