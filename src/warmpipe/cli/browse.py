@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from warmpipe.cli import flags, spread
+from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, print_table, say
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys import conditions, explain
@@ -51,7 +51,7 @@ def list_entries(
     if remote is None:
         store = Store.open(cache_dir)
         store.check_access()
-        place, found = str(store.root), upkeep.entries(store.layout, spread.across_cores)
+        place, found = str(store.root), upkeep.entries(store.layout)
     else:
         from warmpipe.remote.sync import list_remote
 

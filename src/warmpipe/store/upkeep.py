@@ -1,8 +1,7 @@
 """Lists, pins and removes entries by name."""
 
 import logging
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from warmpipe.errors import CorruptArtifact, UsageError
@@ -14,23 +13,13 @@ from warmpipe.store.prune import PruneReport, Rules, prune, upkeep_lock
 logger = logging.getLogger("warmpipe")
 
 
-Describe = Callable[[list[str]], list[Entry]]
-"""The entries whose manifests lie at some paths."""
-
-
-def entries(
-    layout: Layout, run: Callable[[Describe, list[str]], list[Entry]] = operator.call
-) -> list[Entry]:
-    """A manifest that is damaged or unreadable is logged and left out."""
-
-    def describe(paths: list[str]) -> list[Entry]:
-        sound = manifests.read_all(paths, _warn)
-        return [marks.describe(layout, each, each.id in pins) for each in sound]
-
+def entries(layout: Layout) -> list[Entry]:
+    """All entries. A manifest that is damaged or unreadable is logged and left out."""
     with layout.access("read"):
         layout.refresh(layout.entries)
         pins = marks.pinned(layout)
-        return run(describe, list(key_files(layout.entries)))
+        sound = manifests.read_all(list(key_files(layout.entries)), _warn)
+        return [marks.describe(layout, each, each.id in pins) for each in sound]
 
 
 def pin(layout: Layout, prefixes: Iterable[str], timeout: float | None) -> list[str]:
