@@ -24,7 +24,9 @@ def start(cache):
     from warmpipe.graph.runner import Runner
 
     run = Runner.__call__
-    Runner.__call__ = lambda *given: times.append(time.perf_counter()) or run(*given)
+    Runner.__call__ = lambda *given, **named: (
+        times.append(time.perf_counter()) or run(*given, **named)
+    )
     times.append(time.perf_counter())
     attach(module, cache_dir=cache)
     for _ in range(2):

@@ -9,6 +9,7 @@ from pathlib import Path
 from warmpipe.system.toolchain import cuda_header_folders
 
 HERE = Path(__file__).absolute().parent
+KERNELS = HERE.parents[1] / "build/stand-in-kernels"  # Kept, so that a later run can load a graph.
 
 
 def prepare(folder: Path) -> dict[str, str]:
@@ -17,7 +18,8 @@ def prepare(folder: Path) -> dict[str, str]:
     includes = [f"-I{headers}" for headers in cuda_header_folders()]
     flags = ["-O1", "-Wall", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-Wl,-z,lazy"]
     subprocess.run(["gcc", *flags, *includes, HERE / "driver.c", "-o", library], check=True)
-    (folder / "kernels").mkdir()
+    KERNELS.mkdir(parents=True, exist_ok=True)
+    (folder / "kernels").symlink_to(KERNELS)
     # torch calls each entry point of this group when it is imported.
     metadata = folder / "cuda_stand_in-0.dist-info"
     metadata.mkdir()

@@ -31,6 +31,7 @@ def install() -> None:
         if wanted and has_kernel(qualified, "CUDA") and has_kernel(qualified, "CPU"):
             replace(name, partial(_run_twin, name))
     replace("copy_", _copy)
+    replace("_foreach_copy_", _copy_each)
     replace("cudnn_convolution", partial(run, _cudnn_convolution))
     replace("_fused_rms_norm", aten._fused_rms_norm.default.decompose)
 
@@ -107,6 +108,11 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         streams.host_waits_for(device)
     streams.submit(streams.current(device), partial(on_host(target).copy_, on_host(source)))
     return target
+
+
+def _copy_each(targets: Any, sources: Any, non_blocking: bool = False) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        _copy(target, source, non_blocking)
 
 
 def _cudnn_convolution(

@@ -47,4 +47,4 @@ def test_the_library_has_no_checks_of_its_inputs(build):
 
 
 def test_strides_are_still_found_by_simplifying():
-    assert "sympy.simplify(" in inspect.getsource(sizevars.SizeVarAllocator)
+    assert "sympy.simplify(" in inspect.getsource(sizevars)
