@@ -40,7 +40,7 @@ def test_while_another_thread_traces(shared_cache):
 
 
 def test_a_timestep_from_the_middle_of_a_schedule(shared_cache, capfd):
-    schedule = torch.tensor([9, 0, 7]).cuda()
+    schedule = torch.tensor([9.0, 0.0, 7.0]).cuda()  # Floats, as Euler has: they are not cast.
     twins = gpu.twins(shared_cache, run=lambda net, n: net(gpu.inputs()[0], schedule[n], scale=1.0))
     twins.agree(n=0)
     twins.same_graph(n=1)
