@@ -38,6 +38,16 @@ def warnings_logged(caplog):
     ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="0:4", help="START:STOP of the differential test's seeds")
+
+
+def pytest_generate_tests(metafunc):
+    if "program_seed" in metafunc.fixturenames:
+        seeds = range(*map(int, metafunc.config.getoption("--seeds").split(":")))
+        metafunc.parametrize("program_seed", seeds)
+
+
 def pytest_collection_modifyitems(items):
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu:

@@ -92,7 +92,7 @@ def test_an_unknown_private_loader_falls_back_to_the_public_one(shared_cache, mo
     entry = cache.compile(net(), inputs())
     monkeypatch.delattr(torch._C._aoti, "AOTIModelContainerRunnerCpu")
     monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
-    assert internals.load_library(Path("graph.so"), torch.device("cpu")) is None
+    assert internals.load_library(Path("graph.so"), torch.device("cpu"), 1) is None
     module = net()
     graph = cache.load(entry.id, module)
     assert distance(graph(*inputs()), module(*inputs())) < 1e-5

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from warmpipe.graph.faults import Disagreement
+from warmpipe.graph import evidence
+from warmpipe.graph.faults import BadMoment, Disagreement
 from warmpipe.graph.switches import dtype_name
 
 # The largest relative error, in the L2 norm. Fused kernels add in another order, so each is some
@@ -19,20 +20,51 @@ def tolerance(dtypes: Iterable[torch.dtype], switches: Mapping[str, str]) -> flo
     return max(_TOLERANCES.get(name, 0) for name in names)
 
 
+def require_comparable(eager: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor]) -> None:
+    """Raises `BadMoment` if these values could not show whether a graph is right."""
+    spoiled = [t for t in eager if t.is_floating_point() and t.layout == torch.strided]
+    spoiled = [t for t in spoiled if not _widened(t).isfinite().all()]
+    if not spoiled:
+        return
+    if any(not _widened(t).isfinite().any() for t in spoiled) or (
+        any(t.isnan().any() for t in spoiled)
+        and not all(_widened(t).isfinite().all() for t in inputs)
+    ):
+        raise BadMoment("the eager output is NaN or infinite, so there is nothing to compare with")
+
+
 def require_agreement(
-    compiled: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], allowed: float
+    compiled: Sequence[torch.Tensor],
+    eager: Sequence[torch.Tensor],
+    allowed: float,
+    inputs: Mapping[str, torch.Tensor] | None = None,
 ) -> None:
+    """Raises `Disagreement`. Given the inputs, it keeps them and both outputs in a file."""
     if len(compiled) != len(eager):
         raise Disagreement(f"the graph gave {len(compiled)} outputs, and eager code {len(eager)}")
     for index, (actual, expected) in enumerate(zip(compiled, eager, strict=True)):
         if problem := _problem(actual, expected, allowed):
-            raise Disagreement(f"output {index} of the graph disagrees with eager code: {problem}")
+            file = inputs is not None and evidence.keep(
+                {f"input.{name}": tensor for name, tensor in inputs.items()}
+                | {f"compiled.{place}": tensor for place, tensor in enumerate(compiled)}
+                | {f"eager.{place}": tensor for place, tensor in enumerate(eager)}
+            )
+            note = f". The inputs and both outputs are in {file}" if file else ""
+            raise Disagreement(
+                f"output {index} of the graph disagrees with eager code: {problem}{note}"
+            )
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor in a dtype that has every operator, which 8-bit floats don't."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
 def _problem(actual: torch.Tensor, expected: torch.Tensor, allowed: float) -> str | None:
     got, wanted = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (actual, expected))
     if got != wanted:
         return f"it is {got}, not {wanted}"
+    actual, expected = _widened(actual), _widened(expected)
     if torch.equal(actual, expected):
         return None
     if not (expected.is_floating_point() or expected.is_complex()):

@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import itertools
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +17,7 @@ from warmpipe.graph.fingerprint.fingerprint import Fingerprint, Undescribable
 from warmpipe.graph.fingerprint.modules import Conventions
 from warmpipe.graph.fingerprint.values import Place
 from warmpipe.graph.machine import machine_key
-from warmpipe.graph.passthrough import Forward
+from warmpipe.graph.passthrough import Forward, patch_of
 from warmpipe.graph.switches import dtype_name
 from warmpipe.keys.key import CallKey, Key, ModelKey, Request, TensorKey
 from warmpipe.keys.recipe import Mode, recipe_for
@@ -24,6 +27,7 @@ Signature = tuple[bytes, torch.device]
 
 _CPU = torch.device("cpu")
 _EXACT_IN_FLOAT64 = 2**53
+_MODES = ("is_grad_enabled", "is_inference_mode_enabled")
 
 
 class Arguments:
@@ -93,6 +97,22 @@ class Call:
         """What the steps of one schedule share: the signature and the steady numbers."""
         return self.signature, self.steady_numbers
 
+    @functools.cached_property
+    def layout(self) -> str:
+        """What eager code may depend on that no key holds: above all, sizes and strides."""
+        return self.layout_with(self.arguments.tensors)
+
+    def layout_with(self, tensors: Mapping[str, torch.Tensor]) -> str:
+        parts = [f"{list(tensor.shape)} {list(tensor.stride())}" for tensor in tensors.values()]
+        mentioned = self.arguments.walker.mentioned
+        parts += [mode for mode in _MODES if mode in mentioned and getattr(torch, mode)()]
+        return "; ".join(parts)
+
+    def named_inputs(self) -> list[tuple[str, torch.Tensor]]:
+        """The arguments' tensors and the weights, each with its name in messages."""
+        given = [(f"the argument {name}", t) for name, t in self.arguments.tensors.items()]
+        return [*given, *zip(self.fingerprint.weight_names, self.weights, strict=True)]
+
     def with_arguments(self, changes: dict[str, Any]) -> "Call":
         """The same call, with other tensors in some of its arguments."""
         named = self.arguments.named | changes
@@ -109,22 +129,25 @@ class CallDescriber:
     def __init__(
         self, module: torch.nn.Module, conventions: Conventions, mode: Mode = "default"
     ) -> None:
-        self._module = module
+        # The description holds the module's insides, which must go when the module does.
+        self.module = weakref.ref(module, lambda _: self._forget())
         self._recipe = recipe_for(mode)
         self._conventions = conventions
-        self._latest: tuple[Forward | None, Fingerprint | Undescribable | None] = None, None
+        self._forget()
 
     def describe(
         self, model: ModelKey, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call:
         """Describes a call, or raises `Unsupported` if it must run eagerly."""
-        if self._module.training:
+        module = self.module()
+        assert module is not None
+        if module.training:
             raise Unsupported("the module is in training mode. Call .eval() on it")
         if mode := internals.active_mode():
             raise Unsupported(f"{mode} is active, and would not see inside a graph")
         if internals.has_global_hooks():
             raise Unsupported("a global forward hook is registered, which a graph would not call")
-        fingerprint, weights = self._current(forward)
+        fingerprint, weights = self._current(module, forward)
         positional = fingerprint.parameters.names(len(args))
         if repeated := kwargs.keys() & positional:
             raise Unsupported(f"the argument {repeated.pop()} is given twice")
@@ -135,6 +158,8 @@ class CallDescriber:
             fingerprint.needs_gradients or any(t.requires_grad for t in tensors.values())
         ):
             raise Unsupported("the call needs gradients. Make it under torch.no_grad()")
+        if internals.has_tangents(itertools.chain(tensors.values(), weights)):
+            raise Unsupported("the call needs forward-mode derivatives")
         device = _main_device(fingerprint.devices | {t.device for t in tensors.values()})
         if fingerprint.devices and device not in fingerprint.devices:
             raise Unsupported(f"the inputs are on {device}, and the weights are not")
@@ -150,21 +175,27 @@ class CallDescriber:
         request = Request(key, fingerprint.numbers | arguments.numbers)
         return Call(request, fingerprint, arguments, weights, device)
 
-    def _current(self, forward: Forward) -> tuple[Fingerprint, list[torch.Tensor]]:
+    def _forget(self) -> None:
+        self._latest: tuple[Forward | None, Fingerprint | Undescribable | None] = None, None
+
+    def _current(
+        self, module: torch.nn.Module, forward: Forward
+    ) -> tuple[Fingerprint, list[torch.Tensor]]:
         """The module's fingerprint and weights. A refusal, too, stands until something changes."""
         described, latest = self._latest
-        if latest and described == forward:
+        patch = patch_of(forward, module)
+        if latest and described == patch:
             if isinstance(latest, Undescribable):
                 if all(snapshot.holds() for snapshot in latest.snapshots):
                     raise Unsupported(str(latest))
             elif (weights := latest.live_weights()) is not None:
                 return latest, weights
         try:
-            fingerprint = Fingerprint(self._module, forward, self._conventions)
+            fingerprint = Fingerprint(module, forward, self._conventions)
         except Undescribable as error:
-            self._latest = forward, copy.copy(error)  # A traceback would hold the arguments.
+            self._latest = patch, copy.copy(error)  # A traceback would hold the arguments.
             raise Unsupported(str(error)) from None
-        self._latest = forward, fingerprint
+        self._latest = patch, fingerprint
         return fingerprint, fingerprint.weights()
 
 

@@ -24,3 +24,17 @@ class Disagreement(CompileError):
 
 class TooManyVariants(CompileError):
     """A component has had its share of builds."""
+
+
+class BadMoment(CompileError):
+    """The trouble lies with this one call, and says nothing of the next. It is not remembered."""
+
+
+class BadCall(BadMoment):
+    """Eager code fails on this call, with the error that is the cause of this one."""
+
+
+def summary(error: BaseException) -> str:
+    """Another library's error, in one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 Run = Callable[[list[torch.Tensor]], list[torch.Tensor]]
@@ -15,9 +16,12 @@ Run = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 CALL_SLOT = "_compiled_call_impl"
 """What `Module.__call__` runs when it is set. Copies and pickles of a module leave it out."""
 
+STATE_SLOT = "__getstate__"
+"""What `copy` and `pickle` ask a module for. They find one that is set on the instance."""
+
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {CALL_SLOT}
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {CALL_SLOT, STATE_SLOT}
 MODULE_CALL_PATH = {
     "__call__": "_wrapped_call_impl",
     "_call_impl": "_call_impl",
@@ -66,6 +70,13 @@ def active_mode() -> str | None:
     return next((name for name in names if name != "DeviceContext"), None)
 
 
+def has_tangents(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether forward-mode differentiation follows any of the tensors."""
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
+
+
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A check that tensors have the class, dtype, device, shape and strides of these.
 
@@ -99,12 +110,31 @@ def size_one_is_not_special(enabled: bool = True) -> Iterator[None]:
         yield
 
 
-def named_arguments(node: Any) -> dict[str, Any]:
-    """The arguments of an operation in a graph, defaults included."""
-    schema = node.target._schema.arguments
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    """The arguments of an operation, defaults included."""
+    schema = operator._schema.arguments
     defaults = {item.name: item.default_value for item in schema if item.has_default_value()}
-    given = {item.name: value for item, value in zip(schema, node.args, strict=False)}
-    return {**defaults, **given, **node.kwargs}
+    given = {item.name: value for item, value in zip(schema, args, strict=False)}
+    return {**defaults, **given, **kwargs}
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that an operation writes to."""
+    schema = operator._schema
+    if not schema.is_mutable and "_norm" not in schema.name:
+        return []
+    given = named_arguments(operator, args, kwargs)
+    names = [item.name for item in schema.arguments if item.alias_info and item.alias_info.is_write]
+    if given.get("training") or given.get("use_input_stats"):  # Their schemas don't say so.
+        names += ["running_mean", "running_var"]
+    return [leaf for leaf in leaves([*map(given.get, names)]) if isinstance(leaf, torch.Tensor)]
+
+
+def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
+        return False
+    given = named_arguments(operator, args, kwargs)
+    return all(given.get(name, True) for name in ("train", "training", "p", "dropout_p", "dropout"))
 
 
 def forget_example_inputs(program: torch.export.ExportedProgram) -> None:
@@ -131,6 +161,8 @@ def settle_attention_priority() -> None:
 
 def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     """A copy at the start of its own memory, with the same strides even where they leave gaps."""
+    if not tensor.numel():
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
     extent = 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -156,7 +188,7 @@ def recover_from_capture(device: torch.device, pool: Any) -> None:
     graph.capture_end()
 
 
-def load_library(library: Path, device: torch.device) -> Run | None:
+def load_library(library: Path, device: torch.device, instances: int) -> Run | None:
     """Loads in milliseconds, where the public loader probes the compiler for seconds.
 
     Returns `None` if this torch has no such loader.
@@ -164,20 +196,22 @@ def load_library(library: Path, device: torch.device) -> Run | None:
     try:
         runners: Any = torch._C._aoti
         if device.type == "cpu":
-            runner = runners.AOTIModelContainerRunnerCpu(str(library), 1)
+            runner = runners.AOTIModelContainerRunnerCpu(str(library), instances)
         else:  # Single-threaded: otherwise each run waits on the host for the one before.
             places = str(device), str(library.parent)
-            runner = runners.AOTIModelContainerRunnerCuda(str(library), 1, *places, True)
+            runner = runners.AOTIModelContainerRunnerCuda(str(library), instances, *places, True)
         run: Run = runner.run
         return run
     except (AttributeError, TypeError):
         return None
 
 
-def load_package(package: Path, device: torch.device) -> Run:
+def load_package(package: Path, device: torch.device, instances: int) -> Run:
     """The public loader."""
-    from torch._inductor import aoti_load_package
+    from torch._inductor.package.package import load_package
 
     index = -1 if device.index is None else device.index
-    model = aoti_load_package(str(package), run_single_threaded=index >= 0, device_index=index)
+    model = load_package(
+        str(package), run_single_threaded=index >= 0, num_runners=instances, device_index=index
+    )
     return lambda inputs: list(model(*inputs))

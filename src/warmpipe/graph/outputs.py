@@ -3,48 +3,82 @@
 import collections
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, Literal
 
 import torch
 
 from warmpipe.graph.faults import ModelFault, Unsupported
+from warmpipe.graph.fingerprint.values import slot_names
 from warmpipe.keys.records import Record
 
-_CONTAINERS: dict[type, Literal["tuple", "list", "dict", "ordered"]] = {
-    tuple: "tuple",
-    list: "list",
-    dict: "dict",
-    collections.OrderedDict: "ordered",
+Kind = Literal["tensor", "constant", "tuple", "list", "dict", "ordered", "object", "record"]
+
+_CONTAINERS: dict[Kind, Any] = {
+    "tuple": tuple,
+    "list": list,
+    "ordered": collections.OrderedDict,
+    "dict": dict,
 }
 
 
 class Node(Record, frozen=True, omit_defaults=True):
-    kind: Literal["tensor", "constant", "tuple", "list", "dict", "ordered", "record"]
+    kind: Kind
     value: bool | int | float | str | None = None
-    """A tensor's position among the graph's outputs, a constant, or a record's `module:class`."""
+    """A tensor's position among the graph's outputs, a constant, or an object's `module:class`."""
     names: list[str] = []  # noqa: RUF012
     items: list["Node"] = []  # noqa: RUF012
+    contents: "Node | None" = None
+    """What an object holds as a container, beside its attributes."""
 
 
-def flatten(output: Any, tensors: list[torch.Tensor]) -> Node:
-    """Describes `output`, and appends its tensors to the list."""
-    cls = type(output)
-    if isinstance(output, torch.Tensor):
-        if not any(output is known for known in tensors):
-            tensors.append(output)
-        return Node("tensor", next(i for i, known in enumerate(tensors) if known is output))
-    if output is None or cls in (bool, int, str) or (cls is float and abs(output) < float("inf")):
-        return Node("constant", output)
-    if cls in (tuple, list):
-        return Node(_CONTAINERS[cls], items=[flatten(item, tensors) for item in output])
-    if cls in _CONTAINERS and all(type(name) is str for name in output):
-        items = [flatten(item, tensors) for item in output.values()]
-        return Node(_CONTAINERS[cls], names=list(output), items=items)
-    name = f"{cls.__module__}:{cls.__qualname__}"
-    if (names := _field_names(cls)) is None or _find_class(name) is not cls:
-        raise ModelFault(f"it returns a {cls.__name__}, which can't be rebuilt", try_blocks=True)
-    return Node("record", name, names, [flatten(getattr(output, n), tensors) for n in names])
+def flatten(output: Any, held: Set[int] = frozenset()) -> tuple[Node, list[torch.Tensor]]:
+    """Describes `output`, and lists its tensors. `held` has the ids of what outlives the call."""
+    flattener = _Flattener(held)
+    return flattener.node(output), flattener.tensors
+
+
+class _Flattener:
+    def __init__(self, held: Set[int]) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._held = held
+        self._seen: set[int] = set()
+
+    def node(self, value: Any) -> Node:
+        cls = type(value)
+        if isinstance(value, torch.Tensor):
+            if not any(value is known for known in self.tensors):
+                self.tensors.append(value)
+            return Node("tensor", next(i for i, known in enumerate(self.tensors) if known is value))
+        if value is None or cls in (bool, int, str) or (cls is float and abs(value) < float("inf")):
+            return Node("constant", value)
+        if not isinstance(value, tuple):  # A copy would not follow later changes.
+            if id(value) in self._held or id(value) in self._seen:
+                raise _unfit(value, "is also kept elsewhere")
+            self._seen.add(id(value))
+        contents = self._contents(value)
+        if contents and cls is _CONTAINERS[contents.kind]:
+            return contents
+        name = f"{cls.__module__}:{cls.__qualname__}"
+        if not _is_record(cls) or _find_class(name) is not cls:
+            raise _unfit(value, "can't be rebuilt")
+        slots = {slot: getattr(value, slot) for slot in slot_names(cls) if hasattr(value, slot)}
+        attributes = getattr(value, "__dict__", {}) | slots
+        items = [*map(self.node, attributes.values())]
+        return Node("object", name, list(attributes), items, contents)
+
+    def _contents(self, value: Any) -> Node | None:
+        for kind, base in _CONTAINERS.items():
+            if not isinstance(value, base):
+                continue
+            if not isinstance(value, dict):
+                return Node(kind, items=[*map(self.node, base.__iter__(value))])
+            names = list(base.keys(value))
+            if any(type(name) is not str for name in names):
+                raise _unfit(value, "has keys that are not texts")
+            items = [self.node(dict.__getitem__(value, name)) for name in names]
+            return Node(kind, names=names, items=items)
+        return None
 
 
 def rebuild(node: Node, tensors: Sequence[torch.Tensor]) -> Any:
@@ -54,21 +88,47 @@ def rebuild(node: Node, tensors: Sequence[torch.Tensor]) -> Any:
         return node.value
     items = [rebuild(item, tensors) for item in node.items]
     if node.kind in ("tuple", "list"):
-        return tuple(items) if node.kind == "tuple" else items
+        return _CONTAINERS[node.kind](items)
     fields = dict(zip(node.names, items, strict=True))
-    if node.kind in ("dict", "ordered"):
-        return fields if node.kind == "dict" else collections.OrderedDict(fields)
+    if node.kind in _CONTAINERS:
+        return _CONTAINERS[node.kind](fields)
     cls = _find_class(str(node.value))
-    if cls is None or _field_names(cls) != node.names:
-        raise Unsupported(f"the output class {node.value} is not imported, or has other fields")
-    return cls(**fields)
+    if cls is None or not _is_record(cls):
+        raise Unsupported(f"the output class {node.value} is not imported")
+    if node.kind == "record":
+        return cls(**fields)
+    return _as_left(cls, fields, node.contents and rebuild(node.contents, tensors))
 
 
-def _field_names(cls: type) -> list[str] | None:
-    if dataclasses.is_dataclass(cls):
-        fields = dataclasses.fields(cls)
-        return [field.name for field in fields] if all(field.init for field in fields) else None
-    return list(cls._fields) if issubclass(cls, tuple) and hasattr(cls, "_fields") else None
+def has_records(node: Node) -> bool:
+    """Whether a part is rebuilt by calling its class, as those of older graphs are."""
+    return node.kind == "record" or any(map(has_records, node.items))
+
+
+def _as_left(cls: type, attributes: dict[str, Any], contents: Any) -> Any:
+    """An object in a given state. None of its class's code runs: that has run in the graph."""
+    base: Any = object if contents is None else type(contents)
+    result = base.__new__(cls, contents) if base is tuple else base.__new__(cls)
+    if isinstance(contents, dict):
+        for name, item in contents.items():
+            base.__setitem__(result, name, item)
+    elif base is list:
+        list.extend(result, contents)
+    slots = slot_names(cls)
+    for name, item in attributes.items():
+        if name in slots:
+            object.__setattr__(result, name, item)
+        else:
+            vars(result)[name] = item
+    return result
+
+
+def _unfit(value: object, reason: str) -> ModelFault:
+    return ModelFault(f"it returns a {type(value).__name__}, which {reason}", try_blocks=True)
+
+
+def _is_record(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
 def _find_class(name: str) -> type | None:

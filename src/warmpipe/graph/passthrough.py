@@ -33,6 +33,16 @@ def is_class_forward(value: object, module: torch.nn.Module) -> bool:
     )
 
 
+def patch_of(forward: Forward, module: torch.nn.Module) -> Forward | None:
+    """`None` for the class's own method, which would keep the module alive."""
+    return None if is_class_forward(forward, module) else forward
+
+
+def patched(module: torch.nn.Module, patch: Forward | None) -> Forward:
+    """The `forward` that `patch_of` was given."""
+    return patch or types.MethodType(type(module).forward, module)
+
+
 def is_bypassed() -> bool:
     return getattr(_thread, "bypassed", False)
 

@@ -1,43 +1,55 @@
-"""Loads a compiled library and runs it on a call's live tensors."""
+"""Runs a graph on a call's live tensors, and hands back what eager code would."""
 
 import contextlib
+import copy
 import functools
 import operator
-import threading
-from pathlib import Path
-from typing import Any
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
-from warmpipe.errors import CorruptArtifact, StoreError
-from warmpipe.graph import internals, outputs
+from warmpipe.errors import CorruptArtifact
+from warmpipe.graph import internals, library, outputs
 from warmpipe.graph.call import Call
 from warmpipe.graph.cuda_graphs import CudaGraphs, Way
-from warmpipe.keys import package
+from warmpipe.graph.example import Example
+from warmpipe.graph.faults import BadMoment, Disagreement, ModelFault, summary
+from warmpipe.graph.fingerprint.fingerprint import Fingerprint
+from warmpipe.graph.interface import Form, Interface, Tensors
+from warmpipe.graph.tracing.shadow import Shadow
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs
-from warmpipe.keys.records import Record
-from warmpipe.system import scratch
 
 _ALIGNMENT = 16  # In bytes. GPU kernels assume it of every input.
+_MAX_LAYOUTS = 4096
+_UNCAPTURED: Way = "uncaptured_calls"
 
 
-class Interface(Record, frozen=True, omit_defaults=True):
-    """The `interface` blob. The library takes the tensors, the numbers if any, then the weights."""
+class Outcome(NamedTuple):
+    """A call's output, and how it was got."""
 
-    tensors: list[str]
-    numbers: list[str]
-    weights: int
-    output: outputs.Node
-    uploads: list[str] = []  # noqa: RUF012
-    """The tensors that come on the CPU, and that the library takes on its GPU."""
-    capturable: bool = False
-    """Whether the library only launches GPU kernels."""
+    output: Any
+    way: Way
+    was_checked: bool
+
+
+class _Verdict(NamedTuple):
+    """How a graph that agreed with eager code is run on one layout of its inputs."""
+
+    form: Form
+    constructs: bool = False
+    """Whether the results go through the constructor of an output's `record` first."""
 
 
 class Runner:
-    """A loaded library. It checks nothing: a call gets here only if the graph's key serves it."""
+    """A loaded graph. A call gets here only if the graph's key serves it.
+
+    No key tells what eager code does at another size, or with other strides. So the first call of
+    each layout is compared with eager code, unless the build did that.
+    """
 
     def __init__(self, key: Key, blobs: Blobs, device: torch.device) -> None:
         try:
@@ -46,53 +58,109 @@ class Runner:
             raise CorruptArtifact(f"the graph's interface is malformed: {error}") from error
         if self._interface.tensors != sorted(key.call.tensors):
             raise CorruptArtifact("the graph's interface does not match its key")
-        tensors = key.call.tensors
-        self._dtypes = {name: getattr(torch, tensors[name].dtypes[0]) for name in sorted(tensors)}
+        self._tensors = {name: key.call.tensors[name] for name in self._interface.tensors}
+        self._dtypes = {name: getattr(torch, t.dtypes[0]) for name, t in self._tensors.items()}
         self.device = device
         self._numbers: tuple[object, torch.Tensor] | None = None
-        self._busy = threading.Lock()
-        self._scratch = scratch.Scratch()
-        try:
-            with self._on_device():
-                run = _load(blobs["package"], self._scratch.path, device)
-        except BaseException:
-            self._scratch.remove()
-            raise
-        # Kernels that are not inside the library are read from the folder when first used.
-        if device.type == "cpu" or not any(self._scratch.path.rglob("*.cubin")):
-            self._scratch.remove()
+        self._verdicts: dict[str, _Verdict | Exception] = {
+            layout: _Verdict(form) for layout, form in self._interface.checked.items()
+        }
+        self._borrowers: weakref.WeakKeyDictionary[Fingerprint, dict[str, _Verdict | Exception]] = (
+            weakref.WeakKeyDictionary()
+        )
+        with self._on_device():
+            run = library.load(blobs["package"], device)
         self._run = run if device.type == "cpu" else lambda inputs: run(_aligned(inputs))
         self._cuda_graphs = CudaGraphs(self._run, device) if self._interface.capturable else None
 
-    def __call__(self, call: Call, *, capture: bool = False) -> tuple[Any, Way]:
-        """The call's output, and how it was run. `capture` asks for a CUDA graph."""
-        results, way = self.run(call.arguments.tensors, call.request.numbers, call.weights, capture)
-        return outputs.rebuild(self._interface.output, results), way
+    def __call__(self, call: Call, *, capture: bool = False) -> Outcome:
+        """`capture` asks for a CUDA graph. Raises `Disagreement` if the graph is wrong here."""
+        tensors, verdicts = call.arguments.tensors, self._verdicts_for(call)
+        verdict, results, way = verdicts.get(call.layout), None, _UNCAPTURED
+        if was_checked := verdict is None:
+            verdict, results = self._check(call, verdicts)
+        if not isinstance(verdict, _Verdict):
+            raise copy.copy(verdict)
+        if results is None or capture:
+            try:
+                results, way = self._launch(tensors, call.request.numbers, call.weights, capture)
+            except BadMoment:
+                Example(call, Shadow(call))  # Nearly always, the call is at fault.
+                raise
+            results = self._constructed(results) if verdict.constructs else results
+        output = verdict.form.filled(results, [*tensors.values(), *call.weights])
+        return Outcome(output, way, was_checked)
 
     def run(
-        self,
-        tensors: dict[str, torch.Tensor],
-        numbers: dict[str, float],
-        weights: list[torch.Tensor],
-        capture: bool = False,
-    ) -> tuple[list[torch.Tensor], Way]:
-        if len(weights) != self._interface.weights:
-            raise CorruptArtifact("the graph's interface does not match its module")
-        # The graph holds the casts that autocast made. It must not be cast a second time.
-        uncast = torch.autocast(self.device.type, enabled=False)
-        with self._busy, torch.no_grad(), uncast, self._on_device():
-            inputs = [self._argument(name, tensors[name]) for name in self._dtypes]
-            if self._interface.numbers:
-                inputs.append(self._as_tensor([numbers[name] for name in self._interface.numbers]))
-            if capture and self._cuda_graphs:
-                return self._cuda_graphs.run(inputs, weights)
-            return self._run(inputs + weights), "uncaptured_calls"
+        self, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, float], weights: Tensors
+    ) -> Tensors:
+        """The library's own results."""
+        return self._launch(tensors, numbers, weights, False)[0]
+
+    def holds_for_all_dtypes(self, form: Form) -> bool:
+        """False where an output is an input, or a view of it, that may come in two dtypes."""
+        either = {i for i, tensor in enumerate(self._tensors.values()) if len(tensor.dtypes) > 1}
+        return not any(at.kind in ("input", "view") and at.of in either for at in form.placements)
 
     @property
     def why_uncaptured(self) -> str:
         if self._cuda_graphs is None:
             return "part of it runs on the CPU, or has sizes that depend on data"
         return self._cuda_graphs.failure or "its sizes or its weights' addresses keep changing"
+
+    def _verdicts_for(self, call: Call) -> dict[str, _Verdict | Exception]:
+        if self._interface.borrows:  # Another module, or process, may have found other values.
+            return self._borrowers.setdefault(call.fingerprint, {})
+        return self._verdicts
+
+    def _check(
+        self, call: Call, verdicts: dict[str, _Verdict | Exception]
+    ) -> tuple[_Verdict, Tensors]:
+        if len(verdicts) >= _MAX_LAYOUTS:
+            verdicts.clear()
+        try:
+            verdict, results = self._judge(Example(call, Shadow(call)))
+        except (Disagreement, ModelFault) as error:
+            verdicts[call.layout] = Disagreement(str(error))
+            raise Disagreement(str(error)) from None
+        if self.holds_for_all_dtypes(verdict.form):
+            verdicts[call.layout] = verdict
+        return verdict, results
+
+    def _judge(self, example: Example) -> tuple[_Verdict, Tensors]:
+        if outputs.has_records(self._interface.output):
+            with contextlib.suppress(Disagreement):
+                form, results = example.form_for(
+                    lambda *given: self._constructed(self.run(*given)), keeps_evidence=False
+                )
+                return _Verdict(form, constructs=True), results
+        form, results = example.form_for(self.run)
+        return _Verdict(form), results
+
+    def _constructed(self, results: Tensors) -> Tensors:
+        return outputs.flatten(outputs.rebuild(self._interface.output, results))[1]
+
+    def _launch(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        numbers: Mapping[str, float],
+        weights: Tensors,
+        capture: bool,
+    ) -> tuple[Tensors, Way]:
+        if len(weights) != self._interface.weights:
+            raise CorruptArtifact("the graph's interface does not match its module")
+        # The graph holds the casts that autocast made. It must not be cast a second time.
+        uncast = torch.autocast(self.device.type, enabled=False)
+        try:
+            with torch.no_grad(), uncast, self._on_device():
+                inputs = [self._argument(name, tensors[name]) for name in self._dtypes]
+                if names := self._interface.numbers:
+                    inputs.append(self._as_tensor([numbers[name] for name in names]))
+                if capture and self._cuda_graphs:
+                    return self._cuda_graphs.run(inputs, weights)
+                return self._run(inputs + weights), _UNCAPTURED
+        except RuntimeError as error:
+            raise BadMoment(f"its graph failed to run: {summary(error)}") from error
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         """A library loads on the current device, and runs on that device's current stream."""
@@ -106,11 +174,16 @@ class Runner:
     def _as_tensor(self, values: list[float]) -> torch.Tensor:
         """Copies to the device only when a number has changed, or another stream needs them."""
         on_gpu = self.device.type == "cuda"
-        wanted = values, on_gpu and torch.cuda.current_stream().cuda_stream
-        if self._numbers is None or self._numbers[0] != wanted:
+        # In hexadecimal, since 0.0 equals -0.0.
+        wanted = (
+            [float(v).hex() for v in values],
+            on_gpu and torch.cuda.current_stream().cuda_stream,
+        )
+        latest = self._numbers
+        if latest is None or latest[0] != wanted:
             vector = torch.tensor(values, dtype=torch.float64, device="cpu")
-            self._numbers = wanted, self._upload(vector) if on_gpu else vector
-        return self._numbers[1]
+            latest = self._numbers = wanted, self._upload(vector) if on_gpu else vector
+        return latest[1]
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """Copies to the device through pinned memory. Any other copy waits for the device."""
@@ -118,7 +191,7 @@ class Runner:
         return staged.to(self.device, non_blocking=True)
 
 
-def _aligned(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _aligned(tensors: Tensors) -> Tensors:
     """Copies those that start at an odd address, as an element of a schedule does."""
     if not functools.reduce(operator.or_, map(torch.Tensor.data_ptr, tensors), 0) % _ALIGNMENT:
         return tensors
@@ -128,25 +201,3 @@ def _aligned(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with row-major strides, which `contiguous` spares dimensions of size 1."""
     return tensor.contiguous().view(-1).view(tensor.shape)
-
-
-def _load(archive: bytes, folder: Path, device: torch.device) -> internals.Run:
-    """Loads a private copy of the verified bytes, which nobody can change or delete under it."""
-    members = package.unpack(archive)
-    libraries = [name for name in members if name.endswith(".so")]
-    if len(libraries) != 1:
-        raise CorruptArtifact(f"the package holds {len(libraries)} libraries, not one")
-    try:
-        for name, data in members.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data)
-        if run := internals.load_library(folder / libraries[0], device):
-            return run
-        (folder / "graph.pt2").write_bytes(archive)
-        return internals.load_package(folder / "graph.pt2", device)
-    except OSError as error:
-        raise scratch.unusable(error) from error
-    except RuntimeError as error:
-        if "failed to map segment" in str(error):
-            raise scratch.unusable("it does not allow execution") from error
-        raise StoreError(f"this machine can't load the graph: {error}") from error

@@ -69,13 +69,20 @@ def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterato
             backend.fp32_precision = switches.get(name, "none")
     for kernel in _SDP_KERNELS:
         getattr(_backends.cuda, f"enable_{kernel}_sdp")(f"{kernel} attention" not in switches)
-    dtype = getattr(torch, switches["autocast"]) if "autocast" in switches else None
-    autocast = torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False)
-    with autocast, contextlib.ExitStack() as stack:
+    with applied_to_thread(switches, device_type), contextlib.ExitStack() as stack:
         if order := switches.get("attention priority"):
             internals.settle_attention_priority()
             kernels = [getattr(SDPBackend, name) for name in order.split()]
             stack.enter_context(sdpa_kernel(kernels, set_priority=True))
+        yield
+
+
+@contextlib.contextmanager
+def applied_to_thread(switches: Mapping[str, str], device_type: str) -> Iterator[None]:
+    """Sets the switches that each thread has for itself."""
+    dtype = getattr(torch, switches["autocast"]) if "autocast" in switches else None
+    autocast = torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False)
+    with autocast, torch.no_grad():
         yield
 
 

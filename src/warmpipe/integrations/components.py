@@ -85,9 +85,9 @@ def repeated_blocks(component: Component) -> list[Component]:
 
 
 def refuse_compiled(component: Component) -> None:
-    module = component.module
-    wrappers = (vars(module).get(slot) for slot in (internals.CALL_SLOT, forward_attribute(module)))
-    if any(map(internals.is_dynamo_wrapper, (module, *wrappers))):
+    attributes = vars(component.module)
+    wrappers = map(attributes.get, (internals.CALL_SLOT, forward_attribute(attributes)))
+    if any(map(internals.is_dynamo_wrapper, (component.module, *wrappers))):
         raise UsageError(
             f"{component.name} went through torch.compile, which warmpipe replaces. "
             "Remove that call, and attach the plain module."

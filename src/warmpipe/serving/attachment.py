@@ -1,5 +1,6 @@
 """`attach`, and the handle that it returns."""
 
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, Self
@@ -27,8 +28,8 @@ class Attachment:
 
     def __init__(self, target: object = None, attached: AttachedTarget | None = None) -> None:
         self._attached = attached
-        # Holds the target only until its owner has called it. So `attach(make()).warm(...)` works,
-        # and a handle that outlives a pipeline in service does not keep its memory.
+        # Holds the target only until its owner has called or warmed it. So the handle of
+        # `attach(make())` works, and one that outlives a pipeline does not keep its memory.
         self._target = target
         if attached:
             handle = weakref.ref(self)
@@ -43,6 +44,8 @@ class Attachment:
         """Gets every graph of the call `target(*args, **kwargs)` ready, or raises."""
         if self._attached:
             self._attached.rehearse(Rehearsal(collects_problems=False), args, kwargs)
+            if sys.getrefcount(self._target) > 2:  # It has another owner.
+                self._target = None
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits until background builds have ended. False if `timeout` seconds came first."""

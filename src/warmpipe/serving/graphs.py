@@ -2,7 +2,6 @@
 
 import copy
 import math
-import threading
 import time
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,6 +12,7 @@ from warmpipe.graph.runner import Runner
 from warmpipe.keys import conditions
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Found
+from warmpipe.system import forks
 
 # Sizes and numbers may differ in every request, and each leaves a refusal.
 _MAX_SIGNATURES = 4096
@@ -53,7 +53,7 @@ class Failed:
     key: Key | None = None
     """What the graph would have served, where the call got as far as being traced."""
     until: float = math.inf
-    """Zero for a failure that is worth one more try."""
+    """When it is worth another try."""
 
 
 Row = Ready | Building | Missing | Failed
@@ -65,7 +65,8 @@ class GraphTable:
 
     def __init__(self) -> None:
         self._rows: dict[Signature, tuple[Row, ...]] = {}
-        self.lock = threading.RLock()
+        self.lock = forks.Lock()
+        forks.follow(self)
 
     def ready_for(self, call: Call) -> Ready | None:
         for row in self._rows.get(call.signature, ()):
@@ -89,7 +90,7 @@ class GraphTable:
         return [row for group in groups for row in group if isinstance(row, kind)]
 
     def add(self, signature: Signature, row: Row) -> None:
-        with self.lock:
+        with self.lock():
             if len(self._rows) >= _MAX_SIGNATURES and isinstance(row, Missing | Failed):
                 trimmed = ((each, _trimmed(rows, 0)) for each, rows in self._rows.items())
                 self._rows = {each: rows for each, rows in trimmed if rows}
@@ -97,11 +98,17 @@ class GraphTable:
             self._rows[signature] = _trimmed(rows, _MAX_REFUSALS_OF_A_SIGNATURE)
 
     def remove(self, signature: Signature, row: Row) -> None:
-        with self.lock:
+        with self.lock():
             self._rows[signature] = tuple(r for r in self._rows.get(signature, ()) if r is not row)
 
     def clear(self) -> None:
         self._rows = {}
+
+    def after_fork(self) -> None:
+        """Forgets the builds that had no thread of their own yet."""
+        for signature, rows in self._rows.items():
+            kept = (row for row in rows if not isinstance(row, Building) or row.key)
+            self._rows[signature] = tuple(kept)
 
 
 def _trimmed(rows: tuple[Row, ...], most: int) -> tuple[Row, ...]:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import logging
-import threading
 from collections import Counter
 from typing import Any
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.faults import ModelFault, TooManyVariants
+from warmpipe.system import forks
 
 logger = logging.getLogger("warmpipe")
 
@@ -35,27 +35,29 @@ class AttachmentStats:
     """Compiled calls that replayed one."""
     uncaptured_calls: int = 0
     """Compiled calls that ran without the CUDA graph that the mode asks for."""
+    checks: int = 0
+    """Compiled calls that were compared with eager code, as the first with their layout."""
 
 
 class Reporter:
     """Keeps an attachment's counters, and logs each of its warnings once."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
         self._totals: Any = Counter()
         self._topics: set[object] = set()
 
     @property
     def stats(self) -> AttachmentStats:
-        with self._lock:
+        with self._lock():
             return AttachmentStats(**self._totals)
 
     def add(self, **amounts: float) -> None:
-        with self._lock:
+        with self._lock():
             self._totals.update(amounts)
 
     def warn_once(self, topic: object, message: str) -> bool:
-        with self._lock:
+        with self._lock():
             if topic in self._topics or len(self._topics) >= _MAX_WARNINGS:
                 return False
             self._topics.add(topic)

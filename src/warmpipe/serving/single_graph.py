@@ -8,7 +8,7 @@ import torch
 from warmpipe.errors import ArtifactMismatch, CompileError, Difference, UsageError
 from warmpipe.graph import internals
 from warmpipe.graph.call import CallDescriber
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.faults import BadCall, Disagreement, Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.graph.machine import local_machines, machine_key
 from warmpipe.graph.runner import Runner
@@ -60,7 +60,12 @@ class Graph:
             raise refusal(self._store, self._manifest, found, call.fingerprint.structure)
         if call.device not in self._runners:
             self._runners[call.device] = Runner(key, self._blobs, call.device)
-        return self._runners[call.device](call)[0]
+        try:
+            return self._runners[call.device](call).output
+        except BadCall as error:
+            raise error.__cause__ or error from None
+        except Disagreement as error:
+            raise _unsupported(self._manifest, error) from None
 
 
 def compile_module(
@@ -121,7 +126,7 @@ def module_mismatch(
     return refusal(store, manifest, found, fingerprint.structure, advice) if found else None
 
 
-def _unsupported(manifest: Manifest, error: Unsupported) -> ArtifactMismatch:
+def _unsupported(manifest: Manifest, error: CompileError) -> ArtifactMismatch:
     found = [Difference("state", "fit for a graph", str(error))]
     return explain.refusal(manifest, found, "Undo that, or call the module itself.")
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import threading
 import time
 from collections import defaultdict
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, StoreError, WarmpipeError
 from warmpipe.graph.call import Call, Signature
-from warmpipe.graph.faults import Disagreement, ModelFault, TooManyVariants
+from warmpipe.graph.faults import BadMoment, Disagreement, ModelFault, TooManyVariants, summary
 from warmpipe.graph.runner import Runner
 from warmpipe.keys import explain
 from warmpipe.keys.key import Key, Request
@@ -23,8 +24,10 @@ from warmpipe.serving.background import Background
 from warmpipe.serving.graphs import Building, Failed, GraphTable, Missing, Ready
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.reporting import Reporter, logger
+from warmpipe.system import forks, signals
 
 _MISS_SECONDS = 30
+_RETRIES, _RETRY_SECONDS = 2, 60
 _ADVICE = {
     "compile": "Compiling a graph that fits.",
     "background": "Running eagerly while a graph that fits is compiled.",
@@ -48,6 +51,7 @@ class GraphSupplier:
         """The ids of the entries that were built here."""
         self._traced: defaultdict[str, list[tuple[Key, bytes]]] = defaultdict(list)
         """For `max_variants`: the key and structure of each component's builds."""
+        self._needing_exact: set[Signature] = set()
 
     def find_or_build(self, call: Call, model: str, *, warming: bool) -> Ready:
         """Gets the call's graph, or raises why there is none. `warming` ignores past refusals."""
@@ -56,6 +60,7 @@ class GraphSupplier:
         policy = self.options.on_miss
         policy = "compile" if warming and policy == "background" else policy
         if policy == "background":
+            self.background.resume()
             self._refuse_second_build(call)
         load = functools.partial(self._load, call.signature, time.monotonic())
         lookup = self._lookup(call, model, load)
@@ -75,16 +80,28 @@ class GraphSupplier:
         lookup = self._lookup(call, model, lambda found: found.manifest)
         return lookup.find() or self._build(call, lookup, None, warming=True)
 
+    def pass_over(self, graph: Ready, call: Call, error: Disagreement) -> None:
+        """Has only exact graphs serve a size at which a dynamic one is wrong."""
+        self._needing_exact.add(call.signature)
+        self.table.remove(call.signature, graph)
+        manifest = graph.entry.manifest
+        message = f"graph {manifest.id[:8]} is not used for {manifest.key.model.component}"
+        self.reporter.warn_once(manifest.id, f"{message} at this size: {error}")
+
     def close(self) -> None:
         self.background.cancelled.set()
         self.table.clear()
 
     def _lookup(self, call: Call, model: str, load: Callable[[Found], Loaded]) -> Lookup[Loaded]:
         options, exact = self.options, self.options.ahead_of_time
+        folders = call.request.folders(only_dynamic=exact and options.dynamic, only_own_mode=exact)
+        if call.signature in self._needing_exact:
+            dynamic = call.request.folders(only_dynamic=True)
+            folders = [f for f in call.request.folders(only_own_mode=exact) if f not in dynamic]
         return Lookup(
             self.caches,
             call.request,
-            call.request.folders(only_dynamic=exact and options.dynamic, only_own_mode=exact),
+            folders,
             model,
             call.fingerprint.structure,
             share_revisions=options.share_revisions,
@@ -96,7 +113,7 @@ class GraphSupplier:
 
     def _load(self, signature: Signature, started: float, found: Found) -> Ready:
         manifest, device = found.manifest, signature[1]
-        with self.table.lock:
+        with self.table.lock():
             # Revisions share a runner. Two graphs may have one library and differ in interface.
             for row in self.table.rows(Ready):
                 key = row.entry.manifest.key.with_revision(manifest.key.model.revision)
@@ -125,15 +142,32 @@ class GraphSupplier:
     def _noting_refusal(self, call: Call) -> Iterator[None]:
         try:
             yield
-        except WarmpipeError as error:
-            if self.options.on_miss != "raise" and not isinstance(error, StillBuilding):
-                kept = copy.copy(error), call.steady_numbers  # Its traceback holds the module.
-                is_lasting = isinstance(error, CompileError | StoreError)
+        except Exception as raised:
+            error = own_error(raised)
+            if self.options.on_miss == "raise" or isinstance(error, StillBuilding | BadMoment):
+                raise
+            if isinstance(error, CompileError | StoreError):
+                self._note_failure(call.signature, error, call.steady_numbers, None)
+            else:
                 until = time.monotonic() + _MISS_SECONDS
                 self.table.add(
-                    call.signature, Failed(*kept) if is_lasting else Missing(*kept, until)
+                    call.signature, Missing(copy.copy(error), call.steady_numbers, until)
                 )
             raise
+
+    def _note_failure(
+        self,
+        signature: Signature,
+        error: WarmpipeError,
+        numbers: tuple[float, ...],
+        key: Key | None,
+    ) -> None:
+        """A machine's trouble may pass, so that gets further tries."""
+        row = Failed(copy.copy(error), numbers, key)  # The error's traceback holds the module.
+        earlier = [each for each in self.table.rows(Failed, signature) if each.numbers == numbers]
+        if not isinstance(error, ModelFault | Disagreement) and len(earlier) < _RETRIES:
+            row.until = time.monotonic() + _RETRY_SECONDS
+        self.table.add(signature, row)
 
     def _build(
         self, call: Call, lookup: Lookup[Loaded], miss: WarmpipeError | None, *, warming: bool
@@ -143,7 +177,9 @@ class GraphSupplier:
 
         def build() -> Built:
             self._refuse_known_failure(call.request, warming=warming)  # The last holder's.
-            return self._trace(call, miss)[1](None)
+            with signals.deferred(), forks.postponed():
+                _, finish = self._trace(call, miss)
+            return finish(None)
 
         return lookup.build(build, wait=self.options.wait_for_others)
 
@@ -152,33 +188,41 @@ class GraphSupplier:
     ) -> StillBuilding:
         """Traces now, while the module is as it was called, and leaves the rest to a thread."""
         signature, numbers, row = call.signature, call.steady_numbers, Building()
-        kind, stop = call.request.key.model.component, self.background.cancelled
-        with self.table.lock:
-            self._refuse_second_build(call)
-            self.table.add(signature, row)
-        try:
-            self._require_buildable(call, warming=False)
-            row.key, finish = self._trace(call, miss)
-        except BaseException:
-            self.table.remove(signature, row)
-            raise
+        kind, background = call.request.key.model.component, self.background
 
         def work() -> None:
+            stop = background.cancelled
             try:
                 lookup.build(lambda: finish(stop), cancelled=stop)
-            except Exception as error:
-                cause = error if isinstance(error, WarmpipeError) else CompileError(repr(error))
-                failed = Failed(copy.copy(cause), numbers, row.key)
+            except Exception as raised:
+                error = own_error(raised)
                 # Weights edited in place since the trace would explain a disagreement.
                 if isinstance(error, Disagreement) and not self.table.rows(Failed, signature):
-                    failed.until = 0
+                    self.table.add(signature, Failed(copy.copy(error), numbers, key, until=0))
                 elif not stop.is_set():
-                    self.reporter.warn_eager(kind, cause)
-                self.table.add(signature, failed)
+                    self.reporter.warn_eager(kind, error)
+                    self._note_failure(signature, error, numbers, key)
             finally:
                 self.table.remove(signature, row)
 
-        self.background.start(work)
+        def await_parent() -> None:
+            """Takes the graph once the lock is free. Without one, the next call builds it."""
+            with contextlib.suppress(Exception):
+                lookup.build(_leave_unbuilt, cancelled=background.cancelled)
+            self.table.remove(signature, row)
+
+        try:
+            with self.table.lock():
+                self._refuse_second_build(call)
+                self.table.add(signature, row)
+            self._require_buildable(call, warming=False)
+            with signals.deferred(), forks.postponed():
+                key, finish = self._trace(call, miss)
+                background.start(work, await_parent)
+                row.key = key
+        finally:
+            if row.key is None:
+                self.table.remove(signature, row)
         return StillBuilding(f"{kind} is being compiled")
 
     def _refuse_second_build(self, call: Call) -> None:
@@ -212,7 +256,7 @@ class GraphSupplier:
             raise ModelFault(explain.printable(failure.reason), try_blocks=failure.try_blocks)
 
     def _failed_here(self, request: Request) -> list[WarmpipeError]:
-        rows = (row for row in self.table.rows(Failed) if row.until)
+        rows = (row for row in self.table.rows(Failed) if time.monotonic() < row.until)
         return [row.error for row in rows if row.key and not differences(row.key, request)]
 
     def _stored_failures(self, request: Request) -> list[Failure]:
@@ -228,19 +272,26 @@ class GraphSupplier:
         wanted, structure = call.request.key, call.fingerprint.structure
         kind, traced = wanted.model.component, self._traced[wanted.model.component]
         remembering = functools.partial(self._remembering_faults, call.signature, wanted, structure)
-        traced.append((wanted, structure))
+        dynamic = self.options.dynamic and call.signature not in self._needing_exact
         logger.info("tracing %s", kind)
-        with remembering():
-            build = GraphBuild(call, dynamic=self.options.dynamic)
+        try:
+            with remembering():
+                build = GraphBuild(call, dynamic=dynamic)
+        finally:
+            gc.collect()  # The tracer's garbage holds every weight.
+        traced.append(variant := (wanted, structure))
         if isinstance(miss, ArtifactMismatch):
             self.reporter.warn_once(str(miss), str(miss))
 
         def finish(cancelled: threading.Event | None) -> Built:
             logger.info("compiling %s", kind)
-            with remembering():
-                built = build.finish(cancelled)
+            try:
+                with remembering():
+                    built = build.finish(cancelled)
+            finally:
+                traced.remove(variant)
+            traced.append((built.key, structure))
             logger.info("compiled %s as %s in %.0f s", kind, built.key.id[:8], built.seconds)
-            traced[-1] = built.key, structure
             self.compiled.add(built.key.id)
             self.reporter.add(compiles=1, seconds_spent=built.seconds)
             return built
@@ -251,13 +302,32 @@ class GraphSupplier:
     def _remembering_faults(
         self, signature: Signature, key: Key, structure: bytes
     ) -> Iterator[None]:
+        """Only a failure that would come again counts as a variant."""
         try:
             yield
+        except Disagreement:
+            self._traced[key.model.component].append((key, structure))
+            raise
         except ModelFault as fault:
             key = replace(
                 key.with_revision(""), call=replace(key.call, conditions=fault.conditions)
             )
-            self._traced[key.model.component][-1] = key, structure
+            self._traced[key.model.component].append((key, structure))
             self.table.add(signature, Failed(copy.copy(fault), None, key))
             self.caches.store.remember(Failure(key, str(fault), fault.try_blocks))
             raise
+
+
+def own_error(error: Exception) -> WarmpipeError:
+    """Any error of ours or of torch's as a reason to run eagerly. An interruption is raised."""
+    if interruption := signals.interruption_behind(error):
+        raise interruption from None
+    if isinstance(error, WarmpipeError):
+        return error
+    wrapped = CompileError(f"warmpipe failed on it: {summary(error)}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def _leave_unbuilt() -> Built:
+    raise StillBuilding

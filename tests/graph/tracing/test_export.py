@@ -10,7 +10,7 @@ from support.modules import inputs, net, with_body
 from warmpipe.graph import agreement
 from warmpipe.graph.call import CallDescriber
 from warmpipe.graph.faults import Disagreement, ModelFault
-from warmpipe.graph.tracing import reference
+from warmpipe.graph.tracing import timesteps
 from warmpipe.graph.tracing.export import export
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.keys import conditions
@@ -140,12 +140,12 @@ def test_a_branch_on_a_dynamic_size_becomes_a_condition():
 )
 def test_timestep_dtypes_share_a_graph_only_where_that_is_exact(body, exact):
     call = observe(with_body(body), torch.tensor(0))
-    assert reference.converts_exactly(call, "timestep") == exact
+    assert timesteps.converts_exactly(call, "timestep") == exact
 
 
 def test_a_learned_time_embedding_keeps_its_integers():
     unet = models.unconditional_unet(time_embedding_type="learned", num_train_timesteps=9)
-    assert not reference.converts_exactly(observe(unet, *inputs()), "timestep")
+    assert not timesteps.converts_exactly(observe(unet, *inputs()), "timestep")
 
 
 NAN = float("nan")

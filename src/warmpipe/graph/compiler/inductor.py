@@ -26,7 +26,7 @@ from torch._inductor.virtualized import V
 
 from warmpipe.errors import CompileError
 from warmpipe.graph import internals, switches
-from warmpipe.graph.compiler import cuda, strides
+from warmpipe.graph.compiler import checks, cuda, strides
 from warmpipe.graph.compiler.cxx import CommonCode, Cxx
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault
@@ -51,9 +51,27 @@ _KERNEL_HEADERS = ["torch/csrc/inductor/cpp_prefix.h"]
 _RUNTIME = Path(cpp_builder.__file__).parent / "codegen/aoti_runtime/interface.cpp"
 _MODEL_BASE = "torch::aot_inductor::AOTInductorModelBase<torch::aot_inductor::AOTInductorModel>"
 
-_NO_INPUT_CHECKS = """
+# Our checks come before the library's, which take more C++ than the model does. In their place, at
+# the start of a run, the library lets go of Python's global lock: torch's runner holds it.
+_START_OF_A_RUN = """
+extern "C" __attribute__((weak)) void* PyEval_SaveThread();
+extern "C" __attribute__((weak)) void PyEval_RestoreThread(void*);
+struct WarmpipeUnlocked {
+  void* thread = PyEval_SaveThread ? PyEval_SaveThread() : nullptr;
+  // An exiting interpreter ends a daemon thread that asks for the lock. Unwinding would abort.
+  struct Stall {
+    bool on = true;
+    ~Stall() { while (on) ::pause(); }
+  };
+  __attribute__((noinline)) void lock() {
+    Stall stall;
+    PyEval_RestoreThread(thread);
+    stall.on = false;
+  }
+  ~WarmpipeUnlocked() { if (thread) lock(); }
+};
 static bool _check_aoti_runtime_check_inputs_env() { return false; }
-static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}
+#define __check_inputs_outputs(inputs, outputs) WarmpipeUnlocked warmpipe_unlocked
 """
 
 _SOURCE_SUFFIXES = (".cpp", ".h", ".cu", ".o", ".txt")
@@ -74,7 +92,7 @@ class Inductor:
         else:
             config.compile_threads = 1  # Only Triton's kernels are compiled one by one.
         _use_isa(cpu_level)
-        # Our checks come before the library's, which take more C++ than the model does.
+        checks.keep_in_torch(self._device.type)
         wrapper: Any = CppWrapperCpu
         wrapper.generate_input_output_runtime_checks = lambda own: self._write_preamble(own)
         kernel: Any = ir.ExternKernel
@@ -90,7 +108,7 @@ class Inductor:
 
     def _write_preamble(self, wrapper: Any) -> None:
         self._capturable = cuda.stays_on_device(V.graph)
-        wrapper.prefix.splice(_NO_INPUT_CHECKS + strides.HELPER)
+        wrapper.prefix.splice(_START_OF_A_RUN + strides.HELPER)
 
     def _prepare_cxx(self) -> None:
         wrapper = self._cxx_command(is_wrapper=True)
@@ -121,9 +139,9 @@ class Inductor:
             program = torch.export.load(program_file)
             inputs = shapes.user_inputs(program)
             options = {"aot_inductor.output_path": str(self._output)}
-            files: Any = aot_compile(
-                program.module(check_guards=False), tuple(inputs), options=options
-            )
+            module = program.module(check_guards=False)
+            checks.check_classes(module)
+            files: Any = aot_compile(module, tuple(inputs), options=options)
         conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))
         return self._package(files), CompileReply(conditions, self._capturable)
 

@@ -97,6 +97,7 @@ class CodeWalker(ValueWalker):
         if isinstance(value, types.FunctionType):
             self._function(value, path)
         elif isinstance(value, patches.MEMOIZED):
+            self.watched.reaches(value)
             self.walk(value.__wrapped__, path)
         elif isinstance(value, types.ModuleType):
             self._python_module(value, path, None)
@@ -152,6 +153,7 @@ class CodeWalker(ValueWalker):
             members.pop("__init__", None)
         if self.packages.is_library(cls.__module__):
             self.library_code.containers.append(vars(cls))
+            self.library_code.reaches(cls)
             self._note_library(cls.__module__)
             if "forward" in members or "__call__" in members:
                 self._library_module(cls.__module__)
@@ -238,6 +240,7 @@ class CodeWalker(ValueWalker):
             raise Unsupported(f"{path} has a side effect: it assigns to {code.assigns[0]}")
         self.facts[path] = f"code {code.digest}"
         self.mentioned |= code.names | code.strings
+        self.watched.reaches(function.__globals__)
         self.watched.owners.append(function)
         self.watched.containers.append(vars(function))
         for name in ("__defaults__", "__kwdefaults__", *vars(function)):
@@ -281,6 +284,8 @@ class CodeWalker(ValueWalker):
         if user and alias in user.handed_on:
             user, used = None, namespace.keys()
         self.watched.measures.append(namespace.__len__)
+        self.watched.reaches(namespace)
+        self.watched.variables.append((namespace, {*used}))
         for name in sorted(name for name in namespace.keys() & used if name[:2] != "__"):
             read = functools.partial(operator.getitem, namespace, name)
             self.watched.readers.append(read)

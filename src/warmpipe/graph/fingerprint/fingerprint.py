@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections import Counter
 from operator import getitem
 
@@ -9,10 +10,10 @@ import torch
 
 from warmpipe.graph import internals
 from warmpipe.graph.faults import Unsupported
-from warmpipe.graph.fingerprint.modules import Conventions
+from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.parameters import Parameters
 from warmpipe.graph.fingerprint.snapshot import Snapshot
-from warmpipe.graph.passthrough import Forward
+from warmpipe.graph.passthrough import Forward, patch_of, patched
 from warmpipe.graph.switches import dtype_name
 from warmpipe.keys.key import ModuleKey
 from warmpipe.keys.records import canonical, sha256
@@ -25,7 +26,7 @@ class Undescribable(Unsupported):
 
 
 class Fingerprint:
-    """A module's description at one moment. It keeps no weight alive.
+    """A module's description at one moment. It keeps neither the module nor a weight alive.
 
     It holds for as long as `live_weights` returns them.
     """
@@ -37,10 +38,10 @@ class Fingerprint:
         except (Unsupported, RecursionError) as error:
             too_deep = "the module's attributes are nested too deeply"
             refusal = Undescribable(too_deep if isinstance(error, RecursionError) else str(error))
-            refusal.snapshots = Snapshot(walker.watched), Snapshot(walker.library_code)
+            refusal.snapshots = _snapshots(walker, module)
             raise refusal from None
-        self.module = module
-        self.forward = forward
+        self._module = weakref.ref(module)
+        self._patch = patch_of(forward, module)
         self.conventions = conventions
         self.parameters = Parameters(forward, walker.packages)
         self.shares_state = walker.shares_state
@@ -51,7 +52,7 @@ class Fingerprint:
         self.weight_names = sorted(walker.tensors)
         self._holders = [walker.tensors[name].holder for name in self.weight_names]
         self._keys = [walker.tensors[name].key for name in self.weight_names]
-        self._snapshots = Snapshot(walker.watched), Snapshot(walker.library_code)
+        self._snapshots = _snapshots(walker, module)
 
         weights = self.weights()
         self._same_layouts = internals.layout_check(weights)
@@ -68,6 +69,16 @@ class Fingerprint:
             dtype=_main_dtype(weights),
             structure=sha256(self.structure),
         )
+
+    @property
+    def module(self) -> torch.nn.Module:
+        module = self._module()
+        assert module is not None
+        return module
+
+    @property
+    def forward(self) -> Forward:
+        return patched(self.module, self._patch)
 
     def weights(self) -> list[torch.Tensor]:
         """Every tensor that the module holds now, in the order of their names."""
@@ -86,6 +97,11 @@ class Fingerprint:
             self.live_weights() is not None
             or Fingerprint(self.module, self.forward, self.conventions).key == self.key
         )
+
+
+def _snapshots(walker: ModuleWalker, module: torch.nn.Module) -> tuple[Snapshot, Snapshot]:
+    walker.watched.hold_weakly(module)
+    return Snapshot(walker.watched), Snapshot(walker.library_code)
 
 
 def _layout(weight: torch.Tensor, with_device: bool) -> str:

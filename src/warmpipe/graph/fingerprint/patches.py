@@ -67,6 +67,8 @@ class Helpers:
                 if home != "torch" and home in (package, *self._packages.core):
                     self._functions.add(value)
                     self._waiting.append(self._function(value))
+            else:
+                self._watched.reaches(value)
             value = getattr(value, "__wrapped__", None)
 
     def add_names(self, module: types.ModuleType, names: Set[str]) -> None:
@@ -88,6 +90,7 @@ class Helpers:
         """Follows global names, also as attributes of the package's other modules."""
         package, homes = package_of(home), [(home, namespace)]
         for home, namespace in homes:
+            self._watched.reaches(namespace)
             for name, value in _named(home, namespace, names):
                 if isinstance(value, types.ModuleType):
                     is_new = all(value.__name__ != known for known, _ in homes)

@@ -1,7 +1,8 @@
 """Notices, cheaply enough for every call, that anything a fingerprint read has changed."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence, Set
 from itertools import chain
 from operator import attrgetter, call, is_
 from typing import Any
@@ -26,6 +27,20 @@ class Watchlist:
         """Each must go on returning the same object."""
         self.measures: list[Callable[[], object]] = []
         """Each must go on returning an equal value."""
+        self.scopes: dict[int, Any] = {}
+        """The namespaces, classes and memoized functions in which its code could leave things."""
+        self.variables: list[tuple[dict[str, Any], Set[str]]] = []
+        """The users' Python modules that its code could assign to, with the names."""
+
+    def reaches(self, scope: object) -> None:
+        self.scopes[id(scope)] = scope
+
+    def hold_weakly(self, root: object) -> None:
+        """Goes on watching an object's class and `__dict__`, without keeping it alive."""
+        self.objects = [each for each in self.objects if each is not root]
+        self.owners = [each for each in self.owners if each is not root]
+        reference = weakref.ref(root)
+        self.readers += [lambda: type(reference()), lambda: vars(reference())]
 
 
 class Snapshot:

@@ -3,7 +3,7 @@
 import io
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +14,16 @@ from torch.overrides import TorchFunctionMode
 from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.graph import internals, outputs
 from warmpipe.graph.call import Call
-from warmpipe.graph.faults import ModelFault
+from warmpipe.graph.faults import ModelFault, summary
 from warmpipe.graph.fingerprint.packages import package_of
+from warmpipe.graph.interface import Interface
 from warmpipe.graph.passthrough import bypassed
-from warmpipe.graph.runner import Interface
 from warmpipe.graph.switches import dtype_name
 from warmpipe.graph.tracing import numbers, shapes
 from warmpipe.graph.tracing.isolation import confined_to_this_thread
 from warmpipe.graph.tracing.shadow import Shadow, side_effect
 from warmpipe.keys.key import CallKey, TensorKey
+from warmpipe.system import signals
 
 
 class Exported(NamedTuple):
@@ -32,10 +33,15 @@ class Exported(NamedTuple):
     """As `torch.export.save` writes it."""
     call: CallKey
     interface: Interface
+    reads_data: bool
+    """Whether a size or an index in it comes from a tensor's values."""
 
 
-def export(call: Call, *, dynamic: bool, lift: bool) -> Exported:
-    """Exports a call. `lift` makes its floats inputs; a timestep always is one."""
+def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] = ()) -> Exported:
+    """Exports a call. `lift` makes its floats inputs; a timestep always is one.
+
+    `derived` is memory that was computed from the weights or the arguments, and kept.
+    """
     shadow = Shadow(call)
     ledger = numbers.Ledger(call.request.numbers)
     lifted = [
@@ -49,6 +55,8 @@ def export(call: Call, *, dynamic: bool, lift: bool) -> Exported:
                 program = _export(traced, dynamic)
         _refuse_randomness(program)
         _refuse_baked_weights(program, call.fingerprint.module)
+        if any(memory in derived for memory in traced.borrowed):
+            raise side_effect("a table of what it has computed from its weights or arguments")
         return _describe(program, traced, call)
     except ModelFault as fault:
         fault.conditions = ledger.conditions
@@ -63,6 +71,8 @@ class _Traced:
     def __init__(self, shadow: Shadow, ledger: numbers.Ledger, call: Call) -> None:
         self.shadow, self.ledger, self.call = shadow, ledger, call
         self.names = list(shadow.arguments.tensors)
+        self.borrowed: list[torch.UntypedStorage] = []
+        """The memory of the real tensors that it used, and that are no inputs."""
 
     def as_module(self) -> torch.nn.Module:
         """The call as a module with no attributes, which export would take for its state."""
@@ -93,13 +103,13 @@ class _Traced:
         mode = _Substitution(
             real,
             [*inputs[:count], *inputs[len(inputs) - len(weights) :]],
-            [*(f"the argument {name}" for name in self.names), *self.call.fingerprint.weight_names],
+            [name for name, _ in self.call.named_inputs()],
         )
         with bypassed(), mode:
             result = self.shadow.run()
         mode.refuse_writes()
-        tensors: list[torch.Tensor] = []
-        self.output = outputs.flatten(result, tensors)
+        self.borrowed = mode.borrowed
+        self.output, tensors = outputs.flatten(result, self.shadow.held)
         if not tensors:
             raise ModelFault("it returns no tensor")
         return tuple(map(mode.substitute, tensors))
@@ -120,6 +130,7 @@ class _Substitution(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._fakes = dict(zip(map(id, real), fake, strict=True))
+        self.borrowed: list[torch.UntypedStorage] = []
         self._watched = {
             id(tensor): (tensor, internals.version(tensor), name)
             for tensor, name in zip(fake, names, strict=True)
@@ -128,9 +139,12 @@ class _Substitution(TorchFunctionMode):
     def substitute(self, value: Any) -> Any:
         if type(value) is torch.nn.Parameter and id(value) not in self._fakes:
             raise ModelFault("a parameter that it does not hold would be baked into the graph")
+        if type(value) is torch.Tensor and id(value) not in self._fakes:
+            self.borrowed.append(value.untyped_storage())
         return self._fakes.get(id(value), value)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signals.deliver()
         args, kwargs = internals.map_leaves(self.substitute, (args, kwargs or {}))
         if any(type(leaf) is numbers.RuntimeNumber for leaf in internals.leaves((args, kwargs))):
             return numbers.apply(func, args, kwargs)
@@ -162,12 +176,21 @@ def _export(traced: _Traced, dynamic: bool) -> torch.export.ExportedProgram:
                 return torch.export.export(module, inputs, dynamic_shapes=(sizes,), strict=False)
         except WarmpipeError:
             raise
-        except (MemoryError, OSError, torch.OutOfMemoryError) as error:
+        except (MemoryError, OSError, ImportError, RecursionError, torch.OutOfMemoryError) as error:
             raise CompileError(f"tracing it failed on this machine: {error!r}") from error
         except Exception as error:
             place = _locate(error, traced.shadow.module)
-            summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-            raise ModelFault(f"it can't be exported{place}: {summary}", try_blocks=True) from error
+            reason = f"it can't be exported{place}: {summary(error)}"
+            raise ModelFault(reason, try_blocks=True) from error
+
+
+def require_working_tracer() -> None:
+    """Raises `CompileError` if this process can export nothing, so that no model is blamed."""
+    try:
+        with confined_to_this_thread(), torch.inference_mode(False):
+            torch.export.save(torch.export.export(torch.nn.SiLU(), (torch.ones(2),)), io.BytesIO())
+    except Exception as error:
+        raise CompileError(f"torch.export is broken in this process: {summary(error)}") from error
 
 
 def _locate(error: BaseException, root: torch.nn.Module) -> str:
@@ -190,12 +213,7 @@ def _operations(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node
 def _refuse_randomness(program: torch.export.ExportedProgram) -> None:
     """A graph would draw other numbers than eager code does from the same seed."""
     for node in _operations(program):
-        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-            continue
-        given = internals.named_arguments(node)
-        if all(
-            given.get(name, True) for name in ("train", "training", "p", "dropout_p", "dropout")
-        ):
+        if internals.draws_random_numbers(node.target, node.args, node.kwargs):
             raise ModelFault(f"it draws random numbers ({node.target})")
 
 
@@ -227,11 +245,18 @@ def _describe(program: torch.export.ExportedProgram, traced: _Traced, call: Call
         },
         conditions=traced.ledger.conditions + shapes.size_conditions(fakes),
     )
-    interface = Interface(traced.names, list(traced.ledger), len(call.weights), traced.output)
+    interface = Interface(
+        traced.names,
+        list(traced.ledger),
+        len(call.weights),
+        traced.output,
+        borrows=bool(traced.borrowed),
+    )
+    reads_data = any(node.meta.get("unbacked_bindings") for node in _operations(program))
     internals.forget_example_inputs(program)
     saved = io.BytesIO()
     try:
         torch.export.save(program, saved)
     except Exception as error:
         raise ModelFault(f"its program can't be saved: {error}", try_blocks=True) from error
-    return Exported(saved.getvalue(), key, interface)
+    return Exported(saved.getvalue(), key, interface, reads_data)

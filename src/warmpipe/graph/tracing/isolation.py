@@ -8,6 +8,7 @@ of those is left out, or made to apply to the tracing thread alone.
 import builtins
 import contextlib
 import inspect
+import logging
 import math
 import threading
 import types
@@ -65,6 +66,9 @@ def _flags() -> Iterator[tuple[object, str]]:
 def _functions() -> Iterator[tuple[object, str, _Function]]:
     for name in ("_ignore_backend_decomps", "_compiling_state_context", "_override_builtin_ops"):
         yield _trace, name, contextlib.nullcontext
+    # Export prints the partial graph of a failure, and logs more. Our one warning says it all.
+    yield builtins, "print", lambda *args, **kwargs: None
+    yield logging.Logger, "isEnabledFor", lambda logger, level: False
     trace = _with_own_globals(_symbolic_trace.Tracer.trace, _new_patcher=_NoPatches)
     yield _symbolic_trace.Tracer, "trace", trace
 

@@ -10,18 +10,20 @@ import copy
 import functools
 import math
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from warmpipe.errors import WarmpipeError
 from warmpipe.graph import internals
 from warmpipe.graph.call import Arguments, Call
-from warmpipe.graph.faults import ModelFault, Unsupported
+from warmpipe.graph.faults import BadCall, BadMoment, ModelFault, Unsupported, summary
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.values import Place, slot_names
-from warmpipe.graph.passthrough import see_through
+from warmpipe.graph.passthrough import bypassed, see_through
 from warmpipe.graph.tracing.numbers import Ledger, RuntimeNumber, pinned
+from warmpipe.graph.tracing.surroundings import Surroundings
 from warmpipe.keys.matching import mapping_differences
 
 
@@ -40,9 +42,20 @@ class Shadow:
         named = self._copier.copy(call.arguments.named)
         self.arguments = Arguments(fingerprint, named, call.arguments.positional)
         self._number_places = fingerprint.number_places | call.arguments.walker.numbers
+        self.held: set[int] = set()
+        """While side effects are forbidden, the ids of the containers that outlive the call."""
 
     def run(self) -> Any:
         return self.arguments.pass_to(self.forward)
+
+    def run_on(self, tensors: Mapping[str, torch.Tensor]) -> Any:
+        """Runs the call with other tensors in its arguments."""
+        arguments = copy.copy(self.arguments)
+        copier = _Copier({*map(id, arguments.walker.watched.objects)})
+        for name, tensor in tensors.items():
+            copier.remember(arguments.tensors[name], tensor)
+        arguments.named = copier.copy(arguments.named)
+        return arguments.pass_to(self.forward)
 
     def lift(self, ledger: Ledger, names: list[str]) -> None:
         """Puts stand-ins in the place of those numbers, and pins all others."""
@@ -62,16 +75,19 @@ class Shadow:
         tensors = {path: id(place.read()) for path, place in before.tensors.items()}
         contents = [(box, _contents(box)) for box in before.watched.containers]
         members = [(cls, dict(vars(cls))) for cls in before.user_classes]
+        surroundings = Surroundings(before.watched, before.library_code)
+        self.held = {*map(id, before.watched.containers), *map(id, before.watched.objects)}
         try:
             yield
             changed = self._first_change(before, numbers, tensors, ledger)
         finally:
+            left = surroundings.clean()
             for container, saved in contents:
                 _restore(container, saved)
             for cls, namespace in members:
                 _restore_class(cls, namespace)
-        if changed:
-            raise side_effect(changed)
+        if target := changed or left:
+            raise side_effect(target)
 
     def _describe(self) -> ModuleWalker:
         walker = self._new_walker()
@@ -79,6 +95,7 @@ class Shadow:
         walker.floats_are_inputs = True
         for name, value in self.arguments.named.items():
             walker.walk(value, f"the argument {name}", Place(self.arguments.named, name))
+        walker.walk_remainder()
         return walker
 
     def _first_change(
@@ -107,6 +124,19 @@ class Shadow:
             *mapping_differences(tensors, now),
         ]
         return changes[0].field if changes else None
+
+
+def run_eagerly(run: Callable[[], object]) -> object:
+    """Runs a module's own code, and tells its failures from this machine's."""
+    try:
+        with bypassed():
+            return run()
+    except WarmpipeError:
+        raise
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise BadMoment(f"there was no memory to compare it with: {summary(error)}") from error
+    except Exception as error:
+        raise BadCall(f"the call fails in eager code: {summary(error)}") from error
 
 
 def side_effect(target: str) -> ModelFault:
@@ -170,11 +200,11 @@ class _Copier:
         if id(value) in self._instances:
             return self._instance(value)
         if cls in (dict, collections.OrderedDict, collections.defaultdict, list, collections.deque):
-            result = self._remember(value, copy.copy(value))
+            result = self.remember(value, copy.copy(value))
             self._copy_items(value, result)
             return result
         if cls is set or cls.__name__ == "ndarray":
-            return self._remember(value, value.copy())
+            return self.remember(value, value.copy())
         if cls is tuple:
             return tuple(map(self.copy, value))
         if isinstance(value, tuple) and hasattr(cls, "_make"):
@@ -192,14 +222,15 @@ class _Copier:
             for b in cls.__mro__
             if b.__module__ in ("builtins", "collections", "types") and b.__name__ in _BASES
         )
-        result = self._remember(value, base.__new__(cls))
+        result = self.remember(value, base.__new__(cls))
         if isinstance(value, list):
             list.extend(result, value)
         self._copy_items(value, result)
         if hasattr(value, "__dict__"):
-            attributes = self._remember(vars(value), vars(result))
+            attributes = self.remember(vars(value), vars(result))
             attributes.update({name: self.copy(item) for name, item in vars(value).copy().items()})
-            attributes.pop(internals.CALL_SLOT, None)
+            for slot in (internals.CALL_SLOT, internals.STATE_SLOT):
+                attributes.pop(slot, None)
         for name in slot_names(cls):
             if hasattr(value, name):
                 object.__setattr__(result, name, self.copy(getattr(value, name)))
@@ -212,7 +243,7 @@ class _Copier:
             for index, item in enumerate(list(source)):
                 target[index] = self.copy(item)
 
-    def _remember(self, original: Any, duplicate: Any) -> Any:
+    def remember(self, original: Any, duplicate: Any) -> Any:
         self._copies[id(original)] = original, duplicate
         return duplicate
 

@@ -1,4 +1,4 @@
-"""Eager runs of a call: the output that a graph must match, and what a timestep's dtype changes."""
+"""Eager runs that show whether a timestep's dtype or device changes what a model does."""
 
 from typing import Any
 
@@ -17,13 +17,7 @@ _KEEP_VALUES = frozenset(
 _CASTS = frozenset({"to", "float", "half", "bfloat16", "type", "type_as"})
 
 
-def run_eagerly(shadow: Shadow) -> tuple[outputs.Node, list[torch.Tensor]]:
-    tensors: list[torch.Tensor] = []
-    with bypassed(), torch.no_grad():
-        return outputs.flatten(shadow.run(), tensors), tensors
-
-
-def shareable_timestep(call: Call) -> str | None:
+def shareable(call: Call) -> str | None:
     """The name of a timestep argument whose two usual dtypes might share a graph."""
     for name in call.fingerprint.conventions.timestep_arguments:
         tensor = call.arguments.tensors.get(name)
@@ -43,7 +37,7 @@ def converts_exactly(call: Call, name: str) -> bool:
     return recorder is not None and recorder.only_converted
 
 
-def uploadable_timestep(call: Call) -> str | None:
+def uploadable(call: Call) -> str | None:
     """The name of a timestep on the CPU that a GPU model treats as it would one on the GPU."""
     for name in call.fingerprint.conventions.timestep_arguments:
         tensor = call.arguments.tensors.get(name)
@@ -58,8 +52,8 @@ def _same_run(call: Call, name: str, *timesteps: torch.Tensor) -> "_Recorder | N
     for timestep in timesteps:
         shadow = Shadow(call.with_arguments({name: timestep}))
         try:
-            with _Recorder(timestep) as recorder:
-                runs.append((recorder, run_eagerly(shadow)[1]))
+            with bypassed(), torch.no_grad(), _Recorder(timestep) as recorder:
+                runs.append((recorder, outputs.flatten(shadow.run())[1]))
         except Exception:  # The model takes only one of the two.
             return None
     (first, expected), (second, actual) = runs

@@ -1,0 +1,76 @@
+"""An eager run of a call: what a graph must match, and the form that its output must take."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from warmpipe.graph import agreement, internals, outputs, placement
+from warmpipe.graph.call import Call
+from warmpipe.graph.faults import Disagreement
+from warmpipe.graph.interface import Form, Tensors
+from warmpipe.graph.tracing.shadow import Shadow, run_eagerly
+
+Run = Callable[[Mapping[str, torch.Tensor], Mapping[str, float], Tensors], Tensors]
+
+
+class Example:
+    """Inputs, and what eager code makes of them. It must have no side effects."""
+
+    def __init__(
+        self, call: Call, shadow: Shadow, tensors: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        """Runs the shadow on the call's tensors, or on others. Raises `BadCall` if that fails."""
+        # Copies, so that an output is a view of one at most.
+        self.tensors = {
+            name: internals.clone_with_strides(tensor.detach())
+            for name, tensor in (tensors or call.arguments.tensors).items()
+        }
+        self.layout = call.layout_with(self.tensors)
+        self.numbers = call.request.numbers
+        self._weights = [_Weight(weight) for weight in call.weights]
+        self.output, expected = outputs.flatten(run_eagerly(lambda: shadow.run_on(self.tensors)))
+        self._placements = placement.describe(expected, [*self.tensors.values(), *call.weights])
+        agreement.require_comparable(expected, self.tensors.values())
+        self._expected = [tensor.detach().clone() for tensor in expected]
+        dtypes = call.fingerprint.dtypes | {t.dtype for t in (*expected, *self.tensors.values())}
+        self._tolerance = agreement.tolerance(dtypes, call.request.key.call.switches)
+
+    @property
+    def returns_views(self) -> bool:
+        """Whether an output lies at an offset, or in the memory of another tensor."""
+        return any(at.kind == "view" or at.memory for at in self._placements)
+
+    def form_for(self, run: Run, *, keeps_evidence: bool = True) -> tuple[Form, Tensors]:
+        """Runs a graph. Returns the form and the results, if together they are what eager gave."""
+        weights = [weight.as_traced() for weight in self._weights]
+        results = run(self.tensors, self.numbers, weights)
+        inputs = [*self.tensors.values(), *weights]
+        evidence = self.tensors if keeps_evidence else None
+        agreement.require_agreement(results, self._expected, self._tolerance, evidence)
+        form = Form(self.output, placement.simplified(self._placements, results, inputs))
+        output, received = outputs.flatten(form.filled(results, inputs))
+        if output != self.output:
+            raise Disagreement("the graph's output can't be put together as eager code's is")
+        agreement.require_agreement(received, self._expected, self._tolerance, evidence)
+        return form, results
+
+
+class _Weight:
+    """A weight of the call. It keeps nothing on a GPU that the model has moved off it."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._tensor = weight if weight.is_cuda else weight.detach()
+        self._layout = _layout(weight)
+
+    def as_traced(self) -> torch.Tensor:
+        tensor = self._tensor.detach()
+        if _layout(tensor) == self._layout:
+            return tensor
+        shape, strides, dtype, device = self._layout
+        if tensor.shape != shape:
+            raise Disagreement("a weight was resized while its graph was being built")
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(tensor)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device

@@ -1,0 +1,54 @@
+"""Keeps `fork` safe. Only the forking thread lives on in the child, whatever the others held."""
+
+import os
+import threading
+import weakref
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+
+class Inherited(Protocol):
+    """An object with state that belongs to threads."""
+
+    def after_fork(self) -> None:
+        """Runs in the child, before anything else does."""
+
+
+_inherited: weakref.WeakSet[Inherited] = weakref.WeakSet()
+_undivided = threading.RLock()
+
+
+def follow(inherited: Inherited) -> None:
+    """Has `after_fork` called in each child, for as long as the object lives."""
+    _inherited.add(inherited)
+
+
+def postponed() -> AbstractContextManager[Any]:
+    """Makes other threads' forks wait, for work that leaves the process in no state to copy."""
+    return _undivided
+
+
+class Lock:
+    """A reentrant lock that is free in a forked child."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+        follow(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def __call__(self) -> AbstractContextManager[Any]:
+        return self._lock
+
+
+def _in_child() -> None:
+    _undivided.release()
+    for inherited in list(_inherited):
+        inherited.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_undivided.acquire, after_in_parent=_undivided.release, after_in_child=_in_child
+    )

@@ -1,0 +1,72 @@
+"""Keeps Ctrl-C, and a server's timeouts, from being taken for faults or causing any."""
+
+import contextlib
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_waiting: dict[int, Callable[[], object]] = {}
+
+
+class _Interruption(BaseException):
+    """Carries a handler's error past the `except Exception` of other people's code."""
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Holds signals until `deliver` or the end. One that comes twice is handled at once.
+
+    An error in the middle of an import, or of torch's set-up for a trace, breaks all later traces.
+    """
+    handlers = _handlers() if _is_main_thread() else {}
+
+    def hold(number: int, frame: Any) -> None:
+        is_repeat = number in _waiting
+        _waiting[number] = lambda: handlers[number](number, frame)
+        if is_repeat:
+            deliver()
+
+    try:
+        try:
+            for number in handlers:
+                signal.signal(number, hold)
+            yield
+        finally:
+            for number, handler in handlers.items():
+                if signal.getsignal(number) is hold:
+                    signal.signal(number, handler)
+            deliver()
+    except _Interruption as interruption:
+        raise interruption.args[0] from None
+
+
+def deliver() -> None:
+    """Runs the handlers of the signals that are held."""
+    while _waiting and _is_main_thread():
+        try:
+            _waiting.popitem()[1]()
+        except Exception as error:
+            raise _Interruption(error) from None
+
+
+def interruption_behind(error: BaseException | None) -> BaseException | None:
+    """The interrupt, or the error of a signal's handler, that led to this error."""
+    functions = (getattr(handler, "func", handler) for handler in _handlers().values())
+    codes = {getattr(function, "__code__", None) for function in functions}
+    while error is not None:
+        frames = traceback.walk_tb(error.__traceback__)
+        if not isinstance(error, Exception) or any(frame.f_code in codes for frame, _ in frames):
+            return error
+        error = error.__cause__
+    return None
+
+
+def _handlers() -> dict[int, Callable[..., Any]]:
+    handlers = ((number, signal.getsignal(number)) for number in signal.valid_signals())
+    return {number: handler for number, handler in handlers if callable(handler)}
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,48 @@
+"""Random modules, attached and plain, on random inputs and through random changes."""
+
+import copy
+import random
+
+import pytest
+import torch
+
+import warmpipe
+from support import programs
+from support.likeness import assert_same_outcome
+
+pytestmark = pytest.mark.compiles
+
+STEPS, CALLS = 14, 30
+
+
+def test_an_attached_module_does_what_the_plain_one_does(program_seed, tmp_path, warnings_logged):
+    rng = random.Random(program_seed)
+    torch.manual_seed(program_seed)
+    size, dynamic = programs.shape(rng), program_seed % 4 == 3
+    first = programs.arguments(rng, size, may_be_bad=False)
+    plain = programs.program(rng, first, STEPS)
+    attached = copy.deepcopy(plain)
+    cached = warmpipe.attach(attached, cache_dir=tmp_path, dynamic=dynamic, max_variants=2)
+    print(plain.steps, plain.pack)
+
+    with torch.no_grad():
+        assert_same_outcome(attached, plain, first)
+    assert cached.stats.compiled_calls == 1 or is_inductors_fault(warnings_logged())
+    for call in range(CALLS):
+        changes = programs.NEEDING_ANOTHER if call == CALLS - 5 else programs.KEEPING_THE_GRAPH
+        change = rng.choice(changes if program_seed % 2 == 0 else programs.KEEPING_THE_GRAPH)
+        with torch.no_grad():
+            change(attached), change(plain)
+        pair = attached, plain
+        if rng.random() < 0.15:
+            pair = tuple(map(rng.choice(programs.COPIES), pair))
+        size = programs.shape(rng) if dynamic else size
+        with rng.choice([torch.no_grad, torch.inference_mode])():
+            assert_same_outcome(*pair, programs.arguments(rng, size, may_be_bad=True))
+    print(cached.stats, *warnings_logged(), sep="\n")
+    assert not any("warmpipe failed" in text for text in warnings_logged())
+
+
+def is_inductors_fault(warnings):
+    """Inductor resizes by a scale where eager code sees that the size stays."""
+    return any("disagrees with eager code" in text for text in warnings)

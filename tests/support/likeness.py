@@ -1,0 +1,47 @@
+"""Compares all that a caller can see of two calls."""
+
+import itertools
+
+import torch
+
+
+def assert_same_outcome(attached, plain, arguments):
+    """Values, strides, aliasing, types and exceptions."""
+    (actual, actual_tensors), (expected, expected_tensors) = (
+        _outcome(module, arguments) for module in (attached, plain)
+    )
+    assert actual == expected
+    for got, wanted in zip(actual_tensors, expected_tensors, strict=True):
+        scale = float(wanted.nan_to_num(0, 0, 0).abs().max()) if wanted.numel() else 0
+        torch.testing.assert_close(got, wanted, atol=2e-4 * scale + 1e-5, rtol=0, equal_nan=True)
+
+
+def _outcome(module, arguments):
+    try:
+        output = module(*arguments)
+    except Exception as error:
+        return (type(error), str(error), error.__context__), []
+    given = [*filter(torch.is_tensor, arguments), *module.state_dict(keep_vars=True).values()]
+    tensors = []
+    structure = _describe(output, tensors)
+    relations = [
+        (i, j, a is b)
+        for (i, a), (j, b) in itertools.product(enumerate(tensors), enumerate(tensors + given))
+        if a.numel() and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    ]
+    return (structure, relations), [tensor.detach().clone() for tensor in tensors]
+
+
+def _describe(value, tensors):
+    if torch.is_tensor(value):
+        tensors.append(value)
+        layout = (value.stride(), value.storage_offset()) if value.numel() else ()
+        return type(value), value.dtype, value.shape, layout, value.requires_grad
+    parts = [*getattr(value, "__dict__", {}).items()]
+    if isinstance(value, dict):
+        parts += [(f"[{key}]", item) for key, item in value.items()]
+    elif isinstance(value, tuple | list):
+        parts += enumerate(value)
+    elif not parts:
+        return type(value), value
+    return type(value), [(name, _describe(item, tensors)) for name, item in parts]
