@@ -23,7 +23,7 @@ def test_an_attached_module_does_what_the_plain_one_does(program_seed, tmp_path,
     plain = programs.program(rng, first, STEPS)
     attached = copy.deepcopy(plain)
     cached = warmpipe.attach(attached, cache_dir=tmp_path, dynamic=dynamic, max_variants=2)
-    print(plain.steps, plain.pack)
+    print([(name, a, b) for name, _, a, b in plain.steps])
 
     with torch.no_grad():
         assert_same_outcome(attached, plain, first)

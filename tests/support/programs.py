@@ -111,27 +111,29 @@ class Program(nn.Module):
         self.norm = nn.GroupNorm(1, CHANNELS)
         self.table = nn.Embedding(CLASSES, CHANNELS)
         self.register_buffer("shift", torch.randn(CHANNELS, 1, 1))
-        self.gain, self.steps, self.pack = 2, [], "tuple"
+        self.gain, self.steps, self.pack = 2, [], PACKS["tuple"]
 
     def values(self, sample, other, labels, scale):
         values = [sample, other]
-        for name, a, b in self.steps:
-            values.append(STEPS[name](self, values[a], values[b], labels, scale))
+        for _, step, a, b in self.steps:
+            values.append(step(self, values[a], values[b], labels, scale))
         return values
 
     def forward(self, sample, other, labels, scale):
         *rest, last = self.values(sample, other, labels, scale)
-        return PACKS[self.pack](last, rest[1:])
+        return self.pack(last, rest[1:])
 
 
 @torch.no_grad()
 def program(rng, arguments, length):
     """A module of steps that work on these arguments."""
     module = Program().eval()
-    module.pack = rng.choice(list(PACKS))
+    module.pack = rng.choice(list(PACKS.values()))
     while len(module.steps) < length:
         count = len(module.steps) + 2
-        module.steps.append((rng.choice(list(STEPS)), rng.randrange(count), rng.randrange(count)))
+        module.steps.append(
+            (*rng.choice(list(STEPS.items())), rng.randrange(count), rng.randrange(count))
+        )
         try:
             if not module.values(*arguments)[-1].isfinite().all():
                 module.steps.pop()

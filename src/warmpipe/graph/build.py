@@ -41,9 +41,9 @@ class GraphBuild:
         self._exported = attempts.trace(call, dynamic=dynamic)
         self._shadow = Shadow(call)
         self._example = Example(call, self._shadow)
-        if self._example.output != self._exported.interface.output:
-            raise Disagreement("traced and eager code return different things")
-        if self._exported.reads_data and self._example.returns_views:
+        if self._exported.sized_by_data & self._example.views_among(
+            self._exported.interface.output
+        ):
             raise ModelFault("it returns a view that depends on data", try_blocks=True)
         batch = batches.batch_size(call)
         self._single = (call, self._example) if batch == 1 else None
@@ -107,7 +107,8 @@ class GraphBuild:
     def _within_edges(self, key: Key, runner: Runner) -> Key:
         """Tries the lowest sizes, then each highest. A graph gives up the side where it fails."""
         traced = self._call.request.variables
-        for edge in (1, 2, *Edges(key.call, traced).free):  # A size of 1 hides much.
+        trials: list[int | str] = [1, 2, *Edges(key.call, traced).free]  # A size of 1 hides much.
+        for edge in trials:
             edges = Edges(key.call, traced)
             sizes = edges.lowest(edge) if isinstance(edge, int) else edges.highest(edge)
             try:
@@ -126,7 +127,8 @@ class GraphBuild:
 
     def _check(self, example: Example, runner: Runner, *, keeps_evidence: bool) -> None:
         try:
-            form, _ = example.form_for(runner.run, keeps_evidence=keeps_evidence)
+            traced = self._exported.interface.output
+            form, _ = example.form_for(runner.run, traced, keeps_evidence=keeps_evidence)
         except BadMoment as error:
             raise CompileError(str(error)) from error.__cause__
         if runner.holds_for_all_dtypes(form):

@@ -35,19 +35,31 @@ class Example:
         dtypes = call.fingerprint.dtypes | {t.dtype for t in (*expected, *self.tensors.values())}
         self._tolerance = agreement.tolerance(dtypes, call.request.key.call.switches)
 
-    @property
-    def returns_views(self) -> bool:
-        """Whether an output lies at an offset, or in the memory of another tensor."""
-        return any(at.kind == "view" or at.memory for at in self._placements)
+    def sources_in(self, traced: outputs.Node) -> list[int]:
+        """For each output tensor, the graph's result that has its values."""
+        if outputs.has_records(traced):
+            return list(range(len(self._expected)))
+        sources = outputs.sources(self.output, traced)
+        if sources is None:
+            raise Disagreement("traced and eager code return different things")
+        return sources
 
-    def form_for(self, run: Run, *, keeps_evidence: bool = True) -> tuple[Form, Tensors]:
+    def views_among(self, traced: outputs.Node) -> set[int]:
+        """The graph's results that eager code leaves in the memory of another tensor."""
+        pairs = zip(self.sources_in(traced), self._placements, strict=True)
+        return {source for source, at in pairs if at.kind == "view" or at.memory}
+
+    def form_for(
+        self, run: Run, traced: outputs.Node, *, keeps_evidence: bool = True
+    ) -> tuple[Form, Tensors]:
         """Runs a graph. Returns the form and the results, if together they are what eager gave."""
-        weights = [weight.as_traced() for weight in self._weights]
+        sources, weights = self.sources_in(traced), [weight.as_traced() for weight in self._weights]
         results = run(self.tensors, self.numbers, weights)
+        chosen = [results[index] for index in sources if index < len(results)]
         inputs = [*self.tensors.values(), *weights]
         evidence = self.tensors if keeps_evidence else None
-        agreement.require_agreement(results, self._expected, self._tolerance, evidence)
-        form = Form(self.output, placement.simplified(self._placements, results, inputs))
+        agreement.require_agreement(chosen, self._expected, self._tolerance, evidence)
+        form = Form(self.output, placement.simplified(self._placements, chosen, inputs), sources)
         output, received = outputs.flatten(form.filled(results, inputs))
         if output != self.output:
             raise Disagreement("the graph's output can't be put together as eager code's is")

@@ -14,10 +14,13 @@ class Form(Record, frozen=True):
 
     output: outputs.Node
     placements: list[Placement]
+    sources: list[int]
+    """For each tensor, the library's result that has its values."""
 
     def filled(self, results: Tensors, inputs: Tensors) -> object:
         """What the caller gets. `inputs` are the call's tensors, and then the weights."""
-        return outputs.rebuild(self.output, placement.place(results, self.placements, inputs))
+        chosen = [results[index] for index in self.sources]
+        return outputs.rebuild(self.output, placement.place(chosen, self.placements, inputs))
 
 
 class Interface(Record, frozen=True, omit_defaults=True):

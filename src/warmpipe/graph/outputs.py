@@ -100,6 +100,26 @@ def rebuild(node: Node, tensors: Sequence[torch.Tensor]) -> Any:
     return _as_left(cls, fields, node.contents and rebuild(node.contents, tensors))
 
 
+def sources(wanted: Node, traced: Node) -> list[int] | None:
+    """For each tensor of `wanted`, the one in its place in `traced`. `None` if more differs.
+
+    Whether two places hold one tensor may depend on strides, as with `x` and `x.contiguous()`.
+    """
+    found: dict[Any, Any] = {}
+
+    def match(one: Node | None, other: Node | None) -> bool:
+        if one is None or other is None:
+            return one is other
+        if one.kind == other.kind == "tensor":
+            found.setdefault(one.value, other.value)
+            return True
+        shapes = [(n.kind, repr(n.value), n.names, len(n.items)) for n in (one, other)]
+        parts = zip((*one.items, one.contents), (*other.items, other.contents), strict=False)
+        return shapes[0] == shapes[1] and all(match(*pair) for pair in parts)
+
+    return [found[index] for index in sorted(found)] if match(wanted, traced) else None
+
+
 def has_records(node: Node) -> bool:
     """Whether a part is rebuilt by calling its class, as those of older graphs are."""
     return node.kind == "record" or any(map(has_records, node.items))

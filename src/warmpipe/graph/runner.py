@@ -128,13 +128,14 @@ class Runner:
         return verdict, results
 
     def _judge(self, example: Example) -> tuple[_Verdict, Tensors]:
-        if outputs.has_records(self._interface.output):
+        traced = self._interface.output
+        if outputs.has_records(traced):
             with contextlib.suppress(Disagreement):
                 form, results = example.form_for(
-                    lambda *given: self._constructed(self.run(*given)), keeps_evidence=False
+                    lambda *given: self._constructed(self.run(*given)), traced, keeps_evidence=False
                 )
                 return _Verdict(form, constructs=True), results
-        form, results = example.form_for(self.run)
+        form, results = example.form_for(self.run, traced)
         return _Verdict(form), results
 
     def _constructed(self, results: Tensors) -> Tensors:

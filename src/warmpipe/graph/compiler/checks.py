@@ -1,4 +1,4 @@
-"""Leaves each operator that can fail on a tensor's values to torch's own kernel.
+"""Has torch's own kernels check each index and integer divisor, before a graph uses it.
 
 Inductor's kernels throw inside a parallel region, which ends the process. They also take a negative
 index from the end, where an embedding refuses it.
@@ -11,61 +11,60 @@ from torch._inductor import decomposition, lowering
 
 _aten: Any = torch.ops.aten
 
-_REFUSING_NEGATIVES = ("embedding", "index_select", "index_add", "index_copy")
+_LOOK_UPS = (_aten.embedding.default, _aten.index_select.default)
 # On a GPU these end in a device-side assertion, as eager code's do.
-_CHECKING_ON_CPU = (
-    *("index", "index_put", "index_put_", "gather", "take", "_assert_async"),
-    *("scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"),
+_ON_CPU = (
+    *(_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default, _aten.gather.default),
+    *(_aten._assert_async.default, _aten._assert_async.msg),
 )
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+# A library can't call these in torch with every kind of argument, so a look-up goes before them.
+_WRITES = ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_reduce")
+_DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
 
 
-def keep_in_torch(device_type: str) -> None:
-    for operator in _overloads(_REFUSING_NEGATIVES):
+def leave_to_torch(device_type: str) -> None:
+    """Stops Inductor from generating the operators that read by an index."""
+    for operator in _LOOK_UPS + (_ON_CPU if device_type == "cpu" else ()):
         for table in (decomposition.decompositions, decomposition.fast_random_decomps()):
             table.pop(operator, None)
-        _fall_back(operator, lambda args: True)
-    if device_type == "cpu":
-        for operator in _overloads(_CHECKING_ON_CPU):
-            _fall_back(operator, lambda args: True)
-        for operator in _overloads(_DIVISIONS):
-            _fall_back(operator, _divides_by_integers)
+        lowering.lowerings[operator] = lowering.fallback_handler(operator, False)
 
 
-def check_classes(module: torch.fx.GraphModule) -> None:
-    """Looks up the classes of each `one_hot`, which checks them only when it runs eagerly."""
-    for node in module.graph.find_nodes(op="call_function", target=_aten.one_hot.default):
-        classes, example = node.args[-1], node.meta["val"]
-        if len(node.args) == 2 and classes != -1:
-            with module.graph.inserting_before(node):
-                call = module.graph.call_function
-                table = call(_aten.arange.default, (classes,), {"device": example.device})
-                node.update_arg(0, call(_looked_up, (table, node.args[0])))
-    module.recompile()
+def insert(program: torch.fx.GraphModule) -> None:
+    """Passes the other indexes, and the divisors, through a look-up that fails on a bad one."""
+    for module in program.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in list(module.graph.nodes):
+                with module.graph.inserting_before(node):
+                    _guard(node)
+            module.recompile()
 
 
-def _looked_up(table: torch.Tensor, indexes: torch.Tensor) -> torch.Tensor:
+def _guard(node: Any) -> None:
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "").rstrip("_")
+    call, args = node.graph.call_function, node.args
+    if name == "one_hot" and args[1:] not in ((), (-1,)):
+        node.update_arg(0, call(_below, args))
+    elif name in _WRITES:
+        node.update_arg(2, call(_along, args[:3]))
+    elif name in _DIVISIONS and _is_integer(node) and _is_integer(args[1]):
+        if node.meta["val"].device.type == "cpu":
+            node.update_arg(1, call(_nonzero, (args[1],)))
+
+
+def _is_integer(node: Any) -> bool:
+    value = getattr(node, "meta", {}).get("val")
+    return isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex())
+
+
+def _below(indexes: torch.Tensor, size: int) -> torch.Tensor:
+    table = torch.arange(size, dtype=indexes.dtype, device=indexes.device)
     return torch.embedding(table[:, None], indexes).squeeze(-1)
 
 
-def _overloads(names: tuple[str, ...]) -> list[Any]:
-    packets = [getattr(_aten, name) for name in names]
-    return [getattr(packet, name) for packet in packets for name in packet.overloads()]
+def _along(tensor: torch.Tensor, axis: int, indexes: torch.Tensor) -> torch.Tensor:
+    return _below(indexes, tensor.shape[axis] if tensor.dim() else 1)
 
 
-def _fall_back(operator: Any, applies: Any) -> None:
-    own = lowering.lowerings.get(operator)
-    torchs = lowering.fallback_handler(operator, add_to_fallback_set=False)
-
-    def lower(*args: Any, **kwargs: Any) -> Any:
-        return (torchs if own is None or applies(args) else own)(*args, **kwargs)
-
-    if own or operator.overloadpacket.__name__ in _REFUSING_NEGATIVES:
-        lowering.lowerings[operator] = lower
-
-
-def _divides_by_integers(args: Any) -> bool:
-    tensors = [arg for arg in args[:2] if hasattr(arg, "get_dtype")]
-    return hasattr(args[1], "get_dtype") and not any(
-        tensor.get_dtype().is_floating_point for tensor in tensors
-    )
+def _nonzero(divisor: torch.Tensor) -> torch.Tensor:
+    return divisor + _below((divisor == 0).long(), 1).to(divisor.dtype)

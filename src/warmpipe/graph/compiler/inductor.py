@@ -92,7 +92,7 @@ class Inductor:
         else:
             config.compile_threads = 1  # Only Triton's kernels are compiled one by one.
         _use_isa(cpu_level)
-        checks.keep_in_torch(self._device.type)
+        checks.leave_to_torch(self._device.type)
         wrapper: Any = CppWrapperCpu
         wrapper.generate_input_output_runtime_checks = lambda own: self._write_preamble(own)
         kernel: Any = ir.ExternKernel
@@ -140,7 +140,7 @@ class Inductor:
             inputs = shapes.user_inputs(program)
             options = {"aot_inductor.output_path": str(self._output)}
             module = program.module(check_guards=False)
-            checks.check_classes(module)
+            checks.insert(module)
             files: Any = aot_compile(module, tuple(inputs), options=options)
         conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))
         return self._package(files), CompileReply(conditions, self._capturable)

@@ -33,8 +33,8 @@ class Exported(NamedTuple):
     """As `torch.export.save` writes it."""
     call: CallKey
     interface: Interface
-    reads_data: bool
-    """Whether a size or an index in it comes from a tensor's values."""
+    sized_by_data: set[int]
+    """The outputs whose size or offset comes from a tensor's values."""
 
 
 def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] = ()) -> Exported:
@@ -252,11 +252,10 @@ def _describe(program: torch.export.ExportedProgram, traced: _Traced, call: Call
         traced.output,
         borrows=bool(traced.borrowed),
     )
-    reads_data = any(node.meta.get("unbacked_bindings") for node in _operations(program))
     internals.forget_example_inputs(program)
     saved = io.BytesIO()
     try:
         torch.export.save(program, saved)
     except Exception as error:
         raise ModelFault(f"its program can't be saved: {error}", try_blocks=True) from error
-    return Exported(saved.getvalue(), key, interface, reads_data)
+    return Exported(saved.getvalue(), key, interface, shapes.sized_by_data(program))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from warmpipe.graph.faults import ModelFault
 from warmpipe.keys.conditions import Expression
@@ -30,6 +31,12 @@ def user_inputs(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
     """The fake tensors that stand for a program's inputs."""
     fakes = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
     return [fakes[name] for name in program.graph_signature.user_inputs]
+
+
+def sized_by_data(program: torch.export.ExportedProgram) -> set[int]:
+    """The places of the outputs whose layout depends on a tensor's values."""
+    outputs: Any = program.graph.output_node().args[0]
+    return {i for i, node in enumerate(outputs) if free_unbacked_symbols(node.meta["val"])}
 
 
 def static_shape(tensor: torch.Tensor) -> list[int | None]:
