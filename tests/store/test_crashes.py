@@ -8,12 +8,12 @@ from contextlib import suppress
 
 import pytest
 
-from support.entries import make_entry
+from support.entries import make_entry, make_key
 from support.fleet import try_read
 from support.folders import add, age, temporaries
 from support.forks import Fork, at_file_operation, die, failing
 from warmpipe.cache import Cache
-from warmpipe.errors import CacheMiss, StoreError
+from warmpipe.errors import CacheMiss, StoreError, UsageError
 from warmpipe.store import Store, locks
 
 NEW = make_entry(dtype="float16")
@@ -48,6 +48,11 @@ def prune(store):
     Cache(store.root).prune(all=True)
 
 
+def remove(store):
+    with suppress(UsageError):  # It was pinned in time.
+        Cache(store.root).remove(make_key(shape=(1,)).id)
+
+
 def interrupted(tmp_path, prepare, action, fault):
     """Yields a store for each file operation of the action, after a fault at that one."""
     import filelock  # noqa: F401  Once here, and not in every child.
@@ -65,13 +70,15 @@ def interrupted(tmp_path, prepare, action, fault):
         store = Store(tmp_path / str(number))
         prepare(store)
         if Fork(run, store, number).result() == "finished":
-            assert number > 30
+            assert number > (15 if action is remove else 30)
             return
         yield store
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize(("prepare", "action"), [(empty, publish), (filled, prune)])
+@pytest.mark.parametrize(
+    ("prepare", "action"), [(empty, publish), (filled, prune), (filled, remove)]
+)
 def test_the_store_verifies_and_recovers(tmp_path, monkeypatch, prepare, action, fault):
     monkeypatch.setenv("WARMPIPE_LOCK_TIMEOUT", "0")  # Nobody may be left holding a lock.
     for store in interrupted(tmp_path, prepare, action, lambda store: FAULTS[fault]()):
@@ -93,15 +100,19 @@ def lying_locks(monkeypatch):
     monkeypatch.setattr(locks.Lock, "_try", lambda self, turn: True)
 
 
-def test_an_entry_adopted_at_any_step_of_a_prune_stays_whole(tmp_path, lying_locks):
+@pytest.mark.parametrize("action", [prune, remove])
+def test_an_entry_adopted_at_any_step_of_a_prune_stays_whole(tmp_path, lying_locks, action):
     def adopt_and_pin(store):
         Cache(store.root).pin(store.publish(*ADOPTED).id)
 
-    for store in interrupted(tmp_path, filled, prune, adopt_and_pin):
+    for store in interrupted(tmp_path, filled, action, adopt_and_pin):
         assert try_read(store, ADOPTED[0].key) == ADOPTED[1]
 
 
-def test_an_entry_pinned_at_any_step_of_a_prune_is_kept_or_said_to_be_gone(tmp_path, lying_locks):
+@pytest.mark.parametrize("action", [prune, remove])
+def test_an_entry_pinned_at_any_step_of_a_prune_is_kept_or_said_to_be_gone(
+    tmp_path, lying_locks, action
+):
     manifest, blobs = make_entry(shape=(1,))
 
     def pin(store):
@@ -110,7 +121,7 @@ def test_an_entry_pinned_at_any_step_of_a_prune_is_kept_or_said_to_be_gone(tmp_p
 
     outcomes = {
         ((store.layout.pins / manifest.id).exists(), try_read(store, manifest.key) == blobs)
-        for store in interrupted(tmp_path, filled, prune, pin)
+        for store in interrupted(tmp_path, filled, action, pin)
     }
     assert outcomes == {(True, True), (False, False)}
 

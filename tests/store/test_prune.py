@@ -1,11 +1,16 @@
+import json
+import os
 from datetime import timedelta
+from unittest import mock
 
 import pytest
+from msgspec.structs import replace
 
 from support.entries import make_entry
 from support.folders import add, age, package_file, snapshot
 from warmpipe.errors import CacheMiss, UsageError
-from warmpipe.store import Store
+from warmpipe.keys.manifest import Manifest
+from warmpipe.store import Store, manifests
 
 
 def add_10kb(store, days, **fields):
@@ -166,3 +171,77 @@ def test_other_files_and_links_in_a_cache_are_left_alone(store, cache, tmp_path)
     assert len(cache.prune(all=True).removed) == 1
     assert all((store.root / name).exists() for name in [*FOREIGN, "v1/entries/empty"])
     assert snapshot(elsewhere.root) == before
+
+
+@pytest.fixture
+def many(store):
+    """The ids of 300 entries, each in a slot of its own."""
+    entries = [make_entry(shape=(size,), payload=b"shared")[0] for size in range(300)]
+    add(store, shape=(0,), payload=b"shared")
+    for each in entries:
+        store.layout.write(store.layout.manifest(each.key), each.encode(), durable=False)
+    return [each.id for each in entries]
+
+
+def counting(owner, name):
+    return mock.patch.object(owner, name, wraps=getattr(owner, name))
+
+
+def test_rm_decodes_only_its_own_entry_and_lists_each_slot_twice(store, cache, many):
+    own = add(store, shape=(1, 1))
+    planned = cache.remove(own.id, dry_run=True)
+    with counting(Manifest, "decode") as decode, counting(os, "scandir") as listing:
+        done = cache.remove(own.id[:12])
+    assert decode.call_count == 1
+    assert listing.call_count < 2.5 * len(many)
+    assert done == replace(planned, dry_run=False)
+    assert (done.freed_bytes, done.leftovers) == (own.blobs["package"].size, 0)
+    assert done.kept_bytes == sum(path.stat().st_size for path in store.layout.blobs.glob("*/*"))
+    assert not store.layout.manifest(own.key).parent.exists()
+    assert cache.verify().ok
+
+
+@pytest.mark.parametrize(("action", "decoded"), [("pin", 0), ("unpin", 0), ("remove", 100)])
+def test_an_id_is_not_compared_with_every_entry(cache, many, action, decoded):
+    with counting(manifests, "id_of") as looked_at, counting(Manifest, "decode") as decode:
+        getattr(cache, action)(*(entry_id[:12] for entry_id in many[:100]))
+    assert looked_at.call_count < 3 * len(many)
+    assert decode.call_count == decoded
+
+
+def test_push_lists_the_cache_once_for_all_its_ids(cache, many, tmp_path):
+    with counting(os, "scandir") as listing:
+        report = cache.push(tmp_path / "share", many[:20], dry_run=True)
+    assert {entry.id for entry in report.transferred} == set(many[:20])
+    assert listing.call_count < 2 * len(many)
+
+
+def test_whole_ids_are_unpinned_without_listing_the_entries(cache, many):
+    cache.pin(*many[:2])
+    with counting(os, "scandir") as listing:
+        assert cache.unpin(*many[:2]) == many[:2]
+    assert listing.call_count < 10
+
+
+def test_a_prefix_of_several_ids_is_refused(cache, many):
+    with pytest.raises(UsageError, match="starts several ids"):
+        cache.remove(many[0], " A ")
+
+
+def test_rm_spares_the_blobs_of_a_manifest_that_is_spelled_another_way(store, cache):
+    first, second = add(store), add(store, revision="r2")
+    digest = second.blobs["package"].digest
+    text = json.dumps(json.loads(second.encode()), indent=2)
+    escaped = text.replace(digest, f"\\u{ord(digest[0]):04x}{digest[1:]}")
+    store.layout.manifest(second.key).write_text(escaped)
+    assert cache.remove(first.id).freed_bytes == 0
+    assert store.read(store.at(second.key))
+
+
+def test_rm_of_a_damaged_entry_frees_its_old_blobs(store, cache):
+    manifest = add(store)
+    store.layout.manifest(manifest.key).write_text("{")
+    age(store.root, 1)
+    report = cache.remove(manifest.id)
+    assert (report.removed, report.leftovers, report.freed_bytes) == ([], 4, manifest.size_bytes)
+    assert [*store.layout.blobs.iterdir(), *store.layout.entries.iterdir()] == []

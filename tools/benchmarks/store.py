@@ -11,11 +11,13 @@ from unittest import mock
 from msgspec.structs import replace
 
 from support.entries import make_entry, make_key
+from warmpipe.cache import Cache
 from warmpipe.keys.key import Request, TensorKey
 from warmpipe.keys.manifest import Manifest
 from warmpipe.store import Store, manifests
 
 SIZES = (10, 1_000, 10_000)
+UPKEEP_ENTRIES, UPKEEP_IDS = 20_000, 4_000
 LAYOUTS = {
     "a slot each": lambda number: {"shape": (2, 4, 64, number), "dtype": f"type{number % 10}"},
     "one slot": lambda number: {"revision": f"{number:040x}", "dtype": "type0"},
@@ -78,6 +80,23 @@ def measure(root, fields):
     )
 
 
+def upkeep_rows(root):
+    """Whole processes. One of the entries has a package of its own, which `rm` must free."""
+    store, fields = Store(root), LAYOUTS["a slot each"]
+    fill(store, range(1, UPKEEP_ENTRIES), fields)
+    ids = [entry.id for entry in Cache(root).entries()][:UPKEEP_IDS]
+
+    def run(command, ids):
+        words = [sys.executable, "-m", "warmpipe", command, "--cache-dir", root, *ids]
+        return median_seconds(lambda: subprocess.run(words, check=True, capture_output=True), 1)
+
+    for some in (ids[:1], ids):
+        own = store.publish(*make_entry(payload=os.urandom(1000))).id
+        some = [own, *some[1:]]
+        times = (f"{run(command, some):.2f} s" for command in ("pin", "unpin", "rm"))
+        yield f"{len(some):,}", *times
+
+
 BLOBS = make_entry(payload=os.urandom(3_000_000))[1]
 
 if __name__ == "__main__":
@@ -89,3 +108,8 @@ if __name__ == "__main__":
             for start, size in zip((1, *SIZES), SIZES, strict=False):
                 fill(Store(root), range(start, size), fields)
                 print("|", " | ".join((f"{size:,}", name, *measure(root, fields))), "|", flush=True)
+    print(f"\n| ids, among {UPKEEP_ENTRIES:,} entries | `pin` | `unpin` | `rm` |")
+    print("| --- " * 4 + "|")
+    with tempfile.TemporaryDirectory() as root:
+        for row in upkeep_rows(root):
+            print("|", " | ".join(row), "|", flush=True)

@@ -1,6 +1,6 @@
 """An entry's manifest: its key, and the blobs that hold its graph."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, NamedTuple, Self
 
@@ -111,7 +111,20 @@ class Failure(Record, frozen=True):
     """Whether parts of the module may still compile."""
 
 
+class _BlobsOnly(msgspec.Struct):
+    blobs: dict[str, BlobRef]
+
+
 _DECODER = msgspec.json.Decoder(Manifest)
+_BLOBS_DECODER = msgspec.json.Decoder(_BlobsOnly)
+
+
+def named_blobs(data: bytes) -> Collection[BlobRef]:
+    """The blobs that a manifest names, sound or not. The rest of it is skipped, which is quick."""
+    try:
+        return _BLOBS_DECODER.decode(data).blobs.values()
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return ()
 
 
 def _now() -> datetime:

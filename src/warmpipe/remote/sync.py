@@ -17,6 +17,7 @@ from warmpipe.remote.pushing import Push
 from warmpipe.remote.report import Progress, SyncReport, SyncTally
 from warmpipe.remote.signing import Trust
 from warmpipe.store import Store, marks
+from warmpipe.store import manifests as stored_manifests
 from warmpipe.store.filters import parse_filters
 from warmpipe.system.settings import PathLike
 
@@ -41,7 +42,7 @@ def push(
     passes = parse_filters(filters)
     key = None if sign_key is None else signing_keys.read_private(sign_key)
     damage: list[WarmpipeError] = []
-    named = [store.get(prefix) for prefix in ([ids] if isinstance(ids, str) else ids)]
+    named = _named(store, [ids] if isinstance(ids, str) else list(ids))
     found = {each.id: each for each in named or store.scan("", on_damage=damage.append)}
     with store.layout.access("read"):
         pins = marks.pinned(store.layout)
@@ -93,6 +94,17 @@ def list_remote(remote: PathLike) -> list[Manifest]:
     for problem in damage:
         _log.warning("%s", problem)
     return manifests
+
+
+def _named(store: Store, prefixes: list[str]) -> list[Manifest]:
+    layout, found = store.layout, []
+    with layout.access("read"):
+        paths = stored_manifests.all_paths(layout) if prefixes else []
+        for entry_id, path in stored_manifests.locate_all(layout, prefixes, paths).items():
+            if not (manifest := stored_manifests.read(path)):
+                raise stored_manifests.no_entry(layout, entry_id)
+            found.append(manifest)
+    return found
 
 
 def _read_manifests(remote: PathLike) -> tuple[Remote, list[Manifest], list[WarmpipeError]]:

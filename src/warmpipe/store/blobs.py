@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,15 +49,15 @@ def check(ref: BlobRef, data: bytes) -> bytes:
     return data
 
 
-def stored(layout: Layout) -> Iterator[tuple[str, Path, os.stat_result]]:
-    """The digest, path and status of every blob file."""
+def stored(layout: Layout, but: Container[str] = ()) -> Iterator[tuple[str, Path, os.stat_result]]:
+    """The digest, path and status of every blob file, `but` those with these names."""
     for shard in files.children(layout.blobs, SHARD):
         if shard.is_dir(follow_symlinks=False):
             for child in files.children(shard.path, _NAME):
                 is_ours = child.name.startswith(shard.name) and not child.is_dir(
                     follow_symlinks=False
                 )
-                if is_ours and (found := files.status(child.path)):
+                if is_ours and child.name not in but and (found := files.status(child.path)):
                     yield child.name.removesuffix(DOOMED), Path(child.path), found
 
 

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
 
 from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Request
-from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, Manifest
+from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Manifest, named_blobs
 from warmpipe.keys.matching import differences
 from warmpipe.store import files
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, Layout, id_of, key_files, key_folders
@@ -20,6 +21,7 @@ NEAREST_PER_GROUP = 64
 """How many manifests `nearest` reads of the slot, of the structure and of the family."""
 
 _BATCH = 128
+_EXAMPLES = 4  # Of the ids that one prefix starts.
 _FOLDER = re.compile("([0-9a-f]{16}(/[0-9a-f]{16}){0,2})?")
 
 
@@ -63,6 +65,20 @@ def read_each(paths: Iterable[str], on_damage: OnDamage | None = None) -> Iterat
                 yield manifest
 
 
+def blobs_of(path: str) -> Collection[BlobRef]:
+    """The blobs that a manifest file names, without checking it."""
+    try:
+        return named_blobs(_contents(path) or b"")
+    except CorruptArtifact:
+        return ()
+
+
+def all_paths(layout: Layout) -> list[str]:
+    """The path of every manifest, past NFS's cached look-ups."""
+    layout.refresh(layout.entries)
+    return list(key_files(layout.entries))
+
+
 def below(layout: Layout, folder: str) -> Iterator[str]:
     """The paths of the manifests at or below `family/structure/slot`, or a start of that."""
     if not _FOLDER.fullmatch(folder):
@@ -77,13 +93,24 @@ def locate(layout: Layout, prefix: str, paths: Iterable[str]) -> str:
     if not start:
         raise UsageError("the entry's id is empty. `cachectl list` shows the ids.")
     matches = (path for path in paths if id_of(path).startswith(start))
-    found = list(islice(matches, 1 if DIGEST.fullmatch(start) else 4))
+    found = list(islice(matches, 1 if DIGEST.fullmatch(start) else _EXAMPLES))
     if not found:
         raise no_entry(layout, prefix)
     if len(found) > 1:
         ids = ", ".join(sorted(id_of(path)[: len(start) + 8] for path in found))
-        raise UsageError(f"{prefix!r} starts several ids, such as {ids}. Give more of it.")
+        raise UsageError(f"{start!r} starts several ids, such as {ids}. Give more of it.")
     return found[0]
+
+
+def locate_all(layout: Layout, prefixes: Iterable[str], paths: Iterable[str]) -> dict[str, str]:
+    """`locate` for many prefixes. Returns their paths by id."""
+    known = {id_of(path): path for path in paths}
+    ids, found = sorted(known), {}
+    for prefix in prefixes:
+        first = bisect_left(ids, prefix.strip().lower())
+        entry_id = locate(layout, prefix, ids[first : first + _EXAMPLES])
+        found[entry_id] = known[entry_id]
+    return found
 
 
 def no_entry(layout: Layout, prefix: str) -> CacheMiss:

@@ -16,7 +16,7 @@ from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import BlobRef, Manifest
 from warmpipe.store import blobs, files, manifests, marks, sweep
 from warmpipe.store.filters import Predicate, parse_filters
-from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
+from warmpipe.store.layout import DIGEST, Layout, id_of
 from warmpipe.store.locks import Lock
 from warmpipe.store.units import parse_age, parse_size
 
@@ -40,8 +40,6 @@ class Rules(NamedTuple):
     max_size: int | None = None
     records_older_than: float = math.inf
     """For failures and damaged files, which `among` can't judge."""
-    damaged: Collection[str] = ()
-    """The ids of damaged manifests to remove, whatever their age."""
 
     @classmethod
     def parse(
@@ -64,7 +62,8 @@ class Rules(NamedTuple):
 
 class Plan(NamedTuple):
     victims: list[tuple[Entry, Manifest]]
-    kept: list[Manifest]
+    kept: set[BlobRef]
+    """The blobs of the entries that stay."""
     damaged: list[str]
     leftovers: list[str]
 
@@ -82,26 +81,48 @@ def prune(
     if dry_run or not (report.removed or report.leftovers):
         return report
     with layout.access("write to"), upkeep_lock(layout, timeout):
-        plan = _plan(layout, rules)
-        report = _report(layout, plan, dry_run)
-        removed = [pair for pair in plan.victims if _remove_entry(layout, pair[1])]
-        sweep.clear(plan.damaged + plan.leftovers)
-        _collect_blobs(layout, plan._replace(victims=removed))
+        report = _carry_out(layout, _plan(layout, rules))
         sweep.clear_empty_folders(layout)
-    return msgspec.structs.replace(report, removed=[entry for entry, _ in removed])
+    return report
+
+
+def prune_ids(
+    layout: Layout, ids: Collection[str], paths: list[str], *, dry_run: bool, timeout: float | None
+) -> PruneReport:
+    """Removes these entries, of all those at `paths`. No other is decoded, and nothing is swept."""
+    if dry_run:
+        with layout.access("read"):
+            return _report(layout, _plan_for_ids(layout, ids, paths), dry_run)
+    with layout.access("write to"), upkeep_lock(layout, timeout):
+        return _carry_out(layout, _plan_for_ids(layout, ids, paths))
+
+
+def _plan_for_ids(layout: Layout, ids: Collection[str], paths: list[str]) -> Plan:
+    pins = marks.pinned(layout)
+    plan = Plan([], set(), [], [])
+    for path in paths:
+        if id_of(path) not in ids or id_of(path) in pins:
+            plan.kept.update(manifests.blobs_of(path))
+            continue
+        try:
+            if manifest := manifests.read(path):
+                plan.victims.append((marks.describe(layout, manifest, False), manifest))
+        except CorruptArtifact:
+            plan.damaged.append(path)
+    plan.victims.sort(key=lambda pair: (pair[0].last_used, pair[0].id))
+    return plan
 
 
 def _plan(layout: Layout, rules: Rules) -> Plan:
-    layout.refresh(layout.entries)
     pins = marks.pinned(layout)
     live, damaged = [], []
-    for path in key_files(layout.entries):
+    for path in manifests.all_paths(layout):
         try:
             if manifest := manifests.read(path):
                 live.append(manifest)
         except CorruptArtifact:
             is_old = sweep.is_older(files.status(path), rules.records_older_than)
-            if id_of(path) not in pins and (is_old or id_of(path) in rules.damaged):
+            if id_of(path) not in pins and is_old:
                 damaged.append(path)
     described = [(marks.describe(layout, each, each.id in pins), each) for each in live]
     candidates = [pair for pair in described if not pair[0].pinned and rules.among(pair[0])]
@@ -117,7 +138,7 @@ def _plan(layout: Layout, rules: Rules) -> Plan:
         oldest_first = [each for _, each in candidates if each.id not in going]
         going |= _evict(rest, oldest_first, rules.max_size)
     victims = [pair for pair in candidates if pair[0].id in going]
-    kept = [each for each in live if each.id not in going]
+    kept = _refs(each for each in live if each.id not in going)
     return Plan(victims, kept, damaged, sweep.leftovers(layout, live, rules.records_older_than))
 
 
@@ -143,21 +164,30 @@ def _report(layout: Layout, plan: Plan, dry_run: bool) -> PruneReport:
         removed=[entry for entry, _ in plan.victims],
         leftovers=len(strays) + len(plan.damaged) + len(plan.leftovers),
         freed_bytes=sum(unused.values()),
-        kept_bytes=sum(ref.size for ref in _refs(plan.kept)),
+        kept_bytes=sum(ref.size for ref in plan.kept),
         dry_run=dry_run,
     )
 
 
 def _unused_blobs(layout: Layout, plan: Plan) -> dict[Path, int]:
     """The unused blobs' sizes. One that no removed entry named may be a writer's, and waits."""
-    needed = _digests(plan.kept)
+    needed = {ref.digest for ref in plan.kept}
     released = _digests(manifest for _, manifest in plan.victims)
     return {
         path: found.st_size
-        for digest, path, found in blobs.stored(layout)
+        for digest, path, found in blobs.stored(layout, but=needed)
         if digest not in needed
         and (digest in released or path.suffix or sweep.is_older(found, sweep.GRACE_SECONDS))
     }
+
+
+def _carry_out(layout: Layout, plan: Plan) -> PruneReport:
+    report = _report(layout, plan, dry_run=False)
+    removed = [pair for pair in plan.victims if _remove_entry(layout, pair[1])]
+    sweep.clear(plan.damaged + plan.leftovers)
+    sweep.clear_emptied(layout.entries, plan.damaged)
+    _collect_blobs(layout, plan._replace(victims=removed))
+    return msgspec.structs.replace(report, removed=[entry for entry, _ in removed])
 
 
 def _remove_entry(layout: Layout, manifest: Manifest) -> bool:
@@ -167,8 +197,10 @@ def _remove_entry(layout: Layout, manifest: Manifest) -> bool:
     if marks.is_pinned(layout, manifest.id):  # Just now, past a lock that lied.
         layout.write(path, manifest.encode())
         return False
-    signatures = files.children(layout.signatures_of(manifest), DIGEST)
-    sweep.clear([str(layout.used / manifest.id), *(child.path for child in signatures)])
+    signatures = [child.path for child in files.children(layout.signatures_of(manifest), DIGEST)]
+    sweep.clear([str(layout.used / manifest.id), *signatures])
+    sweep.clear_emptied(layout.signatures, signatures)
+    sweep.clear_emptied(layout.entries, [path])
     return True
 
 
@@ -181,16 +213,22 @@ def _collect_blobs(layout: Layout, plan: Plan) -> None:
     for path in _unused_blobs(layout, plan):
         if not path.suffix:
             files.move(path, path.with_suffix(blobs.DOOMED))
-    doomed = [(digest, path) for digest, path, _ in blobs.stored(layout) if path.suffix]
+    stored = blobs.stored(layout, but={ref.digest for ref in plan.kept})
+    doomed = {digest: path for digest, path, _ in stored if path.suffix}
     if not doomed:
         return
-    layout.refresh(layout.entries)
-    needed = _digests(manifests.read_each(key_files(layout.entries)))
-    for digest, path in doomed:
+    naming = (
+        path
+        for path in manifests.all_paths(layout)
+        if any(ref.digest in doomed for ref in manifests.blobs_of(path))
+    )
+    needed = _digests(manifests.read_each(naming))
+    for digest, path in doomed.items():
         if digest in needed:
             files.move(path, layout.blob(digest))
         else:
             files.remove(path)
+    sweep.clear_emptied(layout.blobs, doomed.values())
 
 
 def _refs(entries: Iterable[Manifest]) -> set[BlobRef]:

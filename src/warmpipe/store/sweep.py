@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from warmpipe.keys.manifest import Manifest
@@ -67,6 +67,15 @@ def clear_empty_folders(layout: Layout) -> None:
     _clear_empty(layout.blobs, SHARD)
     _clear_empty(layout.signatures, SHARD, DIGEST)
     _clear_empty(layout.locks, DIGEST)
+
+
+def clear_emptied(top: files.AnyPath, removed: Iterable[files.AnyPath]) -> None:
+    """Removes the folders below `top` that these files were the last in."""
+    for folder in {os.path.dirname(path) for path in removed}:
+        with suppress(OSError):
+            while folder.startswith(f"{top}/"):
+                os.rmdir(folder)
+                folder = os.path.dirname(folder)
 
 
 def _clear_empty(folder: files.AnyPath, *levels: re.Pattern[str]) -> None:
