@@ -6,11 +6,14 @@ or a list: an operator's name and its operands.
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
 Expression = Any
+
+MAX_DEPTH = 100
+"""Of lists in one condition. The functions here recurse, and must stay within Python's stack."""
 
 _INFIX: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -38,6 +41,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "trunc": math.trunc,
     "float": float,
 }
+
+
+def too_deep(expressions: Iterable[Expression]) -> bool:
+    """Whether one is nested more than `MAX_DEPTH` deep. They may be any JSON."""
+    level = expressions
+    for _ in range(MAX_DEPTH + 1):
+        nested = [each for each in level if isinstance(each, list | dict)]
+        if not nested:
+            return False
+        level = [
+            part for each in nested for part in (each.values() if isinstance(each, dict) else each)
+        ]
+    return True
 
 
 def evaluate(expression: Expression, values: Mapping[str, float]) -> Any:

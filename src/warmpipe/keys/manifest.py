@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 from typing import Annotated, NamedTuple, Self
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.conditions import MAX_DEPTH, too_deep
 from warmpipe.keys.key import Key
 from warmpipe.keys.records import Record, canonical, sha256
 
@@ -59,6 +60,8 @@ class Manifest(Record, frozen=True):
             raise CorruptArtifact(
                 f"the manifest has format {manifest.format}, in a folder of format {FORMAT_VERSION}"
             )
+        if too_deep(manifest.key.call.conditions):
+            raise CorruptArtifact(f"the manifest has a condition nested more than {MAX_DEPTH} deep")
         key = canonical(manifest.key)  # Most of the manifest, and part of both digests.
         if manifest.id != sha256(key):
             raise CorruptArtifact("the manifest's id is not the digest of its key")
@@ -109,6 +112,12 @@ class Failure(Record, frozen=True):
     reason: str
     try_blocks: bool
     """Whether parts of the module may still compile."""
+
+    def __post_init__(self) -> None:
+        # Whether it is being read or written, one that is past the limit covers no call.
+        if too_deep(self.key.call.conditions):
+            void = replace(self.key.call, conditions=[False])
+            force_setattr(self, "key", replace(self.key, call=void))
 
 
 class _BlobsOnly(msgspec.Struct):
