@@ -212,7 +212,7 @@ def test_doctor_names_a_temporary_folder_that_is_noexec_or_full(cachectl, tmp_pa
     ("arguments", "status", "message"),
     [
         (["show", "f00d"], 1, "there is no entry 'f00d'"),
-        (["list", "--filter", "dtpye=fp16"], 2, "Did you mean dtype?"),
+        (["list", "--filter", "dtpye=fp16"], 2, "Did you mean 'dtype'?"),
         (["prune", "--max-size", "big"], 2, "'big' is not a size"),
         (["list", "--cache-dir", os.devnull], 1, "can't read the cache"),
         (["list", "--colour"], 2, "No such option"),

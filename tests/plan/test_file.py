@@ -5,6 +5,7 @@ import codecs
 import pytest
 
 from warmpipe import UsageError
+from warmpipe.cli.plans import _call_argument
 from warmpipe.integrations.job import Job, Source
 from warmpipe.plan.file import read_plan
 
@@ -102,3 +103,54 @@ def test_a_folder_is_found_beside_the_plan(read, tmp_path):
 def test_a_mistake_is_named(read, content, message):
     with pytest.raises(UsageError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("[build" + ".a" * 20_000 + "]", "line 6 has a key of more than 8"),
+        ("call = { " + "'a' . \"b\"." * 10_000 + "c = 1 }", "dotted parts"),
+        ('call.a = """\\""""" # "\ncall' + ".a" * 20_000 + " = 1", "line 7 .*dotted parts"),
+        ("call.a = " + "{a=" * 2000, "nested more than 16"),
+        ("call.a = " + "[\n" * 2000, "line 22 .*nested more than 16"),
+        ("call.a = [1, 0o" + "7" * 9000 + "]", "a number of more than 100"),
+        ("call.a = -1." + "0" * 9000, "a number of more than 100"),
+        ("mode = 0b" + "1" * 90_000, "a number of more than 100"),
+        ("batch = 0x" + "f" * 90, "from 1 to 1024"),
+        ('batch = "' + "9" * 9000 + '"', "from 1 to 1024"),
+        ('device = "cuda:' + "9" * 9000 + '"', "cuda:N"),
+        ('revision = "' + "r" * 9000 + '"', "1024 characters"),
+        ('[[build]]\nmodel = "a"\nsize = "1' + " " * 500_000 + 'z"', "WIDTHxHEIGHT"),
+        ('[[build]]\nmodel = "~nosuchuser/sd"', "no such user"),
+        ('call.a = "' + '\\"' * 100_000, "not TOML"),
+        ("k" * 9000 + " = 1", "there is no key"),
+        (f"[{'k' * 9000}]\n" * 2, "not TOML.*line 7"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_is_too_large_is_refused_in_a_short_message(read, lines, message):
+    with pytest.raises(UsageError, match=message) as raised:
+        read(PLAN + lines)
+    assert len(str(raised.value)) < 500
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_the_limits_do_not_look_into_texts_and_comments(read, quote):
+    text = "a." * 20 + "[" * 20 + "9" * 200
+    (job,) = read(f"{PLAN}call.prompt = {quote}{text}{quote} # {text}")
+    assert job.call == {"prompt": text}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("A. B. C. D. E. F. G. H. I. J.",) * 2,
+        ("1.2.3.4.5.6.7.8.9.10",) * 2,
+        ("pi is 3." + "1" * 200,) * 2,
+        (str(2**64), 2**64),
+        ("[[0.5, 1.0]]", [[0.5, 1.0]]),
+        ("{ a.b = 0x10 }", {"a": {"b": 16}}),
+    ],
+)
+def test_an_arg_is_toml_or_else_plain_text(text, value):
+    assert _call_argument(f"name={text}") == ("name", value)

@@ -103,7 +103,7 @@ def test_every_filter_must_pass():
         ("float16", "Write it like dtype=float16"),
         ("", "Write it like dtype=float16"),
         ("model=", "Write it like dtype=float16"),
-        ("dtpye=float16", "Did you mean dtype"),
+        ("dtpye=float16", "Did you mean 'dtype'"),
         ("model>a", "Use = or !="),
         ("pinned=maybe", "true or false"),
         ("created=3d", "compared with an age"),

@@ -5,9 +5,21 @@ from pathlib import Path
 
 import click
 
+from warmpipe.system import settings
+
 Command = Callable[..., None]
 
-PATH = click.Path(path_type=Path, readable=False)
+
+class _Path(click.Path):
+    """A path, read as the library reads one. Click's class gives it shell completion."""
+
+    def convert(
+        self, value: settings.PathLike, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Path:
+        return settings.path(value, param.opts[0] if param else "the path")
+
+
+PATH = _Path()
 
 filters = click.option(
     "--filter",

@@ -11,6 +11,7 @@ import click
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_json, print_table, say
 from warmpipe.errors import UsageError
+from warmpipe.keys.explain import quoted
 from warmpipe.system import settings
 
 if TYPE_CHECKING:
@@ -117,12 +118,18 @@ def _call_argument(text: str) -> tuple[str, Any]:
     """The value is read as in a plan, and as plain text where it is no TOML."""
     import tomllib
 
+    from warmpipe.plan import bounded_toml
+
     name, equals, value = text.partition("=")
     if not equals:
-        raise UsageError(f"--arg is {text!r}. Write it as NAME=VALUE.")
+        raise UsageError(f"--arg is {quoted(text)}. Write it as NAME=VALUE.")
     spelled = value.lower() if value in ("True", "False") else value
     try:
-        return name.strip(), tomllib.loads(f"value = {spelled}")["value"]
+        return name.strip(), bounded_toml.parse(f"value = {spelled}")["value"]
+    except bounded_toml.OverLimit as error:
+        raise UsageError(
+            f"--arg {quoted(text)} has {error}. Make it smaller, or put it in quotes if it is text."
+        ) from None
     except tomllib.TOMLDecodeError:
         return name.strip(), value
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warmpipe.keys.explain import shortened
 from warmpipe.keys.recipe import Mode
 
 
@@ -40,5 +41,7 @@ class Job:
         words += [self.size and "{}x{}".format(*self.size), f"batch {self.batch}"]
         words += [None if self.guidance is None else f"guidance {'on' if self.guidance else 'off'}"]
         words += [None if self.mode == "default" else self.mode]
-        words += [f"{name}={value!r}" for name, value in self.call.items()]
+        words += [
+            f"{shortened(name)}={shortened(repr(value), 400)}" for name, value in self.call.items()
+        ]
         return ", ".join(word for word in words if word)

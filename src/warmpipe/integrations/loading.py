@@ -9,6 +9,7 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.job import Source
+from warmpipe.system import settings
 
 
 def load_pipeline(source: Source) -> Any:
@@ -24,7 +25,7 @@ def revision_label(source: Source) -> str | None:
 
 
 def _is_folder(model: str) -> bool:
-    return os.path.isdir(os.path.expanduser(model))
+    return os.path.isdir(settings.path(model, "model"))
 
 
 def _from_model(source: Source, dtype: torch.dtype | None) -> Any:

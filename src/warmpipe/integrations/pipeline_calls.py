@@ -6,7 +6,7 @@ from typing import Any
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.job import Job
-from warmpipe.keys.explain import suggestion
+from warmpipe.keys.explain import quoted, suggestion
 
 BLANK = "blank"
 
@@ -23,7 +23,7 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
     pipeline = type(pipe).__name__
     for name in job.call.keys() - parameters.keys():
         hint = suggestion(name, parameters) or f"It takes {', '.join(parameters)}."
-        raise UsageError(f"{pipeline} has no call argument {name!r}. {hint}")
+        raise UsageError(f"{pipeline} has no call argument {quoted(name)}. {hint}")
 
     arguments: dict[str, Any] = {"prompt": "a picture"} if "prompt" in parameters else {}
     for name in _PICTURES:

@@ -21,6 +21,16 @@ def printable(value: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def shortened(text: str, limit: int = 100) -> str:
+    """The start and the end of a text that is too long for a message."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
+
+
+def quoted(value: object) -> str:
+    """A user's value, as a message shows it."""
+    return shortened(repr(value))
+
+
 def suggestion(name: str, known: Collection[str]) -> str | None:
     """A question that names the nearest of the known names, if one is near."""
     close = difflib.get_close_matches(name[:100], known, 1)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.job import Job
-from warmpipe.keys.explain import suggestion
+from warmpipe.keys.explain import quoted, shortened, suggestion
+from warmpipe.plan import bounded_toml
 from warmpipe.plan.jobs import MAX_JOBS, expand
 
 MAX_PLAN_BYTES = 1 << 20
@@ -36,12 +37,16 @@ def _text(data: bytes) -> str:
 
 def _jobs(text: str, folder: Path) -> list[Job]:
     try:
-        plan = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"it is not TOML: {error}. {_likely_cause(text)}") from None
+        plan = bounded_toml.parse(text)
+    except bounded_toml.OverLimit as error:
+        shown = quoted(text.split("\n")[error.line - 1])
+        raise UsageError(f"line {error.line} has {error}: {shown}. Make it smaller.") from None
+    except tomllib.TOMLDecodeError as error:
+        cause = shortened(str(error), 200)
+        raise UsageError(f"it is not TOML: {cause}. {_likely_cause(text)}") from None
     for name in plan.keys() - {"build"}:
         hint = suggestion(name.lower(), ["build"]) or "Keys go under a [[build]] line."
-        raise UsageError(f"there is no top-level key {name!r}. {hint}")
+        raise UsageError(f"there is no top-level key {quoted(name)}. {hint}")
     tables = plan.get("build", [])
     tables = tables if isinstance(tables, list) else [tables]
     if not tables or not all(isinstance(table, dict) for table in tables):

@@ -8,12 +8,15 @@ from typing import Any, get_args
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.job import Job, Source
-from warmpipe.keys.explain import suggestion
+from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.keys.recipe import Mode
+from warmpipe.system import settings
 
 MAX_JOBS = 10_000
 MAX_SIDE = 16_384
 MAX_BATCH = 1024
+MAX_CALL_KEYS = 100
+MAX_TEXT_LENGTH = 1024
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
@@ -26,7 +29,14 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 def _text(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("Write it as text in quotes")
+    if len(value) > MAX_TEXT_LENGTH:
+        raise ValueError(f"Keep it to {MAX_TEXT_LENGTH} characters")
     return value.strip()
+
+
+def _model(value: Any) -> str:
+    settings.path(_text(value), "model")  # Refused now, not once torch has been imported.
+    return _text(value)
 
 
 def _factory(value: Any) -> str:
@@ -44,7 +54,7 @@ def _dtype(value: Any) -> str:
 
 def _device(value: Any) -> str:
     name = str(value).strip().lower().replace("gpu", "cuda")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", name):
         raise ValueError("Choose from cpu, cuda and cuda:N")
     return name
 
@@ -58,7 +68,7 @@ def _mode(value: Any) -> str:
 
 def _size(value: Any) -> tuple[int, int]:
     sides = re.fullmatch(
-        r"\s*(\d{1,9})\s*(?:[xX\N{MULTIPLICATION SIGN}*]\s*(\d{1,9}))?\s*", str(value)
+        r"(\d{1,9})(?:\s*[xX\N{MULTIPLICATION SIGN}*]\s*(\d{1,9}))?", str(value).strip()
     )
     if not sides:
         raise ValueError('Write it as WIDTHxHEIGHT, such as "512x768"')
@@ -82,8 +92,8 @@ def _flag(value: Any) -> bool:
 
 
 _SOURCE_READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("model", "revision", "variant"), _text),
-    **{"factory": _factory, "dtype": _dtype, "device": _device},
+    **dict.fromkeys(("revision", "variant"), _text),
+    **{"model": _model, "factory": _factory, "dtype": _dtype, "device": _device},
 }
 _READERS = {
     **_SOURCE_READERS,
@@ -100,16 +110,22 @@ def expand(table: Mapping[str, Any]) -> list[Job]:
     call = options.pop("call", {})
     if not isinstance(call, Mapping):
         raise UsageError("call must be a table, such as call = { num_inference_steps = 4 }.")
+    if len(call) > MAX_CALL_KEYS:
+        raise UsageError(
+            f"the call has {len(call)} arguments. Give at most {MAX_CALL_KEYS}, "
+            "each a parameter of the pipeline."
+        )
     for name in options.keys() - _READERS.keys():
         hint = suggestion(name, [*_READERS, "call"]) or "The pipeline's own go in [build.call]."
-        raise UsageError(f"there is no key {name!r}. {hint}")
+        raise UsageError(f"there is no key {quoted(name)}. {hint}")
     if ("model" in options) == ("factory" in options):
         raise UsageError("give either a model or a factory.")
 
-    choices = {name: [_read(name, v) for v in _listed(name, options[name])] for name in options}
+    choices = {name: _listed(name, value) for name, value in options.items()}
     arguments = {name: _listed(name, value) for name, value in call.items()}
     if math.prod(map(len, (*choices.values(), *arguments.values()))) > MAX_JOBS:
         raise UsageError(f"its lists make more than {MAX_JOBS} combinations. Try dynamic = true.")
+    choices = {name: [_read(name, value) for value in choices[name]] for name in choices}
     jobs = []
     for chosen, passed in itertools.product(_combinations(choices), _combinations(arguments)):
         source = Source(**{name: chosen[name] for name in chosen if name in _SOURCE_READERS})
@@ -120,7 +136,7 @@ def expand(table: Mapping[str, Any]) -> list[Job]:
 
 def _listed(name: str, value: Any) -> list[Any]:
     if value == []:
-        raise UsageError(f"{name} is an empty list, so nothing would be built.")
+        raise UsageError(f"{shortened(name)} is an empty list, so nothing would be built.")
     if name == "size" and isinstance(value, list) and [*map(type, value)] == [int, int]:
         raise UsageError(
             f'size = {value} is ambiguous. Write "{value[0]}x{value[1]}" for one size, or '
@@ -132,8 +148,10 @@ def _listed(name: str, value: Any) -> list[Any]:
 def _read(name: str, value: Any) -> Any:
     try:
         return _READERS[name](value)
+    except UsageError:
+        raise
     except ValueError as error:
-        raise UsageError(f"{name} is {value!r}. {error}.") from None
+        raise UsageError(f"{name} is {quoted(value)}. {error}.") from None
 
 
 def _combinations(choices: Mapping[str, list[Any]]) -> list[dict[str, Any]]:

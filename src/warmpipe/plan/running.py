@@ -58,7 +58,7 @@ def _in_turn(jobs: list[Job]) -> list[Job]:
     order = {source: index for index, source in enumerate(dict.fromkeys(j.source for j in jobs))}
     grouped = sorted(jobs, key=lambda job: order[job.source])
     ranks = (os.environ.get(name, "") for name in _RANK_VARIABLES)
-    start = next((int(rank) for rank in ranks if rank.isdecimal()), 0) % len(grouped)
+    start = next((int(rank[-9:]) for rank in ranks if rank.isdecimal()), 0) % len(grouped)
     return grouped[start:] + grouped[:start]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmpipe.errors import UsageError
+from warmpipe.keys.explain import quoted
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 
@@ -35,17 +36,17 @@ def parse_address(remote: PathLike) -> Address:
     """Reads a remote's address. `owner/repo` is a repo unless it is a folder or a `Path`."""
     text = os.fspath(remote)
     if not text.strip() or "\0" in text:
-        raise UsageError(f"{text!r} is not a remote. {_FORMS}")
+        raise UsageError(f"{quoted(text)} is not a remote. {_FORMS}")
     if isinstance(remote, str):
         match = _REPO.fullmatch(text.removeprefix("hf://"))
         if match and not os.path.isdir(text):
             return HubAddress(match[1], match[2])
         if text.startswith("hf://"):
-            raise UsageError(f"{text!r} does not name a Hub repo. {_FORMS}")
+            raise UsageError(f"{quoted(text)} does not name a Hub repo. {_FORMS}")
         if scheme := re.match(r"[A-Za-z][\w+.-]*://", text):
             # Only the scheme is shown: the rest of a URL may hold a token.
             raise UsageError(f"a remote can't start with {scheme[0]}. {_FORMS}")
-    return Path(os.path.expanduser(text)).absolute()
+    return settings.path(text, "the remote").absolute()
 
 
 def paths_or_setting(given: Paths, setting: str) -> Sequence[PathLike]:

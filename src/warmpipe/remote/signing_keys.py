@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from warmpipe.errors import UsageError
 from warmpipe.keys.records import sha256
+from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def generate(file: PathLike) -> tuple[Path, bytes]:
     public = key.public_key().public_bytes(
         forms.Encoding.PEM, forms.PublicFormat.SubjectPublicKeyInfo
     )
-    secret_file = Path(file).expanduser()
+    secret_file = settings.path(file, "the key file")
     public_file = Path(f"{secret_file}.pub")
     created = []
     try:
@@ -109,7 +110,7 @@ def _read_text(file: PathLike) -> str:
         # The usual message would print the secret.
         raise UsageError("a key was given in place of its file. Save it, and give the file's path.")
     try:
-        with open(os.path.expanduser(file), "rb") as stream:
+        with open(settings.path(file, "the key file"), "rb") as stream:
             data = stream.read(MAX_KEY_FILE_BYTES + 1)
     except OSError as error:
         raise UsageError(f"can't read the key file {file}: {error.strerror}.") from error

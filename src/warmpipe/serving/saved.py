@@ -1,7 +1,6 @@
 """`save_pipe` and `load_pipe`: a pipeline's graphs as a folder to ship."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 from warmpipe.errors import CacheMiss, CompileError, UsageError
@@ -28,6 +27,7 @@ _ADVICE = "Run the pipeline as it is now under attach(), and call save_pipe() ag
 
 def save_pipe(pipe: Any, dir: PathLike) -> None:
     """Writes the graphs that an attached pipeline has used as a self-contained cache folder."""
+    store = Store(settings.path(dir, "dir"), max_size=0)
     entries = {
         entry_id: entry
         for member in finder.members(pipe).values()
@@ -39,7 +39,6 @@ def save_pipe(pipe: Any, dir: PathLike) -> None:
             "there is no compiled graph to save. Call warmpipe.attach(pipe), then run the "
             "pipeline or call .warm(...) with the sizes that you serve, and then save_pipe()."
         )
-    store = Store(Path(dir).expanduser(), max_size=0)
     for entry in entries.values():
         store.publish(entry.manifest, entry.blobs)
 
@@ -60,7 +59,7 @@ def load_pipe(
         raise UsageError(
             f'on_miss is {on_miss!r}. load_pipe never compiles: use "raise" or "eager".'
         )
-    store = Store(Path(dir).expanduser(), read_only=True)
+    store = Store(settings.path(dir, "dir"), read_only=True)
     if not store.root.is_dir():
         raise CacheMiss(f"there is no folder {store.root}. save_pipe() writes one.")
     names = component_names(components)

@@ -1,6 +1,5 @@
 """Chooses and orders entries, by text such as `torch_version<2.13` and `size:desc`."""
 
-import difflib
 import operator
 import re
 import time
@@ -10,6 +9,7 @@ from typing import Any
 
 from warmpipe.errors import UsageError
 from warmpipe.keys.entry import Entry
+from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.store.units import parse_age, parse_size
 
 Predicate = Callable[[Entry], bool]
@@ -40,7 +40,9 @@ def parse_sort(text: str) -> Callable[[Iterable[Entry]], list[Entry]]:
     name, _, order = (part.strip() for part in text.lower().partition(":"))
     field = _field(name)
     if order not in ("", "asc", "desc"):
-        raise UsageError(f"{text!r} is not an order. Write it like size, size:asc or model:desc.")
+        raise UsageError(
+            f"{quoted(text)} is not an order. Write it like size, size:asc or model:desc."
+        )
     descending = order == "desc" if order else field in _NEWEST_OR_LARGEST_FIRST
 
     def rank(entry: Entry) -> tuple[Any, str]:
@@ -56,7 +58,7 @@ def _parse_filter(text: str) -> Predicate:
     match = _FILTER.fullmatch(text.strip())
     if not match:
         raise UsageError(
-            f"{text!r} is not a filter. Write it like dtype=float16, 'size>10MB' "
+            f"{quoted(text)} is not a filter. Write it like dtype=float16, 'size>10MB' "
             "or 'torch_version<2.13'."
         )
     field, sign = _field(match[1]), match[2]
@@ -78,10 +80,10 @@ def _test(field: str, sign: str, wanted: str) -> Callable[[Any], bool]:
         release = _release(wanted)
         return lambda value: compare(_release(value)[: len(release)], release)
     if sign != "=":
-        raise UsageError(f"{field} can't be compared with {sign}{wanted}. Use = or !=.")
+        raise UsageError(f"{field} can't be compared with {sign}{shortened(wanted)}. Use = or !=.")
     if field in ("pinned", "force_upcast"):
         if wanted.lower() not in _TRUTHS:
-            raise UsageError(f"{field} is true or false, not {wanted!r}.")
+            raise UsageError(f"{field} is true or false, not {quoted(wanted)}.")
         return lambda value: bool(value) == _TRUTHS[wanted.lower()]
     pattern = _pattern(field, wanted.lower())
     return lambda value: value == wanted or fnmatchcase(value.lower(), pattern)
@@ -99,9 +101,8 @@ def _field(text: str) -> str:
     name = _ALIASES.get(name, name)
     if name in _FIELDS:
         return name
-    close = difflib.get_close_matches(name[:100], [*_FIELDS, *_ALIASES], n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(_FIELDS)}."
-    raise UsageError(f"entries have no field {text!r}. {advice}")
+    advice = suggestion(name, [*_FIELDS, *_ALIASES]) or f"Use one of {', '.join(_FIELDS)}."
+    raise UsageError(f"entries have no field {quoted(text)}. {advice}")
 
 
 def _release(version: str) -> list[int]:

@@ -1,7 +1,8 @@
-"""Reads the `WARMPIPE_*` environment variables. docs/settings.md lists them."""
+"""Reads users' paths, and the `WARMPIPE_*` environment variables that docs/settings.md lists."""
 
 import math
 import os
+import reprlib
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import platformdirs
 from warmpipe.errors import StoreError, UsageError
 
 PathLike = str | os.PathLike[str]
+
+MAX_PATH_LENGTH = 4096
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
@@ -51,15 +54,40 @@ def items(name: str) -> list[str]:
     return [item.strip() for item in (text(name) or "").split(",") if item.strip()]
 
 
+def path(given: PathLike, name: str) -> Path:
+    """A path that a user gave, with `~` expanded. `name` is what messages call it."""
+    written = os.fspath(given)
+    if not written.strip():
+        raise UsageError(f"{name} is empty. Give a path; the current folder is '.'.")
+    if "\0" in written or len(written) > MAX_PATH_LENGTH:
+        raise UsageError(
+            f"{name} is not a path. Give at most {MAX_PATH_LENGTH} characters, none of them NUL."
+        )
+    if not written.startswith("~"):
+        # `Path` drops the start of `./~name`, which would then read as a home folder.
+        plain = Path(written)
+        return plain.absolute() if str(plain).startswith("~") else plain
+    try:
+        return Path(written).expanduser()
+    except (RuntimeError, UnicodeError):
+        home = reprlib.repr(written.partition("/")[0])
+        raise UsageError(
+            f"{name} starts with {home}, and there is no such user or home folder. "
+            "Write the whole path."
+        ) from None
+
+
 def cache_dir(given: PathLike | None = None) -> Path:
-    folder = given or text("CACHE_DIR") or platformdirs.user_cache_path("warmpipe")
-    return Path(folder).expanduser().absolute()
+    if given:
+        return path(given, "cache_dir").absolute()
+    folder = text("CACHE_DIR") or platformdirs.user_cache_path("warmpipe")
+    return path(folder, "WARMPIPE_CACHE_DIR").absolute()
 
 
 def temp_dir() -> Path:
     """Where graphs are built, and unpacked to be loaded. It must allow execution."""
     try:
-        return Path(text("TMPDIR") or tempfile.gettempdir()).expanduser().absolute()
+        return path(text("TMPDIR") or tempfile.gettempdir(), "WARMPIPE_TMPDIR").absolute()
     except FileNotFoundError as error:
         raise StoreError(
             "there is no writable temporary folder. Set WARMPIPE_TMPDIR to one."
