@@ -216,6 +216,14 @@ def test_push_lists_the_cache_once_for_all_its_ids(cache, many, tmp_path):
     assert listing.call_count < 2 * len(many)
 
 
+def test_pins_are_synced_together(cache, many):
+    cache.pin(many[49])
+    with counting(os, "fsync") as sync:
+        cache.pin(*many[:50])
+    assert sync.call_count == 2  # The last new pin, and the folder.
+    assert {entry.id for entry in cache.entries(filters="pinned=true")} == set(many[:50])
+
+
 def test_whole_ids_are_unpinned_without_listing_the_entries(cache, many):
     cache.pin(*many[:2])
     with counting(os, "scandir") as listing:

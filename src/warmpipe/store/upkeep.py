@@ -27,8 +27,11 @@ def pin(layout: Layout, prefixes: Iterable[str], timeout: float | None) -> list[
     if not paths:
         return []
     with layout.access("write to"), upkeep_lock(layout, timeout):
+        pins = marks.pinned(layout)
+        last_new = next((each for each in reversed(paths) if each not in pins), None)
         for entry_id, path in paths.items():
-            layout.write(layout.pins / entry_id, b"")
+            # Pins are only names in one folder, so syncing it once keeps them all.
+            layout.write(layout.pins / entry_id, b"", durable=entry_id == last_new)
             # A prune removes and then looks for a pin, so one of us sees the other.
             layout.refresh(Path(path).parent)
             if files.status(path) is None:
