@@ -111,6 +111,7 @@ def test_a_mistake_is_named(read, content, message):
         ("[build" + ".a" * 20_000 + "]", "line 6 has a key of more than 8"),
         ("call = { " + "'a' . \"b\"." * 10_000 + "c = 1 }", "dotted parts"),
         ('call.a = """\\""""" # "\ncall' + ".a" * 20_000 + " = 1", "line 7 .*dotted parts"),
+        ("".join(f"k{n}.a.a.a.a.a.a.a = 1\n" for n in range(9000)), "line 8339 .*key too many"),
         ("call.a = " + "{a=" * 2000, "nested more than 16"),
         ("call.a = " + "[\n" * 2000, "line 22 .*nested more than 16"),
         ("call.a = [1, 0o" + "7" * 9000 + "]", "a number of more than 100"),

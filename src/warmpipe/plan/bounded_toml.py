@@ -5,6 +5,8 @@ import tomllib
 from typing import Any
 
 MAX_KEY_PARTS = 8
+MAX_LATER_PARTS = 50_000
+"""Of all keys together, after each one's second. A part takes `tomllib` a kilobyte."""
 MAX_NESTING = 16
 MAX_NUMBER_LENGTH = 100
 
@@ -47,7 +49,7 @@ def parse(text: str) -> dict[str, Any]:
 
 def _first_excess(text: str) -> tuple[int, str] | None:
     """Where the text first passes a limit, and how."""
-    depth = parts = start = 0
+    depth = parts = later_parts = start = 0
     previous = ""
     for token in _TOKEN.finditer(text):
         found = token[0]
@@ -55,6 +57,9 @@ def _first_excess(text: str) -> tuple[int, str] | None:
             parts, start = (parts + 1, start) if previous == "." else (1, token.start())
             if parts > MAX_KEY_PARTS:
                 return token.start(), f"a key of more than {MAX_KEY_PARTS} dotted parts"
+            later_parts += parts > 2  # A float has two.
+            if later_parts > MAX_LATER_PARTS:
+                return token.start(), "one dotted key too many"
             if len(found) > MAX_NUMBER_LENGTH and found[0] in "+-0123456789":
                 return start, f"a number of more than {MAX_NUMBER_LENGTH} characters"
         depth += (found in "[{") - (found in "]}")
