@@ -1,7 +1,7 @@
 # Sourced from the project's root: makes .venv when it is missing or stale, and activates it.
 
 require_compiler() {
-    if ! "${CXX:-g++}" --version >/dev/null 2>&1; then
+    if ! { "${CXX:-g++}" --version || sh -c "${CXX:-g++} --version"; } >/dev/null 2>&1; then
         echo "There is no working C++ compiler (${CXX:-g++}), which building graphs needs." >&2
         echo "Install one (apt install g++, dnf install gcc-c++), or set CXX to one." >&2
         exit 1

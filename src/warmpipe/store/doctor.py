@@ -55,7 +55,7 @@ def examine(layout: Layout) -> list[Check]:
 
 def _compiler(layout: Layout) -> Finding:
     try:
-        return "ok", require_compiler()
+        return "ok", str(require_compiler())
     except CompileError as error:
         return "warning", f"this machine can load graphs but not build them: {error}"
 

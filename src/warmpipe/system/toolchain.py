@@ -3,25 +3,60 @@
 import functools
 import importlib.util
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 from warmpipe.errors import CompileError
 
+_COMPILER_NAME = re.compile(r"\+\+|gcc|clang")
+# Flags that locate things, only report, or that Inductor's own override. No result depends on them.
+_HARMLESS_FLAG = re.compile(
+    r"-(pipe|pthread|w|m64|O[0-3sg]?|g[0-3]?|f(PIC|pic)|fno-omit-frame-pointer)$"
+    r"|-([BIL]|isystem|isysroot|-sysroot|-gcc-|std=|fuse-ld=|f(no-)?diagnostics-|W(?![ap],))"
+)
 
-def require_compiler() -> str:
-    """The path of a working compiler: `CXX`, else `g++`."""
-    name = os.environ.get("CXX") or "g++"
-    path = shutil.which(name)
-    if path is None or not _answers(path):
-        problem = "was not found" if path is None else "does not run"
-        raise CompileError(
-            f"there is no working C++ compiler: {name} {problem}. Install one "
-            "(`apt install g++`, `dnf install gcc-c++`), or set CXX to one."
-        )
-    return os.path.abspath(path)
+
+class Compiler(NamedTuple):
+    """A command that compiles: perhaps a launcher, then the compiler and its flags."""
+
+    words: tuple[str, ...]
+    name: str
+    """What Inductor must take it for. It picks flags by a compiler's name."""
+
+    def __str__(self) -> str:
+        return shlex.join(self.words)
+
+    def write_script(self, path: Path) -> None:
+        """Writes it as one program, which is all that Inductor and Triton can run."""
+        path.write_bytes(os.fsencode(f'#!/bin/sh\nexec {self} "$@"\n'))
+        path.chmod(0o700)
+
+
+def require_compiler() -> Compiler:
+    """A working C++ compiler: `CXX`, else `g++`."""
+    compiler = _find("CXX", "g++", "C++", "`apt install g++`, `dnf install gcc-c++`")
+    words = compiler.words
+    # What comes before the compiler is its launcher's business.
+    start = next((n for n, word in enumerate(words) if _COMPILER_NAME.search(Path(word).name)), 0)
+    for word in words[start:]:
+        if word.startswith(("-", "@")) and not _HARMLESS_FLAG.match(word):
+            raise CompileError(
+                f"CXX has the flag {word}, which could change a graph's results or the machines "
+                "that it runs on, without changing its key. Remove it from CXX. "
+                "WARMPIPE_CPU_LEVEL chooses the instruction set."
+            )
+    return compiler
+
+
+def require_c_compiler() -> Compiler:
+    """The one for Triton's launchers. They are in no graph, so its flags don't matter."""
+    default = "clang" if shutil.which("clang") and not shutil.which("gcc") else "gcc"
+    return _find("CC", default, "C", "`apt install gcc`, `dnf install gcc`")
 
 
 def torch_has_cuda() -> bool:
@@ -52,6 +87,7 @@ def require_gpu_tools() -> None:
             "this Python has no C headers, and Triton needs them. Install them "
             "(`apt install python3-dev`, `dnf install python3-devel`)."
         )
+    require_c_compiler()
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or shutil.which("nvcc")
     has_toolkit = toolkit or os.path.isdir("/usr/local/cuda")
     if torch_has_cuda() and not (cuda_header_folders() or has_toolkit):
@@ -67,10 +103,34 @@ def _in_package(name: str, pattern: str) -> list[Path]:
     return sorted(path for folder in folders for path in Path(folder).glob(pattern))
 
 
-@functools.cache
-def _answers(path: str) -> bool:
+def _find(variable: str, default: str, language: str, install: str) -> Compiler:
+    command = os.environ.get(variable, "").strip() or default
     try:
-        subprocess.run([path, "--version"], capture_output=True, check=True, timeout=60)
+        # A path with a space needs no quotes where it stands alone.
+        given = [command] if shutil.which(command) else shlex.split(command)
+    except ValueError as error:
+        raise CompileError(f"{variable} is {command!r}: {error}. Quote it as in a shell.") from None
+    program = shutil.which(given[0])
+    # The compiler runs in other folders.
+    rest = (os.path.abspath(w) if os.sep in w and os.path.exists(w) else w for w in given[1:])
+    words = (os.path.abspath(program), *rest) if program else ()
+    version = _version(words) if words else None
+    if version is None:
+        problem = f"{command} does not run" if program else f"{given[0]} was not found"
+        raise CompileError(
+            f"there is no working {language} compiler: {problem}. Install one ({install}), "
+            f"or set {variable} to one."
+        )
+    if b"Intel" in version:
+        return Compiler(words, "icpx")
+    return Compiler(words, "clang++" if b"clang" in version else "g++")
+
+
+@functools.cache
+def _version(words: tuple[str, ...]) -> bytes | None:
+    """The first line of `--version`, or `None` if the command does not run."""
+    try:
+        done = subprocess.run([*words, "--version"], capture_output=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError):
-        return False
-    return True
+        return None
+    return done.stdout.partition(b"\n")[0]

@@ -22,7 +22,12 @@ from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, Compile
 from warmpipe.graph.faults import ModelFault
 from warmpipe.keys.key import MachineKey
 from warmpipe.system import scratch
-from warmpipe.system.toolchain import require_compiler, require_gpu_tools
+from warmpipe.system.toolchain import (
+    Compiler,
+    require_c_compiler,
+    require_compiler,
+    require_gpu_tools,
+)
 
 _IDLE_SECONDS = 60
 _POLL_SECONDS = 0.2
@@ -33,7 +38,7 @@ _CHANGES_CODE = re.compile(r"TORCHINDUCTOR_|AOT_?INDUCTOR_|TRITON_(?!.*_(PATH|MA
 class _Setup(NamedTuple):
     """What a child is fixed to."""
 
-    compiler: str
+    compiler: Compiler
     cpu_level: str
     device: str
 
@@ -46,12 +51,14 @@ class _Child:
         self.owner = os.getpid()
         scratch.remove_abandoned()
         self._scratch = scratch.Scratch()
-        self.folder = self._scratch.path
+        self.folder = self._scratch.path.resolve()  # As the child will know it.
+        setup.compiler.write_script(self.folder / setup.compiler.name)
         inherited = {
             name: value for name, value in os.environ.items() if not _CHANGES_CODE.match(name)
         }
         environment = inherited | {
-            "CXX": setup.compiler,
+            # Relative, since Inductor looks for a compiler's name anywhere in its path.
+            "CXX": f"./{setup.compiler.name}",
             "SYMPY_CACHE_SIZE": "100000",  # Dynamic sizes overflow the default.
             "TMPDIR": str(self.folder),
             "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "inductor"),
@@ -59,6 +66,9 @@ class _Child:
             "TRITON_DISABLE_LINE_INFO": "1",  # It would put local paths in each kernel.
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
+        if setup.device.startswith("cuda"):
+            require_c_compiler().write_script(self.folder / "cc")
+            environment["CC"] = str(self.folder / "cc")
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.worker", str(self.owner), *setup[1:]],

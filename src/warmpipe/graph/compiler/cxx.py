@@ -1,5 +1,6 @@
 """Runs Inductor's C++ commands: for a named CPU level, without local paths, and side by side."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -34,7 +35,10 @@ class Cxx:
         flags: Iterable[str],
         execute: Callable[[str, str], None],
     ) -> None:
-        remaps = [f"-ffile-prefix-map={path}=." for path in (folder, *local_paths)]
+        paths = [str(path) for path in (folder, *local_paths)]
+        remaps = [f"-ffile-prefix-map={path}=." for path in paths]
+        longest_first = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
+        self._unquoted_path = re.compile(rf"(?:(?<= )|(?<= -[IL]))(?:{longest_first})")
         self._own_flags = [f"-march={cpu_level}", *remaps, *flags]
         self._folder = folder
         self._execute = execute
@@ -101,8 +105,12 @@ class Cxx:
         self._execute(shlex.join(words), str(self._folder))
 
     def _words(self, cmd_line: str) -> list[str]:
-        words = [word for word in shlex.split(cmd_line) if not word.startswith("-march=")]
-        return words + self._own_flags
+        # Inductor joins a command's words with spaces, and quotes only some of its paths.
+        quoted = self._unquoted_path.sub(lambda path: shlex.quote(path[0]), cmd_line)
+        compiler, *words = (word for word in shlex.split(quoted) if not word.startswith("-march="))
+        if compiler.startswith("./"):  # Commands run in other folders.
+            compiler = str(self._folder / compiler)
+        return [compiler, *words, *self._own_flags]
 
 
 def _flags(words: list[str]) -> Flags:
