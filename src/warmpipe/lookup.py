@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
@@ -21,7 +22,7 @@ from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Built, Found, Manifest
 from warmpipe.keys.matching import differences
 from warmpipe.remote import ReadThrough
-from warmpipe.store import LockTimeout, Store
+from warmpipe.store import CacheHung, LockTimeout, Store
 
 logger = logging.getLogger("warmpipe")
 
@@ -57,6 +58,7 @@ class Lookup(Generic[Loaded]):
     """Makes the result. If it raises `CorruptArtifact`, the entry is passed over."""
     warn_once: Callable[[object, str], object]
     _damage: list[str] = field(default_factory=list)
+    _hangs: list[str] = field(default_factory=list)
     _remote_problems: list[WarmpipeError] = field(default_factory=list)
 
     def find(self) -> Loaded | None:
@@ -83,6 +85,8 @@ class Lookup(Generic[Loaded]):
         with self._holding(lock, must_hold=not wait, cancelled=cancelled):
             if found := self._look(fresh=True):
                 return found
+            for hang in self._hangs:
+                self._warn_of_store(hang)
             key, blobs, seconds = build()
             store.count("compile", seconds=seconds)
             manifest = Manifest.create(key, blobs, model=self.model, build_seconds=seconds)
@@ -102,10 +106,12 @@ class Lookup(Generic[Loaded]):
         advice = "\n".join(
             [*(f"A remote failed: {each}" for each in self._remote_problems), advice]
         )
-        with contextlib.suppress(StoreError):
-            nearest = store.nearest(self.request, self.structure)
+        with contextlib.suppress(StoreError), self._noting_hang():
+            nearest = None if self._hangs else store.nearest(self.request, self.structure)
             if nearest and (found := self._differences(nearest)):
                 return refusal(store, nearest, found, self.structure, advice)
+        if self._hangs:
+            return CacheMiss(f"no graph for {component} could be looked up: {self._hangs[0]}")
         return CacheMiss(f"no cached graph for {component} in {store.root}.\n{advice}")
 
     @property
@@ -119,22 +125,30 @@ class Lookup(Generic[Loaded]):
         return found
 
     def _look(self, *, fresh: bool) -> Loaded | None:
-        held = sorted(
-            self.in_memory(), key=lambda e: e.manifest.key.model.revision != self._revision
-        )
+        held = self._held_by_folder()
         for folder in self.folders:
-            for entry in held:
-                if entry.manifest.key.folder == folder and not self._differences(entry.manifest):
+            for entry in held[folder]:
+                if not self._differences(entry.manifest):
                     return self._adopt(entry)
             for entry in self._stored(folder, fresh):
                 with self._passing_over_damage(entry.manifest):
                     return self._adopt(entry)
         return None
 
+    def _held_by_folder(self) -> defaultdict[str, list[Found]]:
+        """The entries in memory, this revision's first. One may be held for many signatures."""
+        distinct = {entry.manifest.checksum: entry for entry in self.in_memory()}.values()
+        held = defaultdict(list)
+        for entry in sorted(
+            distinct, key=lambda e: e.manifest.key.model.revision != self._revision
+        ):
+            held[entry.manifest.key.folder].append(entry)
+        return held
+
     def _stored(self, folder: str, fresh: bool) -> Iterator[Found]:
         """The entries that fit and are whole. Of each graph, this revision's comes first."""
         store = self.caches.store
-        with self._using_store():
+        with self._using_store(), self._noting_hang():
             for manifest in store.scan(folder, fresh=fresh, on_damage=self._note_damage):
                 if differences(manifest.key, self.request):
                     continue
@@ -146,7 +160,8 @@ class Lookup(Generic[Loaded]):
                     if each and not self._differences(each):
                         with self._passing_over_damage(each):
                             blobs = store.read(each)
-                            store.touch(each)
+                            with self._using_store():
+                                store.touch(each)
                             yield Found(each, blobs)
 
     def _fetch(self) -> Loaded | None:
@@ -191,7 +206,18 @@ class Lookup(Generic[Loaded]):
         except (StoreError, CorruptArtifact) as error:
             if self.must_store:
                 raise
-            self.warn_once(StoreError, f"{error} Graphs are kept in memory only.")
+            self._warn_of_store(error)
+
+    def _warn_of_store(self, trouble: object) -> None:
+        self.warn_once(StoreError, f"{trouble} Graphs are kept in memory only.")
+
+    @contextlib.contextmanager
+    def _noting_hang(self) -> Iterator[None]:
+        """A hang is a miss, and is told once: by the build, or as the cause of the miss."""
+        try:
+            yield
+        except CacheHung as error:
+            self._hangs.append(str(error))
 
     @contextlib.contextmanager
     def _holding(

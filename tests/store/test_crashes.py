@@ -55,7 +55,6 @@ def remove(store):
 
 def interrupted(tmp_path, prepare, action, fault):
     """Yields a store for each file operation of the action, after a fault at that one."""
-    import filelock  # noqa: F401  Once here, and not in every child.
 
     def run(store, number):
         begun = at_file_operation(number, lambda: fault(store))

@@ -3,7 +3,6 @@ import stat
 import tempfile
 from pathlib import Path
 
-import filelock  # noqa: F401  Now, since other users may not be able to read Python's folder.
 import pytest
 
 import warmpipe.store.doctor  # noqa: F401

@@ -13,8 +13,6 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-import filelock  # noqa: F401  Imported once, before the forks: it takes seconds under emulation.
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 
 from support.entries import make_entry, make_key

@@ -9,6 +9,7 @@ from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import addresses
 from warmpipe.remote.addresses import Address, Paths
+from warmpipe.system import daemons
 
 if TYPE_CHECKING:
     from warmpipe.remote.search import Query
@@ -72,14 +73,14 @@ class ReadThrough:
     def _ask(
         self, address: Address, query: "Query", problems: list[WarmpipeError]
     ) -> Fetched | None:
-        from warmpipe.remote import search, threads  # A hit needs none of them.
+        from warmpipe.remote import search  # A hit does not need it.
         from warmpipe.remote.backends import interface, schemes  # A hit needs none of them.
 
         until, failure = self._resting.get(address, (0, None))
         if failure is None or time.monotonic() >= until:
             try:
                 connect = schemes.connector(address, self._timeout)
-                found = threads.start(
+                found = daemons.start(
                     lambda: search.find(connect(), query, self._trust, problems)
                 ).result(self._timeout)
                 return Fetched(*found) if found else None

@@ -18,7 +18,7 @@ from warmpipe.serving.options import (
 from warmpipe.serving.reporting import AttachmentStats
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.serving.warmup import Rehearsal
-from warmpipe.store import Store
+from warmpipe.store import BoundedStore
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 
@@ -103,6 +103,6 @@ def attach(
         retry=retry,
     )
     timeout = settings.checked_lock_timeout(lock_timeout)
-    store = Store.open(cache_dir, max_size)
+    store = BoundedStore.open(cache_dir, max_size)
     read_through = ReadThrough(remotes, trust_keys=trust_keys, trust_unsigned=trust_unsigned)
     return Attachment(target, AttachedTarget(target, Caches(store, read_through, timeout), options))

@@ -1,6 +1,7 @@
 """`save_pipe` and `load_pipe`: a pipeline's graphs as a folder to ship."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from warmpipe.errors import CacheMiss, CompileError, UsageError
@@ -18,7 +19,7 @@ from warmpipe.serving.component import used_entries
 from warmpipe.serving.options import AttachOptions, component_names
 from warmpipe.serving.single_graph import module_mismatch
 from warmpipe.serving.target import AttachedTarget
-from warmpipe.store import Store
+from warmpipe.store import BoundedStore, CacheHung, Store
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 
@@ -59,13 +60,15 @@ def load_pipe(
         raise UsageError(
             f'on_miss is {on_miss!r}. load_pipe never compiles: use "raise" or "eager".'
         )
-    store = Store(settings.path(dir, "dir"), read_only=True)
-    if not store.root.is_dir():
-        raise CacheMiss(f"there is no folder {store.root}. save_pipe() writes one.")
+    store = BoundedStore(settings.path(dir, "dir"), read_only=True)
     names = component_names(components)
     # The VAE is judged when it is called, because pipelines cast it then.
     denoisers = [part for part in finder.find(pipe, names) if not part.is_vae_half]
-    regional = _holds_only_blocks(store, denoisers)
+    regional = False
+    with suppress(*(CacheHung,) if on_miss == "eager" else ()):
+        if not store.exists():
+            raise CacheMiss(f"there is no folder {store.root}. save_pipe() writes one.")
+        regional = _holds_only_blocks(store, denoisers)
     options = AttachOptions(
         on_miss,
         components=names,

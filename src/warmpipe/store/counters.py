@@ -11,6 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -21,6 +22,7 @@ from warmpipe.keys.records import canonical
 from warmpipe.store import files
 from warmpipe.store.layout import Layout
 from warmpipe.store.locks import Lock
+from warmpipe.store.watchdog import Watchdog, timeout_seconds
 
 Event = Literal["hit", "miss", "compile", "eager"]
 
@@ -89,6 +91,8 @@ class _Pending:
         self._flushing = threading.Lock()
         self._sums: dict[Path, _Sum] = {}
         self._scheduled = False
+        self._exiting = threading.Event()
+        self._timer: threading.Thread | None = None
 
     def add(self, root: Path, count: Count) -> None:
         with self._guard:
@@ -96,25 +100,35 @@ class _Pending:
             if self._scheduled:
                 return
             self._scheduled = True
-        timer = threading.Timer(FLUSH_SECONDS, self.flush)
-        timer.name, timer.daemon = "warmpipe-stats", True
+        timer = threading.Thread(target=self._flush_later, name="warmpipe-stats", daemon=True)
         with suppress(RuntimeError):  # Without a thread, they are written at exit.
             timer.start()
+            self._timer = timer
 
     def flush(self) -> None:
         with self._flushing:  # So that exit waits for the timer's write.
             with self._guard:
                 sums, self._sums, self._scheduled = self._sums, {}, False
             for root, total in sums.items():
-                layout = Layout(root)
-                with suppress(WarmpipeError, ValueError), layout.access("write to"):
-                    if layout.top.is_dir():  # Counting alone makes no cache.
-                        _write(layout, CountsFile(total.counts))
-                        _merge(layout)
+                with suppress(WarmpipeError, ValueError):
+                    Watchdog(root).run(partial(_add, Layout(root), CountsFile(total.counts)))
+
+    def flush_at_exit(self) -> None:
+        """Leaves it to the timer's thread: newer Pythons start none for a watchdog now."""
+        self._exiting.set()
+        if self._timer and self._timer.is_alive():
+            with suppress(WarmpipeError):
+                self._timer.join(timeout_seconds())
+        else:
+            self.flush()
+
+    def _flush_later(self) -> None:
+        self._exiting.wait(FLUSH_SECONDS)
+        self.flush()
 
 
 _pending = _Pending()
-atexit.register(_pending.flush)
+atexit.register(_pending.flush_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pending.reset)
 
@@ -150,6 +164,13 @@ def stats(layout: Layout) -> CacheStats:
         miss_reasons=reasons("miss"),
         eager_reasons=reasons("eager"),
     )
+
+
+def _add(layout: Layout, tally: CountsFile) -> None:
+    with layout.access("write to"):
+        if layout.top.is_dir():  # Counting alone makes no cache.
+            _write(layout, tally)
+            _merge(layout)
 
 
 def _write(layout: Layout, tally: CountsFile) -> None:

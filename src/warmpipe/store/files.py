@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from warmpipe.errors import CorruptArtifact
 from warmpipe.store.modes import UNSUPPORTED, Modes, is_group_folder
+from warmpipe.store.watchdog import note_answer
 
 T = TypeVar("T")
 AnyPath = Path | str
@@ -126,6 +127,7 @@ def children(folder: AnyPath, pattern: re.Pattern[str]) -> Iterator[os.DirEntry[
         try:
             with os.scandir(folder) as listing:
                 for child in listing:
+                    note_answer()
                     if child.name not in seen and pattern.fullmatch(child.name):
                         seen.add(child.name)
                         yield child
@@ -149,6 +151,7 @@ def refresh(root: Path, folder: Path) -> None:
         if step.is_relative_to(top):
             with suppress(OSError), os.scandir(step) as listing:
                 next(listing, None)
+            note_answer()
 
 
 def _in_folder(root: Path, folder: Path, attempt: Callable[[], T]) -> T:
@@ -236,6 +239,8 @@ def _retry(attempt: Callable[[], T], *codes: int, between: Callable[[], None] | 
         except OSError as error:
             if error.errno not in codes:
                 raise
+        finally:
+            note_answer()
         time.sleep(pause)
         if between:
             between()

@@ -10,7 +10,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +25,7 @@ from warmpipe.keys.records import canonical, sha256
 from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
 from warmpipe.store.modes import Modes
+from warmpipe.store.watchdog import CacheHung, Watchdog
 from warmpipe.system import settings
 
 DEFAULT_TIMEOUT = 3600.0
@@ -64,11 +65,52 @@ class _Sighting(NamedTuple):
 _UNSEEN = _Sighting(-1, None, 0.0)
 
 
+class _WatchedTurn:
+    """Tries for a turn under a watchdog. A try that is given up on may still get it, later."""
+
+    def __init__(self, watchdog: Watchdog, holders: dict[int, object]) -> None:
+        self._watchdog = watchdog
+        self._holders = holders
+        self._turn = ExitStack()
+        self._trying = threading.Lock()
+        self._is_over = self._is_won = False
+
+    def take(self, try_for: Callable[[ExitStack], bool]) -> bool:
+        """While the folder hangs, it excludes only this process's other threads."""
+
+        def attempt() -> bool:
+            with self._trying:
+                if not (self._is_over or self._is_won):
+                    self._is_won = try_for(self._turn)
+                return self._is_won
+
+        try:
+            if not self._watchdog.run(attempt):
+                return False
+        except CacheHung:
+            return self._holders.setdefault(os.getpid(), self) is self
+        self._holders[os.getpid()] = self
+        return True
+
+    def release(self) -> None:
+        def close() -> None:
+            with self._trying:
+                self._turn.close()
+
+        self._is_over = True
+        if self._holders.get(os.getpid()) is self:
+            self._holders.pop(os.getpid(), None)
+        with suppress(CacheHung):
+            self._watchdog.run(close, is_clean_up=True)
+
+
 class Lock:
     """A named lock. Keep one for each name: it remembers how long a holder has been silent."""
 
-    def __init__(self, layout: Layout, name: str) -> None:
+    def __init__(self, layout: Layout, name: str, watchdog: Watchdog | None = None) -> None:
         self._layout = layout
+        self._watchdog = watchdog
+        self._holders: dict[int, object] = {}  # By process, so that a forked child has none.
         self._folder = layout.locks / sha256(name.encode(errors="surrogatepass"))
         self._seen = _UNSEEN
 
@@ -81,17 +123,25 @@ class Lock:
             timeout = settings.seconds("LOCK_TIMEOUT", DEFAULT_TIMEOUT)
         with ExitStack() as turn:
             try:
-                self._wait(turn, activity, timeout, cancelled or threading.Event())
+                self._wait(self._trier(turn), activity, timeout, cancelled or threading.Event())
             except OSError as error:
                 logger.debug("going on without a lock in %s: %s", self._layout.root, error)
             yield
 
+    def _trier(self, turn: ExitStack) -> Callable[[], bool]:
+        """A function that tries once for the lock. Closing `turn` releases what it got."""
+        if self._watchdog is None:
+            return lambda: self._try(turn)
+        watched = _WatchedTurn(self._watchdog, self._holders)
+        turn.callback(watched.release)
+        return lambda: watched.take(self._try)
+
     def _wait(
-        self, turn: ExitStack, activity: str, timeout: float, cancelled: threading.Event
+        self, take: Callable[[], bool], activity: str, timeout: float, cancelled: threading.Event
     ) -> None:
         start, pause, next_notice = time.monotonic(), 0.005, 0.0
         while not cancelled.is_set():
-            if self._try(turn):
+            if take():
                 self._seen = _UNSEEN
                 return
             waited = time.monotonic() - start
@@ -209,21 +259,31 @@ class Lock:
 @contextmanager
 def kernel_lock(path: Path, mode: int) -> Iterator[bool | None]:
     """Tries once. True if we got it, false if it is taken, and `None` where there are no locks."""
-    import filelock  # Slow to import, and a hit takes no lock.
+    # Not the filelock package: while one of its calls hangs, it delays a fork and ends the child.
+    import fcntl  # Not on Windows, where the package must still import.
 
-    lock = filelock.FileLock(path, mode=mode, thread_local=False, fallback_to_soft=False)
-    locked: bool | None = True
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        locked = False
-    except (OSError, NotImplementedError):
-        locked = None
-    try:
-        yield locked
-    finally:
+    owner = os.getpid()
+
+    def unlock(descriptor: int) -> None:
         with suppress(OSError):
-            lock.release()
+            if os.getpid() == owner:  # Closing is not enough: a forked child shares the lock.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+        with suppress(OSError):
+            os.close(descriptor)
+
+    locked: bool | None = None
+    with ExitStack() as opened:
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+            opened.callback(unlock, descriptor)
+            with suppress(OSError):  # It may be another user's.
+                os.fchmod(descriptor, mode)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locked = True
+            except (BlockingIOError, PermissionError):
+                locked = False
+        yield locked
 
 
 def _lease_seconds() -> float:

@@ -48,6 +48,9 @@ class Store:
         limit = None if max_size is None else parse_size(max_size)
         return cls(settings.cache_dir(cache_dir), max_size=limit)
 
+    def exists(self) -> bool:
+        return self.root.is_dir()
+
     def check_access(self) -> None:
         """Raises `StoreError` if anyone can write to the cache. Reports formats that are newer."""
         with self.layout.access("read"):
@@ -245,8 +248,11 @@ class Store:
         if self.read_only:
             return nullcontext()
         self.check_access()
-        lock = self._locks.setdefault(name, Lock(self.layout, name))
+        lock = self._locks.setdefault(name, self._new_lock(name))
         return lock.held(activity, timeout, cancelled)
+
+    def _new_lock(self, name: str) -> Lock:
+        return Lock(self.layout, name)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

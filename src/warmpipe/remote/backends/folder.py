@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from warmpipe.errors import RemoteError, StoreError
-from warmpipe.remote import threads
 from warmpipe.remote.backends.interface import RemoteTimeout, Unsettled, Upload
 from warmpipe.store import Store, files
 from warmpipe.store.layout import KEY_DEPTH
+from warmpipe.system import daemons
 
 _OUR_NAME = re.compile(r"[0-9a-f]{2,64}(\.json)?")
 
@@ -22,7 +22,7 @@ class FolderRemote:
         self.name = str(root)
         self._root = root
         try:
-            threads.start(lambda: self._check(push)).result(timeout)
+            daemons.start(lambda: self._check(push)).result(timeout)
         except TimeoutError:
             raise RemoteTimeout(self.name, timeout) from None
 

@@ -8,9 +8,9 @@ from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore
 
 from warmpipe.errors import RemoteError, WarmpipeError
 from warmpipe.keys.explain import printable
-from warmpipe.remote import threads
 from warmpipe.remote.addresses import HubAddress
 from warmpipe.remote.backends.interface import RemoteTimeout, Unsettled
+from warmpipe.system import daemons
 
 LOGIN_ADVICE = "Run `hf auth login`, or set HF_TOKEN."
 
@@ -32,7 +32,7 @@ class HubCalls:
     timeout: float
     token: str = field(default="", repr=False)
 
-    def repeat(self, call: Callable[[], threads.Result], size: int = 0) -> threads.Result:
+    def repeat(self, call: Callable[[], daemons.Result], size: int = 0) -> daemons.Result:
         """Makes a call that is safe to make twice, and repeats it after a passing failure."""
         failures = 0
         while True:
@@ -42,16 +42,16 @@ class HubCalls:
                 failures += 1
                 error.pause(failures)
 
-    def write(self, call: Callable[[], threads.Result], size: int = 0) -> threads.Result:
+    def write(self, call: Callable[[], daemons.Result], size: int = 0) -> daemons.Result:
         """Makes a call that may land although it fails: the caller must look before repeating."""
         return self._once(call, self.timeout * _WRITE_PATIENCE, size)
 
     def _once(
-        self, call: Callable[[], threads.Result], seconds: float, size: int
-    ) -> threads.Result:
+        self, call: Callable[[], daemons.Result], seconds: float, size: int
+    ) -> daemons.Result:
         seconds += size / _SLOWEST_BYTES_PER_SECOND
         try:
-            return threads.start(call).result(seconds)
+            return daemons.start(call).result(seconds)
         except WarmpipeError:
             raise
         except TimeoutError:

@@ -1,0 +1,25 @@
+"""Runs calls that may never return: on a dead mount, or in a client that has no timeout.
+
+The threads are daemons. Those of `ThreadPoolExecutor` would keep the process from exiting.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+def start(call: Callable[[], Result]) -> Future[Result]:
+    """Starts a call in a thread. After a `.result(seconds)` times out, it ends by itself."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="warmpipe-io", daemon=True).start()
+    return future
