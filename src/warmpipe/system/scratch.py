@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -13,6 +14,7 @@ from warmpipe.system import settings
 
 _PREFIX = "warmpipe-scratch-"
 _UNCLAIMED_SECONDS = 60  # Between making a folder and locking it.
+_LOADER_TOKEN = re.compile(r"\$\{?(ORIGIN|LIB|PLATFORM)\b\}?")
 
 
 class Scratch:
@@ -20,6 +22,8 @@ class Scratch:
 
     def __init__(self) -> None:
         parent = settings.temp_dir()
+        if token := _LOADER_TOKEN.search(str(parent)):
+            raise unusable(f"the system's loader would replace {token[0]} in its path")
         try:
             parent.mkdir(parents=True, exist_ok=True)
             if os.statvfs(parent).f_flag & os.ST_NOEXEC:

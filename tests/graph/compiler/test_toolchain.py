@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from support import scripts
-from warmpipe.errors import CompileError
+from warmpipe.errors import CompileError, StoreError
 from warmpipe.store import doctor
 from warmpipe.store.layout import Layout
+from warmpipe.system.scratch import Scratch
 from warmpipe.system.toolchain import require_c_compiler, require_compiler
 
 ODD = """my "files", it's $HOME \\ é日本"""
@@ -88,3 +89,9 @@ def test_the_build_and_the_doctor_refuse_alike(tmp_path, monkeypatch, command, c
     (check,) = (each for each in doctor.examine(Layout(tmp_path)) if each.name == "compiler")
     assert check.status == "warning"
     assert str(refusal.value) in check.detail
+
+
+def test_a_temporary_folder_that_the_loader_would_rename_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMPIPE_TMPDIR", str(tmp_path / "my $LIB"))
+    with pytest.raises(StoreError, match=r"replace \$LIB .*WARMPIPE_TMPDIR"):
+        Scratch()
