@@ -15,7 +15,7 @@ from support.forks import PATIENCE, Fork
 from support.hangs import Mount
 from warmpipe.errors import UsageError
 from warmpipe.keys.manifest import Failure
-from warmpipe.store import BoundedStore, CacheHung, LockTimeout, Store
+from warmpipe.store import BoundedStore, CacheHung, LockTimeout, Store, mounts
 
 
 @pytest.fixture
@@ -84,6 +84,14 @@ def test_a_stuck_heartbeat_does_not_hold_up_the_builder(store, mount, monkeypatc
     mount.answer()
     with store.build_lock(make_key(), timeout=20):
         pass
+
+
+def test_a_builder_keeps_no_file_open_on_fuse(store, monkeypatch):
+    monkeypatch.setattr(mounts, "mount_of", lambda _: mounts.Mount("fuse.sshfs", frozenset()))
+    with store.build_lock(make_key()):
+        assert [path.name for path in store.layout.locks.glob("*/*")] == ["0.lease"]
+        with pytest.raises(LockTimeout), Store(store.root).build_lock(make_key(), timeout=0):
+            pass
 
 
 def test_threads_still_take_turns_while_it_hangs(store, mount):

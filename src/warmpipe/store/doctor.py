@@ -127,6 +127,8 @@ def _locks(layout: Layout) -> Finding:
     folder = _nearest_existing(layout.staging)
     if not os.access(folder, os.W_OK):
         return "ok", "a read-only cache needs none"
+    if mounts.mount_of(layout.root).is_fuse:
+        return "ok", f"file locks are not used on FUSE. {slower}"
     path = files.temporary_name(folder)
     try:
         with kernel_lock(path, 0o600) as first, kernel_lock(path, 0o600) as second:

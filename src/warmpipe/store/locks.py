@@ -11,7 +11,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -205,6 +205,10 @@ class Lock:
             return locked is True
 
     def _kernel_lock(self, number: int) -> AbstractContextManager[bool | None]:
+        # Closing a file waits for FUSE's server. If that hung, a lock's open file would block
+        # the start of every child process, and the exit.
+        if mounts.mount_of(self._folder).is_fuse:
+            return nullcontext()
         return kernel_lock(self._path(number, "lock"), Modes.of(self._layout.root).file)
 
     @contextmanager

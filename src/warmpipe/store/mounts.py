@@ -15,6 +15,10 @@ class Mount(NamedTuple):
         return self.kind in ("nfs", "nfs4")
 
     @property
+    def is_fuse(self) -> bool:
+        return self.kind.partition(".")[0] == "fuse"
+
+    @property
     def server_keeps_locks(self) -> bool:
         return self.is_nfs and not self.options & {"nolock", "local_lock=all", "local_lock=flock"}
 
