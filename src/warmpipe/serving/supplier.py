@@ -320,8 +320,7 @@ class GraphSupplier:
 
 def own_error(error: Exception) -> WarmpipeError:
     """Any error of ours or of torch's as a reason to run eagerly. An interruption is raised."""
-    if interruption := signals.interruption_behind(error):
-        raise interruption from None
+    signals.raise_interruption(error)
     if isinstance(error, WarmpipeError):
         return error
     wrapped = CompileError(f"warmpipe failed on it: {summary(error)}")

@@ -13,7 +13,7 @@ from warmpipe.errors import StoreError
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import FORMAT_VERSION, Manifest
 from warmpipe.store import files
-from warmpipe.system import settings
+from warmpipe.system import settings, signals
 
 # Only names of these forms are ours. Nothing else is ever read or removed.
 DIGEST = re.compile("[0-9a-f]{64}")
@@ -107,6 +107,7 @@ class Layout:
             self.check_access()
             yield
         except OSError as error:
+            signals.raise_interruption(error)
             fix = _FIXES.get(error.errno or 0, "Run `cachectl doctor` to check the mount.")
             where = f" ({error.filename})" if error.filename else ""
             cause = f"{error.strerror or error}{where}"

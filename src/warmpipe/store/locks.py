@@ -26,7 +26,7 @@ from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
 from warmpipe.store.modes import Modes
 from warmpipe.store.watchdog import CacheHung, Watchdog
-from warmpipe.system import settings
+from warmpipe.system import settings, signals
 
 DEFAULT_TIMEOUT = 3600.0
 DEFAULT_LEASE = 30.0
@@ -125,6 +125,7 @@ class Lock:
             try:
                 self._wait(self._trier(turn), activity, timeout, cancelled or threading.Event())
             except OSError as error:
+                signals.raise_interruption(error)
                 logger.debug("going on without a lock in %s: %s", self._layout.root, error)
             yield
 

@@ -51,16 +51,17 @@ def deliver() -> None:
             raise _Interruption(error) from None
 
 
-def interruption_behind(error: BaseException | None) -> BaseException | None:
-    """The interrupt, or the error of a signal's handler, that led to this error."""
+def raise_interruption(error: BaseException | None) -> None:
+    """Raises the interrupt, or the error of a signal's handler, that led to this error, if any."""
+    if not _is_main_thread():
+        return
     functions = (getattr(handler, "func", handler) for handler in _handlers().values())
     codes = {getattr(function, "__code__", None) for function in functions}
     while error is not None:
         frames = traceback.walk_tb(error.__traceback__)
         if not isinstance(error, Exception) or any(frame.f_code in codes for frame, _ in frames):
-            return error
+            raise error from None
         error = error.__cause__
-    return None
 
 
 def _handlers() -> dict[int, Callable[..., Any]]:

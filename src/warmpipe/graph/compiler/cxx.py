@@ -17,7 +17,9 @@ class CommonCode(NamedTuple):
     template: str
 
     def definition(self) -> str:
-        return f"{self.text}\ntemplate class {self.template};\n"
+        # It would print a line for each bad request, whose caller gets eager code's own error.
+        quiet = self.text.replace("std::cerr <<", "if (false) std::cerr <<")
+        return f"{quiet}\ntemplate class {self.template};\n"
 
     def declaration(self) -> str:
         includes = [line for line in self.text.splitlines() if line.startswith("#include")]

@@ -50,7 +50,10 @@ class Ledger(Mapping[str, Any]):
         return torch.zeros(len(self), dtype=torch.float64, device=device)
 
     def assume(self, condition: Expression) -> None:
-        self._conditions[repr(condition)] = condition
+        if conditions.too_deep(condition):
+            self.pin(condition)
+        else:
+            self._conditions[repr(condition)] = condition
 
     def pin(self, expression: Expression) -> Any:
         for name in conditions.variables(expression):
