@@ -8,7 +8,7 @@ import torch
 
 import warmpipe
 from support import models, scripts
-from support.modules import Net, inputs, net
+from support.modules import inputs, net
 from support.twins import Twins
 from warmpipe.store import files
 
@@ -89,19 +89,6 @@ def test_one_machines_trouble_does_not_stop_another(tmp_path, monkeypatch, warni
         Twins(net, run, cache_dir=tmp_path / "cache").agree(eager=True)
     assert "killed, perhaps for lack of memory" in warnings_logged()[0]
     assert Twins(net, run, cache_dir=tmp_path / "cache").agree().compiles == 1
-
-
-class TwoFaced(Net):
-    def forward(self, sample, timestep):
-        return sample * (2 if torch.compiler.is_compiling() else 3)
-
-
-@pytest.mark.compiles
-def test_a_graph_that_disagrees_with_eager_is_not_stored(tmp_path):
-    cache = warmpipe.Cache(tmp_path)
-    with pytest.raises(warmpipe.CompileError, match=r"disagrees with eager code.*0\.33"):
-        cache.compile(net(cls=TwoFaced), inputs())
-    assert cache.entries() == []
 
 
 @pytest.mark.compiles

@@ -107,7 +107,9 @@ def test_replaced_weights_are_freed_at_once(tiny):
 def test_a_target_that_only_the_handle_holds_can_be_warmed(tiny, shared_cache):
     cached = warmpipe.attach(net(), cache_dir=shared_cache)
     gc.collect()
-    cached.warm(*inputs())
+    for _ in range(2):
+        cached.warm(*inputs())
+        gc.collect()
     assert cached.stats.loads == 1
 
 

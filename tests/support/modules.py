@@ -35,3 +35,19 @@ def with_body(body):
 def inputs(batch=1, size=8, timestep=5):
     generator = torch.Generator().manual_seed(batch * size)
     return torch.randn(batch, 3, size, size, generator=generator), torch.tensor(timestep)
+
+
+class Labelled(nn.Module):
+    """Large enough for its kernels to use threads."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 256)
+        self.layer = nn.Linear(256, 256)
+
+    def forward(self, hidden, labels):
+        return self.layer(nn.functional.silu(hidden + self.table(labels)[:, None]))
+
+
+def labelled_inputs(label=2):
+    return torch.linspace(-1, 1, 2 * 512 * 256).view(2, 512, 256), torch.tensor([1, label])

@@ -13,7 +13,7 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import CompileJob
 from warmpipe.graph.example import Example
-from warmpipe.graph.faults import BadMoment, Disagreement, ModelFault
+from warmpipe.graph.faults import BadMoment, ModelFault
 from warmpipe.graph.interface import Form
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner

@@ -80,6 +80,8 @@ class Call:
     arguments: Arguments
     weights: list[torch.Tensor]
     device: torch.device
+    module: torch.nn.Module
+    """The fingerprint does not keep it alive."""
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -120,7 +122,7 @@ class Call:
         key = self.request.key
         key = replace(key, call=replace(key.call, tensors=arguments.tensor_keys()))
         request = Request(key, self.request.numbers)
-        return Call(request, self.fingerprint, arguments, self.weights, self.device)
+        return Call(request, self.fingerprint, arguments, self.weights, self.device, self.module)
 
 
 class CallDescriber:
@@ -173,7 +175,7 @@ class CallDescriber:
         )
         key = Key(model, fingerprint.key, call, machine_key(device), self._recipe)
         request = Request(key, fingerprint.numbers | arguments.numbers)
-        return Call(request, fingerprint, arguments, weights, device)
+        return Call(request, fingerprint, arguments, weights, device, module)
 
     def _forget(self) -> None:
         self._latest: tuple[Forward | None, Fingerprint | Undescribable | None] = None, None

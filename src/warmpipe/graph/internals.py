@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ MODULE_CALL_PATH = {
 OPERATORS = frozenset(vars(type(torch._C._VariableFunctions)))
 TENSOR_METHODS = frozenset(vars(torch._C.TensorBase))
 
+_is_dynamos_global = re.compile(r"__.*_[0-9]+(_|$)|.*_[0-9]{6,}_c[0-9]+$").match
+
 map_leaves = _pytree.tree_map
 leaves = _pytree.tree_leaves
 
@@ -55,6 +58,11 @@ def is_dynamo_wrapper(value: object) -> bool:
         "_torchdynamo_orig_callable" in getattr(value, "__dict__", ())
         and not getattr(value, "_torchdynamo_disable", False)
     )
+
+
+def without_dynamos_globals(namespace: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile` adds globals with numbered names to a module, which its code never reads."""
+    return {name: v for name, v in list(namespace.items()) if not _is_dynamos_global(name)}
 
 
 def active_mode() -> str | None:

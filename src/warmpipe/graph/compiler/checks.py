@@ -47,14 +47,15 @@ def _guard(node: Any) -> None:
         node.update_arg(0, call(_below, args))
     elif name in _WRITES:
         node.update_arg(2, call(_along, args[:3]))
-    elif name in _DIVISIONS and _is_integer(node) and _is_integer(args[1]):
-        if node.meta["val"].device.type == "cpu":
-            node.update_arg(1, call(_nonzero, (args[1],)))
+    elif name in _DIVISIONS and all(map(_is_integer_on_cpu, (node, args[1]))):
+        node.update_arg(1, call(_nonzero, (args[1],)))
 
 
-def _is_integer(node: Any) -> bool:
+def _is_integer_on_cpu(node: Any) -> bool:
     value = getattr(node, "meta", {}).get("val")
-    return isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex())
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.device.type == "cpu" and not (value.is_floating_point() or value.is_complex())
 
 
 def _below(indexes: torch.Tensor, size: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -178,6 +178,7 @@ class CodeWalker(ValueWalker):
             self.facts[f"<{name}> source"] = source_digest(name)
         namespace = vars(sys.modules[name])
         self.library_code.containers.append(namespace)
+        namespace = internals.without_dynamos_globals(namespace)
         self._patches(namespace, name, name)
         if package not in self.packages.core:  # Theirs say which optional packages are installed.
             self._constants(namespace, name)
@@ -269,7 +270,7 @@ class CodeWalker(ValueWalker):
     ) -> None:
         """A user's module counts for the names that the code reads, or whole if it is handed on."""
         namespace = vars(module)
-        used = user.names if user else namespace.keys()
+        used: Set[str] = user.names if user else namespace.keys()
         if self.packages.is_library(module.__name__):
             _refuse_impure(module.__name__, path)
             if module.__name__ == "numpy" and "random" in used:
@@ -286,7 +287,8 @@ class CodeWalker(ValueWalker):
         self.watched.measures.append(namespace.__len__)
         self.watched.reaches(namespace)
         self.watched.variables.append((namespace, {*used}))
-        for name in sorted(name for name in namespace.keys() & used if name[:2] != "__"):
+        own = internals.without_dynamos_globals(namespace).keys() & used
+        for name in sorted(name for name in own if name[:2] != "__"):
             read = functools.partial(operator.getitem, namespace, name)
             self.watched.readers.append(read)
             if not isinstance(value := read(), types.ModuleType):

@@ -50,7 +50,7 @@ class Ledger(Mapping[str, Any]):
         return torch.zeros(len(self), dtype=torch.float64, device=device)
 
     def assume(self, condition: Expression) -> None:
-        if conditions.too_deep(condition):
+        if conditions.too_deep([condition]):
             self.pin(condition)
         else:
             self._conditions[repr(condition)] = condition
