@@ -100,19 +100,22 @@ class Lookup(Generic[Loaded]):
         for problem in self._remote_problems:
             if isinstance(problem, UntrustedArtifact):
                 return UntrustedArtifact(str(problem))
+        inputs = explain.inputs(self.request.key.call)
         if self._damage:
-            cause = self._damage[0]
-            return CacheMiss(f"the cached graph for {component} is damaged: {cause}\n{advice}")
+            cause = f"the cached graph for {component} is damaged: {self._damage[0]}"
+            return CacheMiss(f"{cause}\n{inputs}\n{advice}")
         advice = "\n".join(
             [*(f"A remote failed: {each}" for each in self._remote_problems), advice]
         )
         with contextlib.suppress(StoreError), self._noting_hang():
             nearest = None if self._hangs else store.nearest(self.request, self.structure)
             if nearest and (found := self._differences(nearest)):
+                if not any(map(explain.is_of_shape, found)):
+                    advice = f"{inputs}\n{advice}"
                 return refusal(store, nearest, found, self.structure, advice)
         if self._hangs:
             return CacheMiss(f"no graph for {component} could be looked up: {self._hangs[0]}")
-        return CacheMiss(f"no cached graph for {component} in {store.root}.\n{advice}")
+        return CacheMiss(f"no cached graph for {component} in {store.root}.\n{inputs}\n{advice}")
 
     @property
     def _revision(self) -> str:

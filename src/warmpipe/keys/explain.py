@@ -4,13 +4,17 @@ import difflib
 from collections.abc import Collection, Iterable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from warmpipe.errors import ArtifactMismatch, Difference
+from warmpipe.keys.key import CallKey
 from warmpipe.keys.manifest import Manifest
-from warmpipe.keys.matching import mapping_differences
+from warmpipe.keys.matching import describe, mapping_differences
+from warmpipe.keys.summary import STORAGE_FACTS, FactDifference, summarized
 
 BUILD_ADVICE = 'Build it with attach(on_miss="compile") or `cachectl build`.'
 _MAX_LINES = 12
+_MAX_INPUTS = 8
 
 
 def printable(value: object) -> str:
@@ -43,11 +47,14 @@ def structure_differences(cached: bytes, wanted: bytes) -> list[Difference]:
         old, new = (msgspec.json.decode(blob, type=dict[str, str]) for blob in (cached, wanted))
     except (msgspec.DecodeError, UnicodeDecodeError):
         return []
-    return list(mapping_differences(old, new))
+    return [FactDifference(*difference) for difference in mapping_differences(old, new)]
 
 
 def with_structure(found: Iterable[Difference], cached: bytes, wanted: bytes) -> list[Difference]:
-    """Spells out the difference between two structure digests, after the other fields."""
+    """Spells out the difference between two structure digests, after the other fields.
+
+    How the weights are stored goes before them all.
+    """
     found = list(found)
     others = [difference for difference in found if difference.field != "structure"]
     if len(others) == len(found):
@@ -57,11 +64,31 @@ def with_structure(found: Iterable[Difference], cached: bytes, wanted: bytes) ->
         return found
     if any(difference.field == "weights dtype" for difference in others):
         details = [difference for difference in details if not difference.field.endswith(" dtype")]
-    return others + details
+    return sorted(others + details, key=lambda difference: difference.field not in STORAGE_FACTS)
+
+
+def inputs(call: CallKey) -> str:
+    """A sentence that gives the dtypes and shapes of a call's tensors, most dimensions first."""
+    tensors = sorted(call.tensors.items(), key=lambda item: -len(item[1].shape))
+    named = [
+        f"{name} {describe(replace(tensor, dtypes=tensor.dtypes[:1]))}"
+        for name, tensor in tensors[:_MAX_INPUTS]
+    ]
+    more = f" and {len(tensors) - len(named)} more" if len(tensors) > len(named) else ""
+    return printable(f"The call has {', '.join(named) or 'no tensors'}{more}.")
+
+
+def is_of_shape(difference: Difference) -> bool:
+    return difference.field.endswith(" shape") and not isinstance(difference, FactDifference)
 
 
 def table(found: Sequence[Difference]) -> str:
-    shown = [[printable(part) for part in difference] for difference in found[:_MAX_LINES]]
+    """A line for each cause of the differences. If some must go, a shape's stays."""
+    found = summarized(found)
+    chosen = found[:_MAX_LINES]
+    if not any(map(is_of_shape, chosen)) and (shape := next(filter(is_of_shape, found), None)):
+        chosen[-1] = shape
+    shown = [[printable(part) for part in difference] for difference in chosen]
     width = max((len(field) for field, _, _ in shown), default=0)
     lines = [f"  {field:<{width}}    cached {old}, requested {new}" for field, old, new in shown]
     if len(found) > len(shown):
