@@ -44,6 +44,19 @@ _JOB_OPTIONS = (
     click.option("--dynamic", is_flag=True, help="One graph for a range of sizes."),
     click.option("--regional", is_flag=True, help="One graph for each kind of repeated block."),
     click.option("--channels-last", is_flag=True, help="As attach(channels_last=True)."),
+    click.option(
+        "--components", metavar="NAMES", multiple=True, help="What to compile: names, or all."
+    ),
+    click.option("--quantization", metavar="SCHEME", help="Such as torchao-int8, or a .gguf file."),
+    click.option("--layerwise-casting", metavar="DTYPE", help="Store weights so, such as float8."),
+    click.option("--offload", metavar="KIND", help="model, group or disk; or group:blocks=2."),
+    click.option("--step-cache", metavar="NAME", help="Such as first-block:threshold=0.1."),
+    click.option(
+        "--tensors",
+        metavar="[ARGUMENT=]FILE",
+        multiple=True,
+        help="Call arguments from a safetensors file. Repeatable.",
+    ),
 )
 
 
@@ -67,6 +80,7 @@ def build(retry: bool, as_json: bool, cache_dir: Path | None, **given: Any) -> N
     Examples:
       cachectl build google/ddpm-cifar10-32
       cachectl build ./sdxl --dtype fp16 --size 1024x1024 --size 832x1216 --batch 1 --batch 4
+      cachectl build ./flux --dtype bf16 --quantization torchao-int8 --offload model
       cachectl build --plan plan.toml
     """
     with _working_on(**given) as jobs:
@@ -103,7 +117,8 @@ def _working_on(
 ) -> Iterator[list["Job"]]:
     from warmpipe.cli.progress import showing_activity
 
-    given |= {"size": [*given["size"]], "batch": [*given["batch"]]}
+    given |= {name: [*given[name]] for name in ("size", "batch", "components")}
+    given["tensors"] = given["tensors"] and [[*given["tensors"]]]  # All are for one call.
     given["call"] = dict(map(_call_argument, arg))
     table = {key: value for key, value in given.items() if value}
     jobs = _jobs(plan, table if guidance is None else {**table, "guidance": guidance})

@@ -7,6 +7,64 @@ from typing import Any
 from warmpipe.keys.explain import shortened
 from warmpipe.keys.recipe import Mode
 
+QUANTIZATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "torchao-int8": ("Int8WeightOnlyConfig", {}),
+    "torchao-float8": ("Float8WeightOnlyConfig", {}),
+    "torchao-int8-activations": ("Int8DynamicActivationInt8WeightConfig", {}),
+    "torchao-float8-activations": ("Float8DynamicActivationFloat8WeightConfig", {}),
+    "bitsandbytes-int8": ("BitsAndBytesConfig", {"load_in_8bit": True}),
+    **{
+        f"bitsandbytes-{kind}": (
+            "BitsAndBytesConfig",
+            {"load_in_4bit": True, "bnb_4bit_quant_type": kind},
+        )
+        for kind in ("nf4", "fp4")
+    },
+    **{
+        f"quanto-{kind}": ("QuantoConfig", {"weights_dtype": kind})
+        for kind in ("int8", "float8", "int4", "int2")
+    },
+}
+"""Each scheme's config class, and the arguments that select it."""
+
+GGUF = "gguf"
+STORAGE_DTYPES = ("float8_e4m3fn", "float8_e5m2")
+OFFLOADS = ("model", "group", "disk")
+STEP_CACHES = {
+    "faster": "FasterCacheConfig",
+    "first-block": "FirstBlockCacheConfig",
+    "mag": "MagCacheConfig",
+    "pyramid-attention": "PyramidAttentionBroadcastConfig",
+    "sea": "SeaCacheConfig",
+    "taylorseer": "TaylorSeerCacheConfig",
+    "text-kv": "TextKVCacheConfig",
+}
+
+
+@dataclass(frozen=True)
+class Technique:
+    """A kind of quantization, casting, offload or step cache, with its parameters."""
+
+    name: str
+    parameters: tuple[tuple[str, Any], ...] = ()
+    components: tuple[str, ...] | None = None
+    """Those that it applies to; by default the denoisers."""
+
+    def __str__(self) -> str:
+        given = [*self.parameters, *([("components", self.components)] if self.components else [])]
+        listed = ", ".join(f"{name}={value!r}" for name, value in given)
+        return shortened(f"{self.name}({listed})" if given else self.name, 200)
+
+
+@dataclass(frozen=True)
+class TensorArgument:
+    """An argument of the call that is read from a safetensors file."""
+
+    argument: str
+    file: str
+    names: str | tuple[str, ...]
+    """Its name in the file. Several make a list."""
+
 
 @dataclass(frozen=True)
 class Source:
@@ -18,6 +76,10 @@ class Source:
     variant: str | None = None
     dtype: str | None = None
     device: str | None = None
+    quantization: Technique | None = None
+    layerwise_casting: Technique | None = None
+    offload: Technique | None = None
+    step_cache: Technique | None = None
 
 
 @dataclass(frozen=True)
@@ -34,14 +96,28 @@ class Job:
     regional: bool = False
     channels_last: bool = False
     call: Mapping[str, Any] = field(default_factory=dict)
+    components: tuple[str, ...] | None = None
+    tensors: tuple[TensorArgument, ...] = ()
 
     def __str__(self) -> str:
         source = self.source
         words = [source.model or source.factory, source.revision, source.dtype, source.device]
+        words += [
+            f"{label} {technique}"
+            for label, technique in (
+                ("quantization", source.quantization),
+                ("casting", source.layerwise_casting),
+                ("offload", source.offload),
+                ("step cache", source.step_cache),
+            )
+            if technique
+        ]
+        words += [shortened(f"components {' '.join(self.components)}") if self.components else None]
         words += [self.size and "{}x{}".format(*self.size), f"batch {self.batch}"]
         words += [None if self.guidance is None else f"guidance {'on' if self.guidance else 'off'}"]
         words += [None if self.mode == "default" else self.mode]
         words += [
             f"{shortened(name)}={shortened(repr(value), 400)}" for name, value in self.call.items()
         ]
+        words += [f"tensors {file}" for file in dict.fromkeys(each.file for each in self.tensors)]
         return ", ".join(word for word in words if word)

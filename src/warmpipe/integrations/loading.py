@@ -8,14 +8,24 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
+from warmpipe.integrations import setups
 from warmpipe.integrations.job import Source
+from warmpipe.integrations.quantized_loading import quantizing_arguments
 from warmpipe.system import settings
 
 
 def load_pipeline(source: Source) -> Any:
     dtype = getattr(torch, source.dtype) if source.dtype else None
+    # Made first, so that a mistake in it shows before gigabytes are loaded.
+    cache_config = source.step_cache and setups.step_cache_config(source.step_cache)
     pipe = _from_factory(source, dtype) if source.factory else _from_model(source, dtype)
     pipe.set_progress_bar_config(disable=True)
+    if source.layerwise_casting:
+        setups.cast_layerwise(pipe, source.layerwise_casting, dtype)
+    if source.offload:
+        setups.offload(pipe, source.offload, _device(source.device))
+    if source.step_cache:
+        setups.cache_steps(pipe, source.step_cache, cache_config)
     return pipe
 
 
@@ -37,13 +47,17 @@ def _from_model(source: Source, dtype: torch.dtype | None) -> Any:
         raise FileNotFoundError(f"there is no folder {model}")
     device = _device(source.device)
     logging.disable_progress_bar()
+    model, revision = os.path.expanduser(model), None if _is_folder(model) else source.revision
+    index = DiffusionPipeline.load_config(model, revision=revision)
+    # A pipeline that was saved without its text encoders loads only when told so.
+    more: dict[str, Any] = {name: None for name, entry in index.items() if entry == [None, None]}
+    if source.quantization:
+        more |= quantizing_arguments(source.quantization, index, model, revision, dtype)
     pipe = DiffusionPipeline.from_pretrained(
-        os.path.expanduser(model),
-        revision=None if _is_folder(model) else source.revision,
-        variant=source.variant,
-        dtype=dtype,
+        model, revision=revision, variant=source.variant, dtype=dtype, **more
     )
-    return pipe.to(device, silence_dtype_warnings=True)
+    # What is to be offloaded may not fit on the device.
+    return pipe if source.offload else pipe.to(device, silence_dtype_warnings=True)
 
 
 def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:
@@ -51,6 +65,7 @@ def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:
     module_name, _, name = str(source.factory).partition(":")
     factory = getattr(importlib.import_module(module_name), name)
     device = _device(source.device) if source.device else None
+    device = "cpu" if device and source.offload else device
     given = {
         "revision": source.revision,
         "variant": source.variant,

@@ -4,8 +4,11 @@ import inspect
 import re
 from typing import Any
 
+import torch
+from safetensors import safe_open
+
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import Job
+from warmpipe.integrations.job import Job, TensorArgument
 from warmpipe.keys.explain import quoted, suggestion
 
 BLANK = "blank"
@@ -15,13 +18,14 @@ _STARTS_FROM_PICTURE = re.compile(
     "Img2Img|Inpaint|Control|Image(To|Variation)|Pix2Pix|Upscale|Fill"
 )
 _BATCH_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
+_SCHEDULES = ("sigmas", "timesteps")
 _USUAL_GUIDANCE = 7.5
 
 
 def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
     parameters = inspect.signature(pipe.__call__).parameters
     pipeline = type(pipe).__name__
-    for name in job.call.keys() - parameters.keys():
+    for name in {*job.call, *(each.argument for each in job.tensors)} - parameters.keys():
         hint = suggestion(name, parameters) or f"It takes {', '.join(parameters)}."
         raise UsageError(f"{pipeline} has no call argument {quoted(name)}. {hint}")
 
@@ -51,7 +55,31 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
         if name.endswith("image") and value == BLANK:
             is_control = name == "control_image" or "control_image" not in parameters
             arguments[name] = _blank(pipe, job, for_each_net=is_control and name in _PICTURES)
+    for each in job.tensors:
+        arguments[each.argument] = _tensors(pipe, job, each)
+        text = re.sub("_embed(ding)?s$", "", each.argument)
+        if text.endswith("prompt") and text in parameters and text not in job.call:
+            arguments[text] = None  # Pipelines refuse a text beside its embeddings.
     return arguments
+
+
+def _tensors(pipe: Any, job: Job, given: TensorArgument) -> Any:
+    """On the pipeline's device and in its dtype, as its own encoders would leave them."""
+    dtype = getattr(torch, job.source.dtype) if job.source.dtype else None
+    dtype = dtype or getattr(_denoiser(pipe), "dtype", None) or pipe.dtype
+    device = getattr(pipe, "_execution_device", pipe.device)
+    with safe_open(given.file, "pt") as file:
+
+        def read(name: str) -> torch.Tensor:
+            tensor: torch.Tensor = file.get_tensor(name)
+            is_cast = tensor.is_floating_point() and given.argument not in _SCHEDULES
+            return tensor.to(device, dtype if is_cast else None)
+
+        return read(given.names) if isinstance(given.names, str) else [*map(read, given.names)]
+
+
+def _denoiser(pipe: Any) -> Any:
+    return getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
 
 
 def _blank(pipe: Any, job: Job, *, for_each_net: bool) -> Any:
@@ -63,7 +91,7 @@ def _blank(pipe: Any, job: Job, *, for_each_net: bool) -> Any:
 
 
 def _usual_size(pipe: Any) -> tuple[int, int]:
-    denoiser = getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
+    denoiser = _denoiser(pipe)
     latents = getattr(pipe, "default_sample_size", None) or getattr(
         getattr(denoiser, "config", None), "sample_size", None
     )

@@ -54,7 +54,7 @@ def _jobs(text: str, folder: Path) -> list[Job]:
     jobs: list[Job] = []
     for number, table in enumerate(tables, 1):
         try:
-            jobs += (_beside_plan(job, folder) for job in expand(table))
+            jobs += (_beside_plan(job, folder) for job in expand(table, folder))
         except UsageError as error:
             raise UsageError(f"[[build]] {number}: {error}") from None
         if len(jobs) > MAX_JOBS:

@@ -4,45 +4,37 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, get_args
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.job import Job, Source
 from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.keys.recipe import Mode
+from warmpipe.plan import readers, techniques, tensor_files
 from warmpipe.system import settings
 
 MAX_JOBS = 10_000
 MAX_SIDE = 16_384
 MAX_BATCH = 1024
 MAX_CALL_KEYS = 100
-MAX_TEXT_LENGTH = 1024
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
 }
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError("Write it as text in quotes")
-    if len(value) > MAX_TEXT_LENGTH:
-        raise ValueError(f"Keep it to {MAX_TEXT_LENGTH} characters")
-    return value.strip()
 
 
 def _model(value: Any) -> str:
-    settings.path(_text(value), "model")  # Refused now, not once torch has been imported.
-    return _text(value)
+    settings.path(readers.text(value), "model")  # Refused now, not once torch has been imported.
+    return readers.text(value)
 
 
 def _factory(value: Any) -> str:
-    if not re.fullmatch(r"[\w.]+:\w+", _text(value)):
+    if not re.fullmatch(r"[\w.]+:\w+", readers.text(value)):
         raise ValueError('Write it as "module:function"')
-    return _text(value)
+    return readers.text(value)
 
 
 def _dtype(value: Any) -> str:
@@ -85,26 +77,29 @@ def _batch(value: Any) -> int:
     return int(digits)
 
 
-def _flag(value: Any) -> bool:
-    if str(value).strip().lower() not in _FLAGS:
-        raise ValueError("Write true or false")
-    return _FLAGS[str(value).strip().lower()]
-
-
-_SOURCE_READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("revision", "variant"), _text),
+_SOURCE_READERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("revision", "variant"), readers.text),
     **{"model": _model, "factory": _factory, "dtype": _dtype, "device": _device},
+    "quantization": techniques.quantization,
+    "layerwise_casting": techniques.layerwise_casting,
+    "offload": techniques.offload,
+    "step_cache": techniques.step_cache,
 }
-_READERS = {
+_READERS: dict[str, Callable[..., Any]] = {
     **_SOURCE_READERS,
     **{"size": _size, "batch": _batch, "mode": _mode},
-    **dict.fromkeys(("guidance", "dynamic", "regional", "channels_last"), _flag),
+    **{"components": readers.component_names, "tensors": tensor_files.arguments},
+    **dict.fromkeys(("guidance", "dynamic", "regional", "channels_last"), readers.flag),
 }
+_NAME_FILES = ("quantization", "tensors")
 
 
-def expand(table: Mapping[str, Any]) -> list[Job]:
-    """The jobs of one `[[build]]` table: a list means every combination."""
-    options = {name.strip().lower().replace("-", "_"): value for name, value in table.items()}
+def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
+    """The jobs of one `[[build]]` table: a list means every combination.
+
+    The files that it names are looked for from `folder`.
+    """
+    options = {readers.key(name): value for name, value in table.items()}
     if len(options) < len(table):
         raise UsageError("a key is given twice, in two spellings.")
     call = options.pop("call", {})
@@ -117,15 +112,24 @@ def expand(table: Mapping[str, Any]) -> list[Job]:
         )
     for name in options.keys() - _READERS.keys():
         hint = suggestion(name, [*_READERS, "call"]) or "The pipeline's own go in [build.call]."
+        if name.endswith("_embeds"):
+            hint = f'Write tensors.{shortened(name)} = "FILE.safetensors".'
         raise UsageError(f"there is no key {quoted(name)}. {hint}")
     if ("model" in options) == ("factory" in options):
         raise UsageError("give either a model or a factory.")
 
+    if isinstance(names := options.get("components"), list) and list not in map(type, names):
+        options["components"] = [names]  # They are served together.
     choices = {name: _listed(name, value) for name, value in options.items()}
     arguments = {name: _listed(name, value) for name, value in call.items()}
     if math.prod(map(len, (*choices.values(), *arguments.values()))) > MAX_JOBS:
         raise UsageError(f"its lists make more than {MAX_JOBS} combinations. Try dynamic = true.")
-    choices = {name: [_read(name, value) for value in choices[name]] for name in choices}
+    choices = {name: [_read(name, value, folder) for value in choices[name]] for name in choices}
+    if "factory" in choices and any(choices.get("quantization", ())):
+        raise UsageError("a factory loads its own weights. Quantize them there, or give a model.")
+    for each in itertools.chain(*choices.get("tensors", ())):
+        if each.argument in call:
+            raise UsageError(f"{shortened(each.argument)} is in both call and tensors. Drop one.")
     jobs = []
     for chosen, passed in itertools.product(_combinations(choices), _combinations(arguments)):
         source = Source(**{name: chosen[name] for name in chosen if name in _SOURCE_READERS})
@@ -145,13 +149,14 @@ def _listed(name: str, value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _read(name: str, value: Any) -> Any:
+def _read(name: str, value: Any, folder: Path) -> Any:
     try:
-        return _READERS[name](value)
+        return _READERS[name](value, folder) if name in _NAME_FILES else _READERS[name](value)
     except UsageError:
         raise
     except ValueError as error:
-        raise UsageError(f"{name} is {quoted(value)}. {error}.") from None
+        advice = str(error) if str(error).endswith("?") else f"{error}."
+        raise UsageError(f"{name} is {quoted(value)}. {advice}") from None
 
 
 def _combinations(choices: Mapping[str, list[Any]]) -> list[dict[str, Any]]:

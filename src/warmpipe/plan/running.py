@@ -103,6 +103,7 @@ class _JobRunner:
         job = outcome.job
         options = AttachOptions(
             revision=revision_label(job.source),
+            components=job.components,
             mode=job.mode,
             dynamic=job.dynamic,
             regional=job.regional,
@@ -119,7 +120,8 @@ class _JobRunner:
             outcome.entries, outcome.compiled = rehearsal.entries, target.supplier.compiled
             outcome.problems += rehearsal.problems.values()
         if not outcome.entries and not outcome.problems:
-            raise WarmpipeError("the call used no denoiser or VAE.")
+            used = "none of the components" if job.components else "no denoiser or VAE"
+            raise WarmpipeError(f"the call used {used}.")
 
 
 def _explained(what: str, action: Callable[[], Any]) -> Any:

@@ -1,0 +1,86 @@
+"""Has a pipeline quantized as it loads, through diffusers' own `quantization_config`."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from warmpipe.errors import UsageError
+from warmpipe.integrations.job import GGUF, QUANTIZATIONS, Technique
+from warmpipe.integrations.setups import chosen_names, make_config
+
+_PACKAGES = {"quanto": ("optimum.quanto", "optimum-quanto")}
+"""The module and the name to install, where they are not the scheme's first word."""
+_SKIPPED_LAYERS = "modules_to_not_convert"
+
+
+def quantizing_arguments(
+    technique: Technique,
+    index: dict[str, Any],
+    model: str,
+    revision: str | None,
+    dtype: torch.dtype | None,
+) -> dict[str, Any]:
+    """What to add to the pipeline's `from_pretrained`. `index` is its `model_index.json`."""
+    import diffusers
+
+    library = technique.name.partition("-")[0]
+    module, package = _PACKAGES.get(library, (library, library))
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise UsageError(f"{technique.name} needs {package}: pip install {package}") from None
+    classes = _model_classes(index)
+    names = chosen_names(technique, classes)
+    if technique.name != GGUF:
+        configs = {name: _config(technique, classes[name], dtype) for name in names}
+        return {"quantization_config": diffusers.PipelineQuantizationConfig(quant_mapping=configs)}
+
+    if len(names) > 1 or not hasattr(classes[names[0]], "from_single_file"):
+        raise UsageError(
+            f"a GGUF file holds one model of diffusers, not {' and '.join(names)}. "
+            "Name it in components, or load the files in a factory."
+        )
+    denoiser = classes[names[0]].from_single_file(
+        dict(technique.parameters)["file"],
+        quantization_config=diffusers.GGUFQuantizationConfig(compute_dtype=dtype),
+        config=model,
+        config_revision=revision,
+        subfolder=names[0],
+        dtype=dtype,
+    )
+    return {names[0]: denoiser}
+
+
+def _model_classes(index: dict[str, Any]) -> dict[str, Any]:
+    found = {
+        name: getattr(importlib.import_module(entry[0]), str(entry[1]), None)
+        for name, entry in index.items()
+        if isinstance(entry, list | tuple)
+        and entry[:1]
+        and entry[0] in ("diffusers", "transformers")
+    }
+    return {
+        name: cls
+        for name, cls in found.items()
+        if isinstance(cls, type) and issubclass(cls, torch.nn.Module)
+    }
+
+
+def _config(technique: Technique, model_class: type, dtype: torch.dtype | None) -> Any:
+    """Each of diffusers and transformers has its own configs, of the same names."""
+    owner = importlib.import_module(model_class.__module__.partition(".")[0])
+    class_name, selecting = QUANTIZATIONS[technique.name]
+    parameters = selecting | dict(technique.parameters)
+    for name in parameters.keys() & {_SKIPPED_LAYERS, "llm_int8_skip_modules"}:
+        layers = parameters[name]
+        parameters[name] = [*layers] if isinstance(layers, tuple) else [layers]
+    if technique.name.startswith("torchao"):
+        skipped = parameters.pop(_SKIPPED_LAYERS, None)
+        cls = getattr(importlib.import_module("torchao.quantization"), class_name)
+        return owner.TorchAoConfig(make_config(cls, parameters), modules_to_not_convert=skipped)
+    if parameters.get("load_in_4bit"):
+        parameters.setdefault("bnb_4bit_compute_dtype", dtype)
+    if owner.__name__ == "transformers" and "weights_dtype" in parameters:
+        parameters["weights"] = parameters.pop("weights_dtype")
+    return make_config(getattr(owner, class_name), parameters)

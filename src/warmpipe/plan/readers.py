@@ -1,0 +1,38 @@
+"""Reads the plain values of options. A `ValueError` says how to write one."""
+
+import re
+from typing import Any
+
+MAX_TEXT_LENGTH = 1024
+MAX_NAMES = 100
+
+FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("Write it as text in quotes")
+    if len(value) > MAX_TEXT_LENGTH:
+        raise ValueError(f"Keep it to {MAX_TEXT_LENGTH} characters")
+    return value.strip()
+
+
+def flag(value: Any) -> bool:
+    if str(value).strip().lower() not in FLAGS:
+        raise ValueError("Write true or false")
+    return FLAGS[str(value).strip().lower()]
+
+
+def key(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def component_names(value: Any) -> tuple[str, ...]:
+    """A list of names, or one text with commas or spaces between them."""
+    items = value if isinstance(value, list) else [value]
+    names = [name for item in items for name in re.split(r"[,\s]+", text(item)) if name]
+    if not 0 < len(names) <= MAX_NAMES:
+        raise ValueError(f'Name from 1 to {MAX_NAMES} components, or write "all"')
+    if "all" in map(str.lower, names):
+        return ("all",)
+    return tuple(dict.fromkeys(names))

@@ -1,0 +1,164 @@
+"""Reads a choice of quantization, casting, offload or step cache.
+
+Each is a name, a table with `name` and parameters, or the text `name:parameter=value,...`.
+"""
+
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from warmpipe.integrations import job
+from warmpipe.integrations.job import Technique
+from warmpipe.keys.explain import quoted, shortened, suggestion
+from warmpipe.plan import bounded_toml, readers
+from warmpipe.system import settings
+
+MAX_PARAMETERS = 100
+MAX_BLOCKS = 1024
+
+_GGUF_MAGIC = b"GGUF"
+_SYNONYMS = {"fp8": "float8", "bnb": "bitsandbytes", "8bit": "int8", "qint": "int"}
+_QUANTIZATION_CLASSES = {
+    cls: name for name, (cls, _) in job.QUANTIZATIONS.items() if name.startswith("torchao")
+}
+_STORAGE_DTYPES = dict.fromkeys(("true", "yes", "on", "float8", "e4m3", "e4m3fn"), "float8_e4m3fn")
+_OFFLOADS = {"cpu": "model", "model-cpu": "model", "block": "group", "block-level": "group"}
+_EAGER_OFFLOADS = ("sequential", "sequentialcpu", "leaf", "leaflevel")
+
+
+def quantization(value: Any, folder: Path) -> Technique | None:
+    if not (given := _parts(value)):
+        return None
+    name, parameters = given
+    if not name.lower().endswith(f".{job.GGUF}"):
+        more = ", or a .gguf file"
+        return _technique(_one_of(name, job.QUANTIZATIONS, _QUANTIZATION_CLASSES, more), parameters)
+    _allow_only(parameters, ["components"])
+    path = folder / settings.path(name, "quantization")
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_GGUF_MAGIC))
+    except OSError as error:
+        raise ValueError(f"Can't read {shortened(str(path))}: {error.strerror}") from None
+    if start != _GGUF_MAGIC:
+        raise ValueError("That is no GGUF file. Download it again")
+    return _technique(job.GGUF, {**parameters, "file": str(path)})
+
+
+def layerwise_casting(value: Any) -> Technique | None:
+    if not (given := _parts(value)):
+        return None
+    name, parameters = given
+    _allow_only(parameters, ["components", "skip_modules_pattern"])
+    if isinstance(pattern := parameters.get("skip_modules_pattern"), str):
+        parameters["skip_modules_pattern"] = [pattern]
+    aliases = _STORAGE_DTYPES | {"float8_e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+    return _technique(_one_of(name.removeprefix("torch."), job.STORAGE_DTYPES, aliases), parameters)
+
+
+def offload(value: Any) -> Technique | None:
+    if not (given := _parts(value)):
+        return None
+    name, parameters = given
+    if _bare(name) in _EAGER_OFFLOADS:
+        raise ValueError('Layers that are offloaded one by one run eagerly. Write "group"')
+    name = _one_of(name, job.OFFLOADS, _OFFLOADS)
+    if name == "model":
+        _allow_only(parameters, [])
+        return Technique(name)
+    if "blocks" not in parameters:
+        parameters["blocks"] = parameters.pop("num_blocks_per_group", 1)
+    _allow_only(parameters, ["components", "blocks"])
+    digits = str(parameters["blocks"]).strip()
+    if not re.fullmatch(r"[0-9]{1,9}", digits) or not 1 <= int(digits) <= MAX_BLOCKS:
+        raise ValueError(f"Write a number of blocks from 1 to {MAX_BLOCKS}")
+    return _technique(name, parameters | {"blocks": int(digits)})
+
+
+def step_cache(value: Any) -> Technique | None:
+    if not (given := _parts(value)):
+        return None
+    name, parameters = given
+    aliases = {cls: short for short, cls in job.STEP_CACHES.items()}
+    aliases |= {"pab": "pyramid-attention", "fb": "first-block"}
+    return _technique(_one_of(name, job.STEP_CACHES, aliases), parameters)
+
+
+def _parts(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """The name and the parameters. `None` if the technique is turned off."""
+    if isinstance(value, Mapping):
+        table = value
+    else:
+        name = str(value) if isinstance(value, bool) else readers.text(value)
+        with_parameters = re.fullmatch(r"(.*?):(\s*[\w-]+\s*=.*)", name, re.DOTALL)
+        table = {"name": name}
+        if with_parameters:
+            table = {"name": with_parameters[1], **_inline_table(with_parameters[2])}
+    parameters = {readers.key(name): item for name, item in table.items()}
+    if len(parameters) < len(table):
+        raise ValueError("A parameter is given twice, in two spellings")
+    if len(parameters) > MAX_PARAMETERS:
+        raise ValueError(f"Give at most {MAX_PARAMETERS} parameters")
+    if "name" not in parameters:
+        raise ValueError('Say which one, with name = "..."')
+    name = readers.text(parameters.pop("name"))
+    is_off = name.lower() == "none" or readers.FLAGS.get(name.lower()) is False
+    return None if is_off else (name, parameters)
+
+
+def _inline_table(text: str) -> dict[str, Any]:
+    """Reads `a=1,b=word`. A shell takes quotes away, so a bare word is a text."""
+
+    def spelled(match: re.Match[str]) -> str:
+        word = match["word"]
+        if not word:
+            return match[0]
+        return word.lower() if word.lower() in ("true", "false") else f'"{word}"'
+
+    words = r""""(?:[^"\\]|\\.)*"|'[^']*'|(?<![\w.-])(?P<word>[A-Za-z_][\w.-]*)"""
+    try:
+        table = bounded_toml.parse(f"value = {{{re.sub(words, spelled, text)}}}")["value"]
+    except (bounded_toml.OverLimit, tomllib.TOMLDecodeError):
+        raise ValueError("Write it as NAME:PARAMETER=VALUE,PARAMETER=[VALUE,VALUE]") from None
+    return dict(table)
+
+
+def _technique(name: str, parameters: dict[str, Any]) -> Technique:
+    components = parameters.pop("components", None)
+    return Technique(
+        name,
+        tuple((key, _frozen(key, parameters[key])) for key in sorted(parameters)),
+        None if components is None else readers.component_names(components),
+    )
+
+
+def _frozen(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_frozen(name, item) for item in value)
+    if not isinstance(value, bool | int | float | str):
+        raise ValueError(f"Make {shortened(name)} a number, a text, true, false or a list")
+    return value
+
+
+def _allow_only(parameters: Mapping[str, Any], known: list[str]) -> None:
+    for name in parameters.keys() - {*known}:
+        hint = suggestion(name, known) or f"It takes {' and '.join(known) or 'none'}"
+        raise ValueError(f"It has no parameter {quoted(name)}. {hint}")
+
+
+def _one_of(name: str, known: Collection[str], aliases: Mapping[str, str], more: str = "") -> str:
+    spellings = {_bare(alias): each for alias, each in aliases.items()}
+    spellings |= {_bare(each): each for each in known}
+    if (found := spellings.get(_bare(name))) is None:
+        raise ValueError(suggestion(name.lower(), known) or f"Choose from {', '.join(known)}{more}")
+    return found
+
+
+def _bare(name: str) -> str:
+    """What all spellings of a name share: `FirstBlockCacheConfig` is `first-block`."""
+    bare = re.sub(r"[\W_]", "", name.lower())
+    for word, usual in _SYNONYMS.items():
+        bare = bare.replace(word, usual)
+    return re.sub("(cache|offload)?(config)?$", "", bare, count=1)
