@@ -48,7 +48,8 @@ ERRORS = {
 }
 BUILD = (
     "model --plan --factory --revision --variant --dtype --device --size --batch --guidance "
-    "--no-guidance --arg --mode --dynamic --regional --channels-last"
+    "--no-guidance --arg --mode --dynamic --regional --channels-last --components --quantization "
+    "--layerwise-casting --offload --step-cache --tensors"
 )
 LIST = "--filter -f --sort --quiet -q --remote"
 COMMANDS = {
