@@ -5,7 +5,7 @@ import torch
 from support.modules import inputs
 from warmpipe.graph.call import CallDescriber
 from warmpipe.integrations.conventions import CONVENTIONS
-from warmpipe.integrations.offload import own_forward
+from warmpipe.integrations.hooks import own_forward
 from warmpipe.keys.key import ModelKey
 
 MODEL = ModelKey("r1", "unet", None)

@@ -51,3 +51,40 @@ class Labelled(nn.Module):
 
 def labelled_inputs(label=2):
     return torch.linspace(-1, 1, 2 * 512 * 256).view(2, 512, 256), torch.tensor([1, label])
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 32), nn.Linear(32, 16)
+
+    def forward(self, hidden):
+        return hidden + self.down(self.up(hidden).tanh())
+
+
+class MoodyBlock(Block):
+    def forward(self, hidden):
+        return super().forward(hidden if hidden.sum() > 0 else -hidden)
+
+
+class Stack(nn.Module):
+    """The smallest module that has parts."""
+
+    def __init__(self, moody):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), MoodyBlock() if moody else Block(), Block()])
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, hidden):
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.head(hidden)
+
+
+def stack(seed=0, cls=Stack, moody=False):
+    torch.manual_seed(seed)
+    return cls(moody).eval()
+
+
+def stack_input(rows=5):
+    return torch.randn(rows, 16, generator=torch.Generator().manual_seed(rows))

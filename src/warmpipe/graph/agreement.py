@@ -13,6 +13,8 @@ from warmpipe.graph.switches import dtype_name
 _TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1, "bf16": 1e-1}
 _WORST_ELEMENT_FACTOR = 5
 
+EVIDENCE_NOTE = ". The inputs and both outputs are in"
+
 
 def tolerance(dtypes: Iterable[torch.dtype], switches: Mapping[str, str]) -> float:
     """The relative error allowed for the least precise arithmetic that takes part."""
@@ -49,7 +51,7 @@ def require_agreement(
                 | {f"compiled.{place}": tensor for place, tensor in enumerate(compiled)}
                 | {f"eager.{place}": tensor for place, tensor in enumerate(eager)}
             )
-            note = f". The inputs and both outputs are in {file}" if file else ""
+            note = f"{EVIDENCE_NOTE} {file}" if file else ""
             raise Disagreement(
                 f"output {index} of the graph disagrees with eager code: {problem}{note}"
             )

@@ -1,18 +1,18 @@
 """One call of a module: what it asks of the cache, and the tensors that a graph takes."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
 from warmpipe.graph import internals, switches
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.faults import Opaque, Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint, Undescribable
 from warmpipe.graph.fingerprint.modules import Conventions
 from warmpipe.graph.fingerprint.values import Place
@@ -71,7 +71,7 @@ class Arguments:
         return forward(*(self.named[name] for name in self.positional), **keywords)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Call:
     """One call: the request that it makes of the cache, and the tensors that a graph takes."""
 
@@ -82,6 +82,8 @@ class Call:
     device: torch.device
     module: torch.nn.Module
     """The fingerprint does not keep it alive."""
+    lineage: object = None
+    """The same for all calls of a module, and of those that began as its equals."""
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -122,7 +124,7 @@ class Call:
         key = self.request.key
         key = replace(key, call=replace(key.call, tensors=arguments.tensor_keys()))
         request = Request(key, self.request.numbers)
-        return Call(request, self.fingerprint, arguments, self.weights, self.device, self.module)
+        return dataclasses.replace(self, request=request, arguments=arguments)
 
 
 class CallDescriber:
@@ -135,6 +137,9 @@ class CallDescriber:
         self.module = weakref.ref(module, lambda _: self._forget())
         self._recipe = recipe_for(mode)
         self._conventions = conventions
+        self._lineage: bytes | None = None
+        self.walks = 0
+        """How often the module was described afresh."""
         self._forget()
 
     def describe(
@@ -154,7 +159,10 @@ class CallDescriber:
         if repeated := kwargs.keys() & positional:
             raise Unsupported(f"the argument {repeated.pop()} is given twice")
         named = {**dict(zip(positional, args, strict=True)), **kwargs}
-        arguments = Arguments(fingerprint, named, positional)
+        try:
+            arguments = Arguments(fingerprint, named, positional)
+        except Unsupported as error:
+            raise Opaque(str(error)) from None
         tensors = arguments.tensors
         if torch.is_grad_enabled() and (
             fingerprint.needs_gradients or any(t.requires_grad for t in tensors.values())
@@ -175,7 +183,8 @@ class CallDescriber:
         )
         key = Key(model, fingerprint.key, call, machine_key(device), self._recipe)
         request = Request(key, fingerprint.numbers | arguments.numbers)
-        return Call(request, fingerprint, arguments, weights, device, module)
+        self._lineage = self._lineage or canonical(key)
+        return Call(request, fingerprint, arguments, weights, device, module, self._lineage)
 
     def _forget(self) -> None:
         self._latest: tuple[Forward | None, Fingerprint | Undescribable | None] = None, None
@@ -189,14 +198,15 @@ class CallDescriber:
         if latest and described == patch:
             if isinstance(latest, Undescribable):
                 if all(snapshot.holds() for snapshot in latest.snapshots):
-                    raise Unsupported(str(latest))
+                    raise Opaque(str(latest))
             elif (weights := latest.live_weights()) is not None:
                 return latest, weights
+        self.walks += 1
         try:
             fingerprint = Fingerprint(module, forward, self._conventions)
         except Undescribable as error:
             self._latest = patch, copy.copy(error)  # A traceback would hold the arguments.
-            raise Unsupported(str(error)) from None
+            raise Opaque(str(error)) from None
         self._latest = patch, fingerprint
         return fingerprint, fingerprint.weights()
 
@@ -205,5 +215,5 @@ def _main_device(devices: set[torch.device]) -> torch.device:
     accelerators = devices - {_CPU}
     if len(accelerators) > 1:
         names = ", ".join(sorted(map(str, accelerators)))
-        raise Unsupported(f"the weights and inputs are on several devices: {names}")
+        raise Opaque(f"the weights and inputs are on several devices: {names}")
     return accelerators.pop() if accelerators else _CPU

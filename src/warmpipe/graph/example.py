@@ -14,7 +14,7 @@ Run = Callable[[Mapping[str, torch.Tensor], Mapping[str, float], Tensors], Tenso
 
 
 class Example:
-    """Inputs, and what eager code makes of them. It must have no side effects."""
+    """Inputs, and what eager code makes of them. It must have no side effects but its state's."""
 
     def __init__(
         self, call: Call, shadow: Shadow, tensors: Mapping[str, torch.Tensor] | None = None
@@ -28,7 +28,9 @@ class Example:
         self.layout = call.layout_with(self.tensors)
         self.numbers = call.request.numbers
         self._weights = [_Weight(weight) for weight in call.weights]
-        self.output, expected = outputs.flatten(run_eagerly(lambda: shadow.run_on(self.tensors)))
+        output = run_eagerly(lambda: shadow.run_on(self.tensors))
+        shadow.require_settling(output, self.tensors)
+        self.output, expected = outputs.flatten(output)
         self._placements = placement.describe(expected, [*self.tensors.values(), *call.weights])
         agreement.require_comparable(expected, self.tensors.values())
         self._expected = [tensor.detach().clone() for tensor in expected]

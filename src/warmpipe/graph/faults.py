@@ -8,6 +8,10 @@ class Unsupported(CompileError):
     """The module or the call is in a state that no graph can stand for. Found without tracing."""
 
 
+class Opaque(Unsupported):
+    """Something in the module or its arguments can't be described. Its parts may be free of it."""
+
+
 class ModelFault(CompileError):
     """The model can't be compiled on any machine, so the cache remembers it."""
 

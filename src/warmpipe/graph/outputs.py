@@ -1,18 +1,20 @@
 """The shape of a module's return value, as data, so that it can be rebuilt around new tensors."""
 
 import collections
-import dataclasses
+import enum
 import sys
 from collections.abc import Sequence, Set
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from warmpipe.graph.faults import ModelFault, Unsupported
-from warmpipe.graph.fingerprint.values import slot_names
+from warmpipe.graph.fingerprint.values import is_python_class, slot_names
 from warmpipe.keys.records import Record
 
-Kind = Literal["tensor", "constant", "tuple", "list", "dict", "ordered", "object", "record"]
+Kind = Literal[
+    "tensor", "constant", "tuple", "list", "dict", "ordered", "object", "record", "changed", "named"
+]
 
 _CONTAINERS: dict[Kind, Any] = {
     "tuple": tuple,
@@ -30,6 +32,13 @@ class Node(Record, frozen=True, omit_defaults=True):
     items: list["Node"] = []  # noqa: RUF012
     contents: "Node | None" = None
     """What an object holds as a container, beside its attributes."""
+
+
+class Changed(NamedTuple):
+    """What a call returns, with the state that it leaves. `state.py` has the rules."""
+
+    output: Any
+    changes: tuple[Any, ...]
 
 
 def flatten(output: Any, held: Set[int] = frozenset()) -> tuple[Node, list[torch.Tensor]]:
@@ -52,6 +61,10 @@ class _Flattener:
             return Node("tensor", next(i for i, known in enumerate(self.tensors) if known is value))
         if value is None or cls in (bool, int, str) or (cls is float and abs(value) < float("inf")):
             return Node("constant", value)
+        if cls is Changed:
+            return Node("changed", items=[*map(self.node, value)])
+        if name := _name_of(value):
+            return Node("named", name)
         if not isinstance(value, tuple):  # A copy would not follow later changes.
             if id(value) in self._held or id(value) in self._seen:
                 raise _unfit(value, "is also kept elsewhere")
@@ -60,7 +73,7 @@ class _Flattener:
         if contents and cls is _CONTAINERS[contents.kind]:
             return contents
         name = f"{cls.__module__}:{cls.__qualname__}"
-        if not _is_record(cls) or _find_class(name) is not cls:
+        if not _is_plain(cls) or _find_class(name) is not cls:
             raise _unfit(value, "can't be rebuilt")
         slots = {slot: getattr(value, slot) for slot in slot_names(cls) if hasattr(value, slot)}
         attributes = getattr(value, "__dict__", {}) | slots
@@ -86,14 +99,18 @@ def rebuild(node: Node, tensors: Sequence[torch.Tensor]) -> Any:
         return tensors[int(node.value or 0)]
     if node.kind == "constant":
         return node.value
+    if node.kind == "named":
+        return _named(str(node.value), tensors)
     items = [rebuild(item, tensors) for item in node.items]
+    if node.kind == "changed":
+        return Changed(*items)
     if node.kind in ("tuple", "list"):
         return _CONTAINERS[node.kind](items)
     fields = dict(zip(node.names, items, strict=True))
     if node.kind in _CONTAINERS:
         return _CONTAINERS[node.kind](fields)
     cls = _find_class(str(node.value))
-    if cls is None or not _is_record(cls):
+    if cls is None or not _is_plain(cls):
         raise Unsupported(f"the output class {node.value} is not imported")
     if node.kind == "record":
         return cls(**fields)
@@ -147,14 +164,39 @@ def _unfit(value: object, reason: str) -> ModelFault:
     return ModelFault(f"it returns a {type(value).__name__}, which {reason}", try_blocks=True)
 
 
-def _is_record(cls: type) -> bool:
-    return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+def _is_plain(cls: type) -> bool:
+    """Whether an instance is no more than its attributes and what it holds as a container."""
+    native = {base for base in cls.__mro__ if not is_python_class(base)}
+    has_own_life = issubclass(cls, enum.Enum) or hasattr(cls, "__del__")
+    return cls is not object and native <= {object, *_CONTAINERS.values()} and not has_own_life
+
+
+def _name_of(value: object) -> str | None:
+    """The text of a dtype, a device or a class. One graph serves every GPU index."""
+    if isinstance(value, torch.dtype):
+        return str(value).replace(".", ":")
+    if isinstance(value, torch.device):
+        return value.type
+    name = isinstance(value, type) and f"{value.__module__}:{value.__qualname__}"
+    return name if name and _find_class(name) is value else None
+
+
+def _named(name: str, tensors: Sequence[torch.Tensor]) -> object:
+    if ":" not in name:
+        return next((t.device for t in tensors if t.device.type == name), torch.device(name))
+    if isinstance(found := _find(name), type | torch.dtype):
+        return found
+    raise Unsupported(f"the output class {name} is not imported")
 
 
 def _find_class(name: str) -> type | None:
+    return found if isinstance(found := _find(name), type) else None
+
+
+def _find(name: str) -> object:
     """Looks only in modules that are imported already: a cache must not choose what to import."""
     module_name, _, path = name.partition(":")
     found: Any = sys.modules.get(module_name)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else None
+    return found

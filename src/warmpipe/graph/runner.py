@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.graph import internals, library, outputs
+from warmpipe.graph import internals, library, outputs, state
 from warmpipe.graph.call import Call
 from warmpipe.graph.cuda_graphs import CudaGraphs, Way
 from warmpipe.graph.example import Example
@@ -89,7 +89,7 @@ class Runner:
                 raise
             results = self._constructed(results) if verdict.constructs else results
         output = verdict.form.filled(results, [*tensors.values(), *call.weights])
-        return Outcome(output, way, was_checked)
+        return Outcome(state.write_back(output, call), way, was_checked)
 
     def run(
         self, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, float], weights: Tensors
@@ -101,6 +101,10 @@ class Runner:
         """False where an output is an input, or a view of it, that may come in two dtypes."""
         either = {i for i, tensor in enumerate(self._tensors.values()) if len(tensor.dtypes) > 1}
         return not any(at.kind in ("input", "view") and at.of in either for at in form.placements)
+
+    @property
+    def leaves_state(self) -> bool:
+        return self._interface.output.kind == "changed"
 
     @property
     def why_uncaptured(self) -> str:

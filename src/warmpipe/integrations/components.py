@@ -1,6 +1,7 @@
 """Finds the parts of a pipeline that are worth compiling, by what they are."""
 
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,13 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.graph import internals
-from warmpipe.integrations.offload import forward_attribute
+from warmpipe.integrations.hooks import forward_place
 from warmpipe.keys.explain import suggestion
 
 _DENOISER_KINDS = {"ControlNet": "controlnet", "UNet": "unet", "Transformer": "transformer"}
 _TIME_PARAMETERS = ("t", "time", "sigma", "sigmas")
 _VAE_HALVES = ("decoder", "encoder")
+_FEWEST_LAYERS = 2  # One alone is a single call into torch, which a graph does not speed up.
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ def members(target: Any) -> dict[str, torch.nn.Module]:
 def find(target: Any, names: Sequence[str] | None) -> list[Component]:
     """The named components, or by default the denoisers and the halves of each VAE."""
     available = members(target)
-    if names is None:
+    if names is not None and list(names) == ["all"]:
+        chosen = [(name, module, module) for name, module in available.items()]
+    elif names is None:
         chosen = [
             (name, module, module)
             for name, module in available.items()
@@ -56,7 +60,7 @@ def find(target: Any, names: Sequence[str] | None) -> list[Component]:
         ]
     else:
         chosen = [_named(available, name) for name in names]
-    found = {id(part.module): part for choice in chosen for part in _parts(*choice)}
+    found = {id(part.module): part for choice in chosen for part in _components_of(*choice)}
     return list(found.values())
 
 
@@ -73,20 +77,39 @@ def kind_of(module: torch.nn.Module) -> str:
     return next((kind for word, kind in _DENOISER_KINDS.items() if word in ancestry), cls.__name__)
 
 
-def repeated_blocks(component: Component) -> list[Component]:
-    """The outermost instances of the classes that diffusers lists as repeated."""
-    classes = getattr(component.module, "_repeated_blocks", None) or ()
-    blocks: list[Component] = []
-    for path, module in component.module.named_modules():
-        name, cls = f"{component.name}.{path}", type(module).__name__
-        if path and cls in classes and not (blocks and name.startswith(f"{blocks[-1].name}.")):
-            blocks.append(Component(name, f"{component.kind}.{cls}", module, component.model))
-    return blocks
+def parts_of(component: Component, *, regional: bool = False) -> list[Component]:
+    """The submodules that are worth a graph, at every depth, each before those inside it.
+
+    `regional` takes only the blocks that diffusers lists as repeated, and what is inside them.
+    """
+    repeated = getattr(component.module, "_repeated_blocks", None) or ()
+    found, block = [], None
+    for path, module in component.module.named_modules(prefix=component.name):
+        if module is component.module:
+            continue
+        cls, in_block = type(module).__name__, block is not None and path.startswith(f"{block}.")
+        if regional and cls in repeated and not in_block:
+            block = path
+        elif (regional and not in_block) or not _is_worth_a_graph(module):
+            continue
+        found.append(Component(path, f"{component.kind}.{cls}", module, component.model))
+    return found
+
+
+def is_layer(module: torch.nn.Module) -> bool:
+    """Whether it has a matrix or a filter of its own, as linear and convolution layers do."""
+    return any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+
+
+def _is_worth_a_graph(module: torch.nn.Module) -> bool:
+    is_called = type(module).forward is not torch.nn.Module.forward
+    layers = itertools.islice(filter(is_layer, module.modules()), _FEWEST_LAYERS)
+    return is_called and len([*layers]) == _FEWEST_LAYERS
 
 
 def refuse_compiled(component: Component) -> None:
     attributes = vars(component.module)
-    wrappers = map(attributes.get, (internals.CALL_SLOT, forward_attribute(attributes)))
+    wrappers = attributes.get(internals.CALL_SLOT), dict.get(*forward_place(attributes))
     if any(map(internals.is_dynamo_wrapper, (component.module, *wrappers))):
         raise UsageError(
             f"{component.name} went through torch.compile, which warmpipe replaces. "
@@ -94,7 +117,9 @@ def refuse_compiled(component: Component) -> None:
         )
 
 
-def _parts(name: str, module: torch.nn.Module, model: torch.nn.Module) -> Iterator[Component]:
+def _components_of(
+    name: str, module: torch.nn.Module, model: torch.nn.Module
+) -> Iterator[Component]:
     prefix = f"{name}." if name else ""
     if _is_vae(module):
         for half in _VAE_HALVES:

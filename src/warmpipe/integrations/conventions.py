@@ -10,10 +10,12 @@ import torch
 from warmpipe.graph.faults import Unsupported
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.packages import Packages
-from warmpipe.integrations import offload
+from warmpipe.graph.passthrough import Forward, see_through
+from warmpipe.graph.switches import dtype_name
+from warmpipe.integrations import hooks
 
 _CONFIG = "_internal_dict"
-_HOOK_REGISTRY = "_diffusers_hook"
+_COLLECTING_HOOKS = "transformers.utils.output_capturing"
 _ADAPTER_LISTS = ("_active_adapter", "merged_adapters")
 
 
@@ -28,31 +30,63 @@ class DiffusersWalker(ModuleWalker):
             *("hf_device_map", "name_or_path", "_name_or_path", "_is_hf_initialized"),
             # Read only when gradients are on, and such calls run eagerly.
             "_gradient_checkpointing_func",
+            # transformers adds the hooks that collect hidden states when they are first needed.
+            "_output_capturing_hooks_installed",
         }
     )
-    _handled = ignored_attributes | {offload.HOOK, offload.INNER_FORWARD, _HOOK_REGISTRY, _CONFIG}
-    _skipped = ModuleWalker.bookkeeping | _handled
+    bookkeeping = (
+        ModuleWalker.bookkeeping
+        | ignored_attributes
+        | {hooks.ACCELERATE_HOOK, hooks.ACCELERATE_FORWARD, hooks.REGISTRY, _CONFIG}
+    )
+    _collects_outputs = False
+    """Whether the walk is inside a model of transformers."""
 
     def walk_contents(self, module: torch.nn.Module, path: str, skipped: Set[str]) -> None:
         attributes = vars(module)
-        if offload.HOOK in attributes and path:
+        if hooks.ACCELERATE_HOOK in attributes and path:
             raise Unsupported(
                 f"accelerate moves the weights of {path} during the call (sequential offload or a "
-                "device map). enable_model_cpu_offload() can be served compiled"
+                "device map). enable_model_cpu_offload() and group offload by blocks can be served "
+                "compiled"
             )
-        if registry := attributes.get(_HOOK_REGISTRY):
-            self.watch(hooks := registry.hooks)
-            if hooks:
-                name = path or "the module"
-                raise Unsupported(f"{name} has the diffusers hook {', '.join(hooks)}")
+        if path and (registry := attributes.get(hooks.REGISTRY)):
+            self.watch(registry.hooks)
+            if len(registry.hooks) != len(hooks.pure_hooks(attributes.get("forward"))[0]):
+                raise _hooked(path, registry.hooks)
         if _CONFIG in attributes:
             self._config(attributes[_CONFIG], f"{path}.config" if path else "config")
-        outer, leftovers = self.renames, _leftovers(module)
+        outer, leftovers = (self.renames, self._collects_outputs), _leftovers(module)
+        self._collects_outputs |= hasattr(type(module), "_can_record_outputs")
         if _is_adapter_layer(module):
             self.renames = _adapters_by_position(module)
-        skipped = self._skipped.union(leftovers) if leftovers else self._skipped
-        super().walk_contents(module, path, skipped)
-        self.renames = outer
+        super().walk_contents(module, path, skipped | {*leftovers} if leftovers else skipped)
+        self.renames, self._collects_outputs = outer
+
+    def walk_forward(self, module: torch.nn.Module, forward: Forward | None, path: str) -> None:
+        pure, inner = hooks.pure_hooks(forward)
+        for hook in pure:
+            for source in hook.sources:
+                self.watch_attributes(source)
+            if hook.dtypes:
+                self._casting(module, path, *hook.dtypes)
+        if pure:
+            self.facts[f"{path} hooks"] = " ".join(str(hook.dtypes) for hook in pure)
+            self.stand_ins[id(see_through(forward))] = hooks.stand_in(module, pure, inner)
+        super().walk_forward(module, inner, path)
+
+    def walk_hook(self, hook: object, path: str) -> Set[str]:
+        """One that collects hidden states is pure, if the model that it collects for is traced."""
+        if self._collects_outputs and getattr(hook, "__module__", "") == _COLLECTING_HOOKS:
+            self.watched.measures.append(_is_collecting)
+            if not _is_collecting():
+                return set()
+        return super().walk_hook(hook, path)
+
+    def walk_object(self, value: Any, path: str) -> None:
+        if not isinstance(value, torch.nn.Module) and hooks.is_machinery(value):
+            raise Unsupported(f"{path.partition(':')[0]} leads to a diffusers hook")
+        super().walk_object(value, path)
 
     def walk_attribute(self, owner: object, name: str, path: str) -> None:
         if self.renames is not None and name in _ADAPTER_LISTS:
@@ -73,6 +107,19 @@ class DiffusersWalker(ModuleWalker):
             and self.packages.is_library(type(value).__module__)
             and getattr(value, "__dict__", None) == {}
         )
+
+    def _casting(
+        self, layer: torch.nn.Module, path: str, storage: torch.dtype, compute: torch.dtype
+    ) -> None:
+        self.facts["layerwise casting"] = f"{dtype_name(storage)} to {dtype_name(compute)}"
+
+        def is_stored() -> bool:
+            tensors = (*layer.parameters(), *layer.buffers())
+            return all(t.dtype == storage for t in tensors if t.is_floating_point())
+
+        if not is_stored():
+            self.watched.measures.append(is_stored)
+            raise Unsupported(f"the call will cast the weights of {path} to {dtype_name(storage)}")
 
     def _config(self, config: Any, path: str) -> None:
         """Describes a config as saving it would: with no bookkeeping, and lists as tuples."""
@@ -96,6 +143,21 @@ class DiffusersWalker(ModuleWalker):
         before, self.floats_are_inputs = self.floats_are_inputs, True
         yield
         self.floats_are_inputs = before
+
+
+def _is_collecting() -> bool:
+    """Whether a model of transformers is running around this call, and collects from inside it."""
+    return bool(sys.modules[_COLLECTING_HOOKS]._active_collector.get())
+
+
+def _hooked(path: str, named: dict[str, Any]) -> Unsupported:
+    config = getattr(named.get(hooks.GROUP_OFFLOAD), "config", None)
+    if getattr(config, "offload_type", None) == "leaf_level":
+        return Unsupported(
+            f"the weights of {path} are offloaded leaf by leaf. "
+            'offload_type="block_level" can be served compiled'
+        )
+    return Unsupported(f"{path} has the diffusers hook {', '.join(named)}")
 
 
 def _is_processor(value: object) -> bool:

@@ -15,6 +15,7 @@ from warmpipe.serving.options import (
     component_names,
     miss_policy,
 )
+from warmpipe.serving.report import ComponentReport
 from warmpipe.serving.reporting import AttachmentStats
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.serving.warmup import Rehearsal
@@ -39,6 +40,10 @@ class Attachment:
     def stats(self) -> AttachmentStats:
         """The counters as they stand now."""
         return self._attached.supplier.reporter.stats if self._attached else AttachmentStats()
+
+    def report(self) -> list[ComponentReport]:
+        """For each component's last call: what was compiled, what wasn't, why, and what to do."""
+        return self._attached.report() if self._attached else []
 
     def warm(self, *args: Any, **kwargs: Any) -> None:
         """Gets every graph of the call `target(*args, **kwargs)` ready, or raises."""

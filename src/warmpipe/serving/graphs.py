@@ -28,6 +28,14 @@ class Ready:
 
 
 @dataclass(eq=False)
+class Divided:
+    """The module is served in parts, for the calls of its signature that meet the conditions."""
+
+    entry: Found
+    reason: str
+
+
+@dataclass(eq=False)
 class Building:
     """A build in the background."""
 
@@ -56,8 +64,9 @@ class Failed:
     """When it is worth another try."""
 
 
-Row = Ready | Building | Missing | Failed
-_Kind = TypeVar("_Kind", Ready, Building, Missing, Failed)
+Row = Ready | Divided | Building | Missing | Failed
+_Kind = TypeVar("_Kind", Ready, Divided, Building, Missing, Failed)
+_Entry = TypeVar("_Entry", Ready, Divided)
 
 
 class GraphTable:
@@ -69,8 +78,11 @@ class GraphTable:
         forks.follow(self)
 
     def ready_for(self, call: Call) -> Ready | None:
+        return self.entry_for(call, Ready)
+
+    def entry_for(self, call: Call, kind: type[_Entry]) -> _Entry | None:
         for row in self._rows.get(call.signature, ()):
-            if isinstance(row, Ready):
+            if isinstance(row, kind):
                 needed = row.entry.manifest.key.call.conditions
                 values = call.request.variables if needed else {}
                 if all(conditions.holds(condition, values) for condition in needed):

@@ -17,7 +17,7 @@ import torch
 from warmpipe.graph import internals
 from warmpipe.graph.fingerprint import bytecode
 from warmpipe.graph.passthrough import Forward, Transparent, is_bypassed, patched
-from warmpipe.integrations.offload import forward_attribute
+from warmpipe.integrations.hooks import forward_place
 
 Handler = Callable[[torch.nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -105,7 +105,7 @@ class CallRouter:
         self._handlers.remove(handler)
         if self._handlers:
             return
-        self._withdraw(self._attributes)
+        self._withdraw(self._attributes, own=True)
         for interceptor in self._interceptors:
             interceptor.handler = None  # One that is inside a user's wrapper now passes calls on.
         self._interceptors.clear()
@@ -120,7 +120,7 @@ class CallRouter:
             if caller is not module and isinstance(caller, torch.nn.Module):
                 self._withdraw(vars(caller))
                 return caller(*args, **kwargs)
-            current = self._attributes.get(forward_attribute(self._attributes))
+            current = dict.get(*forward_place(self._attributes))
             if current is not self._last_seen:
                 self._last_seen = current
                 if current is None or not self._wraps_interceptor(current):
@@ -137,18 +137,20 @@ class CallRouter:
             self._withdraw(state := dict(state))
         return state
 
-    def _withdraw(self, attributes: dict[str, Any]) -> None:
+    def _withdraw(self, attributes: dict[str, Any], *, own: bool = False) -> None:
         """Takes all that is ours out of the module's attributes, or out of a copy of them."""
         if attributes.get(internals.CALL_SLOT) is self:
             del attributes[internals.CALL_SLOT]
         if attributes.get(internals.STATE_SLOT) == self._plain_state:
             del attributes[internals.STATE_SLOT]
-        name = forward_attribute(attributes)
-        while isinstance(found := attributes.get(name), Interceptor):
-            if found.patch is None and name == "forward":
-                del attributes[name]
+        holder, name = forward_place(attributes)
+        if holder is not attributes and not own:
+            return  # A copy shares the hooks with the module.
+        while isinstance(found := holder.get(name), Interceptor):
+            if found.patch is None and name == "forward" and holder is attributes:
+                del holder[name]
             else:
-                attributes[name] = found.__wrapped__
+                holder[name] = found.__wrapped__
 
     def _let_go(self) -> None:
         """Breaks the cycles through the attributes of a module that is being freed."""
@@ -182,11 +184,11 @@ class CallRouter:
         return False
 
     def _intercept(self) -> None:
-        module, name = self._module(), forward_attribute(self._attributes)
+        module, (holder, name) = self._module(), forward_place(self._attributes)
         assert module is not None
-        interceptor = Interceptor(module, self._attributes.get(name), self._handle)
+        interceptor = Interceptor(module, holder.get(name), self._handle)
         self._interceptors.add(interceptor)
-        self._attributes[name] = self._last_seen = interceptor
+        holder[name] = self._last_seen = interceptor
 
     def _handle(
         self,

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from warmpipe.errors import CacheMiss, CompileError, UsageError
+from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, UsageError, WarmpipeError
 from warmpipe.graph.faults import Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.integrations import components as finder
 from warmpipe.integrations.components import Component
 from warmpipe.integrations.conventions import CONVENTIONS
-from warmpipe.integrations.offload import own_forward
+from warmpipe.integrations.hooks import own_forward
+from warmpipe.keys import divisions
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
 from warmpipe.remote import ReadThrough
@@ -79,8 +80,7 @@ def load_pipe(
     attached = AttachedTarget(pipe, Caches(store, ReadThrough([])), options)
     try:
         for denoiser in denoisers if on_miss == "raise" else ():
-            blocks = finder.repeated_blocks(denoiser) if regional else []
-            _require_graph(store, blocks[0] if blocks else denoiser, options.mode)
+            _require_any_graph(store, denoiser, options.mode)
     except BaseException:
         attached.close()
         raise
@@ -88,12 +88,26 @@ def load_pipe(
 
 
 def _holds_only_blocks(store: Store, denoisers: list[Component]) -> bool:
-    """Whether the folder was saved with `regional=True`."""
+    """Whether the folder was saved with `regional=True`, or might as well have been."""
     kinds = {manifest.key.model.component for manifest in store.scan("")}
-    return any(
-        denoiser.kind not in kinds and any(kind.startswith(f"{denoiser.kind}.") for kind in kinds)
-        for denoiser in denoisers
-    )
+    for denoiser in denoisers:
+        own = {kind.removesuffix(divisions.SUFFIX) for kind in kinds}
+        own = {kind for kind in own if f"{kind}.".startswith(f"{denoiser.kind}.")}
+        if own and own <= {block.kind for block in finder.parts_of(denoiser, regional=True)}:
+            return True
+    return False
+
+
+def _require_any_graph(store: Store, denoiser: Component, mode: Mode) -> None:
+    """Raises unless the folder has a graph for the denoiser, or for a part of it."""
+    kinds = {manifest.key.model.component for manifest in store.scan("")}
+    errors: list[WarmpipeError] = []
+    for component in denoiser, *(part for part in finder.parts_of(denoiser) if part.kind in kinds):
+        try:
+            return _require_graph(store, component, mode)
+        except (CacheMiss, CompileError) as error:
+            errors.append(error)
+    raise next((error for error in errors if isinstance(error, ArtifactMismatch)), errors[0])
 
 
 def _require_graph(store: Store, component: Component, mode: Mode) -> None:

@@ -14,7 +14,7 @@ from warmpipe.graph.machine import local_machines, machine_key
 from warmpipe.graph.runner import Runner
 from warmpipe.integrations.components import refuse_compiled, standalone
 from warmpipe.integrations.conventions import CONVENTIONS
-from warmpipe.integrations.offload import own_forward
+from warmpipe.integrations.hooks import has_hooks, own_forward
 from warmpipe.integrations.origin import origin_of
 from warmpipe.keys import explain
 from warmpipe.keys.manifest import Manifest
@@ -47,7 +47,7 @@ class Graph:
         """Returns what `forward` does under `torch.no_grad()`, or raises `ArtifactMismatch`."""
         key = self._manifest.key
         try:
-            if any(vars(self._module)[hooks] for hooks in internals.MODULE_HOOKS):
+            if has_hooks(self._module):
                 raise Unsupported("the module has a forward hook, which only attach() would call")
             inputs = (leaf for leaf in internals.leaves((args, kwargs)) if torch.is_tensor(leaf))
             with torch.set_grad_enabled(

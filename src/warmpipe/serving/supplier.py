@@ -2,26 +2,31 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import gc
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, StoreError, WarmpipeError
+from warmpipe.graph.agreement import EVIDENCE_NOTE
 from warmpipe.graph.call import Call, Signature
 from warmpipe.graph.faults import BadMoment, Disagreement, ModelFault, TooManyVariants, summary
+from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
-from warmpipe.keys import explain
+from warmpipe.keys import divisions, explain
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Failure, Found, Manifest
 from warmpipe.keys.matching import differences
 from warmpipe.lookup import Caches, Loaded, Lookup
+from warmpipe.remote import ReadThrough
 from warmpipe.serving.background import Background
-from warmpipe.serving.graphs import Building, Failed, GraphTable, Missing, Ready
+from warmpipe.serving.graphs import Building, Divided, Failed, GraphTable, Missing, Ready
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.reporting import Reporter, logger
 from warmpipe.system import forks, signals
@@ -38,6 +43,14 @@ class StillBuilding(CacheMiss):
     """The graph is being built in the background."""
 
 
+class InParts(WarmpipeError):
+    """An entry says that the module has no graph of its own."""
+
+    def __init__(self, row: Divided) -> None:
+        super().__init__(row.reason)
+        self.entry = row.entry
+
+
 class GraphSupplier:
     """Fills one attachment's table. It holds no module and no weight."""
 
@@ -49,12 +62,37 @@ class GraphSupplier:
         self.background = Background()
         self.compiled: set[str] = set()
         """The ids of the entries that were built here."""
-        self._traced: defaultdict[str, list[tuple[Key, bytes]]] = defaultdict(list)
-        """For `max_variants`: the key and structure of each component's builds."""
+        self._traced: defaultdict[object, list[tuple[Key, bytes]]] = defaultdict(list)
+        """For `max_variants`: the key and structure of each lineage's builds."""
+        self._has_garbage = False
         self._needing_exact: set[Signature] = set()
 
-    def find_or_build(self, call: Call, model: str, *, warming: bool) -> Ready:
-        """Gets the call's graph, or raises why there is none. `warming` ignores past refusals."""
+    def find_or_build(
+        self, call: Call, model: str, *, warming: bool, is_divisible: Callable[[], bool]
+    ) -> Ready:
+        """Gets the call's graph, or raises why there is none. `warming` ignores past refusals.
+
+        Where the module is at fault and can be served in parts, the cache is told.
+        """
+        if divided := self.table.entry_for(call, Divided):
+            raise InParts(divided)
+        try:
+            return self._get(call, model, warming, is_divisible)
+        except (ModelFault, Disagreement) as error:
+            if not is_divisible():
+                raise
+            divided = self._divide(call, model, error)
+        raise InParts(divided)
+
+    def collect_garbage(self) -> None:
+        """What tracing and checking leave holds every weight."""
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
+
+    def _get(
+        self, call: Call, model: str, warming: bool, is_divisible: Callable[[], bool]
+    ) -> Ready:
         if not warming and (refusal := self.table.refusal_for(call)):
             raise refusal
         policy = self.options.on_miss
@@ -65,7 +103,7 @@ class GraphSupplier:
         load = functools.partial(self._load, call.signature, time.monotonic())
         lookup = self._lookup(call, model, load)
         with self._noting_refusal(call):
-            if ready := lookup.find():
+            if ready := self._find(call, lookup, is_divisible):
                 return ready
             miss = self._count(lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE)))
             if policy == "compile":
@@ -78,7 +116,10 @@ class GraphSupplier:
     def entry_for(self, call: Call, model: str) -> Manifest:
         """Finds or builds the call's entry, and loads nothing."""
         lookup = self._lookup(call, model, lambda found: found.manifest)
-        return lookup.find() or self._build(call, lookup, None, warming=True)
+        try:
+            return lookup.find() or self._build(call, lookup, None, warming=True)
+        finally:
+            self.collect_garbage()
 
     def pass_over(self, graph: Ready, call: Call, error: Disagreement) -> None:
         """Has only exact graphs serve a size at which a dynamic one is wrong."""
@@ -91,6 +132,45 @@ class GraphSupplier:
     def close(self) -> None:
         self.background.cancelled.set()
         self.table.clear()
+
+    def _find(
+        self, call: Call, lookup: Lookup[Ready], is_divisible: Callable[[], bool]
+    ) -> Ready | None:
+        """A whole graph comes before an entry that divides the module, and the store first."""
+        local = self.caches._replace(remotes=ReadThrough([]))
+        for caches in (local, self.caches) if self.caches.remotes else (local,):
+            if ready := dataclasses.replace(lookup, caches=caches).find():
+                return ready
+            if self.options.retry or not is_divisible():
+                continue
+            request = replace(call.request, key=divisions.key_for(call.request.key))
+            search: Lookup[Any] = dataclasses.replace(
+                lookup,
+                caches=caches,
+                request=request,
+                folders=request.folders(only_own_mode=True),
+                in_memory=lambda: [row.entry for row in self.table.rows(Divided)],
+                load=lambda found: Divided(found, divisions.reason_in(found.blobs)),  # type: ignore[arg-type,return-value]
+            )
+            if divided := search.find():
+                self.table.add(call.signature, divided)
+                raise InParts(divided)
+        return None
+
+    def _divide(self, call: Call, model: str, error: ModelFault | Disagreement) -> Divided:
+        """A fault holds for every size. A disagreement may be that of one."""
+        is_fault = isinstance(error, ModelFault)
+        key = replace(call.request.key, machine=build_target(call.request.key.machine))
+        key = divisions.covering(key, getattr(error, "conditions", ()), any_size=is_fault)
+        reason = str(error).partition(EVIDENCE_NOTE)[0]  # Entries get published.
+        blobs = divisions.blobs_for(reason, call.fingerprint.structure)
+        entry = Found(Manifest.create(key, blobs, model=model, build_seconds=0), blobs)
+        logger.info("serving %s in parts: %s", call.request.key.model.component, error)
+        self.table.add(call.signature, divided := Divided(entry, str(error)))
+        if self.options.on_miss in ("compile", "background"):
+            with contextlib.suppress(*() if self.options.ahead_of_time else (StoreError,)):
+                self.caches.store.publish(*entry)
+        return divided
 
     def _lookup(self, call: Call, model: str, load: Callable[[Found], Loaded]) -> Lookup[Loaded]:
         options, exact = self.options, self.options.ahead_of_time
@@ -144,7 +224,9 @@ class GraphSupplier:
             yield
         except Exception as raised:
             error = own_error(raised)
-            if self.options.on_miss == "raise" or isinstance(error, StillBuilding | BadMoment):
+            if self.options.on_miss == "raise" or isinstance(
+                error, StillBuilding | InParts | BadMoment
+            ):
                 raise
             if isinstance(error, CompileError | StoreError):
                 self._note_failure(call.signature, error, call.steady_numbers, None)
@@ -204,6 +286,7 @@ class GraphSupplier:
                     self._note_failure(signature, error, numbers, key)
             finally:
                 self.table.remove(signature, row)
+                self._has_garbage = True
 
         def await_parent() -> None:
             """Takes the graph once the lock is free. Without one, the next call builds it."""
@@ -238,7 +321,7 @@ class GraphSupplier:
             for failure in self._stored_failures(request):
                 self.caches.store.forget(failure)
         self._refuse_known_failure(request, warming=warming)
-        if len(traced := self._traced[request.key.model.component]) >= most:
+        if len(traced := self._traced[call.lineage]) >= most:
             (key, old), new = traced[-1], call.fingerprint.structure
             found = explain.with_structure(differences(key, request), old, new)
             raise TooManyVariants(
@@ -253,7 +336,9 @@ class GraphSupplier:
             if isinstance(error, ModelFault) or not warming:
                 raise copy.copy(error)
         for failure in self._stored_failures(request):
-            raise ModelFault(explain.printable(failure.reason), try_blocks=failure.try_blocks)
+            fault = ModelFault(explain.printable(failure.reason), try_blocks=failure.try_blocks)
+            fault.conditions = failure.key.call.conditions
+            raise fault
 
     def _failed_here(self, request: Request) -> list[WarmpipeError]:
         rows = (row for row in self.table.rows(Failed) if time.monotonic() < row.until)
@@ -270,15 +355,15 @@ class GraphSupplier:
         from warmpipe.graph.build import GraphBuild  # A hit needs none of the tracer.
 
         wanted, structure = call.request.key, call.fingerprint.structure
-        kind, traced = wanted.model.component, self._traced[wanted.model.component]
-        remembering = functools.partial(self._remembering_faults, call.signature, wanted, structure)
+        kind, traced = wanted.model.component, self._traced[call.lineage]
+        remembering = functools.partial(
+            self._remembering_faults, call.signature, wanted, structure, traced
+        )
         dynamic = self.options.dynamic and call.signature not in self._needing_exact
         logger.info("tracing %s", kind)
-        try:
-            with remembering():
-                build = GraphBuild(call, dynamic=dynamic)
-        finally:
-            gc.collect()  # The tracer's garbage holds every weight.
+        self._has_garbage = True
+        with remembering():
+            build = GraphBuild(call, dynamic=dynamic)
         traced.append(variant := (wanted, structure))
         if isinstance(miss, ArtifactMismatch):
             self.reporter.warn_once(str(miss), str(miss))
@@ -300,19 +385,19 @@ class GraphSupplier:
 
     @contextlib.contextmanager
     def _remembering_faults(
-        self, signature: Signature, key: Key, structure: bytes
+        self, signature: Signature, key: Key, structure: bytes, traced: list[tuple[Key, bytes]]
     ) -> Iterator[None]:
         """Only a failure that would come again counts as a variant."""
         try:
             yield
         except Disagreement:
-            self._traced[key.model.component].append((key, structure))
+            traced.append((key, structure))
             raise
         except ModelFault as fault:
             key = replace(
                 key.with_revision(""), call=replace(key.call, conditions=fault.conditions)
             )
-            self._traced[key.model.component].append((key, structure))
+            traced.append((key, structure))
             self.table.add(signature, Failed(copy.copy(fault), None, key))
             self.caches.store.remember(Failure(key, str(fault), fault.try_blocks))
             raise

@@ -14,6 +14,7 @@ from warmpipe.serving import warmup
 from warmpipe.serving.channels_last import ChannelsLast
 from warmpipe.serving.component import ServedComponent
 from warmpipe.serving.options import AttachOptions
+from warmpipe.serving.report import ComponentReport
 from warmpipe.serving.supplier import GraphSupplier
 
 
@@ -51,6 +52,11 @@ class AttachedTarget:
             raise UsageError("this attachment was detached, or its target is gone. Attach again.")
         with warmup.rehearsing(rehearsal, (args, kwargs)):
             target(*args, **kwargs)
+
+    def report(self) -> list[ComponentReport]:
+        served = ((each, each.component) for each in self._served)
+        reports = (each.report(component) for each, component in served if component)
+        return sorted(reports, key=lambda report: report.name)
 
     def close(self) -> None:
         self.is_closed = True

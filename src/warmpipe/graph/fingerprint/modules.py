@@ -4,6 +4,7 @@ from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.weight_norm import WeightNorm
 
 from warmpipe.graph import internals
 from warmpipe.graph.faults import Unsupported
@@ -17,6 +18,26 @@ class ModuleWalker(CodeWalker):
 
     bookkeeping = internals.MODULE_BOOKKEEPING | {"forward"}
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.holders: dict[str, Any] = {}
+        """By path, the dicts and lists in which a call may leave state."""
+        self.stand_ins: dict[int, Forward] = {}
+        """By its id, a `forward` that would change the weights, and what a copy runs instead."""
+
+    def is_new(self, value: object, path: str) -> bool:
+        if not super().is_new(value, path):
+            return False
+        if not (self._inside_code or self.renames or isinstance(value, torch.Tensor)):
+            if type(value) in (dict, list):
+                self.holders[path] = value
+            elif isinstance(value, torch.nn.Module):
+                self.holders[path] = vars(value)
+                self.holders[f"{path}._buffers"] = vars(value)["_buffers"]
+            elif hasattr(value, "__dict__") and not isinstance(value, dict | list):
+                self.holders[path] = vars(value)
+        return True
+
     def walk_root(self, module: torch.nn.Module, forward: Forward) -> None:
         """Describes what `forward` may use. The root's own hooks run outside it."""
         self.is_new(module, "")
@@ -29,11 +50,21 @@ class ModuleWalker(CodeWalker):
     def walk_object(self, value: Any, path: str) -> None:
         if isinstance(value, torch.nn.Module):
             self._module(value, path)
-            forward = vars(value).get("forward")
-            if forward is not None and not is_class_forward(see_through(forward), value):
-                self.walk(forward, f"{path}.forward")
+            self.walk_forward(value, vars(value).get("forward"), path)
         else:
             super().walk_object(value, path)
+
+    def walk_forward(self, module: torch.nn.Module, forward: Forward | None, path: str) -> None:
+        """Describes what a submodule has in the place of its class's `forward`."""
+        if forward is not None and not is_class_forward(see_through(forward), module):
+            self.walk(forward, f"{path}.forward")
+
+    def walk_hook(self, hook: object, path: str) -> Set[str]:
+        """Describes a submodule's hook, and returns the attributes that it sets for each call."""
+        if type(hook) is not WeightNorm:
+            raise Unsupported(f"{path} has a forward hook, which a graph would not call")
+        self.walk(hook, f"{path} hook of {hook.name}")
+        return {hook.name}
 
     def walk_contents(self, module: torch.nn.Module, path: str, skipped: Set[str]) -> None:
         """Describes a module's attributes, but for the skipped ones, and then its members."""
@@ -46,25 +77,26 @@ class ModuleWalker(CodeWalker):
 
     def _module(self, module: torch.nn.Module, path: str) -> None:
         try:
-            if path:
-                self._refuse_observers(module, path)
+            recomputed = self._hooks(module, path) if path else ()
             self.watched.objects.append(module)
             self.facts[f"{path}.__class__" if path else "__class__"] = self.describe_class(
                 type(module)
             )
-            self.walk_contents(module, path, self.bookkeeping)
+            skipped = self.bookkeeping.union(recomputed) if recomputed else self.bookkeeping
+            self.walk_contents(module, path, skipped)
         except Unsupported:
             self.watch_attributes(module)  # The cause may be among them.
             raise
 
-    def _refuse_observers(self, module: torch.nn.Module, path: str) -> None:
-        attributes = vars(module)
+    def _hooks(self, module: torch.nn.Module, path: str) -> list[str]:
+        attributes, recomputed = vars(module), list[str]()
         for kind in internals.MODULE_HOOKS:
             self.watched.containers.append(attributes[kind])
-            if attributes[kind]:
-                raise Unsupported(f"{path} has a forward hook, which a graph would not call")
+            for hook in list(attributes[kind].values()):
+                recomputed += self.walk_hook(hook, path)
         if internals.is_dynamo_wrapper(attributes.get(internals.CALL_SLOT)):
             raise Unsupported(f"{path} went through torch.compile. Use it or warmpipe, not both")
+        return recomputed
 
     def _members(self, members: dict[str, Any], prefix: str) -> list[str]:
         self.watch(members)

@@ -100,7 +100,7 @@ class ValueWalker:
     def walk_object(self, value: Any, path: str) -> None:
         """An instance of a Python class: the class and the attributes."""
         cls = type(value)
-        native = [base for base in cls.__mro__ if not _is_python_class(base)]
+        native = [base for base in cls.__mro__ if not is_python_class(base)]
         self.watched.objects.append(value)
         if not {*native} <= {object, types.SimpleNamespace, list, *_DICTS}:
             raise Unsupported(f"{path} is a {cls.__name__}, whose state can't be read")
@@ -210,7 +210,7 @@ def slot_names(cls: type) -> list[str]:
     ]
 
 
-def _is_python_class(cls: type) -> bool:
+def is_python_class(cls: type) -> bool:
     """Whether the class adds no state but what `__dict__` and `__slots__` show."""
     if cls.__module__ == "typing":
         return True

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import math
+import re
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,12 +17,13 @@ from typing import Any
 import torch
 
 from warmpipe.errors import WarmpipeError
-from warmpipe.graph import internals
+from warmpipe.graph import internals, state
 from warmpipe.graph.call import Arguments, Call
 from warmpipe.graph.faults import BadCall, BadMoment, ModelFault, Unsupported, summary
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.values import Place, slot_names
-from warmpipe.graph.passthrough import bypassed, see_through
+from warmpipe.graph.outputs import Changed
+from warmpipe.graph.passthrough import Forward, bypassed, see_through
 from warmpipe.graph.tracing.numbers import Ledger, RuntimeNumber, pinned
 from warmpipe.graph.tracing.surroundings import Surroundings
 from warmpipe.keys.matching import mapping_differences
@@ -36,26 +38,51 @@ class Shadow:
         described = self._new_walker()
         described.walk_root(fingerprint.module, fingerprint.forward)
         instances = described.watched.objects + call.arguments.walker.watched.objects
-        self._copier = _Copier({id(instance) for instance in instances})
+        self._copier = _Copier({*map(id, instances)}, described.stand_ins)
         self.module: torch.nn.Module = self._copier.copy(fingerprint.module)
         self.forward = self._copier.copy(fingerprint.forward)
         named = self._copier.copy(call.arguments.named)
         self.arguments = Arguments(fingerprint, named, call.arguments.positional)
+        self._fingerprint = fingerprint
+        self._holders = state.of_module(self._copier.copies_among(described.holders))
         self._number_places = fingerprint.number_places | call.arguments.walker.numbers
         self.held: set[int] = set()
         """While side effects are forbidden, the ids of the containers that outlive the call."""
 
     def run(self) -> Any:
-        return self.arguments.pass_to(self.forward)
+        """The call's output, with any state that it may leave. That is taken back."""
+        return self._run(self.arguments)
 
     def run_on(self, tensors: Mapping[str, torch.Tensor]) -> Any:
         """Runs the call with other tensors in its arguments."""
-        arguments = copy.copy(self.arguments)
-        copier = _Copier({*map(id, arguments.walker.watched.objects)})
+        return self._run(self._arguments_with(tensors))
+
+    def require_settling(self, output: object, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Raises `ModelFault` if what a call has put into the module changes again in the next."""
+        if not (places := state.filled_in_module(output)):
+            return
+        assert isinstance(output, Changed)
+        undo = state.StateWatch(self._holders)
+        own = [change for change in output.changes if change[0] in self._holders]
+        state.apply(Changed(None, tuple(own)), self._holders)
+        try:
+            with self.forbidding_side_effects(Ledger({})):
+                again = run_eagerly(lambda: self.run_on(tensors))
+        finally:
+            undo.with_changes(None)
+        if state.filled_in_module(again):
+            raise side_effect(places[0])
+
+    def _arguments_with(self, tensors: Mapping[str, torch.Tensor]) -> Arguments:
+        arguments = self.arguments
+        copier = _Copier({*map(id, arguments.walker.watched.objects)}, {})
         for name, tensor in tensors.items():
             copier.remember(arguments.tensors[name], tensor)
-        arguments.named = copier.copy(arguments.named)
-        return arguments.pass_to(self.forward)
+        return Arguments(self._fingerprint, copier.copy(arguments.named), arguments.positional)
+
+    def _run(self, arguments: Arguments) -> Any:
+        watch = state.StateWatch(self._holders | arguments.walker.holders)
+        return watch.with_changes(arguments.pass_to(self.forward))
 
     def lift(self, ledger: Ledger, names: list[str]) -> None:
         """Puts stand-ins in the place of those numbers, and pins all others."""
@@ -117,7 +144,8 @@ class Shadow:
         try:
             after = self._describe()
         except Unsupported as error:
-            return str(error).partition(" is ")[0]  # It stored a traced value there.
+            # It stored a traced value there, or added a hook.
+            return re.split(" (?:is|has) ", str(error))[0]
         now = {path: id(place.read()) for path, place in after.tensors.items()}
         changes = [
             *mapping_differences(before.facts, after.facts),
@@ -146,7 +174,7 @@ def side_effect(target: str) -> ModelFault:
 def _is_unchanged(now: Any, before: float, name: str | None, ledger: Ledger) -> bool:
     if type(now) is RuntimeNumber and now.undone() == name:
         return True
-    if name is not None:
+    if name in ledger.concrete:
         ledger.pin(name)
     value = pinned(now)
     return type(value) is type(before) and math.isclose(value, before, rel_tol=1e-12)
@@ -188,12 +216,14 @@ def _fill(mapping: dict[Any, Any], items: Any) -> None:
 class _Copier:
     """Copies containers, and the instances that the fingerprint looked into."""
 
-    def __init__(self, instances: set[int]) -> None:
+    def __init__(self, instances: set[int], stand_ins: Mapping[int, Forward]) -> None:
         self._instances = instances
+        self._stand_ins = stand_ins
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def copy(self, value: Any) -> Any:
         value = see_through(value)
+        value = self._stand_ins.get(id(value), value)
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         cls = type(value)
@@ -242,6 +272,10 @@ class _Copier:
         elif isinstance(source, list | collections.deque):
             for index, item in enumerate(list(source)):
                 target[index] = self.copy(item)
+
+    def copies_among(self, originals: Mapping[str, Any]) -> dict[str, Any]:
+        known = self._copies
+        return {name: known[id(each)][1] for name, each in originals.items() if id(each) in known}
 
     def remember(self, original: Any, duplicate: Any) -> Any:
         self._copies[id(original)] = original, duplicate

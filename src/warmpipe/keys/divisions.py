@@ -1,0 +1,50 @@
+"""The entry which says that a module has no graph of its own, and is served in parts.
+
+It is stored, shipped and signed as a graph is. So a machine that has the parts' graphs does not
+take the lack of a whole one for a miss, and traces nothing to find out.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.keys import package
+from warmpipe.keys.conditions import Expression
+from warmpipe.keys.explain import printable
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Blobs
+from warmpipe.keys.records import Record, canonical
+
+SUFFIX = " in parts"
+
+
+class _Division(Record, frozen=True):
+    reason: str
+
+
+def key_for(key: Key) -> Key:
+    """A component of another name, so that no search for a graph comes upon it."""
+    return replace(key, model=replace(key.model, component=key.model.component + SUFFIX))
+
+
+def covering(key: Key, conditions: Sequence[Expression], *, any_size: bool) -> Key:
+    """The key of the entry for all calls like this one that meet the conditions."""
+    tensors = {
+        name: replace(tensor, shape=[None] * len(tensor.shape)) if any_size else tensor
+        for name, tensor in key.call.tensors.items()
+    }
+    return replace(key_for(key), call=replace(key.call, tensors=tensors, conditions=[*conditions]))
+
+
+def blobs_for(reason: str, structure: bytes) -> Blobs:
+    interface = canonical(_Division(reason))
+    return {"package": package.pack({}), "interface": interface, "structure": structure}
+
+
+def reason_in(blobs: Blobs) -> str:
+    try:
+        return printable(msgspec.json.decode(blobs["interface"], type=_Division).reason)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CorruptArtifact(f"the entry's interface is malformed: {error}") from error

@@ -1,0 +1,142 @@
+"""State that goes into a graph and comes out, pure hooks, and text encoders."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import warmpipe
+from support import models
+from support.modules import Block, stack, stack_input
+from support.twins import Twins, distance
+
+pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("ignore:.*weight_norm")]
+
+
+class Table:
+    rows = None
+
+    def __call__(self, count):
+        if self.rows is None:
+            self.rows = [torch.arange(64.0).cos()]
+        return self.rows[0][:count, None]
+
+
+class Streaming(Block):
+    """With a table that fills on first use, a normalized weight, and a cache of its caller's."""
+
+    def __init__(self, _):
+        super().__init__()
+        self.table = Table()
+        nn.utils.weight_norm(self.up)
+
+    def forward(self, hidden, frames, counts):
+        hidden = super().forward(hidden) * self.table(len(hidden))
+        past = frames.pop() if len(frames) > 1 else 0
+        frames[0], counts["calls"] = hidden[-2:], 1
+        frames += [] if torch.is_tensor(past) else [hidden.mean()]
+        return hidden + past
+
+
+def test_state_is_left_as_eager_code_leaves_it(shared_cache):
+    def run(module):
+        counts = {}
+        output = module(stack_input(), frames[module], counts)
+        return output, [*frames[module]], counts, module.table.rows
+
+    for policy in ("compile", "raise"):
+        plain, module = stack(cls=Streaming), stack(cls=Streaming)
+        frames = {plain: [None], module: [None]}
+        cached = warmpipe.attach(module, cache_dir=shared_cache, on_miss=policy)
+        with torch.no_grad():
+            for _ in range(4):
+                actual, expected = run(module), run(plain)
+                torch.testing.assert_close(actual, expected)
+                for each in (plain, module):
+                    each.up.weight_g.mul_(1.5)
+        assert (cached.stats.compiled_calls, cached.stats.eager_calls) == (4, 0)
+        assert cached.report()[0].state == "whole"
+
+
+class Recording(nn.Module):
+    last = None
+
+    def forward(self, hidden):
+        self.last = hidden * 2
+        return hidden + 1
+
+
+def test_a_module_that_records_each_call_gets_no_graph(tmp_path):
+    module = Recording().eval()
+    with pytest.raises(warmpipe.CompileError, match="side effect: it changes last"):
+        warmpipe.attach(module, cache_dir=tmp_path).warm(stack_input())
+    assert module.last is None
+
+
+@pytest.mark.parametrize("frames", [1, pytest.param(4, marks=pytest.mark.wide)])
+def test_a_video_vae_with_a_frame_cache(frames, shared_cache):
+    def run(vae):
+        latents = torch.randn(1, 4, frames, 4, 4, generator=torch.Generator().manual_seed(0))
+        video = vae.decode(latents).sample
+        return video if frames == 1 else vae.encode(video).latent_dist.mode()
+
+    twins = Twins(models.wan_vae, run, cache_dir=shared_cache)
+    twins.agree()
+    twins.same_graph(moved=False)
+    assert twins.cached.report()[0].state == "whole"
+
+
+_SIZES = {"vocab_size": 54, "num_hidden_layers": 2, "hidden_size": 8, "intermediate_size": 8}
+TEXT_ENCODERS = {
+    "t5": lambda: transformers.T5EncoderModel(
+        transformers.T5Config(54, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2)
+    ),
+    "qwen": lambda: transformers.Qwen3ForCausalLM(
+        transformers.Qwen3Config(**_SIZES, num_attention_heads=2, num_key_value_heads=1, head_dim=4)
+    ),
+    "gemma": lambda: transformers.Gemma2Model(
+        transformers.Gemma2Config(
+            **_SIZES, num_attention_heads=2, num_key_value_heads=1, head_dim=4
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "qwen" else pytest.param(name, marks=pytest.mark.wide)
+        for name in TEXT_ENCODERS
+    ],
+)
+def test_a_text_encoder_follows_its_mask(name, shared_cache):
+    def make():
+        torch.manual_seed(0)
+        return TEXT_ENCODERS[name]().eval()
+
+    def run(model, length):
+        mask = (torch.arange(6) < length).long()[None]
+        output = model(torch.arange(6)[None], attention_mask=mask, output_hidden_states=True)
+        cache = getattr(output, "past_key_values", None)
+        assert name == "t5" or cache.get_seq_length() == 6
+        return torch.cat([*output.hidden_states])
+
+    twins = Twins(make, run, cache_dir=shared_cache)
+    assert twins.agree(length=6).compiled_calls == 1
+    twins.same_graph(length=3)
+
+
+def test_all_components_with_clips_hidden_states(shared_cache):
+    def run(pipe):
+        return models.picture(pipe, clip_skip=1)
+
+    twins = Twins(models.stable_diffusion, run, cache_dir=shared_cache, components="all")
+    twins.agree()
+    assert {report.name: report.state for report in twins.cached.report()} == {
+        **dict.fromkeys(("text_encoder", "unet", "vae.decoder"), "whole"),
+        "vae.encoder": "unused",
+    }
+    twins.cached.detach()
+    run(twins.target)  # Now transformers has added its hooks.
+    with warmpipe.attach(twins.target, cache_dir=shared_cache, components="all", on_miss="raise"):
+        assert distance(run(twins.target), twins.output) < 1e-4
