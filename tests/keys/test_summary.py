@@ -113,6 +113,15 @@ def test_how_weights_are_stored_comes_first_and_stands_for_them(fact):
     ]
 
 
+def test_another_casting_is_one_line():
+    cast = [models.flux_transformer(), models.flux_transformer()]
+    cast[0].enable_layerwise_casting(torch.float8_e4m3fn)
+    cast[1].enable_layerwise_casting(torch.float8_e5m2)
+    assert lines(*map(structure, cast)) == [
+        "layerwise casting: cached float8_e4m3fn to float32, requested float8_e5m2 to float32"
+    ]
+
+
 def test_a_long_table_keeps_the_shape():
     dtypes = [Difference(f"input{n} dtype", "float32", "float16") for n in range(20)]
     shown = explain.table([*dtypes, Difference("sample shape", [1], [2])]).splitlines()

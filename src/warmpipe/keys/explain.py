@@ -68,8 +68,8 @@ def with_structure(found: Iterable[Difference], cached: bytes, wanted: bytes) ->
 
 
 def inputs(call: CallKey) -> str:
-    """A sentence that gives the dtypes and shapes of a call's tensors, most dimensions first."""
-    tensors = sorted(call.tensors.items(), key=lambda item: -len(item[1].shape))
+    """A sentence that gives the dtypes and shapes of a call's tensors, the main ones first."""
+    tensors = sorted(call.tensors.items(), key=lambda t: (_is_nested(t[0]), -len(t[1].shape)))
     named = [
         f"{name} {describe(replace(tensor, dtypes=tensor.dtypes[:1]))}"
         for name, tensor in tensors[:_MAX_INPUTS]
@@ -82,11 +82,17 @@ def is_of_shape(difference: Difference) -> bool:
     return difference.field.endswith(" shape") and not isinstance(difference, FactDifference)
 
 
+def _is_nested(name: str) -> bool:
+    """Whether an input is within an argument, as the many tensors of a frame cache are."""
+    return "[" in name
+
+
 def table(found: Sequence[Difference]) -> str:
     """A line for each cause of the differences. If some must go, a shape's stays."""
     found = summarized(found)
     chosen = found[:_MAX_LINES]
-    if not any(map(is_of_shape, chosen)) and (shape := next(filter(is_of_shape, found), None)):
+    shape = min(filter(is_of_shape, found), key=lambda each: _is_nested(each.field), default=None)
+    if shape and shape not in chosen:
         chosen[-1] = shape
     shown = [[printable(part) for part in difference] for difference in chosen]
     width = max((len(field) for field, _, _ in shown), default=0)

@@ -14,7 +14,7 @@ STORAGE_FACTS = ("quantization", "layerwise casting")
 """How a module keeps its weights. Each changes every layer that it applies to."""
 
 _RANK = re.compile(r"(?:(?P<layer>.*)\.)?r\[<adapter (?P<index>[0-9]{1,9})>\]")
-_OF_WEIGHT = re.compile(r"(?:^|\.)(?:weight\b|bias\b|forward hooks)")
+_OF_WEIGHT = re.compile(r"(?:^|\.)(?:weight|bias)\b| hooks$")
 _CLASS = ".__class__"
 _MAX_TARGETS = 4
 _MAX_VARIETIES = 3
@@ -83,7 +83,7 @@ def _without_storage(facts: list[Difference]) -> list[Difference]:
     return [
         each
         for each, match in matches
-        if not (match or each.field in STORAGE_FACTS or _is_one_sided(each))
+        if not (match or each.field.startswith(STORAGE_FACTS) or _is_one_sided(each))
         and not _is_within(each.field, layers)
     ]
 
