@@ -198,6 +198,15 @@ def test_step_caches(saved, name, parameters):
     assert_alike(planned(saved, step_cache={"name": name, **parameters})[0], script, saved)
 
 
+def test_a_factorys_pipeline_is_set_up_too():
+    table = {"factory": "support.models:flux", "device": "cpu", "offload": "group"}
+    (job,) = expand(table | {"layerwise_casting": "e5m2:skip_modules_pattern=norm"})
+    script = models.flux()
+    script.transformer.enable_layerwise_casting(torch.float8_e5m2, skip_modules_pattern=("norm",))
+    script.transformer.enable_group_offload(CPU, num_blocks_per_group=1)
+    assert set_up(load_pipeline(job.source)) == set_up(script) != set_up(models.flux())
+
+
 def test_plans_know_all_of_diffusers_step_caches():
     code = diffusers.CacheMixin.enable_cache.__code__
     assert {name for name in code.co_names if name.endswith("Config")} == {*STEP_CACHES.values()}
@@ -236,6 +245,7 @@ def test_components_are_those_that_are_looked_for(saved, tmp_path):
     ("table", "message"),
     [
         ({"step_cache": "first-block:treshold=1"}, "Did you mean 'threshold'"),
+        ({"step_cache": {"name": "first-block", "threshold": "0,1"}}, "Write it like 0.05"),
         ({"step_cache": "mag"}, "mag_ratios` must be provided"),
         ({"step_cache": "faster:attention_weight_callback=f"}, "needs a factory"),
         ({"step_cache": "taylorseer:taylor_factors_dtype=big"}, "Name a dtype"),

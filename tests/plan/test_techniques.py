@@ -58,6 +58,7 @@ def read(tmp_path):
             "step_cache",
             [
                 '"first-block: threshold = 1e-1"',
+                '{ name = "fb", threshold = " 0.1" }',
                 '{name = "FirstBlockCacheConfig", threshold = 0.1}',
             ],
             Technique("first-block", (("threshold", 0.1),)),
@@ -66,6 +67,11 @@ def read(tmp_path):
             "step_cache",
             ["'''PAB:a=[1, -2],b=True,c=\"x y\"'''"],
             Technique("pyramid-attention", (("a", (1, -2)), ("b", True), ("c", "x y"))),
+        ),
+        (
+            "step_cache",
+            ['{ name = "taylorseer", cache_identifiers = "0", use_lite_mode = "False" }'],
+            Technique("taylorseer", (("cache_identifiers", ("0",)), ("use_lite_mode", False))),
         ),
         ("step_cache", ["false", '"None"', '"off"'], None),
     ],

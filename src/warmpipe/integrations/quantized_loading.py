@@ -73,8 +73,7 @@ def _config(technique: Technique, model_class: type, dtype: torch.dtype | None) 
     class_name, selecting = QUANTIZATIONS[technique.name]
     parameters = selecting | dict(technique.parameters)
     for name in parameters.keys() & {_SKIPPED_LAYERS, "llm_int8_skip_modules"}:
-        layers = parameters[name]
-        parameters[name] = [*layers] if isinstance(layers, tuple) else [layers]
+        parameters[name] = [*parameters[name]]  # The libraries add to them.
     if technique.name.startswith("torchao"):
         skipped = parameters.pop(_SKIPPED_LAYERS, None)
         cls = getattr(importlib.import_module("torchao.quantization"), class_name)

@@ -36,17 +36,20 @@ def chosen_names(technique: Technique, available: Collection[str]) -> list[str]:
 
 def make_config(cls: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
     """A library's config. Some of them would swallow a mistyped parameter."""
-    known = [
-        name
+    known = {
+        name: parameter.default
         for name, parameter in inspect.signature(cls).parameters.items()
         if parameter.kind is not parameter.VAR_KEYWORD
         and not (name.startswith("_") or name.endswith("_callback"))
-    ]
-    for name in parameters.keys() - {*known}:
+    }
+    for name in parameters.keys() - known.keys():
         hint = suggestion(name, known) or f"It takes {', '.join(known) or 'none'}."
         if name.endswith("_callback"):
             hint = "A function needs a factory."
         raise UsageError(f"{cls.__name__} has no parameter {quoted(name)}. {hint}")
+    for name, value in parameters.items():
+        if isinstance(value, str) and isinstance(known[name], int | float):
+            raise UsageError(f"{name} is {quoted(value)}. Write it like {known[name]}.")
     try:
         return cls(**{name: _with_dtype(name, value) for name, value in parameters.items()})
     except (TypeError, ValueError) as error:

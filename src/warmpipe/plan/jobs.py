@@ -88,7 +88,8 @@ _SOURCE_READERS: dict[str, Callable[..., Any]] = {
 _READERS: dict[str, Callable[..., Any]] = {
     **_SOURCE_READERS,
     **{"size": _size, "batch": _batch, "mode": _mode},
-    **{"components": readers.component_names, "tensors": tensor_files.arguments},
+    "components": readers.component_names,
+    "tensors": tensor_files.arguments,
     **dict.fromkeys(("guidance", "dynamic", "regional", "channels_last"), readers.flag),
 }
 _NAME_FILES = ("quantization", "tensors")

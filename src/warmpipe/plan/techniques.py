@@ -19,6 +19,8 @@ MAX_PARAMETERS = 100
 MAX_BLOCKS = 1024
 
 _GGUF_MAGIC = b"GGUF"
+_NAMES_LAYERS = re.compile("identifiers|modules")
+_NUMBER = re.compile(r"[+-]?(?:(?P<whole>[0-9]+)|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?)")
 _SYNONYMS = {"fp8": "float8", "bnb": "bitsandbytes", "8bit": "int8", "qint": "int"}
 _QUANTIZATION_CLASSES = {
     cls: name for name, (cls, _) in job.QUANTIZATIONS.items() if name.startswith("torchao")
@@ -52,8 +54,6 @@ def layerwise_casting(value: Any) -> Technique | None:
         return None
     name, parameters = given
     _allow_only(parameters, ["components", "skip_modules_pattern"])
-    if isinstance(pattern := parameters.get("skip_modules_pattern"), str):
-        parameters["skip_modules_pattern"] = [pattern]
     aliases = _STORAGE_DTYPES | {"float8_e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
     return _technique(_one_of(name.removeprefix("torch."), job.STORAGE_DTYPES, aliases), parameters)
 
@@ -129,14 +129,22 @@ def _technique(name: str, parameters: dict[str, Any]) -> Technique:
     components = parameters.pop("components", None)
     return Technique(
         name,
-        tuple((key, _frozen(key, parameters[key])) for key in sorted(parameters)),
+        tuple((key, _parameter(key, parameters[key])) for key in sorted(parameters)),
         None if components is None else readers.component_names(components),
     )
 
 
-def _frozen(name: str, value: Any) -> Any:
+def _parameter(name: str, value: Any) -> Any:
+    """Lists become tuples, and a number or a truth value in quotes is read as one."""
+    if _NAMES_LAYERS.search(name):
+        return tuple(map(readers.text, value if isinstance(value, list) else [value]))
     if isinstance(value, list):
-        return tuple(_frozen(name, item) for item in value)
+        return tuple(_parameter(name, item) for item in value)
+    if isinstance(value, str) and name != "file":
+        word = readers.text(value).lower()
+        if number := _NUMBER.fullmatch(word):
+            return int(word) if number["whole"] else float(word)
+        return readers.FLAGS.get(word, value.strip())
     if not isinstance(value, bool | int | float | str):
         raise ValueError(f"Make {shortened(name)} a number, a text, true, false or a list")
     return value
