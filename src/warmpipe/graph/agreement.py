@@ -11,13 +11,24 @@ from warmpipe.graph.switches import dtype_name
 # The largest relative error, in the L2 norm. Fused kernels add in another order, so each is some
 # tens of the dtype's rounding steps; float32 allows for deep networks and for fast `exp` and `sin`.
 _TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1, "bf16": 1e-1}
+# Where a layer quantizes its input, the least difference can round an element to the next step, and
+# that makes more of them flip in the next layer. The error then settles at the quantizer's own noise.
+_INT8_ACTIVATIONS, _FLOAT8_ACTIVATIONS = 5e-2, 1e-1
 _WORST_ELEMENT_FACTOR = 5
 
 
-def tolerance(dtypes: Iterable[torch.dtype], switches: Mapping[str, str]) -> float:
-    """The relative error allowed for the least precise arithmetic that takes part."""
+def tolerance(
+    dtypes: Iterable[torch.dtype],
+    switches: Mapping[str, str],
+    activations: Iterable[torch.dtype] = (),
+) -> float:
+    """The relative error allowed for the least precise arithmetic that takes part.
+
+    `activations` are the dtypes that quantized layers round their inputs to.
+    """
     names = "float32", *map(dtype_name, dtypes), *switches.values()
-    return max(_TOLERANCES.get(name, 0) for name in names)
+    flips = (_FLOAT8_ACTIVATIONS if d.is_floating_point else _INT8_ACTIVATIONS for d in activations)
+    return max([*(_TOLERANCES.get(name, 0) for name in names), *flips])
 
 
 def require_comparable(eager: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor]) -> None:

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ MODULE_CALL_PATH = {
 
 OPERATORS = frozenset(vars(type(torch._C._VariableFunctions)))
 TENSOR_METHODS = frozenset(vars(torch._C.TensorBase))
+
+TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "export", "profiler"})
+"""The operators that every process with torch has."""
 
 _is_dynamos_global = re.compile(r"__.*_[0-9]+(_|$)|.*_[0-9]{6,}_c[0-9]+$").match
 
@@ -143,6 +147,129 @@ def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Any) -> boo
         return False
     given = named_arguments(operator, args, kwargs)
     return all(given.get(name, True) for name in ("train", "training", "p", "dropout_p", "dropout"))
+
+
+def is_operator(value: object) -> bool:
+    return isinstance(value, torch._ops.OpOverload)
+
+
+def operator_name(operator: Any) -> tuple[str, str]:
+    """The name with its namespace, and the overload."""
+    return operator._schema.name, operator._overloadname
+
+
+def find_operator(name: str, overload: str) -> Any:
+    namespace, _, name = name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+
+
+def foreign_operators(names: Container[str]) -> list[Any]:
+    """The operators that are not torch's own, and whose namespace and name are among these."""
+    split = (full.partition("::") for full in torch._C._dispatch_get_all_op_names())
+    return [
+        find_operator(f"{namespace}::{name}", overload)
+        for namespace, _, rest in sorted(
+            parts for parts in split if parts[0] in names and parts[0] not in TORCH_NAMESPACES
+        )
+        for name, _, overload in [rest.partition(".")]
+        if name in names
+    ]
+
+
+def operators_behind(value: Any) -> list[Any]:
+    """The overloads that a value calls, if it is an operator, a set of them or a `custom_op`."""
+    if isinstance(value, torch.library.CustomOpDef):
+        return [value._opoverload]
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        return [getattr(value, overload) for overload in value.overloads()]
+    return [value] if is_operator(value) else []
+
+
+def schema_of(operator: Any) -> str:
+    return str(operator._schema)
+
+
+def returns_views(operator: Any) -> bool:
+    return any(r.alias_info and not r.alias_info.is_write for r in operator._schema.returns)
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether it is written in terms of other operators."""
+    return _has_kernel(operator, "CompositeImplicitAutograd")
+
+
+def fake_of(operator: Any) -> Callable[..., Any] | None:
+    """The function that was registered as an operator's fake implementation."""
+    if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
+        return definition._abstract_fn
+    kernel = torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel
+    if kernel is None or not inspect.isfunction(kernel.func):
+        return kernel and kernel.func
+    return inspect.getclosurevars(kernel.func).nonlocals.get("func", kernel.func)  # type: ignore[no-any-return]
+
+
+def has_fake(operator: Any) -> bool:
+    """Whether torch can tell what the operator returns without running it."""
+    if fake_of(operator) or not operator._schema.returns:
+        return True
+    is_custom_op = operator.name() in torch._library.custom_ops.OPDEFS
+    return not is_custom_op and (_has_kernel(operator, "Meta") or is_composite(operator))
+
+
+def _has_kernel(operator: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel(operator.name()) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    )
+
+
+def recording_mode() -> Any:
+    """The mode that writes this thread's operations into the program that is being exported."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode()
+
+
+def is_sized_by_data(tensor: torch.Tensor) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols(tensor))
+
+
+def has_own_dispatch(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def subclasses_see_functions() -> bool:
+    """False while a subclass's `__torch_function__` passes a call on."""
+    return torch._C._is_torch_function_enabled()
+
+
+def handles_functions(cls: Any) -> bool:
+    return cls.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def with_class(tensor: torch.Tensor, cls: Any) -> torch.Tensor:
+    """A tensor of that class in the same memory, made without the code of either class."""
+    with torch._C.DisableTorchFunction():
+        made: torch.Tensor = torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)
+        return made
+
+
+def outer_layout(wrapper: torch.Tensor) -> dict[str, Any]:
+    """What a wrapper says of itself."""
+    with torch._C.DisableTorchFunction():
+        return {
+            "size": wrapper.shape,
+            "strides": wrapper.stride(),
+            "dtype": wrapper.dtype,
+            "device": wrapper.device,
+            "requires_grad": wrapper.requires_grad,
+        }
+
+
+def empty_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
+    """A wrapper of the same class and layout, with no attributes."""
+    return torch.Tensor._make_wrapper_subclass(type(wrapper), **outer_layout(wrapper))
 
 
 def forget_example_inputs(program: torch.export.ExportedProgram) -> None:

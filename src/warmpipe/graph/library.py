@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import CorruptArtifact, StoreError
-from warmpipe.graph import internals
+from warmpipe.graph import internals, operators
 from warmpipe.keys import package
 from warmpipe.keys.records import sha256
 from warmpipe.system import forks, scratch
@@ -49,6 +49,8 @@ class Library:
             try:
                 self._running.add(threading.get_ident())
                 return self._run(inputs)
+            except RuntimeError as error:
+                raise operators.take_failure() or error from None
             finally:
                 self._running.discard(threading.get_ident())
 

@@ -25,7 +25,7 @@ from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
 
 from warmpipe.errors import CompileError
-from warmpipe.graph import internals, switches
+from warmpipe.graph import internals, operators, switches
 from warmpipe.graph.compiler import checks, cuda, strides
 from warmpipe.graph.compiler.cxx import CommonCode, Cxx
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply

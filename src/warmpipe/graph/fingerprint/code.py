@@ -103,6 +103,9 @@ class CodeWalker(ValueWalker):
             self._python_module(value, path, None)
         elif isinstance(value, _NATIVE_CALLABLES):
             self._native_callable(value, path)
+        elif operators := internals.operators_behind(value):
+            self.facts[path] = str(value)
+            self._operators(operators)
         elif type(value).__module__ in ("torch._ops", "typing") or type(value).__name__ == "ufunc":
             self.facts[path] = str(value)
         elif isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
@@ -241,6 +244,8 @@ class CodeWalker(ValueWalker):
             raise Unsupported(f"{path} has a side effect: it assigns to {code.assigns[0]}")
         self.facts[path] = f"code {code.digest}"
         self.mentioned |= code.names | code.strings
+        if "ops" in code.names:
+            self._operators(internals.foreign_operators(code.names | code.strings))
         self.watched.reaches(function.__globals__)
         self.watched.owners.append(function)
         self.watched.containers.append(vars(function))
@@ -256,6 +261,14 @@ class CodeWalker(ValueWalker):
                 raise Unsupported(f"{path} imports {name} while it runs. Import it at the top")
             _refuse_impure(name, path)
 
+    def _operators(self, operators: list[Any]) -> None:
+        """Describes what a trace takes from custom operators. A graph calls their live kernels."""
+        for operator_ in operators:
+            if operator_.namespace not in internals.TORCH_NAMESPACES:
+                read = functools.partial(_declaration, *internals.operator_name(operator_))
+                self.facts[f"<operator {operator_.name()}>"] = read()
+                self.watched.measures.append(read)
+
     def _follow(self, read: Any, path: str, name: str, user: types.FunctionType) -> None:
         """Describes and watches a variable that a function uses."""
         value = read()
@@ -269,6 +282,9 @@ class CodeWalker(ValueWalker):
         self, module: types.ModuleType, path: str, user: bytecode.Code | None, alias: str = ""
     ) -> None:
         """A user's module counts for the names that the code reads, or whole if it is handed on."""
+        if user and module.__name__.startswith("torch.ops"):
+            names = {*user.names, *user.strings, module.__name__.rpartition(".")[2]}
+            self._operators(internals.foreign_operators(names))
         namespace = vars(module)
         used: Set[str] = user.names if user else namespace.keys()
         if self.packages.is_library(module.__name__):
@@ -313,6 +329,13 @@ class CodeWalker(ValueWalker):
             yield
         finally:
             self._inside_code, self.floats_are_inputs, self.renames = before
+
+
+def _declaration(name: str, overload: str) -> str:
+    """An operator's schema, and the code of its fake implementation."""
+    found = internals.find_operator(name, overload)
+    code = getattr(internals.fake_of(found), "__code__", None)
+    return f"{internals.schema_of(found)}, fake {bytecode.read(code).digest if code else None}"
 
 
 def _package(cls: type) -> str:

@@ -8,11 +8,13 @@ from operator import getitem
 
 import torch
 
-from warmpipe.graph import internals
+from warmpipe.graph import internals, packed
 from warmpipe.graph.faults import Unsupported
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
+from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.fingerprint.parameters import Parameters
 from warmpipe.graph.fingerprint.snapshot import Snapshot
+from warmpipe.graph.fingerprint.values import is_inside_weight
 from warmpipe.graph.passthrough import Forward, patch_of, patched
 from warmpipe.graph.switches import dtype_name
 from warmpipe.keys.key import ModuleKey
@@ -53,12 +55,24 @@ class Fingerprint:
         self._holders = [walker.tensors[name].holder for name in self.weight_names]
         self._keys = [walker.tensors[name].key for name in self.weight_names]
         self._snapshots = _snapshots(walker, module)
+        found = [*map(getitem, self._holders, self._keys)]
+        self.with_own_bytes = [i for i, t in enumerate(found) if type(t) not in packed.PLAIN]
+        """The places among the weights of those that are the memory of a packed weight."""
+        trees = [place.read() for place in walker.packed.values()]
+        schemes = {*map(walker.scheme, trees)}
+        if schemes:
+            walker.facts["quantization"] = ", ".join(sorted({each.name for each in schemes}))
+        self.activation_dtypes = {each.activations for each in schemes if each.activations}
+        """What quantized layers round their inputs to."""
+        self.packing_libraries = {package_of(type(tree).__module__) for tree in trees} & {
+            *walker.libraries
+        }
 
         weights = self.weights()
         self._same_layouts = internals.layout_check(weights)
-        self.needs_gradients = any(weight.requires_grad for weight in weights)
+        self.needs_gradients = any(weight.requires_grad for weight in (*weights, *trees))
         self.devices = {weight.device for weight in weights}
-        self.dtypes = {weight.dtype for weight in weights}
+        self.dtypes = {weight.dtype for weight in weights} | walker.working_dtypes
         for name, weight in zip(self.weight_names, weights, strict=True):
             walker.facts[f"{name} dtype"] = dtype_name(weight.dtype)
             walker.facts[f"{name} layout"] = _layout(weight, len(self.devices) > 1)
@@ -66,7 +80,7 @@ class Fingerprint:
         self.key = ModuleKey(
             class_name=walker.packages.qualified_name(type(module)),
             libraries=walker.libraries,
-            dtype=_main_dtype(weights),
+            dtype=_main_dtype(_as_loaded(walker) if trees else weights),
             structure=sha256(self.structure),
         )
 
@@ -82,7 +96,10 @@ class Fingerprint:
 
     def weights(self) -> list[torch.Tensor]:
         """Every tensor that the module holds now, in the order of their names."""
-        return list(map(getitem, self._holders, self._keys))
+        weights = list(map(getitem, self._holders, self._keys))
+        for index in self.with_own_bytes:
+            weights[index] = packed.own_bytes(weights[index])
+        return weights
 
     def live_weights(self) -> list[torch.Tensor] | None:
         """The weights, or `None` if anything but their values has changed."""
@@ -115,6 +132,13 @@ def _layout(weight: torch.Tensor, with_device: bool) -> str:
 @functools.lru_cache(maxsize=1024)
 def _row_major_strides(shape: torch.Size) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _as_loaded(walker: ModuleWalker) -> list[torch.Tensor]:
+    """The weights that tell a quantized module's dtype. The bytes of packed ones would not."""
+    trees = [place.read() for place in walker.packed.values()]
+    whole = [place.read() for place in walker.tensors.values() if not is_inside_weight(place)]
+    return [t for t in (*trees, *whole) if t.is_floating_point()] or whole
 
 
 def _main_dtype(weights: list[torch.Tensor]) -> str:

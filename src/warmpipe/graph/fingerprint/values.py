@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from warmpipe.graph import internals, packed
 from warmpipe.graph.faults import Unsupported
 from warmpipe.graph.fingerprint.literals import literal
 from warmpipe.graph.fingerprint.snapshot import Watchlist
@@ -37,16 +38,37 @@ class Place(NamedTuple):
         return self.holder[self.key]
 
 
+class _Parts(NamedTuple):
+    """A holder of the parts of whatever is in a place now. It keeps none of them alive."""
+
+    place: Place
+
+    def __getitem__(self, name: Any) -> Any:  # type: ignore[override]
+        return (packed.parts(self.place.read()) or {})[name]
+
+
+def is_inside_weight(place: Place) -> bool:
+    return type(place.holder) is _Parts
+
+
 class ValueWalker:
     """Describes data, and lists the tensors and numbers in it that a graph takes as inputs."""
 
     ignored_attributes: frozenset[str] = frozenset()
+    plain_subclasses: frozenset[str] = frozenset()
+    """The full names of packed weights' classes whose operations are those of their own bytes."""
+    weight_bookkeeping: frozenset[str] = frozenset({"_is_param"})
+    """Attributes of packed weights that no result depends on."""
 
     def __init__(self) -> None:
         self.facts: dict[str, str] = {}
         self.tensors: dict[str, Place] = {}
         self.numbers: dict[str, Place] = {}
         """Numbers that a graph takes as inputs. The facts hold only their types."""
+        self.packed: dict[str, Place] = {}
+        """Weights that are trees of tensors."""
+        self.working_dtypes: set[torch.dtype] = set()
+        """What packed weights are expanded to."""
         self.watched = Watchlist()
         self.floats_are_inputs = False
         self.renames: dict[object, str | None] | None = None
@@ -62,6 +84,8 @@ class ValueWalker:
             self._sequence(value, path)
         elif self.is_new(value, path):
             self.walk_mutable(value, path, place)
+        elif place and self.packed and self._seen[id(value)][0] in self.tensors:
+            self._watch_tie(value, place)
 
     def is_new(self, value: object, path: str) -> bool:
         """Whether the object is met first here. Code can tell twins apart: a repeat is a fact."""
@@ -149,11 +173,12 @@ class ValueWalker:
         while waiting := list(self.tensors.items())[done:]:  # An attribute may be a tensor.
             done += len(waiting)
             for path, place in waiting:
-                if not names.isdisjoint(attributes := vars(place.read())):
+                if path not in self.packed and not names.isdisjoint(
+                    attributes := vars(place.read())
+                ):
                     self.walk_attributes(place.read(), f"{path}.", attributes.keys() - names)
-        self.watched.measures.append(
-            functools.partial(_attribute_dicts, [*self.tensors.values()], names)
-        )
+        plain = [place for path, place in self.tensors.items() if path not in self.packed]
+        self.watched.measures.append(functools.partial(_attribute_dicts, plain, names))
 
     def watch(self, container: Any) -> None:
         self.watched.containers.append(container)
@@ -166,9 +191,65 @@ class ValueWalker:
     def describe_class(self, cls: type) -> str:
         raise NotImplementedError
 
+    def scheme(self, weight: torch.Tensor) -> packed.Scheme:
+        return packed.Scheme(type(weight).__name__)
+
     def _tensor(self, tensor: torch.Tensor, path: str, place: Place) -> None:
+        if not self._is_packed(tensor):
+            self._input(tensor, path, place)
+            return
+        skipped = self.weight_bookkeeping
+        self.packed[path] = place
+        self.watched.measures.append(lambda: packed.outline(place.read(), skipped))
+        self._part(tensor, path, place, packed.MAX_DEPTH)
+
+    def _is_packed(self, tensor: torch.Tensor) -> bool:
+        cls = type(tensor)
+        return packed.parts(tensor) is not None and (
+            packed.is_wrapper(tensor) or f"{cls.__module__}.{cls.__name__}" in self.plain_subclasses
+        )
+
+    def _part(self, value: Any, path: str, place: Place, depth: int) -> None:
+        """Describes a packed weight or a value in it. Its outline watches all but the tensors."""
+        parts = packed.parts(value)
+        if isinstance(value, torch.Tensor) and not self._is_packed(value):
+            if self.is_new(value, path):
+                self._input(value, path, place)
+            else:
+                self._watch_tie(value, place)
+        elif parts is None or (type(value) is tuple and literal(value) is not None):
+            self.walk(value, path)
+        elif not depth:
+            raise Unsupported(f"{path} is nested too deeply in a weight")
+        else:
+            self._describe_whole(value, path, place)
+            for name, part in list(parts.items()):
+                if name not in self.weight_bookkeeping:
+                    if (label := literal(name)) is None:
+                        raise Unsupported(f"{path} has a {type(name).__name__} as a key")
+                    self._part(part, f"{path}.{label}", Place(_Parts(place), name), depth - 1)
+
+    def _describe_whole(self, value: Any, path: str, place: Place) -> None:
+        cls = type(value)
+        self.facts[path] = cls.__name__ if cls in (list, tuple, dict) else self.describe_class(cls)
+        if cls is dict:
+            self.facts[path] += f"({', '.join(map(str, map(literal, value)))})"
+        elif packed.is_wrapper(value):
+            layout = internals.outer_layout(value)
+            self.facts[f"{path} dtype"] = str(layout["dtype"]).removeprefix("torch.")
+            self.facts[f"{path} layout"] = f"{[*layout['size']]} strides {[*layout['strides']]}"
+            self.working_dtypes.add(layout["dtype"])
+        elif isinstance(value, torch.Tensor):
+            self._input(packed.own_bytes(value), path, place)
+
+    def _watch_tie(self, tensor: torch.Tensor, place: Place) -> None:
+        """A tensor in two places is one input, for as long as both hold it."""
+        first = self.tensors[self._seen[id(tensor)][0]]
+        self.watched.measures.append(lambda: place.read() is first.read())
+
+    def _input(self, tensor: torch.Tensor, path: str, place: Place) -> None:
         if problem := _unfit(tensor):
-            self.watched.measures.append(lambda: _unfit(place.read()))
+            self.watched.measures.append(lambda: _state(place.read()))
             raise Unsupported(f"{path} is {problem}")
         if self.tensors.setdefault(path, place) is not place:
             raise Unsupported(f"two tensors are called {path}")
@@ -190,13 +271,20 @@ class ValueWalker:
 
 def _unfit(tensor: torch.Tensor) -> str | None:
     """Why a graph can't take the tensor as one input."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_quantized:
-        return f"quantized or a tensor subclass ({type(tensor).__name__})"
+    if type(tensor) not in packed.PLAIN:
+        return f"a tensor subclass that can't be taken apart ({type(tensor).__name__})"
+    if tensor.is_quantized:
+        return "quantized with torch.ao. The schemes of torchao can be served"
     if tensor.is_meta:
         return "offloaded: it is on the meta device"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "not a dense tensor"
     return "a lazily conjugated or negated view" if tensor.is_conj() or tensor.is_neg() else None
+
+
+def _state(tensor: torch.Tensor) -> object:
+    """Changes when a tensor that was refused may have become fit."""
+    return _unfit(tensor), tensor.device
 
 
 def slot_names(cls: type) -> list[str]:

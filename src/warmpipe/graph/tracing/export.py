@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from torch.overrides import TorchFunctionMode
 
 from warmpipe.errors import CompileError, WarmpipeError
-from warmpipe.graph import internals, outputs
+from warmpipe.graph import internals, outputs, packed
 from warmpipe.graph.call import Call
 from warmpipe.graph.faults import ModelFault, summary
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.interface import Interface
 from warmpipe.graph.passthrough import bypassed
 from warmpipe.graph.switches import dtype_name
-from warmpipe.graph.tracing import numbers, shapes
+from warmpipe.graph.tracing import foreign, numbers, shapes
 from warmpipe.graph.tracing.isolation import confined_to_this_thread
 from warmpipe.graph.tracing.shadow import Shadow, side_effect
 from warmpipe.keys.key import CallKey, TensorKey
@@ -54,7 +54,8 @@ def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] 
             with confined_to_this_thread():
                 program = _export(traced, dynamic)
         _refuse_randomness(program)
-        _refuse_baked_weights(program, call.fingerprint.module)
+        _refuse_foreign_operators(program)
+        _refuse_baked_weights(program, call)
         if any(memory in derived for memory in traced.borrowed):
             raise side_effect("a table of what it has computed from its weights or arguments")
         return _describe(program, traced, call)
@@ -105,6 +106,9 @@ class _Traced:
             [*inputs[:count], *inputs[len(inputs) - len(weights) :]],
             [name for name, _ in self.call.named_inputs()],
         )
+        for index in self.call.fingerprint.with_own_bytes:
+            mode.follow_memory(weights[index])
+        foreign.intercept(self.call.fingerprint.packing_libraries)
         with bypassed(), mode:
             result = self.shadow.run()
         mode.refuse_writes()
@@ -130,13 +134,24 @@ class _Substitution(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._fakes = dict(zip(map(id, real), fake, strict=True))
+        self._by_memory: dict[object, torch.Tensor] = {}
         self.borrowed: list[torch.UntypedStorage] = []
         self._watched = {
             id(tensor): (tensor, internals.version(tensor), name)
             for tensor, name in zip(fake, names, strict=True)
         }
 
+    def follow_memory(self, weight: torch.Tensor) -> None:
+        """Swaps each tensor that lies just where this one does. Packed weights make such views."""
+        if self._by_memory.setdefault(_extent(weight), self._fakes[id(weight)]) is not self._fakes[id(weight)]:
+            raise ModelFault("two of its quantized weights lie in the same memory", try_blocks=True)
+
     def substitute(self, value: Any) -> Any:
+        if packed.is_wrapper(value):
+            return packed.twin(value, self.substitute) if _holds_real(value) else value
+        if self._by_memory and id(value) not in self._fakes and _is_real(value):
+            if (fake := self._by_memory.get(_extent(value))) is not None:
+                return fake
         if type(value) is torch.nn.Parameter and id(value) not in self._fakes:
             raise ModelFault("a parameter that it does not hold would be baked into the graph")
         if type(value) is torch.Tensor and id(value) not in self._fakes:
@@ -145,6 +160,8 @@ class _Substitution(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signals.deliver()
+        if any(map(_is_left_to_class, types)):
+            return NotImplemented  # Its class computes with plain tensors, and those come here.
         args, kwargs = internals.map_leaves(self.substitute, (args, kwargs or {}))
         if any(type(leaf) is numbers.RuntimeNumber for leaf in internals.leaves((args, kwargs))):
             return numbers.apply(func, args, kwargs)
@@ -161,6 +178,28 @@ class _Substitution(TorchFunctionMode):
         for tensor, version, name in self._watched.values():
             if internals.version(tensor) != version:
                 raise side_effect(name)
+
+
+def _is_left_to_class(cls: type) -> bool:
+    return (
+        packed.wraps(cls)
+        and internals.handles_functions(cls)
+        and internals.subclasses_see_functions()
+    )
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not internals.has_own_dispatch(type(value))
+
+
+def _holds_real(value: object) -> bool:
+    parts = packed.parts(value) or {}
+    return _is_real(value) or any(map(_holds_real, parts.values()))
+
+
+def _extent(tensor: torch.Tensor) -> object:
+    plain = packed.own_bytes(tensor)
+    return plain.data_ptr(), plain.dtype, plain.shape, plain.stride()
 
 
 def _export(traced: _Traced, dynamic: bool) -> torch.export.ExportedProgram:
@@ -217,12 +256,19 @@ def _refuse_randomness(program: torch.export.ExportedProgram) -> None:
             raise ModelFault(f"it draws random numbers ({node.target})")
 
 
-def _refuse_baked_weights(program: torch.export.ExportedProgram, module: torch.nn.Module) -> None:
+def _refuse_foreign_operators(program: torch.export.ExportedProgram) -> None:
+    for node in _operations(program):
+        if foreign.is_foreign(node.target):
+            raise foreign.refusal(node.target, "is called inside an operator for control flow")
+
+
+def _refuse_baked_weights(program: torch.export.ExportedProgram, call: Call) -> None:
     """The proof that the graph is weightless: no constant in it is one of the module's tensors."""
+    module, weights = call.module, zip(call.fingerprint.weight_names, call.weights, strict=True)
     held = {
         tensor.untyped_storage().data_ptr(): name
-        for name, tensor in (*module.named_parameters(), *module.named_buffers())
-        if tensor.numel()
+        for name, tensor in (*module.named_parameters(), *module.named_buffers(), *weights)
+        if type(tensor) in packed.PLAIN and tensor.numel()
     }
     for constant in (*program.constants.values(), *program.state_dict.values()):
         name = (

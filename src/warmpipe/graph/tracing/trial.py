@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from warmpipe.graph import agreement, internals, outputs
+from warmpipe.graph import agreement, internals, outputs, packed
 from warmpipe.graph.call import Call
 from warmpipe.graph.faults import ModelFault
 from warmpipe.graph.tracing.numbers import Ledger
@@ -57,12 +57,16 @@ class _Guard(TorchDispatchMode):
         self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs}
 
     def require_own(self, tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and tensor.untyped_storage() not in self._made:
+        if packed.is_wrapper(tensor) or (
+            tensor.layout == torch.strided and tensor.untyped_storage() not in self._made
+        ):
             raise _Stop
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         signals.deliver()
+        if any(map(packed.wraps, types)):
+            return NotImplemented  # The wrapper goes first, and its own operations come here.
         if internals.draws_random_numbers(func, args, kwargs):
             raise _Stop
         written = internals.written_arguments(func, args, kwargs)

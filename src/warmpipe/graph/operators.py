@@ -1,0 +1,175 @@
+"""The one operator through which a graph calls every operator that is not torch's own.
+
+The compiler child knows no such operator, since it imports none of the user's code. This one tells
+it the results' layouts from its arguments alone. When the graph runs, it calls whatever is
+registered at that moment, and holds the results to what was traced.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import torch
+
+from warmpipe.graph import internals
+from warmpipe.graph.faults import summary
+from warmpipe.keys.records import Record
+
+
+class Operand(Record, frozen=True, omit_defaults=True):
+    """An argument of an operator. Tensors and dynamic sizes are passed beside it, by their place."""
+
+    kind: Literal["tensor", "size", "list", "literal", "float", "torch", "device"]
+    value: int | bool | str | None = None
+    items: "list[Operand]" = []  # noqa: RUF012
+
+
+class Declared(Record, frozen=True):
+    """A result of an operator. Its shape and then its strides are among the sizes, from `start`."""
+
+    dtype: str
+    device: str
+    rank: int
+    start: int
+
+
+class OperatorCall(Record, frozen=True):
+    name: str
+    overload: str
+    schema: str
+    args: list[Operand]
+    kwargs: dict[str, Operand]
+    written: list[int]
+    """The tensors that it writes to. It gets copies, which follow its results."""
+    results: list[Declared | None]
+    autocast: dict[str, str]
+    """The dtype of each kind of device for which autocast was on."""
+
+
+class _Layout(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+class _Failure(threading.local):
+    """What an operator raised in this thread. A library passes on only that there was an error."""
+
+    error: BaseException | None = None
+
+
+_failure = _Failure()
+
+
+def take_failure() -> BaseException | None:
+    """The error of an operator that ended this thread's last run, if one did."""
+    error, _failure.error = _failure.error, None
+    return error
+
+
+def _run(text: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
+    call = _decoded(text)
+    try:
+        return _results(call, tensors, sizes)
+    except Exception as error:
+        _failure.error = RuntimeError(f"the operator {call.name} raised {summary(error)}")
+        raise
+    except BaseException as interrupt:
+        _failure.error = interrupt
+        raise
+
+
+def _results(
+    call: OperatorCall, tensors: list[torch.Tensor], sizes: list[int]
+) -> list[torch.Tensor]:
+    operator = internals.find_operator(call.name, call.overload)
+    if internals.schema_of(operator) != call.schema:
+        raise TypeError(f"its graph was built for {call.schema}")
+    for index in call.written:
+        tensors[index] = internals.clone_with_strides(tensors[index])
+    read = functools.partial(_value, tensors=tensors, sizes=sizes)
+    with _autocasting(call.autocast):
+        returned = operator(*map(read, call.args), **{k: read(v) for k, v in call.kwargs.items()})
+    results = [*internals.leaves(returned), *(tensors[index] for index in call.written)]
+    layouts = _layouts(call, tensors, sizes)
+    got, wanted = ([*map(_appearance, each)] for each in (results, layouts))
+    if got != wanted:
+        raise TypeError(f"it returned {got}, where its fake implementation declared {wanted}")
+    # Copies: a library overwrites what it is done with, and a result may be in use elsewhere.
+    return [at.empty().copy_(result) for at, result in zip(layouts, results, strict=True) if at]
+
+
+def _fake(text: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
+    return [layout.empty() for layout in _layouts(_decoded(text), tensors, sizes) if layout]
+
+
+@functools.lru_cache(maxsize=4096)
+def _decoded(text: str) -> OperatorCall:
+    return msgspec.json.decode(text, type=OperatorCall)
+
+
+def _value(operand: Operand, tensors: list[torch.Tensor], sizes: list[int]) -> object:
+    value: Any = operand.value
+    match operand.kind:
+        case "tensor":
+            return tensors[value]
+        case "size":
+            return sizes[value]
+        case "list":
+            return [_value(item, tensors, sizes) for item in operand.items]
+        case "float":
+            return float.fromhex(value)
+        case "torch":
+            return vars(torch)[value]
+        case "device":
+            return _device(value, tensors)
+    return value
+
+
+def _layouts(
+    call: OperatorCall, tensors: list[torch.Tensor], sizes: list[int]
+) -> list[_Layout | None]:
+    def layout(result: Declared) -> _Layout:
+        both = sizes[result.start : result.start + 2 * result.rank]
+        shape, strides = both[: result.rank], both[result.rank :]
+        return _Layout(shape, strides, vars(torch)[result.dtype], _device(result.device, tensors))
+
+    return [result and layout(result) for result in call.results]
+
+
+def _device(kind: str, tensors: list[torch.Tensor]) -> torch.device:
+    """One graph serves every GPU index."""
+    return next((t.device for t in tensors if t.device.type == kind), torch.device(kind))
+
+
+def _appearance(result: Any) -> str | None:
+    if result is None:
+        return None
+    return f"{result.dtype} {list(result.shape)} on {result.device.type}"
+
+
+@contextlib.contextmanager
+def _autocasting(dtypes: dict[str, str]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, dtype in dtypes.items():
+            stack.enter_context(torch.autocast(device, vars(torch)[dtype]))
+        yield
+
+
+_library = torch.library.Library("warmpipe", "DEF")
+_library.define(
+    "call(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
+    # A replay would not run the operator's Python.
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe),
+)
+_library.impl("call", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("warmpipe::call", _fake, lib=_library)
+
+CALL = torch.ops.warmpipe.call.default

@@ -1,0 +1,52 @@
+"""What fingerprints must know of torchao, GGUF, bitsandbytes and quanto."""
+
+from collections.abc import Set
+from typing import Any
+
+import torch
+
+from warmpipe.graph.fingerprint.modules import ModuleWalker
+from warmpipe.graph.packed import Scheme
+
+LOADING_RECORDS = frozenset({"hf_quantizer", "quantization_config"})
+"""How a model was asked to be quantized. What came of it is in its layers."""
+
+
+class QuantizedWalker(ModuleWalker):
+    """Describes quantized layers by their weights, however those were made."""
+
+    plain_subclasses = frozenset(
+        {
+            "diffusers.quantizers.gguf.utils.GGUFParameter",
+            "bitsandbytes.nn.modules.Params4bit",
+            "bitsandbytes.nn.modules.Int8Params",
+        }
+    )
+    # bitsandbytes' `module` is the layer that was to be told of the quantization.
+    weight_bookkeeping = ModuleWalker.weight_bookkeeping | {"_is_hf_initialized", "module"}
+
+    def walk_contents(self, module: torch.nn.Module, path: str, skipped: Set[str]) -> None:
+        attributes = vars(module)
+        weight = attributes["_parameters"].get("weight")
+        if weight is not None and type(weight) is not torch.nn.Parameter:
+            skipped = skipped | {"extra_repr"}  # torchao's, for printing.
+            if getattr(weight, "quant_state", None) is not None:
+                skipped = skipped | {"quant_state"}  # A spare, for a weight that has lost its own.
+            if isinstance(dtype := attributes.get("compute_dtype"), torch.dtype):
+                self.working_dtypes.add(dtype)
+        super().walk_contents(module, path, skipped)
+
+    def scheme(self, weight: torch.Tensor) -> Scheme:
+        attributes = vars(weight)
+        stored = attributes.get("quant_type", attributes.get("_qtype"))
+        activations = _activations(attributes)
+        notes = [] if stored is None else [str(getattr(stored, "name", stored))]
+        notes += [f"{str(activations).removeprefix('torch.')} activations"] if activations else []
+        name = type(weight).__name__
+        return Scheme(f"{name}({', '.join(notes)})" if notes else name, activations)
+
+
+def _activations(attributes: dict[str, Any]) -> torch.dtype | None:
+    if (torchao := attributes.get("act_quant_kwargs")) is not None:
+        return getattr(torchao, "float8_dtype", torch.int8)
+    return getattr(attributes.get("activation_qtype"), "dtype", None)
