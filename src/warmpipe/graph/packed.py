@@ -90,6 +90,8 @@ def _reader(cls: type) -> Callable[[Any], Mapping[Any, Any]] | None:
         return lambda mapping: mapping
     if cls in PLAIN or issubclass(cls, _NO_RECORDS):
         return None
+    if issubclass(cls, torch.Tensor) and internals.has_own_dispatch(cls) and not wraps(cls):
+        return None
     own = [base for base in cls.__mro__ if base not in torch.Tensor.__mro__]
     is_record = all(base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") for base in own)
     is_data = issubclass(cls, torch.Tensor) or "__call__" not in dir(cls)
