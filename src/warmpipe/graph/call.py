@@ -51,6 +51,8 @@ class Arguments:
                 walker.facts[name] += " by position"
         walker.mentioned |= fingerprint.mentioned
         walker.walk_remainder()
+        for name in walker.packed:
+            raise Unsupported(f"the argument {name} is quantized or a tensor subclass")
         self.tensors: dict[str, torch.Tensor] = {
             name: walker.tensors[name].read() for name in sorted(walker.tensors)
         }

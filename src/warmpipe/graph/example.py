@@ -33,7 +33,9 @@ class Example:
         agreement.require_comparable(expected, self.tensors.values())
         self._expected = [tensor.detach().clone() for tensor in expected]
         dtypes = call.fingerprint.dtypes | {t.dtype for t in (*expected, *self.tensors.values())}
-        self._tolerance = agreement.tolerance(dtypes, call.request.key.call.switches)
+        self._tolerance = agreement.tolerance(
+            dtypes, call.request.key.call.switches, call.fingerprint.activation_dtypes
+        )
 
     def sources_in(self, traced: outputs.Node) -> list[int]:
         """For each output tensor, the graph's result that has its values."""

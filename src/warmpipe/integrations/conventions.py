@@ -11,13 +11,14 @@ from warmpipe.graph.faults import Unsupported
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.packages import Packages
 from warmpipe.integrations import offload
+from warmpipe.integrations.quantizers import LOADING_RECORDS, QuantizedWalker
 
 _CONFIG = "_internal_dict"
 _HOOK_REGISTRY = "_diffusers_hook"
 _ADAPTER_LISTS = ("_active_adapter", "merged_adapters")
 
 
-class DiffusersWalker(ModuleWalker):
+class DiffusersWalker(QuantizedWalker):
     """Describes a module by what it computes, however diffusers or peft brought it about."""
 
     packages = Packages(core=("torch", "diffusers", "peft"), wrapping=("torch", "huggingface_hub"))
@@ -26,6 +27,7 @@ class DiffusersWalker(ModuleWalker):
             # Loading records. What an adapter computes is in its layers, and these outlive it.
             *("peft_config", "_hf_peft_config_loaded", "_prepare_lora_hotswap_kwargs"),
             *("hf_device_map", "name_or_path", "_name_or_path", "_is_hf_initialized"),
+            *LOADING_RECORDS,
             # Read only when gradients are on, and such calls run eagerly.
             "_gradient_checkpointing_func",
         }
@@ -79,9 +81,11 @@ class DiffusersWalker(ModuleWalker):
         attributes = self.watch_attributes(config) if hasattr(config, "__dict__") else {}
         self.watch(config)
         for name, value in config.items():
-            if not name.startswith("_"):
+            if not name.startswith("_") and name not in LOADING_RECORDS:
                 self.walk(self._frozen(value), f"{path}.{name}")
         for name, value in attributes.items():
+            if name in LOADING_RECORDS:
+                continue
             # `config.name = value` sets the attribute and leaves the item.
             if not name.startswith("_") and self._frozen(value) != self._frozen(config.get(name)):
                 self.walk(self._frozen(value), f"{path}.{name} attribute")

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import WarmpipeError
-from warmpipe.graph import internals
+from warmpipe.graph import internals, packed
 from warmpipe.graph.call import Arguments, Call
 from warmpipe.graph.faults import BadCall, BadMoment, ModelFault, Unsupported, summary
 from warmpipe.graph.fingerprint.modules import ModuleWalker
@@ -203,6 +203,8 @@ class _Copier:
             result = self.remember(value, copy.copy(value))
             self._copy_items(value, result)
             return result
+        if isinstance(value, torch.Tensor) and packed.parts(value) is not None:
+            return self.remember(value, packed.twin(value, self.copy))
         if cls is set or cls.__name__ == "ndarray":
             return self.remember(value, value.copy())
         if cls is tuple:
