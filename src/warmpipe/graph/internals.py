@@ -195,7 +195,9 @@ def returns_views(operator: Any) -> bool:
 
 def is_composite(operator: Any) -> bool:
     """Whether it is written in terms of other operators."""
-    return _has_kernel(operator, "CompositeImplicitAutograd")
+    return torch._C._dispatch_has_kernel(operator.name()) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+    )
 
 
 def fake_of(operator: Any) -> Callable[..., Any] | None:
@@ -206,20 +208,6 @@ def fake_of(operator: Any) -> Callable[..., Any] | None:
     if kernel is None or not inspect.isfunction(kernel.func):
         return kernel and kernel.func
     return inspect.getclosurevars(kernel.func).nonlocals.get("func", kernel.func)  # type: ignore[no-any-return]
-
-
-def has_fake(operator: Any) -> bool:
-    """Whether torch can tell what the operator returns without running it."""
-    if fake_of(operator) or not operator._schema.returns:
-        return True
-    is_custom_op = operator.name() in torch._library.custom_ops.OPDEFS
-    return not is_custom_op and (_has_kernel(operator, "Meta") or is_composite(operator))
-
-
-def _has_kernel(operator: Any, key: str) -> bool:
-    return torch._C._dispatch_has_kernel(operator.name()) and (
-        torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
-    )
 
 
 def recording_mode() -> Any:

@@ -19,7 +19,7 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 MAX_DEPTH = 8
 
 _HEAP_TYPE = 1 << 9
-_NO_RECORDS = (type, enum.Enum, torch.nn.Module, types.ModuleType)
+_NO_RECORDS = (type, enum.Enum, torch.nn.Module, types.ModuleType, torch.SymInt, torch.SymFloat)
 
 
 class Scheme(NamedTuple):

@@ -32,6 +32,8 @@ class QuantizedWalker(ModuleWalker):
             skipped = skipped | {"extra_repr"}  # torchao's, for printing.
             if getattr(weight, "quant_state", None) is not None:
                 skipped = skipped | {"quant_state"}  # A spare, for a weight that has lost its own.
+            if "weight_qtype" in attributes:
+                skipped = skipped | {"name"}  # quanto's note of the layer's path.
             if isinstance(dtype := attributes.get("compute_dtype"), torch.dtype):
                 self.working_dtypes.add(dtype)
         super().walk_contents(module, path, skipped)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from warmpipe.keys.records import sha256
 
 _BACKPORTS = ("typing_extensions",)
+_IN_A_NAMESPACE = ("optimum.quanto.",)  # Libraries whose top-level name has no version.
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 _STDLIB_FOLDER = sysconfig.get_path("stdlib")
 
@@ -75,7 +76,10 @@ class Packages(NamedTuple):
 
 
 def package_of(module_name: str | None) -> str:
-    return (module_name or "").partition(".")[0]
+    name = module_name or ""
+    if f"{name}.".startswith(_IN_A_NAMESPACE):
+        return ".".join(name.split(".")[:2])
+    return name.partition(".")[0]
 
 
 @functools.cache

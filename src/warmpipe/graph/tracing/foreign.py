@@ -91,12 +91,14 @@ def _declared_results(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What the operator's fake implementation returns."""
     if internals.returns_views(operator):
         raise refusal(operator, "returns a view of an argument")
-    if not internals.has_fake(operator):
-        advice = "Give it one with torch.library.register_fake"
-        raise refusal(operator, f"has no fake implementation. {advice}")
     try:
         return operator(*args, **kwargs)
+    except (MemoryError, OSError, ImportError, RecursionError):
+        raise  # This machine's trouble.
     except Exception as error:
+        if internals.fake_of(operator) is None:  # And its kernel can't stand in for one.
+            advice = "Give it one with torch.library.register_fake"
+            raise refusal(operator, f"has no fake implementation. {advice}") from error
         raise refusal(operator, f"can't be traced: {summary(error)}") from error
 
 
