@@ -1,12 +1,13 @@
 """What fingerprints must know of torchao, GGUF, bitsandbytes and quanto."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
 
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.packed import Scheme
+from warmpipe.integrations import bnb_layers
 
 LOADING_RECORDS = frozenset({"hf_quantizer", "quantization_config"})
 """How a model was asked to be quantized. What came of it is in its layers."""
@@ -29,6 +30,7 @@ class QuantizedWalker(ModuleWalker):
         attributes = vars(module)
         weight = attributes["_parameters"].get("weight")
         if weight is not None and type(weight) is not torch.nn.Parameter:
+            bnb_layers.settle(module)
             skipped = skipped | {"extra_repr"}  # torchao's, for printing.
             if getattr(weight, "quant_state", None) is not None:
                 skipped = skipped | {"quant_state"}  # A spare, for a weight that has lost its own.
@@ -36,7 +38,14 @@ class QuantizedWalker(ModuleWalker):
                 skipped = skipped | {"name"}  # quanto's note of the layer's path.
             if isinstance(dtype := attributes.get("compute_dtype"), torch.dtype):
                 self.working_dtypes.add(dtype)
+            if bnb_layers.is_llm_int8(module):
+                skipped = skipped | {"state"}
+                self._llm_int8_state(module.state, f"{path}.state" if path else "state")
         super().walk_contents(module, path, skipped)
+
+    @staticmethod
+    def traced_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
+        return bnb_layers.llm_int8_forward if bnb_layers.is_llm_int8(module) else None
 
     def scheme(self, weight: torch.Tensor) -> Scheme:
         attributes = vars(weight)
@@ -47,8 +56,16 @@ class QuantizedWalker(ModuleWalker):
         name = type(weight).__name__
         return Scheme(f"{name}({', '.join(notes)})" if notes else name, activations)
 
+    def _llm_int8_state(self, state: object, path: str) -> None:
+        """Leaves out what each call sets, and none reads."""
+        self.watched.objects.append(state)
+        self.facts[path] = self.describe_class(type(state))
+        self.walk_attributes(state, f"{path}.", {"idx", "is_training"})
+
 
 def _activations(attributes: dict[str, Any]) -> torch.dtype | None:
     if (torchao := attributes.get("act_quant_kwargs")) is not None:
         return getattr(torchao, "float8_dtype", torch.int8)
+    if "SCB" in attributes:  # LLM.int8
+        return torch.int8
     return getattr(attributes.get("activation_qtype"), "dtype", None)

@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -113,6 +113,11 @@ class CodeWalker(ValueWalker):
         else:
             self.shares_state |= self._inside_code and not isinstance(value, torch.Tensor)
             super().walk_mutable(value, path, place)
+
+    @staticmethod
+    def traced_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
+        """A function to trace in the place of the `forward` of the module's class, if any."""
+        return None
 
     def is_interchangeable(self, value: object) -> bool:
         """Whether it makes no difference that two places share this object, or have one each."""

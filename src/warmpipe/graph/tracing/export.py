@@ -2,6 +2,7 @@
 
 import io
 import traceback
+import types
 import warnings
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.faults import ModelFault, summary
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.interface import Interface
-from warmpipe.graph.passthrough import bypassed
+from warmpipe.graph.passthrough import bypassed, is_class_forward
 from warmpipe.graph.switches import dtype_name
 from warmpipe.graph.tracing import foreign, numbers, shapes
 from warmpipe.graph.tracing.isolation import confined_to_this_thread
@@ -43,6 +44,7 @@ def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] 
     `derived` is memory that was computed from the weights or the arguments, and kept.
     """
     shadow = Shadow(call)
+    _use_traced_forwards(shadow, call)
     ledger = numbers.Ledger(call.request.numbers)
     lifted = [
         name for name in ledger if lift or name in call.fingerprint.conventions.timestep_arguments
@@ -62,6 +64,16 @@ def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] 
     except ModelFault as fault:
         fault.conditions = ledger.conditions
         raise
+
+
+def _use_traced_forwards(shadow: Shadow, call: Call) -> None:
+    for layer in shadow.module.modules():
+        if function := call.fingerprint.conventions.walker.traced_forward(layer):
+            bound, own = types.MethodType(function, layer), vars(layer).get("forward")
+            if layer is shadow.module and is_class_forward(shadow.forward, layer):
+                shadow.forward = bound
+            elif own is None or is_class_forward(own, layer):
+                vars(layer)["forward"] = bound
 
 
 class _Traced:

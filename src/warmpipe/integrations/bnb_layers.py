@@ -1,0 +1,64 @@
+"""The layers of bitsandbytes, which finish setting themselves up during their first call."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+def is_a(value: object, name: str) -> bool:
+    """Whether its class is just that one of the library. A subclass may do anything."""
+    return type(value) is getattr(sys.modules.get("bitsandbytes.nn"), name, None)
+
+
+def is_llm_int8(layer: Any) -> bool:
+    return is_a(layer, "Linear8bitLt") and not layer.state.has_fp16_weights
+
+
+def settle(layer: Any) -> None:
+    """Does now what the layer's first call would do, so that this call and the next are alike."""
+    if is_llm_int8(layer) and getattr(layer.weight, "CB", None) is not None:
+        layer.init_8bit_state()
+    state = getattr(layer.weight, "quant_state", None) if is_a(layer, "Linear4bit") else None
+    if state is None or layer.training or layer.compute_dtype is None:
+        return
+    if layer.bias is not None and layer.bias.dtype != layer.compute_dtype:
+        layer.bias.data = layer.bias.data.to(layer.compute_dtype)
+    # Some CPUs have a packing of their own. With an accelerator, the weight may only be offloaded.
+    if (
+        getattr(layer, "support_avx512bf16_for_cpu", False)
+        and not getattr(state, "packing_format_for_cpu", False)
+        and not torch.accelerator.is_available()
+    ):
+        type(layer).forward(layer, torch.zeros(1, layer.in_features, dtype=layer.compute_dtype))
+
+
+def llm_int8_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """LLM.int8 as one operator. Its own code keeps the outliers, whose number depends on data."""
+    state, bias = layer.state, layer.bias
+    if bias is not None and bias.dtype != x.dtype:
+        return type(layer).forward(layer, x)  # type: ignore[no-any-return]  # It casts the bias for good.
+    return _LLM_INT8(x, state.CB, state.SCB, bias, state.threshold)  # type: ignore[no-any-return]
+
+
+def _multiply(
+    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, bias: Any, threshold: float
+) -> Any:
+    library = sys.modules["bitsandbytes"]
+    state = library.MatmulLtState()
+    state.CB, state.SCB, state.threshold = weight, scales, threshold
+    state.has_fp16_weights = state.is_training = False
+    return library.matmul(x, weight, bias=bias, state=state)
+
+
+def _fake(x: torch.Tensor, weight: torch.Tensor, *_: object) -> torch.Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+_library = torch.library.Library("warmpipe", "FRAGMENT")
+_library.define(
+    "llm_int8(Tensor x, Tensor weight, Tensor scales, Tensor? bias, float threshold) -> Tensor"
+)
+_library.impl("llm_int8", _multiply, "CompositeExplicitAutograd")
+torch.library.register_fake("warmpipe::llm_int8", _fake, lib=_library)
+_LLM_INT8 = torch.ops.warmpipe.llm_int8.default
