@@ -1,5 +1,7 @@
 """Small models, quantized by the real libraries."""
 
+import itertools
+
 import torch
 from torch import nn
 
@@ -98,4 +100,61 @@ def branches(*schemes, seed=0):
 
 
 def hidden(batch=2, tokens=24):
-    return torch.randn(batch, tokens, WIDTH, generator=torch.Generator().manual_seed(tokens))
+    """Has a few outliers, as LLM.int8 understands them."""
+    return 2 * torch.randn(batch, tokens, WIDTH, generator=torch.Generator().manual_seed(tokens))
+
+
+def save_flux(folder, **blocks):
+    """Writes a small Flux transformer as diffusers does, and as `model.gguf`."""
+    import gguf
+
+    from support import models
+
+    model = models.flux_transformer(**blocks)
+    model.save_pretrained(folder)
+    writer = gguf.GGUFWriter(folder / "model.gguf", "flux")
+    kinds = itertools.cycle(gguf.GGMLQuantizationType[kind] for kind in ("Q8_0", "Q4_0", "Q5_1"))
+    for name, weight in model.state_dict().items():
+        if weight.dim() == 2 and weight.shape[1] % 32 == 0:
+            kind = next(kinds)
+            writer.add_tensor(name, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def load_flux(folder, scheme, dtype=torch.float32):
+    """The transformer of `save_flux`, quantized as it is loaded. A scheme is torchao's config."""
+    import diffusers
+
+    cls = diffusers.FluxTransformer2DModel
+    if scheme == "gguf":
+        config = diffusers.GGUFQuantizationConfig(compute_dtype=dtype)
+        file = f"{folder}/model.gguf"
+        return cls.from_single_file(file, config=str(folder), quantization_config=config, dtype=dtype)
+    if scheme == "quanto":
+        config = diffusers.QuantoConfig(weights_dtype="int8")
+    else:
+        from torchao import quantization
+
+        config = diffusers.TorchAoConfig(getattr(quantization, scheme)())
+    return cls.from_pretrained(folder, quantization_config=config, dtype=dtype)
+
+
+def denoise(model, seed=0, dtype=torch.float32):
+    """One step of a transformer of `load_flux`."""
+    generator = torch.Generator().manual_seed(seed)
+    width = model.config.joint_attention_dim
+    shapes = {
+        "hidden_states": (1, 24, 16),
+        "encoder_hidden_states": (1, 5, width),
+        "pooled_projections": (1, width),
+        "timestep": (1,),
+        "img_ids": (24, 3),
+        "txt_ids": (5, 3),
+    }
+    inputs = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
+    return model(**{name: tensor.to(dtype) for name, tensor in inputs.items()}).sample

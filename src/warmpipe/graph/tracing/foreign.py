@@ -132,13 +132,13 @@ class _Inputs:
             return Operand("torch", str(value).removeprefix("torch."))
         if isinstance(value, torch.device):
             return Operand("device", value.type)
-        raise refusal(self._operator, f"takes a {type(value).__name__}, which a graph can't pass")
+        raise refusal(self._operator, f"takes a value of type {type(value).__name__}")
 
     def declare(self, result: Any) -> Declared | None:
         if result is None:
             return None
         if not isinstance(result, torch.Tensor):
-            raise refusal(self._operator, f"returns a {type(result).__name__}, which is no tensor")
+            raise refusal(self._operator, f"returns a value of type {type(result).__name__}")
         if internals.is_sized_by_data(result):
             raise refusal(self._operator, "returns a tensor whose size depends on data")
         start = len(self.sizes)

@@ -1,0 +1,105 @@
+"""Operators that the compiler child has never heard of."""
+
+import concurrent.futures
+
+import pytest
+import torch
+from torch import nn
+
+import warmpipe
+from support import operators, scripts
+from support.keys import Watcher
+from support.twins import Twins, distance
+
+pytestmark = pytest.mark.compiles
+
+
+@pytest.fixture
+def twins(shared_cache):
+    pair = Twins(operators.attention, operators.run, cache_dir=shared_cache, dynamic=True)
+    pair.agree()
+    return pair
+
+
+@pytest.fixture
+def library():
+    with torch.library._scoped_library("passing", "FRAGMENT") as scoped:
+        yield scoped
+
+
+class Calling(nn.Module):
+    def forward(self, sample):
+        return torch.ops.passing.kernel(sample)
+
+
+def test_one_graph_serves_other_sizes_and_overwrites_nothing(twins):
+    twins.same_graph(batch=3, tokens=7)
+    assert torch.equal(operators.TABLE, torch.arange(8.0))
+
+
+def test_a_changed_implementation_is_called(twins, monkeypatch):
+    monkeypatch.setitem(operators.behaviour, "gain", 3.0)
+    twins.same_graph()
+
+
+def test_a_result_that_was_not_declared_is_named(twins, monkeypatch, warnings_logged):
+    monkeypatch.setitem(operators.behaviour, "dtype", torch.float16)
+    with pytest.raises(RuntimeError, match="same dtype|expected scalar type"):  # As eager code does.
+        operators.run(twins.target)
+
+
+@pytest.mark.parametrize("error", [ValueError("no kernel for this"), KeyboardInterrupt()])
+def test_an_operator_s_error_reaches_the_caller(twins, error, capfd):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(type(error)):
+        patch.setitem(operators.behaviour, "error", error)
+        operators.run(twins.target)
+    twins.same_graph(moved=False)
+    assert capfd.readouterr().err == ""
+
+
+def test_from_several_threads(twins):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(operators.run, [twins.target] * 40))
+    assert max(distance(output, twins.output) for output in outputs) < 1e-4
+    assert twins.cached.stats.eager_calls == 0
+
+
+def test_a_fresh_process_needs_no_compiler(twins, shared_cache):
+    script = """
+        from support.operators import attention, run
+        module = attention()
+        cached = warmpipe.attach(module, cache_dir=sys.argv[1], dynamic=True, on_miss="raise")
+        report(cached, error=distance(run(module), run(attention())))
+    """
+    served = scripts.run(script, shared_cache, **scripts.NO_COMPILER)
+    assert served["error"] < 1e-4
+
+
+def test_another_fake_implementation_changes_the_key(library):
+    library.define("kernel(Tensor sample) -> Tensor")
+    watcher = Watcher(Calling().eval(), torch.ones(2))
+    without = watcher.key()
+    torch.library.register_fake("passing::kernel", lambda sample: sample + 1, lib=library)
+    assert watcher.key() != without
+
+
+def _sized_by_data(sample):
+    return sample.new_empty(torch.library.get_ctx().new_dynamic_size())
+
+
+@pytest.mark.parametrize(
+    ("schema", "kernel", "fake", "reason"),
+    [
+        ("(Tensor x) -> Tensor", torch.clone, None, "has no fake implementation"),
+        ("(Tensor x) -> Tensor", torch.clone, _sized_by_data, "returns a tensor whose size"),
+        ("(Tensor(a) x) -> Tensor(a)", torch.t, torch.t, "returns a view"),
+        ("(Tensor x) -> (Tensor, int)", *[lambda x: (x + 1, 1)] * 2, "returns a value of type int"),
+    ],
+)
+def test_one_that_cannot_be_served_is_named(library, tmp_path, schema, kernel, fake, reason):
+    library.define(f"kernel{schema}")
+    library.impl("kernel", kernel, "CPU")
+    if fake:
+        torch.library.register_fake("passing::kernel", fake, lib=library)
+    with pytest.raises(warmpipe.CompileError, match=f"the operator passing::kernel {reason}"):
+        warmpipe.Cache(tmp_path).compile(Calling().eval(), (torch.ones(2, 2),))
