@@ -43,9 +43,9 @@ def test_a_changed_implementation_is_called(twins, monkeypatch):
 
 
 def test_a_result_that_was_not_declared_is_named(twins, monkeypatch, warnings_logged):
-    monkeypatch.setitem(operators.behaviour, "dtype", torch.float16)
-    with pytest.raises(RuntimeError, match="same dtype|expected scalar type"):  # As eager code does.
-        operators.run(twins.target)
+    monkeypatch.setitem(operators.behaviour, "shape", (-1, 1))
+    twins.agree(eager=True, moved=False)
+    assert "example::attend" in warnings_logged()[0]
 
 
 @pytest.mark.parametrize("error", [ValueError("no kernel for this"), KeyboardInterrupt()])

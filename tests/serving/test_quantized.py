@@ -1,6 +1,5 @@
 """Weights that torchao, GGUF, bitsandbytes and quanto have quantized."""
 
-import copy
 import gc
 import json
 import weakref
@@ -141,11 +140,12 @@ def test_how_a_model_came_to_be_quantized_leaves_its_layers_alike(flux_folder):
 
 def test_swapping_a_weight_as_offload_does_keeps_the_fingerprint_and_frees_the_old_one():
     module = branches("int8", "nf4")
+    int8, state = module.layers[0].weight, module.layers[1].weight.quant_state
+    torch.utils.swap_tensors(int8, int8.clone())  # The first swap leaves a note on the class.
     describer = CallDescriber(module, CONVENTIONS)
     fingerprint = describe(module, describer).fingerprint
-    int8, state = module.layers[0].weight, module.layers[1].weight.quant_state
     old = [weakref.ref(int8.qdata), weakref.ref(state.absmax)]
-    torch.utils.swap_tensors(int8, copy.deepcopy(int8))
+    torch.utils.swap_tensors(int8, int8.clone())
     state.absmax = state.absmax.clone()
     gc.collect()
     assert [reference() for reference in old] == [None, None]

@@ -15,7 +15,7 @@ def attend(
         raise error
     scores = query @ query.mT * scale
     output = scores.softmax(-1) @ query * behaviour["gain"] * len(name) / sum(sizes)
-    return output.to(behaviour.get("dtype", query.dtype)), scores.logsumexp(-1).flatten()
+    return output, scores.logsumexp(-1).view(behaviour.get("shape", -1))
 
 
 @attend.register_fake

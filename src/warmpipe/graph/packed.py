@@ -19,6 +19,7 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 MAX_DEPTH = 8
 
 _HEAP_TYPE = 1 << 9
+_SIMPLE = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size})
 _NO_RECORDS = (type, enum.Enum, torch.nn.Module, types.ModuleType, torch.SymInt, torch.SymFloat)
 
 
@@ -51,12 +52,14 @@ def outline(value: Any, skipped: Set[str], depth: int = MAX_DEPTH) -> object:
     read = _reader(cls)
     if read is None:
         return cls, id(value) if issubclass(cls, torch.Tensor | torch.nn.Module) else value
-    found: list[object] = [cls]
-    if wraps(cls):
-        found.append(internals.outer_layout(value))
+    found: list[object] = [cls, wraps(cls) and internals.outer_layout(value)]
     for name, part in read(value).items() if depth else ():
-        if name not in skipped:
-            found += name, None if type(part) in PLAIN else outline(part, skipped, depth - 1)
+        if name in skipped:
+            continue
+        if (kind := type(part)) in _SIMPLE:
+            found += name, kind, part
+        else:
+            found += name, None if kind in PLAIN else outline(part, skipped, depth - 1)
     return found
 
 

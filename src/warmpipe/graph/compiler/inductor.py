@@ -100,6 +100,7 @@ class Inductor:
         # Finding strides is much of a dynamic build. Indexes need no more than expanding.
         indexes: Any = sizevars
         indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
+        _know_that_slices_end()
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
         self._cxx = Cxx(cpu_level, folder, local_paths, cuda_flags, cpp_builder.run_compile_cmd)
         cpp_builder.run_compile_cmd = self._cxx.run
@@ -183,6 +184,13 @@ def _configure(options: dict[str, object], *, required: bool = False) -> None:
                 f"torch {torch.__version__} lacks the Inductor option {name}, which results "
                 "depend on. Use a version of torch that warmpipe is tested with."
             )
+
+
+def _know_that_slices_end() -> None:
+    """Inductor can't tell that a dynamic size is below the end of `x[1:]`, when that is written to."""
+    allocator: Any = sizevars.SizeVarAllocator
+    smaller = allocator.evaluate_min
+    allocator.evaluate_min = lambda own, a, b: b if a == sys.maxsize else smaller(own, a, b)
 
 
 def _use_isa(cpu_level: str) -> None:
