@@ -34,6 +34,14 @@ class BadCall(BadMoment):
     """Eager code fails on this call, with the error that is the cause of this one."""
 
 
+class DynamicFault(BadMoment):
+    """No dynamic graph came of the call. An exact one may."""
+
+
+class RangeNotCovered(BadMoment):
+    """No one graph serves all the sizes that were asked for. One for fewer may."""
+
+
 def summary(error: BaseException) -> str:
     """Another library's error, in one line."""
     first_line = str(error).strip().partition("\n")[0]
