@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from warmpipe.keys.entry import Entry
+from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.store import Store, counters, upkeep
 from warmpipe.store.counters import CacheStats
@@ -64,7 +65,7 @@ class Cache:
         *,
         revision: str | None = None,
         mode: Mode = "default",
-        dynamic: bool = False,
+        dynamic: Dynamic = False,
         retry: bool = False,
     ) -> Entry:
         """Builds the graph of this call, unless it is cached."""

@@ -1,6 +1,5 @@
 """Builds a graph for a call: trace it here, compile it in the child, check it against eager."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -13,13 +12,14 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import CompileJob
 from warmpipe.graph.example import Example
-from warmpipe.graph.faults import BadMoment, ModelFault
+from warmpipe.graph.faults import BadMoment, DynamicFault, ModelFault, RangeNotCovered
 from warmpipe.graph.interface import Form
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
-from warmpipe.graph.tracing import attempts, batches
-from warmpipe.graph.tracing.edges import Edges
+from warmpipe.graph.tracing import attempts
+from warmpipe.graph.tracing.edges import Edges, Sizes
 from warmpipe.graph.tracing.shadow import Shadow
+from warmpipe.keys import ranges
 from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Built
@@ -31,32 +31,50 @@ class GraphBuild:
     """The build of one call's graph.
 
     Making it traces the call, so the module must be as it was called. `finish` compiles and checks
-    the graph, and may run later, in any thread.
+    the graph, and may run later, in any thread. The graph serves the `needed` sizes too, or one of
+    the two steps raises `RangeNotCovered`.
     """
 
-    def __init__(self, call: Call, *, dynamic: bool) -> None:
+    def __init__(self, call: Call, *, dynamic: bool, needed: ranges.Needed | None = None) -> None:
         started = time.monotonic()
         self._call, self._target = call, build_target(call.request.key.machine)
         client.prepare(self._target, str(call.device))  # It imports torch while we trace.
         self._exported = attempts.trace(call, dynamic=dynamic)
+        self._needed = needed or {}
+        self._require_ranges(self.key())
         self._shadow = Shadow(call)
         self._example = Example(call, self._shadow)
         if self._exported.sized_by_data & self._example.views_among(
             self._exported.interface.output
         ):
             raise ModelFault("it returns a view that depends on data", try_blocks=True)
-        batch = batches.batch_size(call)
-        self._single = (call, self._example) if batch == 1 else None
-        if self._exported.call.dynamic and batch > 1:
-            with contextlib.suppress(CompileError):  # The model takes no batch of 1.
-                single = batches.with_batch(call, 1)
-                self._single = single, Example(single, Shadow(single))
         if not call.fingerprint.still_describes_module():
             raise BadMoment("the module was changed while it was being traced")
         self._checked: dict[str, Form] = {}
         self._seconds = time.monotonic() - started
 
     def finish(self, cancelled: threading.Event | None = None) -> Built:
+        """Raises `DynamicFault` where an exact graph should be tried next."""
+        try:
+            built = self._compiled(cancelled)
+        except CompileError as error:
+            if not self._exported.call.dynamic or (cancelled and cancelled.is_set()):
+                raise
+            if self._needed:
+                raise RangeNotCovered(f"no graph for the ranges in dynamic: {error}") from error
+            raise DynamicFault(f"no dynamic graph: {error}") from error
+        self._require_ranges(built.key)
+        return built
+
+    def _require_ranges(self, key: Key) -> None:
+        for gap in ranges.gaps(key.call, self._call.request.variables, self._needed):
+            raise RangeNotCovered(
+                f"no one graph covers the ranges in dynamic: this one needs {gap.cached}, and they "
+                f"include {gap.field} = {gap.requested}. Narrow the range, or give it a step, "
+                "as in (512, 1024, 64)."
+            )
+
+    def _compiled(self, cancelled: threading.Event | None) -> Built:
         started = time.monotonic()
         call, exported = self._call, self._exported
         job = CompileJob(
@@ -92,28 +110,22 @@ class GraphBuild:
     def _checked_key(self, runner: Runner, assumed: list[Expression]) -> Key:
         """The key, as wide as the graph agrees with eager code."""
         key = self.key(assumed)
-        if self._single:
-            call, example = self._single
-            wider = self.key(batches.allowing(assumed, call.request.variables))
-            with contextlib.suppress(CompileError):  # Then it serves larger batches only.
-                if example is not self._example and not differences(wider, call.request):
-                    self._check(example, runner, keeps_evidence=False)
-                key = wider
         if found := differences(key, self._call.request):
             raise CompileError(f"the graph would not serve the call that it was built for: {found}")
         self._check(self._example, runner, keeps_evidence=True)
         return self._within_edges(key, runner) if key.call.dynamic else key
 
     def _within_edges(self, key: Key, runner: Runner) -> Key:
-        """Tries the lowest sizes, then each highest. A graph gives up the side where it fails."""
-        traced = self._call.request.variables
-        trials: list[int | str] = [1, 2, *Edges(key.call, traced).free]  # A size of 1 hides much.
-        for edge in trials:
-            edges = Edges(key.call, traced)
-            sizes = edges.lowest(edge) if isinstance(edge, int) else edges.highest(edge)
+        """Tries the edges of the range. A graph gives up each at which it fails."""
+        variables = self._call.request.variables
+        tried: list[Sizes] = []
+        edges = Edges(key.call, variables)
+        trials = edges.trials()
+        while trial := next((each for each in trials if each.sizes not in tried), None):
+            tried.append(trial.sizes)
             try:
                 with switches.applied_to_thread(key.call.switches, self._call.device.type):
-                    tensors = edges.resized(self._example.tensors, sizes)
+                    tensors = edges.resized(self._example.tensors, trial.sizes)
                     if self._call.layout_with(tensors) in self._checked:
                         continue
                     example = Example(self._call, self._shadow, tensors)
@@ -122,7 +134,8 @@ class GraphBuild:
             try:
                 self._check(example, runner, keeps_evidence=False)
             except CompileError:
-                key = self.key([*key.call.conditions, *edges.excluding(sizes)])
+                key = self.key([*key.call.conditions, *trial.retreat])
+                trials = Edges(key.call, variables).trials()
         return key
 
     def _check(self, example: Example, runner: Runner, *, keeps_evidence: bool) -> None:

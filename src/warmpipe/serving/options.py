@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, cast, get_args
 
 from warmpipe.errors import UsageError
+from warmpipe.keys.ranges import Dynamic, parse_dynamic
 from warmpipe.keys.recipe import Mode
 from warmpipe.system import settings
 
@@ -23,7 +24,7 @@ class AttachOptions:
     components: tuple[str, ...] | None = None
     share_revisions: bool = True
     mode: Mode = "default"
-    dynamic: bool = False
+    dynamic: Dynamic = False
     regional: bool = False
     channels_last: bool = False
     max_variants: int = DEFAULT_MAX_VARIANTS
@@ -34,6 +35,7 @@ class AttachOptions:
     """Otherwise a graph that another process is building is left to it."""
 
     def __post_init__(self) -> None:
+        parse_dynamic(self.dynamic)
         revision = self.revision
         if revision is not None and not (
             isinstance(revision, str) and 0 < len(revision) <= _MAX_REVISION_LENGTH

@@ -5,15 +5,12 @@ just that, and given more it assumes more. So a graph is always compiled for 2 o
 1 once it has agreed with eager code there.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from warmpipe.graph import internals
 from warmpipe.graph.call import Call
-from warmpipe.keys import conditions
-from warmpipe.keys.conditions import Expression
 
 
 def batch_size(call: Call) -> int:
@@ -31,15 +28,3 @@ def with_batch(call: Call, size: int) -> Call:
         return torch.cat([value.detach()[:1]] * size) if is_batch else value
 
     return call.with_arguments(internals.map_leaves(resize, call.arguments.named))
-
-
-def allowing(assumed: list[Expression], sizes: Mapping[str, float]) -> list[Expression]:
-    """The compiler's assumptions, each with an exception for these sizes if it needs one."""
-
-    def relaxed(condition: Expression) -> Expression:
-        if conditions.holds(condition, sizes):
-            return condition
-        exact = [["==", name, sizes[name]] for name in conditions.variables(condition)]
-        return ["or", condition, ["and", *exact] if len(exact) > 1 else exact[0]]
-
-    return [*map(relaxed, assumed)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,12 @@ Sizes = dict[str, float]
 
 # A trial may be twice as large as the traced call, or this large.
 _SMALL_SIZE, _SMALL_TENSOR = 64, 1 << 16
+
+
+class Trial(NamedTuple):
+    sizes: Sizes
+    retreat: list[Expression]
+    """The conditions that keep a graph away from these sizes, should it be wrong there."""
 
 
 class Edges:
@@ -31,22 +38,23 @@ class Edges:
         self._tied = {name: value for _, name, value in equations}
         self.free = [name for name in sizes if name not in self._tied]
 
-    def lowest(self, start: int = 1) -> Sizes:
-        sizes = self._traced
+    def trials(self) -> list[Trial]:
+        """The sizes to try, in order. One that fails may take later ones out of the range."""
+        floor = self._lowered(self._traced, dict.fromkeys(self.free, 1))
+        # At the floor, some size in the graph is 1. That hides faults, and has faults of its own.
+        low = self._lowered(self._traced, {name: 2 * floor[name] for name in self.free})
+        shrunk = [name for name in self.free if low[name] < self._traced[name]]
+        trials = [Trial(low, [[">=", name, self._traced[name]] for name in shrunk])]
+        floored = [name for name in self.free if floor[name] < low[name]]
+        for name in floored:
+            trials.append(Trial(self._lowered(low, {name: 1}), [[">=", name, low[name]]]))
+        if len(floored) > 1:
+            trials.append(Trial(floor, [["or", *([">", name, floor[name]] for name in floored)]]))
         for name in self.free:
-            sizes = self._first(sizes, name, range(start, int(sizes[name])))
-        return sizes
-
-    def highest(self, name: str) -> Sizes:
-        """One size as high as it goes, or as is affordable, and the others at their lowest."""
-        traced = int(self._traced[name])
-        return self._first(self.lowest(2), name, range(max(2 * traced, _SMALL_SIZE), traced, -1))
-
-    def excluding(self, sizes: Sizes) -> list[Expression]:
-        """Conditions that keep a graph from the traced sizes' side on which these lie."""
-        raised = [name for name in self.free if sizes[name] > self._traced[name]]
-        lowered = [name for name in self.free if sizes[name] < self._traced[name]]
-        return [["<=" if raised else ">=", name, self._traced[name]] for name in raised or lowered]
+            traced = int(self._traced[name])
+            high = self._first(low, name, range(max(2 * traced, _SMALL_SIZE), traced, -1))
+            trials.append(Trial(high, [["<=", name, traced]]))
+        return trials
 
     def resized(self, tensors: Mapping[str, torch.Tensor], sizes: Sizes) -> dict[str, torch.Tensor]:
         """The tensors, cut or repeated. So indexes stay valid, and values stay typical."""
@@ -58,6 +66,11 @@ class Edges:
                     picks = torch.arange(size, device=tensor.device) % tensor.shape[axis]
                     resized[name] = tensor.index_select(axis, picks)
         return resized
+
+    def _lowered(self, sizes: Sizes, least: Mapping[str, float]) -> Sizes:
+        for name, start in least.items():
+            sizes = self._first(sizes, name, range(int(start), int(sizes[name])))
+        return sizes
 
     def _first(self, sizes: Sizes, name: str, candidates: Iterable[int]) -> Sizes:
         trials = (self._completed(sizes | {name: size}) for size in candidates)

@@ -21,6 +21,8 @@ from torch._export import non_strict_utils
 from torch.export import _trace
 from torch.fx import _symbolic_trace
 
+from warmpipe.graph.tracing import backends, shapes
+
 _Function = Callable[..., Any]
 
 
@@ -71,6 +73,8 @@ def _functions() -> Iterator[tuple[object, str, _Function]]:
     yield logging.Logger, "isEnabledFor", lambda logger, level: False
     trace = _with_own_globals(_symbolic_trace.Tracer.trace, _new_patcher=_NoPatches)
     yield _symbolic_trace.Tracer, "trace", trace
+    yield from backends.unconditional_choices()
+    yield torch.SymBool, "__bool__", shapes.noting_truth
 
     copies: Any = types.SimpleNamespace(max=max, min=min, pow=math.pow)
     own = _with_own_globals(non_strict_utils._override_builtin_ops, builtins=copies, math=copies)

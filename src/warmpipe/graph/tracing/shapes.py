@@ -1,11 +1,19 @@
 """The assumptions that a trace makes about dynamic sizes, as conditions.
 
 A compiled library enforces none of them.
+
+One kind is left out. Torch reasons about strides, where a size of 1 is special, and so assumes of
+many sizes that they are larger. Its code is nearly always right at 1 as well, and a graph is
+compared with eager code at each size before it serves that size. What the model's own code asks
+of a size is always kept.
 """
 
+import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -25,6 +33,24 @@ _OPERATORS = {
     **dict.fromkeys(("floor", "FloorToInt"), "floor"),
     **dict.fromkeys(("ceiling", "CeilToInt"), "ceil"),
 }
+
+_truth = torch.SymBool.__bool__
+_asked_by_model: weakref.WeakKeyDictionary[Any, dict[Any, None]] = weakref.WeakKeyDictionary()
+"""By shape environment. It makes no guard of a question whose answer it has assumed before."""
+
+
+def noting_truth(question: Any) -> bool:
+    """Stands for `SymBool.__bool__`, and notes each question that code outside torch asks."""
+    answer: bool = _truth(question)
+    frame: Any = sys._getframe(1)
+    while frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    if str(frame.f_globals.get("__name__")).partition(".")[0] != "torch":
+        node = question.node
+        if getattr(node, "shape_env", None) is not None:
+            truth = node.expr if answer else sympy.Not(node.expr)
+            _asked_by_model.setdefault(node.shape_env, {})[truth] = None
+    return answer
 
 
 def user_inputs(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
@@ -68,14 +94,25 @@ def size_conditions(tensors: Mapping[str, Any]) -> list[Expression]:
         for variable, size in sizes.items()
         if names.get(size.expr) != variable
     ]
-    for symbol, variable in names.items():
-        found += _range(variable, environment.var_to_range[symbol])
     asserted = (item for items in environment.deferred_runtime_asserts.values() for item in items)
-    for guard in (*environment.guards, *asserted):
-        expr = environment.replace(guard.expr)
+    assumed = [environment.replace(guard.expr) for guard in (*environment.guards, *asserted)]
+    above_one = {s for expr in assumed if _only_excludes_one(expr) for s in expr.free_symbols}
+    for symbol, variable in names.items():
+        found += _range(variable, environment.var_to_range[symbol], symbol in above_one)
+    kept = [expr for expr in assumed if not _only_excludes_one(expr)]
+    for expr in dict.fromkeys(
+        [*kept, *map(environment.replace, _asked_by_model.get(environment, ()))]
+    ):
         if expr.free_symbols and not _depends_on_data(expr, environment):
             found.append(_translate(expr, names))
     return found
+
+
+def _only_excludes_one(expr: Any) -> bool:
+    if not expr.is_Relational:
+        return False
+    expr = expr.reversed if expr.lhs.is_number else expr
+    return (expr.rel_op, expr.rhs) in (("!=", 1), (">", 1), (">=", 2))
 
 
 def _depends_on_data(expr: Any, environment: Any) -> bool:
@@ -83,8 +120,10 @@ def _depends_on_data(expr: Any, environment: Any) -> bool:
     return any(environment.is_unbacked_symint(symbol) for symbol in expr.free_symbols)
 
 
-def _range(variable: str, bounds: Any) -> Iterator[Expression]:
-    yield [">=", variable, max(1, int(bounds.lower))]
+def _range(variable: str, bounds: Any, is_kept_above_one: bool) -> Iterator[Expression]:
+    """Where the lower bound is left out, any guard that also led to it is a condition still."""
+    lowest = int(bounds.lower)
+    yield [">=", variable, 1 if is_kept_above_one or lowest <= 2 else lowest]
     if bounds.upper.is_Integer:
         yield ["<=", variable, int(bounds.upper)]
 

@@ -1,0 +1,30 @@
+"""Keeps torch's choice of a convolution back end out of a graph's conditions.
+
+To predict a result's strides, torch asks which back end these sizes would get, and each threshold
+in that choice becomes a condition: a batch of 1, a batch under 16, an area. A library checks the
+strides that it gets at run time, so the prediction need only be right for the traced sizes.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_CHOICES = ("_select_conv_backend", "_conv_determine_backend_memory_format")
+
+
+def unconditional_choices() -> Iterator[tuple[object, str, Callable[..., Any]]]:
+    """The owner and name of each such function of torch's, and what to put in its place."""
+    for name in _CHOICES:
+        yield torch._C, name, _unconditional(getattr(torch._C, name))
+
+
+def _unconditional(choose: Callable[..., Any]) -> Callable[..., Any]:
+    def replacement(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        environment = getattr(getattr(tensor, "fake_mode", None), "shape_env", None)
+        if environment is None:
+            return choose(tensor, *args, **kwargs)
+        with environment.suppress_guards():
+            return choose(tensor, *args, **kwargs)
+
+    return replacement

@@ -1,0 +1,100 @@
+"""Which axes of a component's inputs a pipeline's batch, picture sides and text length are."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from warmpipe.errors import UsageError
+from warmpipe.integrations.components import Component, members
+from warmpipe.keys import ranges
+from warmpipe.keys.key import Key, size_variable
+
+_SAMPLES = ("sample", "hidden_states", "input_ids")
+_TEXTS = ("encoder_hidden_states", "input_ids")
+_PATCH = 2  # The side of the squares of latents that pipelines pack into one token.
+
+
+def is_tiling(target: Any, kind: str) -> bool:
+    """Whether a component, or a part of one, is in a VAE that cuts its input into tiles."""
+    if target is None or not kind.startswith("vae."):
+        return False
+    return any(vars(member).get("use_tiling") for member in members(target).values())
+
+
+def require_inputs(names: Iterable[str], components: Sequence[Component]) -> None:
+    """Refuses the name of an axis of an argument that no component has."""
+    arguments = {
+        component.kind: inspect.signature(component.module.forward).parameters
+        for component in components
+    }
+    for name in names:
+        if name not in ranges.NAMES and not any(
+            re.split(r"[.\[]", name.removeprefix(f"{kind}."))[0] in parameters
+            for kind, parameters in arguments.items()
+        ):
+            known = "; ".join(f"{kind} takes {', '.join(them)}" for kind, them in arguments.items())
+            raise UsageError(f"dynamic names {name}, but there is no such argument: {known}.")
+
+
+def needed(stated: Mapping[str, range], target: Any, key: Key, *, is_whole: bool) -> ranges.Needed:
+    """The stated ranges in terms of one call. Inside a component, a picture's sides are unknown."""
+    kind, ranks = key.model.component, {n: len(t.shape) for n, t in key.call.tensors.items()}
+    sample = max(ranks, key=lambda name: (name in _SAMPLES, ranks[name]), default=None)
+    found: dict[str, Sequence[int]] = {}
+    if sample and ranks[sample] and "batch" in stated:
+        batches = ranges.sample(stated["batch"])
+        doubled = [2 * size for size in batches] if _is_guided(target, kind) else []
+        found[size_variable(sample, 0)] = (
+            sorted({*batches, *doubled}) if doubled else stated["batch"]
+        )
+    if sample and is_whole and not is_tiling(target, kind):
+        found |= _sides(stated, sample, ranks[sample], _reduction(target, kind))
+    text = next((name for name in _TEXTS if ranks.get(name, 0) >= 2), None)
+    if text and "text" in stated:
+        found[size_variable(text, 1)] = stated["text"]
+    for name, values in stated.items():
+        axis = ranges.AXIS.fullmatch(name.removeprefix(f"{kind}."))
+        if axis and (rank := ranks.get(tensor := axis["tensor"])) is not None:
+            if axis[0] in (size_variable(tensor, index) for index in range(rank)):
+                found[axis[0]] = values
+            elif axis[0] != name or is_whole:
+                raise UsageError(f"dynamic names {name}, but {tensor} of {kind} has {rank} axes.")
+    return found
+
+
+def _sides(
+    stated: Mapping[str, range], sample: str, rank: int, reduction: int
+) -> dict[str, Sequence[int]]:
+    def reduced(name: str, factor: int) -> list[int]:
+        return sorted({max(1, side // factor) for side in stated[name]})
+
+    axes = {"height": rank - 2, "width": rank - 1}
+    given = [name for name in axes if name in stated]
+    if rank >= 4:
+        return {size_variable(sample, axes[name]): reduced(name, reduction) for name in given}
+    if rank == 3 and given and sample == "hidden_states":
+        rows, columns = (ranges.sample(reduced(given[i], reduction * _PATCH)) for i in (0, -1))
+        return {size_variable(sample, 1): sorted({r * c for r in rows for c in columns})}
+    return {}
+
+
+def _reduction(target: Any, kind: str) -> int:
+    """How many pixels make one step along a side of the component's input."""
+    if kind == "vae.encoder":
+        return 1
+    for name in ("vae_scale_factor_spatial", "vae_scale_factor", "spatial_compression_ratio"):
+        if isinstance(factor := getattr(target, "__dict__", {}).get(name), int):
+            return factor
+    levels = getattr(getattr(target, "config", None), "block_out_channels", None)
+    return 1 << (len(levels) - 1) if levels and kind == "vae.decoder" else 1
+
+
+def _is_guided(target: Any, kind: str) -> bool:
+    """Whether the pipeline may give its denoisers each picture twice in one batch."""
+    is_property = isinstance(getattr(type(target), "do_classifier_free_guidance", None), property)
+    return (
+        is_property
+        and not kind.startswith("vae.")
+        and bool(getattr(target, "do_classifier_free_guidance", False))
+    )

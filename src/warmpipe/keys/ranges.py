@@ -1,0 +1,146 @@
+"""The ranges of sizes that a user needs of one graph, and whether a key covers them."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from warmpipe.errors import Difference, UsageError
+from warmpipe.keys import conditions
+from warmpipe.keys.explain import quoted, suggestion
+from warmpipe.keys.key import CallKey, size_variable
+
+Dynamic = bool | Mapping[str, Sequence[int]]
+"""What users pass as `dynamic`."""
+
+Needed = Mapping[str, Sequence[int]]
+"""The values that some sizes of one call must be able to take, in order, by their variables."""
+
+NAMES = ("batch", "height", "width", "text")
+AXIS = re.compile(r"(?P<tensor>\S{1,200})\.shape\[(?:0|[1-9][0-9]?)\]")
+MAX_RANGES, MAX_SIZE = 8, 1_000_000
+
+_MAX_POINTS, _MAX_VALUES = 2048, 128
+_EXAMPLE = '{"batch": (1, 4), "height": (512, 1024, 64)}'
+
+
+def parse_dynamic(value: object) -> bool | dict[str, range]:
+    """Checks `dynamic`: a flag, or names with `(lowest, highest)` or `(lowest, highest, step)`."""
+    if value is None or isinstance(value, int):
+        return bool(value)
+    if not isinstance(value, Mapping) or not 0 < len(value) <= MAX_RANGES:
+        raise UsageError(
+            f"dynamic is {quoted(value)}. Give true, false, or 1 to {MAX_RANGES} ranges, "
+            f"such as {_EXAMPLE}."
+        )
+    return {_name(name): _range(name, bounds) for name, bounds in value.items()}
+
+
+def _name(name: object) -> str:
+    if isinstance(name, str) and (name in NAMES or AXIS.fullmatch(name)):
+        return name
+    choices = f"Choose from {', '.join(NAMES)}, or name an axis, as in unet.sample.shape[2]."
+    hint = suggestion(name, NAMES) if isinstance(name, str) and len(name) < 100 else None
+    raise UsageError(f"dynamic has no size {quoted(name)}. {hint or choices}")
+
+
+def _range(name: str, bounds: object) -> range:
+    given = (bounds[0], bounds[-1], bounds.step) if isinstance(bounds, range) and bounds else bounds
+    if not isinstance(given, tuple | list) or [*map(type, given)] not in ([int] * 2, [int] * 3):
+        fix = "Give whole numbers: (lowest, highest) or (lowest, highest, step)"
+    else:
+        lowest, highest, step = (*given, 1)[:3]
+        if not 1 <= lowest <= highest <= MAX_SIZE:
+            fix = f"Give the lowest size first, and keep both from 1 to {MAX_SIZE}"
+        elif step < 1 or (highest - lowest) % step:
+            fix = "Give a positive step that leads from the lowest size to the highest"
+        else:
+            return range(lowest, highest + 1, step)
+    raise UsageError(f"the range of {name} in dynamic is {quoted(bounds)}. {fix}.")
+
+
+def sample(values: Sequence[int]) -> Sequence[int]:
+    """All of a few values. Of many, both ends, where bounds and remainders show."""
+    half = _MAX_VALUES // 2
+    return values if len(values) <= _MAX_VALUES else [*values[:half], *values[-half:]]
+
+
+def gaps(key: CallKey, served: Mapping[str, float], needed: Needed) -> list[Difference]:
+    """A condition that keeps a graph from some needed sizes, if there is one.
+
+    `served` has the variables of a call that the graph serves. Other sizes stay as they are there,
+    unless the graph ties them to needed ones.
+    """
+    if not needed:
+        return []
+    sizes = _Sizes(key, served, needed)
+    for point in _points(needed):
+        values = sizes.at(point)
+        for condition in sizes.conditions:
+            if not conditions.holds(condition, values):
+                names = conditions.variables(condition)
+                asked = ", ".join(str(values.get(name)) for name in names)
+                return [Difference(", ".join(names), conditions.render(condition), asked)]
+    return []
+
+
+def _points(needed: Needed) -> Iterator[dict[str, int]]:
+    """Every combination. Of too many, the corners, and each size's values at two of them."""
+    axes = {name: sample(values) for name, values in needed.items()}
+    is_small = math.prod(map(len, axes.values())) <= _MAX_POINTS
+    grid = (values if is_small else (values[0], values[-1]) for values in axes.values())
+    for point in itertools.product(*grid):
+        yield dict(zip(axes, point, strict=True))
+    for end, name in itertools.product((0, -1), () if is_small else axes):
+        corner = {other: values[end] for other, values in axes.items()}
+        yield from (corner | {name: value} for value in axes[name])
+
+
+class _Sizes:
+    """Completes some needed sizes to all those of a call."""
+
+    def __init__(self, key: CallKey, served: Mapping[str, float], needed: Needed) -> None:
+        self._served = served
+        shapes = {
+            size_variable(name, axis): size
+            for name, tensor in key.tensors.items()
+            for axis, size in enumerate(tensor.shape)
+        }
+        fixed = [["==", name, shapes[name]] for name in needed if shapes[name] is not None]
+        self.conditions = [*fixed, *key.conditions]
+        self._equations = [c for c in key.conditions if c[0] == "=="]
+        others = {name for name, size in shapes.items() if size is None} - needed.keys()
+        self._tied = {c[1]: c[2] for c in self._equations if _is_among(c[1], others)}
+        # Two sides of one picture are chosen apart. Another input's sizes follow the needed ones.
+        tensors = {name.rpartition(".")[0] for name in needed}
+        self._following = {
+            n for n in others - self._tied.keys() if n.rpartition(".")[0] not in tensors
+        }
+
+    def at(self, point: Mapping[str, int]) -> dict[str, float]:
+        values = self._completed({**self._served, **point})
+        for equation in self._equations:
+            if not conditions.holds(equation, values):
+                guesses = self._guesses(conditions.variables(equation), values)
+                values = next((v for v in guesses if conditions.holds(equation, v)), values)
+        return values
+
+    def _guesses(self, names: list[str], values: dict[str, float]) -> Iterator[dict[str, float]]:
+        """One size follows another, in proportion or at a distance."""
+        served = self._served
+        for follower, leader in itertools.permutations(names, 2):
+            if follower in self._following and served.get(leader):
+                scaled = served[follower] * values[leader] // served[leader]
+                for size in (scaled, served[follower] + values[leader] - served[leader]):
+                    yield self._completed(values | {follower: size})
+
+    def _completed(self, values: dict[str, float]) -> dict[str, float]:
+        for name, expression in self._tied.items():
+            with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError):
+                values[name] = conditions.evaluate(expression, values)
+        return values
+
+
+def _is_among(expression: conditions.Expression, names: set[str]) -> bool:
+    return isinstance(expression, str) and expression in names
