@@ -30,7 +30,7 @@ from warmpipe.graph.compiler import checks, cuda, strides
 from warmpipe.graph.compiler.cxx import CommonCode, Cxx
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault
-from warmpipe.graph.tracing import shapes
+from warmpipe.graph.tracing import backends, shapes
 from warmpipe.keys import package
 from warmpipe.keys.recipe import SHORTCUTS, recipe_for
 from warmpipe.system.toolchain import cuda_header_folders
@@ -97,6 +97,8 @@ class Inductor:
         wrapper.generate_input_output_runtime_checks = lambda own: self._write_preamble(own)
         kernel: Any = ir.ExternKernel
         kernel.codegen_size_asserts = strides.emit_check
+        for owner, name, replacement in backends.unconditional_choices():
+            setattr(owner, name, replacement)
         # Finding strides is much of a dynamic build. Indexes need no more than expanding.
         indexes: Any = sizevars
         indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
