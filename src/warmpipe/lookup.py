@@ -18,7 +18,7 @@ from warmpipe.errors import (
     WarmpipeError,
 )
 from warmpipe.keys import explain
-from warmpipe.keys.key import Request
+from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest
 from warmpipe.keys.matching import differences
 from warmpipe.remote import ReadThrough
@@ -57,6 +57,8 @@ class Lookup(Generic[Loaded]):
     load: Callable[[Found], Loaded]
     """Makes the result. If it raises `CorruptArtifact`, the entry is passed over."""
     warn_once: Callable[[object, str], object]
+    gaps: Callable[[Key], list[Difference]] = lambda key: []
+    """Why a graph that serves the request is not enough, if it isn't."""
     _damage: list[str] = field(default_factory=list)
     _hangs: list[str] = field(default_factory=list)
     _remote_problems: list[WarmpipeError] = field(default_factory=list)
@@ -122,7 +124,7 @@ class Lookup(Generic[Loaded]):
         found, cached = differences(manifest.key, self.request), manifest.key.model.revision
         if not self.share_revisions and cached != self._revision:
             found.append(Difference("revision", cached, self._revision))
-        return found
+        return found or self.gaps(manifest.key)
 
     def _look(self, *, fresh: bool) -> Loaded | None:
         held = self._held_by_folder()
@@ -168,7 +170,7 @@ class Lookup(Generic[Loaded]):
         fetched = self.caches.remotes.fetch(
             self.request, self.folders, self.share_revisions, self._remote_problems
         )
-        if fetched:
+        if fetched and not self.gaps(fetched.manifest.key):
             with self._using_store():
                 self.caches.store.publish_signed(*fetched)
             with self._passing_over_damage(fetched.manifest):

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
+from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
 from warmpipe.remote import ReadThrough
@@ -73,7 +74,7 @@ def attach(
     components: Sequence[str] | None = None,
     share_revisions: bool = True,
     mode: Mode = "default",
-    dynamic: bool = False,
+    dynamic: Dynamic = False,
     regional: bool = False,
     channels_last: bool = False,
     max_variants: int = DEFAULT_MAX_VARIANTS,

@@ -81,12 +81,14 @@ def compile_module(
     component = standalone(module)
     refuse_compiled(component)
     origin = origin_of(module, options.revision)
+    supplier = GraphSupplier(caches, options)
+    supplier.sizing.follow(module, [component])
     try:
         with torch.no_grad():
             model = origin.model_key(component.kind, module)
             describer = CallDescriber(module, CONVENTIONS, options.mode)
             call = describer.describe(model, own_forward(module), tuple(args), dict(kwargs))
-            return GraphSupplier(caches, options).entry_for(call, origin.name)
+            return supplier.entry_for(call, origin.name)
     except CompileError as error:
         message = f"{component.kind} can't be compiled: {with_advice(error)}"
         raise CompileError(message) from error.__cause__

@@ -13,7 +13,15 @@ from msgspec.structs import replace
 
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, StoreError, WarmpipeError
 from warmpipe.graph.call import Call, Signature
-from warmpipe.graph.faults import BadMoment, Disagreement, ModelFault, TooManyVariants, summary
+from warmpipe.graph.faults import (
+    BadMoment,
+    Disagreement,
+    DynamicFault,
+    ModelFault,
+    RangeNotCovered,
+    TooManyVariants,
+    summary,
+)
 from warmpipe.graph.runner import Runner
 from warmpipe.keys import explain
 from warmpipe.keys.key import Key, Request
@@ -24,6 +32,7 @@ from warmpipe.serving.background import Background
 from warmpipe.serving.graphs import Building, Failed, GraphTable, Missing, Ready
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.reporting import Reporter, logger
+from warmpipe.serving.sizing import Sizing, Wanted
 from warmpipe.system import forks, signals
 
 _MISS_SECONDS = 30
@@ -47,6 +56,7 @@ class GraphSupplier:
         self.table = GraphTable()
         self.reporter = Reporter()
         self.background = Background()
+        self.sizing = Sizing(options)
         self.compiled: set[str] = set()
         """The ids of the entries that were built here."""
         self._traced: defaultdict[str, list[tuple[Key, bytes]]] = defaultdict(list)
@@ -92,9 +102,13 @@ class GraphSupplier:
         self.background.cancelled.set()
         self.table.clear()
 
+    def _sizes(self, call: Call) -> Wanted:
+        return self.sizing.wanted(call.request, exact=call.signature in self._needing_exact)
+
     def _lookup(self, call: Call, model: str, load: Callable[[Found], Loaded]) -> Lookup[Loaded]:
         options, exact = self.options, self.options.ahead_of_time
-        folders = call.request.folders(only_dynamic=exact and options.dynamic, only_own_mode=exact)
+        only_dynamic = exact and bool(options.dynamic)
+        folders = call.request.folders(only_dynamic=only_dynamic, only_own_mode=exact)
         if call.signature in self._needing_exact:
             dynamic = call.request.folders(only_dynamic=True)
             folders = [f for f in call.request.folders(only_own_mode=exact) if f not in dynamic]
@@ -109,6 +123,7 @@ class GraphSupplier:
             in_memory=lambda: [row.entry for row in self.table.rows(Ready)],
             load=load,
             warn_once=self.reporter.warn_once,
+            gaps=self._sizes(call).gaps,
         )
 
     def _load(self, signature: Signature, started: float, found: Found) -> Ready:
@@ -181,7 +196,10 @@ class GraphSupplier:
                 _, finish = self._trace(call, miss)
             return finish(None)
 
-        return lookup.build(build, wait=self.options.wait_for_others)
+        with contextlib.suppress(DynamicFault):
+            return lookup.build(build, wait=self.options.wait_for_others)
+        exact = self._lookup(call, lookup.model, lookup.load)
+        return exact.build(build, wait=self.options.wait_for_others)
 
     def _build_in_background(
         self, call: Call, lookup: Lookup[Ready], miss: WarmpipeError
@@ -194,6 +212,10 @@ class GraphSupplier:
             stop = background.cancelled
             try:
                 lookup.build(lambda: finish(stop), cancelled=stop)
+            except DynamicFault:
+                pass  # The next call builds an exact graph.
+            except RangeNotCovered as gap:
+                self.reporter.warn_eager(kind, gap)  # The next call builds a narrower one.
             except Exception as raised:
                 error = own_error(raised)
                 # Weights edited in place since the trace would explain a disagreement.
@@ -272,11 +294,11 @@ class GraphSupplier:
         wanted, structure = call.request.key, call.fingerprint.structure
         kind, traced = wanted.model.component, self._traced[wanted.model.component]
         remembering = functools.partial(self._remembering_faults, call.signature, wanted, structure)
-        dynamic = self.options.dynamic and call.signature not in self._needing_exact
+        sizes, signature = self._sizes(call), call.signature
         logger.info("tracing %s", kind)
         try:
-            with remembering():
-                build = GraphBuild(call, dynamic=dynamic)
+            with remembering(), self.sizing.learning(sizes):
+                build = GraphBuild(call, dynamic=sizes.dynamic, needed=sizes.needed)
         finally:
             gc.collect()  # The tracer's garbage holds every weight.
         traced.append(variant := (wanted, structure))
@@ -286,8 +308,12 @@ class GraphSupplier:
         def finish(cancelled: threading.Event | None) -> Built:
             logger.info("compiling %s", kind)
             try:
-                with remembering():
+                with remembering(), self.sizing.learning(sizes):
                     built = build.finish(cancelled)
+            except DynamicFault as fault:
+                self._needing_exact.add(signature)
+                self.reporter.warn_once(str(fault), f"{kind} gets an exact graph, and {fault}")
+                raise
             finally:
                 traced.remove(variant)
             traced.append((built.key, structure))

@@ -34,6 +34,7 @@ class AttachedTarget:
             components.refuse_compiled(component)
         caches.store.check_access()
         self.supplier = GraphSupplier(caches, options)
+        self.supplier.sizing.follow(target, found)
         self.on_request: Callable[[], None] = lambda: None
         self.is_closed = False
         self._target = weakref.ref(target)
