@@ -1,6 +1,7 @@
 """What fingerprints must know of the model libraries. Each exclusion gives its reason."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator, Set
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from warmpipe.graph.faults import Unsupported
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.packages import Packages
-from warmpipe.integrations import offload
+from warmpipe.graph.fingerprint.values import Place
+from warmpipe.integrations import adapters, offload
 
 _CONFIG = "_internal_dict"
 _HOOK_REGISTRY = "_diffusers_hook"
@@ -58,13 +60,28 @@ class DiffusersWalker(ModuleWalker):
         if self.renames is not None and name in _ADAPTER_LISTS:
             self.watch(names := vars(owner)[name])
             self.facts[path] = f"[{', '.join(filter(None, map(self.renames.get, names)))}]"
+        elif self.renames is not None and name in adapters.RANK_ATTRIBUTES:
+            super().walk_attribute(owner, name, path)
+            padded = adapters.at_padded_rank(owner, name) if adapters.is_pefts(owner) else {}
+            for adapter, value in padded.items():
+                if label := self.renames.get(adapter):
+                    self.walk(value, f"{path}[{label}]")
         elif (self.renames is not None and name == "scaling") or (
             name == "scale" and _is_processor(owner)  # What `set_ip_adapter_scale` turns.
         ):
+            self._scalings.expect(owner, name)
             with self._floats_as_inputs():
                 super().walk_attribute(owner, name, path)
         else:
             super().walk_attribute(owner, name, path)
+
+    def walk_mutable(self, value: Any, path: str, place: Place | None) -> None:
+        if not (place and self._scalings.add(self, place, path)):
+            super().walk_mutable(value, path, place)
+
+    @functools.cached_property
+    def _scalings(self) -> adapters.TensorScalings:
+        return adapters.TensorScalings()
 
     def is_interchangeable(self, value: object) -> bool:
         """Layers may share a processor or have one each: `set_attn_processor` does both."""
@@ -137,4 +154,6 @@ def _switches() -> dict[str, str]:
     return {} if backend == "native" else {"attention backend": backend}
 
 
-CONVENTIONS = Conventions(DiffusersWalker, ("timestep", "timesteps"), _switches)
+CONVENTIONS = Conventions(
+    DiffusersWalker, ("timestep", "timesteps"), _switches, adapters.skips_scaling_by_one
+)

@@ -1,6 +1,7 @@
 """Describes a tree of modules."""
 
 from collections.abc import Callable, Set
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -85,3 +86,5 @@ class Conventions(NamedTuple):
     """Arguments that change at every step, and so are always inputs of a graph."""
     switches: Callable[[], dict[str, str]]
     """Reads those of their global settings that are off their default."""
+    skips_scaling_by_one: Callable[[FrameType], bool] = lambda frame: False
+    """Whether code compares a factor with 1 only to save work. A graph does that work anyway."""

@@ -6,7 +6,9 @@ condition, so no use can go unnoticed.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ class Ledger(Mapping[str, Any]):
                 raise Unsupported(f"{name} is {value}")
         self.concrete = dict(sorted(values.items()))
         self.vector: torch.Tensor | None = None
+        self.skips_scaling_by_one: Callable[[FrameType], bool] = lambda frame: False
         self._positions = {name: index for index, name in enumerate(self.concrete)}
         self._conditions: dict[str, Expression] = {}
 
@@ -81,6 +84,9 @@ def _comparison(symbol: str, method: str) -> Callable[..., Any]:
     def compare(self: "RuntimeNumber", other: Any) -> Any:
         if type(other) is not RuntimeNumber and not _is_plain(other):
             return _pinning(method)(self, other)
+        is_one = symbol == "==" and _is_plain(other) and other == 1
+        if is_one and self.ledger.skips_scaling_by_one(sys._getframe(1)):
+            return False  # So one graph serves a factor of 1 and any other.
         operands = [self.expression, getattr(other, "expression", other)]
         result = conditions.evaluate([symbol, *operands], self.ledger.concrete)
         self.ledger.assume([symbol if result else _NEGATED[symbol], *operands])

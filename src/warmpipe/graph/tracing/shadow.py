@@ -42,6 +42,10 @@ class Shadow:
         named = self._copier.copy(call.arguments.named)
         self.arguments = Arguments(fingerprint, named, call.arguments.positional)
         self._number_places = fingerprint.number_places | call.arguments.walker.numbers
+        self._skips_scaling_by_one = fingerprint.conventions.skips_scaling_by_one
+        for name, (holder, key) in self._number_places.items():
+            if torch.is_tensor(holder[key]):  # Its conventions take it for a number.
+                self._copier.copy(holder)[key] = call.request.numbers[name]
         self.held: set[int] = set()
         """While side effects are forbidden, the ids of the containers that outlive the call."""
 
@@ -59,6 +63,7 @@ class Shadow:
 
     def lift(self, ledger: Ledger, names: list[str]) -> None:
         """Puts stand-ins in the place of those numbers, and pins all others."""
+        ledger.skips_scaling_by_one = self._skips_scaling_by_one
         for name in ledger:
             original = self._number_places[name]
             holder = self._copier.copy(original.holder)

@@ -96,23 +96,32 @@ def size_conditions(tensors: Mapping[str, Any]) -> list[Expression]:
     ]
     asserted = (item for items in environment.deferred_runtime_asserts.values() for item in items)
     assumed = [environment.replace(guard.expr) for guard in (*environment.guards, *asserted)]
-    above_one = {s for expr in assumed if _only_excludes_one(expr) for s in expr.free_symbols}
+    kept = [*map(_admitting_one, assumed)]
+    above_one = {s for expr in {*assumed} - {*kept} for s in expr.free_symbols}
     for symbol, variable in names.items():
         found += _range(variable, environment.var_to_range[symbol], symbol in above_one)
-    kept = [expr for expr in assumed if not _only_excludes_one(expr)]
-    for expr in dict.fromkeys(
-        [*kept, *map(environment.replace, _asked_by_model.get(environment, ()))]
-    ):
+    asked = map(environment.replace, _asked_by_model.get(environment, ()))
+    for expr in dict.fromkeys([*kept, *asked]):
         if expr.free_symbols and not _depends_on_data(expr, environment):
             found.append(_translate(expr, names))
     return found
 
 
-def _only_excludes_one(expr: Any) -> bool:
-    if not expr.is_Relational:
-        return False
-    expr = expr.reversed if expr.lhs.is_number else expr
-    return (expr.rel_op, expr.rhs) in (("!=", 1), (">", 1), (">=", 2))
+def _admitting_one(guard: Any) -> Any:
+    """The guard, less what it says against a size of 1, as `h > 1` and `h * w != w` do."""
+    operator = getattr(guard, "rel_op", "==")
+    if operator == "==" or any(
+        "Mod" in type(part).__name__ for part in guard.atoms(sympy.Function)
+    ):
+        return guard
+    for relation in (guard, guard.reversed):
+        larger, smaller = relation.args
+        if relation.rel_op == ">=" and smaller == 2:
+            return larger >= 1
+        is_strict = relation.rel_op in (">", "!=") and smaller != 0 and not larger.is_number
+        if is_strict and (larger / smaller).as_numer_denom()[1] == 1:
+            return sympy.true if operator == "!=" else larger >= smaller
+    return guard
 
 
 def _depends_on_data(expr: Any, environment: Any) -> bool:
@@ -121,7 +130,7 @@ def _depends_on_data(expr: Any, environment: Any) -> bool:
 
 
 def _range(variable: str, bounds: Any, is_kept_above_one: bool) -> Iterator[Expression]:
-    """Where the lower bound is left out, any guard that also led to it is a condition still."""
+    """Where the lower bound is left out, the guards that led to it are conditions still."""
     lowest = int(bounds.lower)
     yield [">=", variable, 1 if is_kept_above_one or lowest <= 2 else lowest]
     if bounds.upper.is_Integer:
