@@ -134,7 +134,9 @@ def load_flux(folder, scheme, dtype=torch.float32):
     if scheme == "gguf":
         config = diffusers.GGUFQuantizationConfig(compute_dtype=dtype)
         file = f"{folder}/model.gguf"
-        return cls.from_single_file(file, config=str(folder), quantization_config=config, dtype=dtype)
+        return cls.from_single_file(
+            file, config=str(folder), quantization_config=config, dtype=dtype
+        )
     if scheme == "quanto":
         config = diffusers.QuantoConfig(weights_dtype="int8")
     else:

@@ -155,7 +155,10 @@ class _Substitution(TorchFunctionMode):
 
     def follow_memory(self, weight: torch.Tensor) -> None:
         """Swaps each tensor that lies just where this one does. Packed weights make such views."""
-        if self._by_memory.setdefault(_extent(weight), self._fakes[id(weight)]) is not self._fakes[id(weight)]:
+        if (
+            self._by_memory.setdefault(_extent(weight), self._fakes[id(weight)])
+            is not self._fakes[id(weight)]
+        ):
             raise ModelFault("two of its quantized weights lie in the same memory", try_blocks=True)
 
     def substitute(self, value: Any) -> Any:
