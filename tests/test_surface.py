@@ -17,6 +17,7 @@ CALLABLES = {
     "load_pipe": "pipe, dir, *, on_miss='raise', components=None, channels_last=False, "
     "mode='default'",
     "Attachment.warm": "self, *args, **kwargs",
+    "Attachment.report": "self",
     "Attachment.wait": "self, timeout=None",
     "Attachment.detach": "self",
     "Cache": f"cache_dir=None, *, max_size=None, lock_timeout=None, {REMOTES}",
@@ -75,7 +76,15 @@ COMMANDS = {
 
 def test_names():
     functions = {name for name in CALLABLES if "." not in name}
-    assert set(dir(warmpipe)) == {*functions, *ERRORS, "Attachment", "Difference", "Entry", "Graph"}
+    assert set(dir(warmpipe)) == {
+        *functions,
+        *ERRORS,
+        "Attachment",
+        "ComponentReport",
+        "Difference",
+        "Entry",
+        "Graph",
+    }
     members = {
         f"{cls.__name__}.{name}"
         for cls in (warmpipe.Attachment, warmpipe.Cache, warmpipe.Graph)
@@ -107,8 +116,10 @@ def test_fields():
     )
     assert " ".join(dataclasses.asdict(warmpipe.Attachment().stats)) == (
         "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved "
-        "captures replayed_calls uncaptured_calls"
+        "captures replayed_calls uncaptured_calls checks"
     )
+    report = warmpipe.ComponentReport("unet", "unused", [], [])
+    assert " ".join(dataclasses.asdict(report)) == "name state compiled uncompiled"
 
 
 def test_commands_and_flags():

@@ -2,13 +2,13 @@ import pytest
 
 from support.hub import hub  # noqa: F401
 from warmpipe.remote import signing_keys
-from warmpipe.remote.backends import interface
+from warmpipe.remote.backends import contract
 from warmpipe.store import Store
 
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(interface, "_PAUSES_SECONDS", (0.01, 0.02, 0.04))
+    monkeypatch.setattr(contract, "_PAUSES_SECONDS", (0.01, 0.02, 0.04))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UsageError
 from warmpipe.keys.key import Request
 from warmpipe.remote import ReadThrough, read_through, remote_paths, search
 from warmpipe.remote.addresses import HubAddress, parse_address
-from warmpipe.remote.backends.interface import RemoteTimeout
+from warmpipe.remote.backends.contract import RemoteTimeout
 from warmpipe.remote.sync import push
 
 REMOTE = "hf://acme/graphs"

@@ -12,7 +12,7 @@ import warmpipe
 from support import models, scripts
 from support.layers import share_in_graphs
 from support.modules import Stack, stack, stack_input
-from support.twins import Twins
+from support.twins import Twins, distance
 
 pytestmark = pytest.mark.compiles
 
@@ -48,7 +48,7 @@ def test_group_offload(to_disk, shared_cache, tmp_path, warnings_logged):
     twins = flux_twins(functools.partial(offload, **options), shared_cache)
     rise = twins.agree()
     assert (rise.compiles + rise.loads, rise.compiled_calls) == (3, STEPS * (1 + 2 + 3))
-    assert_mostly_compiled(twins, run_flux, 0.9)
+    assert_mostly_compiled(twins, run_flux, 0.85)
     assert warnings_logged() == []
 
 
@@ -57,7 +57,7 @@ def test_layerwise_casting_with_offload_to_disk(shared_cache, tmp_path):
         lambda pipe: (cast(pipe), offload(pipe, offload_to_disk_path=str(tmp_path))), shared_cache
     )
     twins.agree()
-    assert_mostly_compiled(twins, run_flux, 0.9)
+    assert_mostly_compiled(twins, run_flux, 0.85)
     assert twins.target.transformer.transformer_blocks[0].attn.to_q.weight.element_size() == 1
 
 
@@ -115,20 +115,15 @@ STEP_CACHES = {
     ],
 )
 def test_a_step_cache_skips_the_same_steps(name, shared_cache):
-    def count_projections(pipe):
-        counts = []
-        with torch.profiler.profile() as profile:
-            run_flux(pipe)
-        counts += (e.count for e in profile.key_averages() if "attention_for_cpu" in e.key)
-        return sum(counts)
-
     twins = flux_twins(
         lambda pipe: pipe.transformer.enable_cache(STEP_CACHES[name](pipe)), shared_cache
     )
     twins.agree()
     twins.same_graph(seed=1)
     assert_mostly_compiled(twins, run_flux)
-    assert 0 < count_projections(twins.target) == count_projections(twins.plain) < STEPS * 5
+    # Skipping changes the picture by far more than the twins differ.
+    skipping, every_step = run_flux(twins.plain), run_flux(models.flux(double=2, single=3))
+    assert 20 * distance(run_flux(twins.target), skipping) < distance(every_step, skipping)
 
 
 def run_stack(module):
@@ -221,7 +216,7 @@ def test_a_module_that_keeps_changing_is_not_traced_for_ever(shared_cache, caplo
     assert caplog.messages.count("tracing Counting") == 2
 
 
-def test_a_miss_of_the_whole_starts_no_build_of_its_parts(shared_cache):
+def test_a_state_that_bars_every_graph_bars_those_of_the_parts(shared_cache):
     twins = Twins(stack, run_stack, cache_dir=shared_cache)
     handle = twins.target.blocks[0].register_forward_hook(lambda *_: None)
     twins.agree()

@@ -89,7 +89,7 @@ def test_a_video_vae_with_a_frame_cache(frames, shared_cache):
 _SIZES = {"vocab_size": 54, "num_hidden_layers": 2, "hidden_size": 8, "intermediate_size": 8}
 TEXT_ENCODERS = {
     "t5": lambda: transformers.T5EncoderModel(
-        transformers.T5Config(54, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2)
+        transformers.T5Config(vocab_size=54, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2)
     ),
     "qwen": lambda: transformers.Qwen3ForCausalLM(
         transformers.Qwen3Config(**_SIZES, num_attention_heads=2, num_key_value_heads=1, head_dim=4)
@@ -117,8 +117,8 @@ def test_a_text_encoder_follows_its_mask(name, shared_cache):
     def run(model, length):
         mask = (torch.arange(6) < length).long()[None]
         output = model(torch.arange(6)[None], attention_mask=mask, output_hidden_states=True)
-        cache = getattr(output, "past_key_values", None)
-        assert name == "t5" or cache.get_seq_length() == 6
+        caches = [value for value in output.values() if isinstance(value, transformers.Cache)]
+        assert [cache.get_seq_length() for cache in caches] == ([] if name == "t5" else [6])
         return torch.cat([*output.hidden_states])
 
     twins = Twins(make, run, cache_dir=shared_cache)
@@ -127,13 +127,11 @@ def test_a_text_encoder_follows_its_mask(name, shared_cache):
 
 
 def test_all_components_with_clips_hidden_states(shared_cache):
-    def run(pipe):
-        return models.picture(pipe, clip_skip=1)
-
-    twins = Twins(models.stable_diffusion, run, cache_dir=shared_cache, components="all")
+    run = models.picture
+    twins = Twins(models.sdxl, run, cache_dir=shared_cache, components="all")
     twins.agree()
     assert {report.name: report.state for report in twins.cached.report()} == {
-        **dict.fromkeys(("text_encoder", "unet", "vae.decoder"), "whole"),
+        **dict.fromkeys(("text_encoder", "text_encoder_2", "unet", "vae.decoder"), "whole"),
         "vae.encoder": "unused",
     }
     twins.cached.detach()

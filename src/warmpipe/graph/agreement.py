@@ -12,7 +12,7 @@ from warmpipe.graph.switches import dtype_name
 # tens of the dtype's rounding steps; float32 allows for deep networks and for fast `exp` and `sin`.
 _TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1, "bf16": 1e-1}
 # Where a layer quantizes its input, the least difference can round an element to the next step, and
-# that makes more of them flip in the next layer. The error then settles at the quantizer's own noise.
+# that flips more of them in the next layer. The error then settles at the quantizer's own noise.
 _INT8_ACTIVATIONS, _FLOAT8_ACTIVATIONS = 5e-2, 1e-1
 _WORST_ELEMENT_FACTOR = 5
 

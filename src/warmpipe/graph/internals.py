@@ -178,7 +178,7 @@ def foreign_operators(names: Container[str]) -> list[Any]:
 
 def operators_behind(value: Any) -> list[Any]:
     """The overloads that a value calls, if it is an operator, a set of them or a `custom_op`."""
-    if isinstance(value, torch.library.CustomOpDef):
+    if isinstance(value, torch._library.custom_ops.CustomOpDef):
         return [value._opoverload]
     if isinstance(value, torch._ops.OpOverloadPacket):
         return [getattr(value, overload) for overload in value.overloads()]
@@ -200,14 +200,14 @@ def is_composite(operator: Any) -> bool:
     )
 
 
-def fake_of(operator: Any) -> Callable[..., Any] | None:
+def fake_of(operator: Any) -> Any:
     """The function that was registered as an operator's fake implementation."""
     if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
         return definition._abstract_fn
     kernel = torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel
     if kernel is None or not inspect.isfunction(kernel.func):
         return kernel and kernel.func
-    return inspect.getclosurevars(kernel.func).nonlocals.get("func", kernel.func)  # type: ignore[no-any-return]
+    return inspect.getclosurevars(kernel.func).nonlocals.get("func", kernel.func)
 
 
 def recording_mode() -> Any:

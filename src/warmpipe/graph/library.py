@@ -83,7 +83,7 @@ class Library:
 
 
 _loaded: dict[tuple[str, torch.device], Library] = {}
-_loading = forks.Lock()
+_loading = forks.ChildSafeLock()
 
 
 def load(archive: bytes, device: torch.device) -> Library:

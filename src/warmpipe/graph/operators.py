@@ -20,7 +20,7 @@ from warmpipe.keys.records import Record
 
 
 class Operand(Record, frozen=True, omit_defaults=True):
-    """An argument of an operator. Tensors and dynamic sizes are passed beside it, by their place."""
+    """An operator's argument. Tensors and dynamic sizes are passed beside it, by their place."""
 
     kind: Literal["tensor", "size", "list", "literal", "float", "torch", "device"]
     value: int | bool | str | None = None
@@ -141,7 +141,7 @@ def _layouts(
         shape, strides = both[: result.rank], both[result.rank :]
         return _Layout(shape, strides, vars(torch)[result.dtype], _device(result.device, tensors))
 
-    return [result and layout(result) for result in call.results]
+    return [layout(result) if result else None for result in call.results]
 
 
 def _device(kind: str, tensors: list[torch.Tensor]) -> torch.device:

@@ -13,7 +13,17 @@ from warmpipe.graph.fingerprint.values import is_python_class, slot_names
 from warmpipe.keys.records import Record
 
 Kind = Literal[
-    "tensor", "constant", "tuple", "list", "dict", "ordered", "object", "record", "changed", "named"
+    "tensor",
+    "constant",
+    "tuple",
+    "list",
+    "dict",
+    "ordered",
+    "object",
+    "record",
+    "changed",
+    "named",
+    "again",
 ]
 
 _CONTAINERS: dict[Kind, Any] = {
@@ -27,7 +37,10 @@ _CONTAINERS: dict[Kind, Any] = {
 class Node(Record, frozen=True, omit_defaults=True):
     kind: Kind
     value: bool | int | float | str | None = None
-    """A tensor's position among the graph's outputs, a constant, or an object's `module:class`."""
+    """A tensor's position among the graph's outputs, a constant, or an object's `module:class`.
+
+    For `again`, the position among the mutable values that are complete by then.
+    """
     names: list[str] = []  # noqa: RUF012
     items: list["Node"] = []  # noqa: RUF012
     contents: "Node | None" = None
@@ -51,7 +64,8 @@ class _Flattener:
     def __init__(self, held: Set[int]) -> None:
         self.tensors: list[torch.Tensor] = []
         self._held = held
-        self._seen: set[int] = set()
+        self._entered: set[int] = set()
+        self._complete: dict[int, int] = {}
 
     def node(self, value: Any) -> Node:
         cls = type(value)
@@ -65,11 +79,21 @@ class _Flattener:
             return Node("changed", items=[*map(self.node, value)])
         if name := _name_of(value):
             return Node("named", name)
-        if not isinstance(value, tuple):  # A copy would not follow later changes.
-            if id(value) in self._held or id(value) in self._seen:
-                raise _unfit(value, "is also kept elsewhere")
-            self._seen.add(id(value))
-        contents = self._contents(value)
+        if isinstance(value, tuple):
+            return self._compound(value)
+        if id(value) in self._complete:
+            return Node("again", self._complete[id(value)])
+        if id(value) in self._held:  # A copy would not follow later changes.
+            raise _unfit(value, "is also kept elsewhere")
+        if id(value) in self._entered:
+            raise _unfit(value, "holds itself")
+        self._entered.add(id(value))
+        node = self._compound(value)
+        self._complete[id(value)] = len(self._complete)
+        return node
+
+    def _compound(self, value: Any) -> Node:
+        cls, contents = type(value), self._contents(value)
         if contents and cls is _CONTAINERS[contents.kind]:
             return contents
         name = f"{cls.__module__}:{cls.__qualname__}"
@@ -95,13 +119,27 @@ class _Flattener:
 
 
 def rebuild(node: Node, tensors: Sequence[torch.Tensor]) -> Any:
+    return _rebuilt(node, tensors, [])
+
+
+def _rebuilt(node: Node, tensors: Sequence[torch.Tensor], complete: list[Any]) -> Any:
     if node.kind == "tensor":
         return tensors[int(node.value or 0)]
     if node.kind == "constant":
         return node.value
     if node.kind == "named":
         return _named(str(node.value), tensors)
-    items = [rebuild(item, tensors) for item in node.items]
+    if node.kind == "again":
+        return complete[int(node.value or 0)]
+    value = _rebuilt_compound(node, tensors, complete)
+    if not isinstance(value, tuple):
+        complete.append(value)
+    return value
+
+
+def _rebuilt_compound(node: Node, tensors: Sequence[torch.Tensor], complete: list[Any]) -> Any:
+    contents = node.contents and _rebuilt_compound(node.contents, tensors, complete)
+    items = [_rebuilt(item, tensors, complete) for item in node.items]
     if node.kind == "changed":
         return Changed(*items)
     if node.kind in ("tuple", "list"):
@@ -112,9 +150,7 @@ def rebuild(node: Node, tensors: Sequence[torch.Tensor]) -> Any:
     cls = _find_class(str(node.value))
     if cls is None or not _is_plain(cls):
         raise Unsupported(f"the output class {node.value} is not imported")
-    if node.kind == "record":
-        return cls(**fields)
-    return _as_left(cls, fields, node.contents and rebuild(node.contents, tensors))
+    return cls(**fields) if node.kind == "record" else _as_left(cls, fields, contents)
 
 
 def sources(wanted: Node, traced: Node) -> list[int] | None:

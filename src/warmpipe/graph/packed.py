@@ -42,7 +42,8 @@ def own_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def parts(value: Any) -> Mapping[Any, Any] | None:
     """What a packed weight, or a value in it, is made of. `None` for what is taken whole."""
-    read = _reader(type(value))
+    cls: type = type(value)
+    read = _reader(cls)
     return read(value) if read else None
 
 
@@ -67,7 +68,8 @@ def twin(value: Any, convert: Callable[[Any], Any]) -> Any:
     """A copy of a packed weight, with `convert` of each tensor and other whole value in it."""
     if (found := parts(value)) is None:
         return convert(value)
-    cls, copies = type(value), {name: twin(part, convert) for name, part in found.items()}
+    cls: type = type(value)
+    copies = {name: twin(part, convert) for name, part in found.items()}
     if cls in (list, tuple):
         return cls(copies.values())
     if cls is dict:

@@ -8,7 +8,7 @@ from warmpipe.keys import package
 from warmpipe.keys.explain import printable
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest
 from warmpipe.remote import remote_paths, threads
-from warmpipe.remote.backends.interface import Remote
+from warmpipe.remote.backends.contract import Remote
 from warmpipe.store import blobs as stored_blobs
 from warmpipe.store.store import MAX_SIGNATURE_BYTES, MAX_SIGNATURES
 

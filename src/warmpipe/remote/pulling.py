@@ -6,7 +6,7 @@ from contextlib import suppress
 from warmpipe.errors import CorruptArtifact, UntrustedArtifact
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import download, remote_paths, signing, threads
-from warmpipe.remote.backends.interface import Remote
+from warmpipe.remote.backends.contract import Remote
 from warmpipe.remote.report import SyncOutcome, SyncTally
 from warmpipe.store import Store
 

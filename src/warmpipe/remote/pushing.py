@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import BlobRef, Manifest
 from warmpipe.remote import download, remote_paths, signing
-from warmpipe.remote.backends.interface import Remote, Unsettled, Upload
+from warmpipe.remote.backends.contract import Remote, Unsettled, Upload
 from warmpipe.remote.report import SyncOutcome, SyncTally
 from warmpipe.store import Store
 

@@ -74,7 +74,7 @@ class ReadThrough:
         self, address: Address, query: "Query", problems: list[WarmpipeError]
     ) -> Fetched | None:
         from warmpipe.remote import search  # A hit does not need it.
-        from warmpipe.remote.backends import interface, schemes  # A hit needs none of them.
+        from warmpipe.remote.backends import contract, schemes  # A hit needs none of them.
 
         until, failure = self._resting.get(address, (0, None))
         if failure is None or time.monotonic() >= until:
@@ -85,7 +85,7 @@ class ReadThrough:
                 ).result(self._timeout)
                 return Fetched(*found) if found else None
             except TimeoutError:
-                failure = interface.RemoteTimeout(str(address), self._timeout)
+                failure = contract.RemoteTimeout(str(address), self._timeout)
             except RemoteError as error:
                 failure = error
             except Exception as error:

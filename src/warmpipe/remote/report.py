@@ -8,7 +8,7 @@ import msgspec
 from warmpipe.errors import WarmpipeError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import BlobRef, Manifest
-from warmpipe.remote.backends.interface import Remote
+from warmpipe.remote.backends.contract import Remote
 
 Progress = Callable[[int, int], None]
 """Takes the number of entries that are done, and the number in all."""

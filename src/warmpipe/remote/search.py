@@ -14,7 +14,7 @@ from warmpipe.keys import matching
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import download, remote_paths, threads
-from warmpipe.remote.backends.interface import Remote
+from warmpipe.remote.backends.contract import Remote
 from warmpipe.remote.signing import Trust
 
 MAX_MANIFESTS_PER_FOLDER = 64

@@ -10,7 +10,7 @@ from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.matching import machine_differences
 from warmpipe.remote import download, signing_keys
 from warmpipe.remote.addresses import Paths, parse_address, timeout_seconds
-from warmpipe.remote.backends.interface import Remote
+from warmpipe.remote.backends.contract import Remote
 from warmpipe.remote.backends.schemes import connector
 from warmpipe.remote.pulling import Pull
 from warmpipe.remote.pushing import Push

@@ -9,6 +9,7 @@ from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
 from warmpipe.remote import ReadThrough
+from warmpipe.serving.coverage import ComponentReport
 from warmpipe.serving.options import (
     DEFAULT_MAX_VARIANTS,
     AttachOptions,
@@ -16,7 +17,6 @@ from warmpipe.serving.options import (
     component_names,
     miss_policy,
 )
-from warmpipe.serving.report import ComponentReport
 from warmpipe.serving.reporting import AttachmentStats
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.serving.warmup import Rehearsal

@@ -19,7 +19,7 @@ from warmpipe.integrations.hooks import is_offloaded
 from warmpipe.integrations.origin import Origin
 from warmpipe.keys.manifest import Found
 from warmpipe.keys.recipe import uses_cuda_graphs
-from warmpipe.serving import parts, report, warmup
+from warmpipe.serving import coverage, parts, warmup
 from warmpipe.serving.graphs import Ready
 from warmpipe.serving.intercept import CallRouter
 from warmpipe.serving.parts import Division, Parts
@@ -33,7 +33,7 @@ used_entries: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Found]] = (
 """The entries that have served each module, for `save_pipe`."""
 
 _REASONS = {CacheMiss: "miss", Unsupported: "unsupported state", ModelFault: "model fault"}
-_IN_THE_MODULE = (Opaque, ModelFault, Disagreement, report.Regional)
+_IN_THE_MODULE = (Opaque, ModelFault, Disagreement, coverage.Regional)
 """The reasons for having no graph that need not apply to a module's parts."""
 
 
@@ -61,7 +61,7 @@ class ServedComponent:
         self._regional = self._regional and bool(parts_of(component, regional=True))
         self._parts = among or Parts(component.module, regional=self._regional)
         self._has_graphs_despite: str | None = None
-        self._fate: report.Fate = None
+        self._fate: coverage.Fate = None
         self._is_divided = False
         self._restlessness = Restlessness()
         self._describe(component.module)
@@ -118,10 +118,10 @@ class ServedComponent:
         model = self._model()
         return Component(self._name, self._kind, module, module if model is None else model)
 
-    def report(self, component: Component) -> report.ComponentReport:
+    def report(self, component: Component) -> coverage.ComponentReport:
         served = self._parts.served.items() if self._is_divided else ()
         fates = {id(module): part._fate for module, ref in served if (part := ref())}
-        return report.describe(component, self._fate, fates)
+        return coverage.describe(component, self._fate, fates)
 
     def close(self) -> None:
         if not self._is_part:
@@ -133,7 +133,7 @@ class ServedComponent:
 
     def _observe(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if self._regional:
-            raise report.Regional("regional=True asks for its repeated blocks alone")
+            raise coverage.Regional("regional=True asks for its repeated blocks alone")
         return self._described(forward, args, kwargs)
 
     def _described(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -171,7 +171,7 @@ class ServedComponent:
                 raise
             self._supplier.pass_over(graph, call, error)
             return self._run(self._find_or_build(call), call, division)
-        self._used[entry_id], self._fate = graph.entry, report.COMPILED
+        self._used[entry_id], self._fate = graph.entry, coverage.COMPILED
         self._restlessness.forget()
         if division:
             division.has_graphs = True
@@ -265,7 +265,7 @@ class ServedComponent:
         return not isinstance(error, CompileError)
 
     def _for_user(self, error: WarmpipeError) -> WarmpipeError:
-        if not isinstance(error, CompileError | report.Regional):
+        if not isinstance(error, CompileError | coverage.Regional):
             return copy.copy(error)
         return CompileError(f"{self._kind} can't be compiled: {with_advice(error)}")
 

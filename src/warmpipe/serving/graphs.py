@@ -74,7 +74,7 @@ class GraphTable:
 
     def __init__(self) -> None:
         self._rows: dict[Signature, tuple[Row, ...]] = {}
-        self.lock = forks.Lock()
+        self.lock = forks.ChildSafeLock()
         forks.follow(self)
 
     def ready_for(self, call: Call) -> Ready | None:

@@ -64,7 +64,7 @@ class Parts(Generic[Served]):
         )
         self._regional = regional
         self._outline: Snapshot | None = None
-        self._lock = forks.Lock()
+        self._lock = forks.ChildSafeLock()
         self._root = weakref.ref(root, lambda _: setattr(self, "_outline", None))
 
     def refresh(self, component: Component, serve: Callable[[Component], Served]) -> bool:

@@ -43,7 +43,7 @@ class Reporter:
     """Keeps an attachment's counters, and logs each of its warnings once."""
 
     def __init__(self) -> None:
-        self._lock = forks.Lock()
+        self._lock = forks.ChildSafeLock()
         self._totals: Any = Counter()
         self._topics: set[object] = set()
 

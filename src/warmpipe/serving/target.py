@@ -13,8 +13,8 @@ from warmpipe.lookup import Caches
 from warmpipe.serving import warmup
 from warmpipe.serving.channels_last import ChannelsLast
 from warmpipe.serving.component import ServedComponent
+from warmpipe.serving.coverage import ComponentReport
 from warmpipe.serving.options import AttachOptions
-from warmpipe.serving.report import ComponentReport
 from warmpipe.serving.supplier import GraphSupplier
 
 

@@ -28,7 +28,7 @@ def postponed() -> AbstractContextManager[Any]:
     return _undivided
 
 
-class Lock:
+class ChildSafeLock:
     """A reentrant lock that is free in a forked child."""
 
     def __init__(self) -> None:

@@ -13,6 +13,7 @@ import warmpipe
 from support.keys import Watcher
 from support.modules import inputs, net, with_body
 from warmpipe.errors import CompileError
+from warmpipe.graph import outputs
 from warmpipe.graph.faults import BadCall, BadMoment, ModelFault
 from warmpipe.graph.tracing import attempts, export
 from warmpipe.graph.tracing.shadow import Shadow
@@ -141,10 +142,15 @@ def test_the_trial_run_changes_nothing(body):
     assert torch.equal(module.mix, net().mix)
 
 
-@pytest.mark.parametrize("body", [lambda self, x: (x + 1, self.log), lambda self, x: [[x + 1]] * 2])
-def test_a_list_that_is_kept_elsewhere_is_not_returned_as_a_copy(body):
+def test_a_list_that_is_kept_elsewhere_is_not_returned_as_a_copy():
     with pytest.raises(ModelFault, match="also kept elsewhere"):
-        trace(with_body(body))
+        trace(with_body(lambda self, x: (x + 1, self.log)))
+
+
+def test_a_list_that_is_returned_twice_is_one_list():
+    node, tensors = outputs.flatten([{"a": (twice := [torch.ones(1)])}, [], (twice,)])
+    first, _, (second,) = outputs.rebuild(node, tensors)
+    assert first["a"] is second
 
 
 def test_a_call_that_shows_nothing_is_not_traced(monkeypatch):

@@ -12,7 +12,7 @@ from support.hub import READ_TOKEN, TOKEN, FakeHub, Reply
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import remote_paths
-from warmpipe.remote.backends import interface
+from warmpipe.remote.backends import contract
 from warmpipe.remote.sync import list_remote, pull, push
 
 REPO = "acme/graphs"
@@ -37,7 +37,7 @@ def repo(hub, builder, entry):
 def waits(monkeypatch):
     """The pauses between tries, which take no time."""
     asked = []
-    monkeypatch.setattr(interface, "sleep", asked.append)
+    monkeypatch.setattr(contract, "sleep", asked.append)
     return asked
 
 
@@ -258,7 +258,7 @@ def test_corrupt_bytes_do_not_spoil_the_next_pull(hub, node, repo, entry):
 def test_a_server_that_never_answers_times_out(route, hub, builder, node, entry, monkeypatch):
     monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "0.3")
     hub.hang(route)
-    with pytest.raises(interface.RemoteTimeout, match="WARMPIPE_REMOTE_TIMEOUT"):
+    with pytest.raises(contract.RemoteTimeout, match="WARMPIPE_REMOTE_TIMEOUT"):
         push(builder, REMOTE)
         pull(node, REMOTE, trust_unsigned=True)
     assert not node.root.exists()

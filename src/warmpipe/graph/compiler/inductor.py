@@ -189,7 +189,7 @@ def _configure(options: dict[str, object], *, required: bool = False) -> None:
 
 
 def _know_that_slices_end() -> None:
-    """Inductor can't tell that a dynamic size is below the end of `x[1:]`, when that is written to."""
+    """Where `x[1:]` is written to, Inductor can't tell that a dynamic size is below its end."""
     allocator: Any = sizevars.SizeVarAllocator
     smaller = allocator.evaluate_min
     allocator.evaluate_min = lambda own, a, b: b if a == sys.maxsize else smaller(own, a, b)

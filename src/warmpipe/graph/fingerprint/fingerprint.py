@@ -5,6 +5,7 @@ import math
 import weakref
 from collections import Counter
 from operator import getitem
+from typing import Any
 
 import torch
 
@@ -55,7 +56,7 @@ class Fingerprint:
         self._holders = [walker.tensors[name].holder for name in self.weight_names]
         self._keys = [walker.tensors[name].key for name in self.weight_names]
         self._snapshots = _snapshots(walker, module)
-        found = [*map(getitem, self._holders, self._keys)]
+        found: list[Any] = [*map(getitem, self._holders, self._keys)]
         self.with_own_bytes = [i for i, t in enumerate(found) if type(t) not in packed.PLAIN]
         """The places among the weights of those that are the memory of a packed weight."""
         trees = [place.read() for place in walker.packed.values()]
@@ -96,7 +97,7 @@ class Fingerprint:
 
     def weights(self) -> list[torch.Tensor]:
         """Every tensor that the module holds now, in the order of their names."""
-        weights = list(map(getitem, self._holders, self._keys))
+        weights: list[Any] = list(map(getitem, self._holders, self._keys))
         for index in self.with_own_bytes:
             weights[index] = packed.own_bytes(weights[index])
         return weights

@@ -43,7 +43,7 @@ class _Parts(NamedTuple):
 
     place: Place
 
-    def __getitem__(self, name: Any) -> Any:  # type: ignore[override]
+    def __getitem__(self, name: Any) -> Any:
         return (packed.parts(self.place.read()) or {})[name]
 
 

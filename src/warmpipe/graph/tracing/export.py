@@ -164,9 +164,9 @@ class _Substitution(TorchFunctionMode):
     def substitute(self, value: Any) -> Any:
         if packed.is_wrapper(value):
             return packed.twin(value, self.substitute) if _holds_real(value) else value
-        if self._by_memory and id(value) not in self._fakes and _is_real(value):
-            if (fake := self._by_memory.get(_extent(value))) is not None:
-                return fake
+        may_be_twin = self._by_memory and id(value) not in self._fakes and _is_real(value)
+        if may_be_twin and (fake := self._by_memory.get(_extent(value))) is not None:
+            return fake
         if type(value) is torch.nn.Parameter and id(value) not in self._fakes:
             raise ModelFault("a parameter that it does not hold would be baked into the graph")
         if type(value) is torch.Tensor and id(value) not in self._fakes:

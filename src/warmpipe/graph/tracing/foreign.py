@@ -31,7 +31,7 @@ def intercept(inlined: Container[str]) -> None:
             with recorder:
                 return operator.decompose(*args, **kwargs)
         if wrappers:
-            classes = tuple(dict.fromkeys(map(type, wrappers)))
+            classes: Any = tuple(dict.fromkeys(map(type, wrappers)))
             with recorder:
                 return classes[0].__torch_dispatch__(operator, classes, args, kwargs)
         return _call_back(operator, args, kwargs, recorder)

@@ -41,7 +41,7 @@ _asked_by_model: weakref.WeakKeyDictionary[Any, dict[Any, None]] = weakref.WeakK
 
 def noting_truth(question: Any) -> bool:
     """Stands for `SymBool.__bool__`, and notes each question that code outside torch asks."""
-    answer: bool = _truth(question)
+    answer: bool = _truth(question)  # type: ignore[no-untyped-call]
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back

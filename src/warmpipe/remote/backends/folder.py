@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from warmpipe.errors import RemoteError, StoreError
-from warmpipe.remote.backends.interface import RemoteTimeout, Unsettled, Upload
+from warmpipe.remote.backends.contract import RemoteTimeout, Unsettled, Upload
 from warmpipe.store import Store, files
 from warmpipe.store.layout import KEY_DEPTH
 from warmpipe.system import daemons

@@ -19,8 +19,8 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.addresses import HubAddress
+from warmpipe.remote.backends.contract import Unsettled, Upload
 from warmpipe.remote.backends.hub_calls import LOGIN_ADVICE, HubCalls, NoSuchRepo
-from warmpipe.remote.backends.interface import Unsettled, Upload
 
 MAX_LISTING_PAGES = 2000
 

@@ -9,7 +9,7 @@ from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore
 from warmpipe.errors import RemoteError, WarmpipeError
 from warmpipe.keys.explain import printable
 from warmpipe.remote.addresses import HubAddress
-from warmpipe.remote.backends.interface import RemoteTimeout, Unsettled
+from warmpipe.remote.backends.contract import RemoteTimeout, Unsettled
 from warmpipe.system import daemons
 
 LOGIN_ADVICE = "Run `hf auth login`, or set HF_TOKEN."

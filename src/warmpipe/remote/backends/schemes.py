@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from warmpipe.remote.addresses import Address, HubAddress
-from warmpipe.remote.backends.interface import Remote
+from warmpipe.remote.backends.contract import Remote
 
 # By the class of the address. Imported when first used: the Hub's client is slow to import.
 _BACKENDS = {Path: ("folder", "FolderRemote"), HubAddress: ("hub", "HubRemote")}
