@@ -8,6 +8,7 @@ from warmpipe.graph.compiler import client
 
 # Test workers share the cores, and OpenMP's idle threads would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes asks the Hub for a kernel when it is imported.
 for name in [name for name in os.environ if name.startswith("WARMPIPE_")]:
     del os.environ[name]
 client._IDLE_SECONDS = 600  # A new compiler process takes longer than most tests' graphs do.
