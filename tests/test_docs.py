@@ -32,7 +32,7 @@ def anchors(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run_compiled(page, shared_cache, tmp_path):
     code = "\n".join([*blocks(page, "python"), "report(cached)"])
-    ran = scripts.run(code, cwd=tmp_path, WARMPIPE_CACHE_DIR=shared_cache)
+    ran = scripts.run(code, cwd=tmp_path, WARMPIPE_CACHE_DIR=shared_cache, HF_HUB_OFFLINE=0)
     assert ran["compiled_calls"] > 0 == ran["eager_calls"]
 
 

@@ -50,7 +50,7 @@ ERRORS = {
 BUILD = (
     "model --plan --factory --revision --variant --dtype --device --size --batch --guidance "
     "--no-guidance --arg --mode --dynamic --regional --channels-last --components --quantization "
-    "--layerwise-casting --offload --step-cache --tensors"
+    "--layerwise-casting --offload --step-cache --tensors --range"
 )
 LIST = "--filter -f --sort --quiet -q --remote"
 COMMANDS = {

@@ -17,7 +17,7 @@ from warmpipe.errors import (
     UntrustedArtifact,
     WarmpipeError,
 )
-from warmpipe.keys import explain
+from warmpipe.keys import divisions, explain
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest
 from warmpipe.keys.matching import differences
@@ -111,7 +111,7 @@ class Lookup(Generic[Loaded]):
         )
         with contextlib.suppress(StoreError), self._noting_hang():
             nearest = None if self._hangs else store.nearest(self.request, self.structure)
-            if nearest and (found := self._differences(nearest)):
+            if nearest and (found := self._differences_to_tell(nearest)):
                 if not any(map(explain.is_of_shape, found)):
                     advice = f"{inputs}\n{advice}"
                 return refusal(store, nearest, found, self.structure, advice)
@@ -128,6 +128,13 @@ class Lookup(Generic[Loaded]):
         if not self.share_revisions and cached != self._revision:
             found.append(Difference("revision", cached, self._revision))
         return found or self.gaps(manifest.key)
+
+    def _differences_to_tell(self, manifest: Manifest) -> list[Difference]:
+        """An entry that divides this component is refused for what else differs."""
+        found = self._differences(manifest)
+        if manifest.key.model.component == divisions.key_for(self.request.key).model.component:
+            return [difference for difference in found if difference.field != "component"]
+        return found
 
     def _look(self, *, fresh: bool) -> Loaded | None:
         held = self._held_by_folder()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import warmpipe
 from support import scripts
@@ -41,11 +42,12 @@ class Reducing(Net):
 
 def test_a_graph_built_with_one_thread_runs_on_many(tmp_path):
     sample = torch.randn(64, 4096, generator=torch.Generator().manual_seed(0))
-    torch.save(sample, tmp_path / "sample")
+    save_file({"sample": sample}, tmp_path / "sample")
     script = """
         import os
+        from safetensors.torch import load_file
         from graph.test_native import Reducing, net
-        module, sample = net(cls=Reducing), torch.load(sys.argv[1] + "/sample")
+        module, sample = net(cls=Reducing), load_file(sys.argv[1] + "/sample")["sample"]
         cached = warmpipe.attach(module, cache_dir=sys.argv[1] + "/cache", on_miss=sys.argv[2])
         before = len(os.listdir("/proc/self/task"))
         actual = module(sample)

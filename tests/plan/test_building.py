@@ -9,9 +9,10 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
+from safetensors.torch import save_file
 
 import warmpipe
-from support import models, scripts
+from support import in_parts, models, scripts
 from support.twins import Twins
 from warmpipe.plan import running
 from warmpipe.plan.jobs import expand
@@ -47,6 +48,19 @@ def test_a_factory_makes_the_pipeline(shared_cache):
     assert sorted(outcome.entries.values()) == ["controlnet", "unet", "vae.decoder"]
     twins = Twins(models.controlled, models.picture, cache_dir=shared_cache, on_miss="raise")
     twins.agree(image=Image.new("RGB", (16, 16), "red"), controlnet_conditioning_scale=0.3)
+
+
+@pytest.mark.compiles
+def test_a_pipeline_in_parts_is_built_checked_and_served(shared_cache, tmp_path):
+    text = {name: v for name, v in models.embedded_prompt().items() if torch.is_tensor(v)}
+    save_file(text, tmp_path / "text.safetensors")
+    job = "--factory", "support.in_parts:flux", "--components", "transformer", "--size", "16x16"
+    job += "--offload", "group:blocks=2", "--tensors", tmp_path / "text.safetensors"
+    job += "--arg", "num_inference_steps=2", "--device", "cpu", "--cache-dir", shared_cache
+    built = json.loads(scripts.cachectl("build", *job, "--json").stdout)
+    assert "transformer.FluxTransformerBlock" in [graph["component"] for graph in built["graphs"]]
+    scripts.cachectl("check", *job, **scripts.NO_COMPILER)
+    assert in_parts.flux_twins(in_parts.offload, shared_cache, on_miss="raise").agree().loads == 3
 
 
 @pytest.mark.compiles

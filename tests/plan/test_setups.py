@@ -96,9 +96,11 @@ def torchao(owner, name, **options):
 )
 def test_quantization(saved, choice, config):
     quantization = PipelineQuantizationConfig(quant_mapping={"transformer": config()})
-    script = load(saved / "flux", quantization_config=quantization, dtype=torch.bfloat16)
-    pipe, _ = planned(saved, quantization=choice, dtype="bf16")
-    assert_alike(pipe, script, saved, dtype=torch.bfloat16)
+    # In bfloat16, quanto's own kernel crashes on such narrow layers if the CPU has AVX-512.
+    dtype = torch.float32 if "quanto" in choice else torch.bfloat16
+    script = load(saved / "flux", quantization_config=quantization, dtype=dtype)
+    pipe, _ = planned(saved, quantization=choice, dtype=str(dtype))
+    assert_alike(pipe, script, saved, dtype=dtype)
 
 
 def test_a_text_encoder_is_quantized_by_its_own_library(saved):

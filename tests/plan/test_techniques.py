@@ -151,6 +151,8 @@ def test_options_say_what_a_plan_says(read, tmp_path):
         ('step_cache = "teacache"', "Choose from faster, first-block|Did you mean"),
         ('step_cache = "mag:a=' + "[" * 900 + '"', "NAME:PARAMETER=VALUE"),
         ('step_cache = { name = "mag", a = { b = 1 } }', "Make a a number"),
+        ("dynamic = { batch = [4, 1] }", "the lowest size first"),
+        ("dynamic = { heigth = [1, 4] }", "Did you mean 'height'"),
         ("components = []", "Name from 1 to 100"),
         ("components = [1]", "as text in quotes"),
         ('tensors = "absent.safetensors"', "no file .*absent.safetensors"),
@@ -174,6 +176,15 @@ def test_a_mistake_is_named(read, lines, message):
     with pytest.raises(UsageError, match=message) as raised:
         read(lines)
     assert len(str(raised.value)) < 500
+
+
+def test_ranges_in_a_plan_and_as_options(read):
+    (planned,) = read("dynamic = { batch = [1, 4], height = [512, 1024, 64] }")
+    assert planned.dynamic == {"batch": range(1, 5), "height": range(512, 1025, 64)}
+    typed = dict(map(plans._size_range, ["batch=1:4", "height = 512:1024:64"]))
+    assert plans._jobs(None, {"model": "acme/flux", "dynamic": typed}) == [planned]
+    with pytest.raises(UsageError, match="Write it as batch=1:4"):
+        plans._size_range("batch=1-4")
 
 
 def test_a_factory_quantizes_for_itself(read):

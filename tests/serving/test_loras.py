@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from support import models, scripts
 from support.twins import Twins
@@ -86,8 +87,9 @@ def test_requests_with_no_scale_and_a_start_with_no_compiler(shared_cache, tmp_p
     twins.other_graphs(**scaled(0.5))
     twins.do(lambda pipe: pipe.set_adapters(["x"], [0.7]))
     twins.same_graph()
-    torch.save(twins.output, tmp_path / "expected.pt")
+    save_file({"picture": twins.output.contiguous()}, tmp_path / "expected")
     code = """
+        from safetensors.torch import load_file
         from support import models
         pipe = models.stable_diffusion()
         pipe.enable_lora_hotswap(target_rank=8)
@@ -97,9 +99,9 @@ def test_requests_with_no_scale_and_a_start_with_no_compiler(shared_cache, tmp_p
         weights = {name: w for name, w in models.lora(1, 4).items() if "attn2" not in name}
         pipe.load_lora_weights(weights, adapter_name="y", hotswap=True)
         pipe.set_adapters(["y"], [0.7])
-        report(cached, error=distance(models.picture(pipe), torch.load(sys.argv[2])))
+        report(cached, error=distance(models.picture(pipe), load_file(sys.argv[2])["picture"]))
     """
-    ran = scripts.run(code, shared_cache, tmp_path / "expected.pt", **scripts.NO_COMPILER)
+    ran = scripts.run(code, shared_cache, tmp_path / "expected", **scripts.NO_COMPILER)
     assert (ran["loads"], ran["compiles"], ran["eager_calls"]) == (3, 0, 0)
     assert ran["error"] < 1e-4
 

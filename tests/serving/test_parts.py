@@ -1,41 +1,19 @@
-"""Offload, step caches, hooks and code that can't be exported: the largest parts get graphs."""
+"""Offload, hooks and code that can't be exported: the largest parts get graphs."""
 
 import functools
 
 import diffusers
 import pytest
 import torch
-from diffusers.hooks import MagCacheConfig
 from torch import nn
 
 import warmpipe
 from support import models, scripts
-from support.layers import share_in_graphs
+from support.in_parts import STEPS, assert_mostly_compiled, flux_twins, offload, run_flux
 from support.modules import Stack, stack, stack_input
-from support.twins import Twins, distance
+from support.twins import Twins
 
 pytestmark = pytest.mark.compiles
-
-STEPS = 8
-run_flux = functools.partial(models.picture, num_inference_steps=STEPS, **models.embedded_prompt())
-
-
-def flux_twins(set_up, cache, **options):
-    def make():
-        pipe = models.flux(double=2, single=3)
-        set_up(pipe)
-        return pipe
-
-    return Twins(make, run_flux, cache_dir=cache, components=["transformer"], **options)
-
-
-def assert_mostly_compiled(twins, run, least=0.5):
-    assert share_in_graphs(lambda: run(twins.target), lambda: run(twins.plain)) > least
-
-
-def offload(pipe, **options):
-    options = {"offload_type": "block_level", "num_blocks_per_group": 2} | options
-    pipe.transformer.enable_group_offload(torch.device("cpu"), **options)
 
 
 def cast(pipe):
@@ -87,43 +65,6 @@ def test_leaf_offload_names_the_alternative(tmp_path, warnings_logged):
     assert twins.cached.report()[0].state == "eager"
     with pytest.raises(warmpipe.CompileError, match="block_level"):
         twins.cached.warm(**models.embedded_prompt())
-
-
-STEP_CACHES = {
-    "first block": lambda pipe: diffusers.FirstBlockCacheConfig(threshold=0.5),
-    "mag": lambda pipe: MagCacheConfig(num_inference_steps=STEPS, mag_ratios=[1.0] * STEPS),
-    "pyramid": lambda pipe: diffusers.PyramidAttentionBroadcastConfig(
-        spatial_attention_block_skip_range=2,
-        current_timestep_callback=lambda: pipe.current_timestep,
-    ),
-    "faster": lambda pipe: diffusers.FasterCacheConfig(
-        is_guidance_distilled=True,
-        attention_weight_callback=lambda _: 0.5,
-        current_timestep_callback=lambda: pipe.current_timestep,
-    ),
-    "taylorseer": lambda pipe: diffusers.TaylorSeerCacheConfig(
-        cache_interval=3, taylor_factors_dtype=torch.float32
-    ),
-}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name in ("first block", "mag") else pytest.param(name, marks=pytest.mark.wide)
-        for name in STEP_CACHES
-    ],
-)
-def test_a_step_cache_skips_the_same_steps(name, shared_cache):
-    twins = flux_twins(
-        lambda pipe: pipe.transformer.enable_cache(STEP_CACHES[name](pipe)), shared_cache
-    )
-    twins.agree()
-    twins.same_graph(seed=1)
-    assert_mostly_compiled(twins, run_flux)
-    # Skipping changes the picture by far more than the twins differ.
-    skipping, every_step = run_flux(twins.plain), run_flux(models.flux(double=2, single=3))
-    assert 20 * distance(run_flux(twins.target), skipping) < distance(every_step, skipping)
 
 
 def run_stack(module):
@@ -201,6 +142,9 @@ def test_what_cannot_be_exported_ships_in_parts(shared_cache, tmp_path, warnings
     warmpipe.load_pipe(strict, tmp_path / "saved")
     with pytest.raises(warmpipe.CacheMiss, match=r"Stack\.Block[\s\S]*\[7, 16\]"), torch.no_grad():
         strict(stack_input(rows=7))
+    with pytest.raises(warmpipe.ArtifactMismatch) as refusal, torch.no_grad():
+        strict.bfloat16()(stack_input().bfloat16())
+    assert [found.field for found in refusal.value.differences] == ["weights dtype", "hidden dtype"]
 
 
 class Counting(Stack):
@@ -245,7 +189,9 @@ def merge_tokens(pipe):
 
 @pytest.mark.wide
 @pytest.mark.parametrize("patch", [deep_cache, merge_tokens])
-def test_other_peoples_patches_get_the_blocks_that_they_leave_alone(patch, shared_cache):
+def test_other_peoples_patches_get_the_blocks_that_they_leave_alone(
+    patch, tmp_path, warnings_logged
+):
     def make():
         kinds = {
             "down_block_types": ("CrossAttnDownBlock2D",),
@@ -257,8 +203,8 @@ def test_other_peoples_patches_get_the_blocks_that_they_leave_alone(patch, share
         patch(pipe)
         return pipe
 
-    twins = Twins(make, run_unet, cache_dir=shared_cache, components=["unet"])
+    twins = Twins(make, run_unet, cache_dir=tmp_path, components=["unet"])
     twins.agree()
     twins.same_graph(moved=False)
-    print(twins.cached.report()[0])
     assert_mostly_compiled(twins, run_unet, 0.4)
+    assert warnings_logged() == []

@@ -8,6 +8,7 @@ import warmpipe
 from support.graphs import copy_of_nets_graph
 from support.modules import inputs, net
 from support.twins import Twins, distance
+from warmpipe.graph import library
 from warmpipe.keys.manifest import Manifest
 from warmpipe.store import Store
 
@@ -145,6 +146,7 @@ def test_an_unusable_temporary_folder_is_named_and_condemns_no_entry(
     cache, monkeypatch, warnings_logged
 ):
     monkeypatch.setenv("WARMPIPE_TMPDIR", "/dev/null/tmp")
+    monkeypatch.setattr(library, "_loaded", {})
     Twins(net, lambda module: module(*inputs()), cache_dir=cache.dir).agree(eager=True)
     (warning,) = warnings_logged()
     assert "/dev/null/tmp can't be used" in warning

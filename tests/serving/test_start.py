@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from diffusers import DDPMPipeline
+from huggingface_hub import constants
 from PIL import Image
 
 import warmpipe
@@ -17,7 +18,10 @@ pytestmark = pytest.mark.compiles
 DDPM = "google/ddpm-cifar10-32"
 
 
-def test_real_model_starts_warm_with_no_compiler_from_any_folder(shared_cache, tmp_path):
+def test_real_model_starts_warm_with_no_compiler_from_any_folder(
+    shared_cache, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     make = functools.partial(DDPMPipeline.from_pretrained, DDPM)
     twins = Twins(make, models.picture, cache_dir=shared_cache)
     twins.other_graphs(1)

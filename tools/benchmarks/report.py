@@ -1,6 +1,6 @@
-"""The start benchmark's results, as a table and a chart."""
+"""Figures as text, and the start benchmark's results as a table and a chart."""
 
-from statistics import median
+from statistics import median, quantiles
 
 
 def digits(value):
@@ -11,6 +11,11 @@ def spread(values):
     """The median, and the range."""
     limits = f" ({digits(min(values))} to {digits(max(values))})" if len(values) > 1 else ""
     return digits(median(values)) + limits
+
+
+def quartiles(values):
+    low, middle, high = map(digits, quantiles(values, n=4))
+    return f"{middle} ({low} to {high})"
 
 
 def table(results):

@@ -2,20 +2,14 @@
 
 import tempfile
 import time
-from statistics import quantiles
 
 import torch
-from report import digits
+from report import quartiles
 from subjects import ddpm
 
 import warmpipe
 
 ROUNDS = 100
-
-
-def quartiles(values):
-    low, middle, high = map(digits, quantiles(values, n=4))
-    return f"{middle} ({low} to {high})"
 
 
 @torch.no_grad()

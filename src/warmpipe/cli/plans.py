@@ -1,6 +1,7 @@
 """`build` and `check`, which take the same description of what will be served."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -42,6 +43,13 @@ _JOB_OPTIONS = (
     ),
     click.option("--mode", help="As attach(mode=...): max-autotune builds tuned graphs."),
     click.option("--dynamic", is_flag=True, help="One graph for a range of sizes."),
+    click.option(
+        "--range",
+        "ranges",
+        metavar="NAME=LOW:HIGH[:STEP]",
+        multiple=True,
+        help="Sizes that the dynamic graph must serve, such as batch=1:4. Repeatable.",
+    ),
     click.option("--regional", is_flag=True, help="One graph for each kind of repeated block."),
     click.option("--channels-last", is_flag=True, help="As attach(channels_last=True)."),
     click.option(
@@ -113,13 +121,18 @@ def check(as_json: bool, cache_dir: Path | None, **given: Any) -> None:
 
 @contextlib.contextmanager
 def _working_on(
-    plan: Path | None, guidance: bool | None, arg: Sequence[str], **given: Any
+    plan: Path | None,
+    guidance: bool | None,
+    arg: Sequence[str],
+    ranges: Sequence[str],
+    **given: Any,
 ) -> Iterator[list["Job"]]:
     from warmpipe.cli.progress import showing_activity
 
     given |= {name: [*given[name]] for name in ("size", "batch", "components")}
     given["tensors"] = given["tensors"] and [[*given["tensors"]]]  # All are for one call.
     given["call"] = dict(map(_call_argument, arg))
+    given["dynamic"] = dict(map(_size_range, ranges)) or given["dynamic"]
     table = {key: value for key, value in given.items() if value}
     jobs = _jobs(plan, table if guidance is None else {**table, "guidance": guidance})
     # A factory's module is found as `python -m` would find it, and beside the plan.
@@ -127,6 +140,13 @@ def _working_on(
     # What a pipeline prints is not this command's data.
     with showing_activity(), contextlib.redirect_stdout(sys.stderr):
         yield jobs
+
+
+def _size_range(text: str) -> tuple[str, list[int]]:
+    name, _, bounds = text.partition("=")
+    if not re.fullmatch(r"[0-9]{1,9}(:[0-9]{1,9}){1,2}", bounds.strip()):
+        raise UsageError(f"--range is {quoted(text)}. Write it as batch=1:4 or height=512:1024:64.")
+    return name.strip(), [*map(int, bounds.split(":"))]
 
 
 def _call_argument(text: str) -> tuple[str, Any]:

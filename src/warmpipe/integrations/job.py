@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmpipe.keys.explain import shortened
+from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode
 
 QUANTIZATIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -92,7 +93,7 @@ class Job:
     batch: int = 1
     guidance: bool | None = None
     mode: Mode = "default"
-    dynamic: bool = False
+    dynamic: Dynamic = False
     regional: bool = False
     channels_last: bool = False
     call: Mapping[str, Any] = field(default_factory=dict)

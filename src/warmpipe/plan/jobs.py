@@ -10,6 +10,7 @@ from typing import Any, get_args
 from warmpipe.errors import UsageError
 from warmpipe.integrations.job import Job, Source
 from warmpipe.keys.explain import quoted, shortened, suggestion
+from warmpipe.keys.ranges import Dynamic, parse_dynamic
 from warmpipe.keys.recipe import Mode
 from warmpipe.plan import readers, techniques, tensor_files
 from warmpipe.system import settings
@@ -77,6 +78,10 @@ def _batch(value: Any) -> int:
     return int(digits)
 
 
+def _dynamic(value: Any) -> Dynamic:
+    return parse_dynamic(value) if isinstance(value, Mapping) else readers.flag(value)
+
+
 _SOURCE_READERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("revision", "variant"), readers.text),
     **{"model": _model, "factory": _factory, "dtype": _dtype, "device": _device},
@@ -87,10 +92,10 @@ _SOURCE_READERS: dict[str, Callable[..., Any]] = {
 }
 _READERS: dict[str, Callable[..., Any]] = {
     **_SOURCE_READERS,
-    **{"size": _size, "batch": _batch, "mode": _mode},
+    **{"size": _size, "batch": _batch, "mode": _mode, "dynamic": _dynamic},
     "components": readers.component_names,
     "tensors": tensor_files.arguments,
-    **dict.fromkeys(("guidance", "dynamic", "regional", "channels_last"), readers.flag),
+    **dict.fromkeys(("guidance", "regional", "channels_last"), readers.flag),
 }
 _NAME_FILES = ("quantization", "tensors")
 

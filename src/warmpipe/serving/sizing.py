@@ -48,13 +48,19 @@ class Sizing:
         self._target = weakref.ref(target)
         self._kinds = {component.kind for component in components}
 
+    def is_whole(self, key: Key) -> bool:
+        """Whether the key is that of a component, and not of a part."""
+        return key.model.component in self._kinds
+
     def wanted(self, request: Request, *, exact: bool = False) -> Wanted:
         """A VAE's tiles come in up to nine sizes, so it gets a dynamic graph unasked."""
         target, kind = self._target(), request.key.model.component
         if exact or not (self._is_dynamic or sizes.is_tiling(target, kind)):
             return Wanted(request, False, {})
         folder = request.key.slot_folder(dynamic=True)
-        needed = sizes.needed(self._stated, target, request.key, is_whole=kind in self._kinds)
+        needed = sizes.needed(
+            self._stated, target, request.key, is_whole=self.is_whole(request.key)
+        )
         if not (self._ahead_of_time or warmup.current()):
             # A user's request is served as well as it can be, also outside the ranges.
             values = {} if folder in self._out_of_reach else request.variables

@@ -7,7 +7,6 @@ import functools
 import gc
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,14 +21,13 @@ from warmpipe.graph.faults import (
     DynamicFault,
     ModelFault,
     RangeNotCovered,
-    TooManyVariants,
     summary,
 )
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
 from warmpipe.keys import divisions, explain
-from warmpipe.keys.key import Key, Request
-from warmpipe.keys.manifest import Built, Failure, Found, Manifest
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Built, Found, Manifest
 from warmpipe.keys.matching import differences
 from warmpipe.lookup import Caches, Loaded, Lookup
 from warmpipe.remote import ReadThrough
@@ -37,11 +35,11 @@ from warmpipe.serving.background import Background
 from warmpipe.serving.graphs import Building, Divided, Failed, GraphTable, Missing, Ready
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.reporting import Reporter, logger
+from warmpipe.serving.setbacks import Setbacks
 from warmpipe.serving.sizing import Sizing, Wanted
 from warmpipe.system import forks, signals
 
 _MISS_SECONDS = 30
-_RETRIES, _RETRY_SECONDS = 2, 60
 _ADVICE = {
     "compile": "Compiling a graph that fits.",
     "background": "Running eagerly while a graph that fits is compiled.",
@@ -72,8 +70,7 @@ class GraphSupplier:
         self.sizing = Sizing(options)
         self.compiled: set[str] = set()
         """The ids of the entries that were built here."""
-        self._traced: defaultdict[object, list[tuple[Key, bytes]]] = defaultdict(list)
-        """For `max_variants`: the key and structure of each lineage's builds."""
+        self._setbacks = Setbacks(self.table, caches.store, options)
         self._has_garbage = False
         self._needing_exact: set[Signature] = set()
 
@@ -120,7 +117,7 @@ class GraphSupplier:
                 return self._build(call, lookup, miss, warming=warming)
             if policy == "background":
                 raise self._build_in_background(call, lookup, miss)
-            self._refuse_known_failure(call.request, warming=True)
+            self._setbacks.refuse_known(call.request, warming=True)
             raise miss
 
     def entry_for(self, call: Call, model: str) -> Manifest:
@@ -244,7 +241,7 @@ class GraphSupplier:
             ):
                 raise
             if isinstance(error, CompileError | StoreError):
-                self._note_failure(call.signature, error, call.steady_numbers, None)
+                self._setbacks.note(call.signature, error, call.steady_numbers, None)
             else:
                 until = time.monotonic() + _MISS_SECONDS
                 self.table.add(
@@ -252,28 +249,14 @@ class GraphSupplier:
                 )
             raise
 
-    def _note_failure(
-        self,
-        signature: Signature,
-        error: WarmpipeError,
-        numbers: tuple[float, ...],
-        key: Key | None,
-    ) -> None:
-        """A machine's trouble may pass, so that gets further tries."""
-        row = Failed(copy.copy(error), numbers, key)  # The error's traceback holds the module.
-        earlier = [each for each in self.table.rows(Failed, signature) if each.numbers == numbers]
-        if not isinstance(error, ModelFault | Disagreement) and len(earlier) < _RETRIES:
-            row.until = time.monotonic() + _RETRY_SECONDS
-        self.table.add(signature, row)
-
     def _build(
         self, call: Call, lookup: Lookup[Loaded], miss: WarmpipeError | None, *, warming: bool
     ) -> Loaded:
         """Builds now. It traces only once it has the lock: most that wait find the graph built."""
-        self._require_buildable(call, warming=warming)
+        self._setbacks.require_buildable(call, warming=warming)
 
         def build() -> Built:
-            self._refuse_known_failure(call.request, warming=warming)  # The last holder's.
+            self._setbacks.refuse_known(call.request, warming=warming)  # The last holder's.
             with signals.deferred(), forks.postponed():
                 _, finish = self._trace(call, miss)
             return finish(None)
@@ -305,7 +288,7 @@ class GraphSupplier:
                     self.table.add(signature, Failed(copy.copy(error), numbers, key, until=0))
                 elif not stop.is_set():
                     self.reporter.warn_eager(kind, error)
-                    self._note_failure(signature, error, numbers, key)
+                    self._setbacks.note(signature, error, numbers, key)
             finally:
                 self.table.remove(signature, row)
                 self._has_garbage = True
@@ -320,7 +303,7 @@ class GraphSupplier:
             with self.table.lock():
                 self._refuse_second_build(call)
                 self.table.add(signature, row)
-            self._require_buildable(call, warming=False)
+            self._setbacks.require_buildable(call, warming=False)
             with signals.deferred(), forks.postponed():
                 key, finish = self._trace(call, miss)
                 background.start(work, await_parent)
@@ -337,39 +320,6 @@ class GraphSupplier:
         if tracing or any(key and not differences(key, call.request) for key in keys):
             raise StillBuilding(f"{call.request.key.model.component} is being compiled")
 
-    def _require_buildable(self, call: Call, *, warming: bool) -> None:
-        request, most = call.request, self.options.max_variants
-        if self.options.retry and not self._failed_here(request):
-            for failure in self._stored_failures(request):
-                self.caches.store.forget(failure)
-        self._refuse_known_failure(request, warming=warming)
-        if len(traced := self._traced[call.lineage]) >= most:
-            (key, old), new = traced[-1], call.fingerprint.structure
-            found = explain.with_structure(differences(key, request), old, new)
-            raise TooManyVariants(
-                f"it has had {most} graphs built, and this keeps changing:\n"
-                f"{explain.table(found)}\n"
-                "Keep it steady, use dynamic=True for sizes, or raise max_variants"
-            )
-
-    def _refuse_known_failure(self, request: Request, *, warming: bool) -> None:
-        """Raises what building would. `warming` tries again, unless the model was at fault."""
-        for error in self._failed_here(request):
-            if isinstance(error, ModelFault) or not warming:
-                raise copy.copy(error)
-        for failure in self._stored_failures(request):
-            fault = ModelFault(explain.printable(failure.reason), try_blocks=failure.try_blocks)
-            fault.conditions = failure.key.call.conditions
-            raise fault
-
-    def _failed_here(self, request: Request) -> list[WarmpipeError]:
-        rows = (row for row in self.table.rows(Failed) if time.monotonic() < row.until)
-        return [row.error for row in rows if row.key and not differences(row.key, request)]
-
-    def _stored_failures(self, request: Request) -> list[Failure]:
-        stored = self.caches.store.failures(request)
-        return [failure for failure in stored if not differences(failure.key, request)]
-
     def _trace(
         self, call: Call, miss: WarmpipeError | None
     ) -> tuple[Key, Callable[[threading.Event | None], Built]]:
@@ -377,9 +327,9 @@ class GraphSupplier:
         from warmpipe.graph.build import GraphBuild  # A hit needs none of the tracer.
 
         wanted, structure = call.request.key, call.fingerprint.structure
-        kind, traced = wanted.model.component, self._traced[call.lineage]
+        kind, traced = wanted.model.component, self._setbacks.variants(call)
         remembering = functools.partial(
-            self._remembering_faults, call.signature, wanted, structure, traced
+            self._setbacks.remembering, call.signature, wanted, structure, traced
         )
         sizes, signature = self._sizes(call), call.signature
         logger.info("tracing %s", kind)
@@ -387,7 +337,7 @@ class GraphSupplier:
         with remembering(), self.sizing.learning(sizes):
             build = GraphBuild(call, dynamic=sizes.dynamic, needed=sizes.needed)
         traced.append(variant := (wanted, structure))
-        if isinstance(miss, ArtifactMismatch):
+        if isinstance(miss, ArtifactMismatch) and not self._is_sibling(wanted):
             self.reporter.warn_once(str(miss), str(miss))
 
         def finish(cancelled: threading.Event | None) -> Built:
@@ -409,24 +359,11 @@ class GraphSupplier:
 
         return build.key(), finish
 
-    @contextlib.contextmanager
-    def _remembering_faults(
-        self, signature: Signature, key: Key, structure: bytes, traced: list[tuple[Key, bytes]]
-    ) -> Iterator[None]:
-        """Only a failure that would come again counts as a variant."""
-        try:
-            yield
-        except Disagreement:
-            traced.append((key, structure))
-            raise
-        except ModelFault as fault:
-            key = replace(
-                key.with_revision(""), call=replace(key.call, conditions=fault.conditions)
-            )
-            traced.append((key, structure))
-            self.table.add(signature, Failed(copy.copy(fault), None, key))
-            self.caches.store.remember(Failure(key, str(fault), fault.try_blocks))
-            raise
+    def _is_sibling(self, key: Key) -> bool:
+        """Whether it is one of several parts of a class, which differ as a matter of course."""
+        rows: list[Ready | Divided] = [*self.table.rows(Ready), *self.table.rows(Divided)]
+        classes = {row.entry.manifest.key.module.class_name for row in rows}
+        return key.module.class_name in classes and not self.sizing.is_whole(key)
 
 
 def own_error(error: Exception) -> WarmpipeError:

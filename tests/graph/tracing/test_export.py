@@ -46,16 +46,16 @@ def count_on_the_class(self, x, extra):
         (lambda self, x, extra: (self.offset[0].zero_(), x + 1)[1], "offset"),
         (lambda self, x, extra: (self.mix.data.mul_(2), x + 1)[1], "mix"),
         (lambda self, x, extra: x.mul_(2), "the argument x"),
-        (lambda self, x, extra: x + extra.pop(), "the argument extra"),
+        (lambda self, x, extra: x + extra.pop("a"), "the argument extra"),
         (lambda self, x, extra: (RECORDED.append(1), x + 1)[1], "RECORDED"),
         (count_on_the_class, "total"),
     ],
 )
 def test_a_side_effect_is_named_and_reaches_nothing_of_the_users(body, changed):
-    module, (sample, _), extra = with_body(body), inputs(), [1]
+    module, (sample, _), extra = with_body(body), inputs(), {"a": 1}
     with pytest.raises(ModelFault, match=f"side effect: it changes .*{changed}"):
         export(observe(module, sample, extra), dynamic=False, lift=True)
-    assert (module.log, module.calls, extra, RECORDED) == ([], 0, [1], [])
+    assert (module.log, module.calls, extra, RECORDED) == ([], 0, {"a": 1}, [])
     assert not hasattr(module, "total")
     assert torch.equal(sample, inputs()[0])
     assert torch.equal(module.offset, net().offset)

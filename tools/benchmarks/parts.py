@@ -1,0 +1,53 @@
+"""A step in parts beside one with `compile_repeated_blocks`, in turns in one process."""
+
+import sys
+import tempfile
+import time
+
+import setups
+import torch
+from report import quartiles
+
+import warmpipe
+from support.twins import distance
+
+ROUNDS = 20
+SETUPS = {
+    "group offload": [setups.offload],
+    "first-block cache": [setups.cache_steps],
+    "casting and offload": [setups.cast, setups.offload],
+    "int8 and offload": [setups.quantize, setups.offload],
+}
+
+
+@torch.no_grad()
+def measure(name, cache):
+    eager, theirs, ours = models = [setups.transformer(2, 2) for _ in range(3)]
+    for model in models:
+        for change in SETUPS[name]:
+            change(model)
+    torch.compiler.reset()
+    torch.compiler.config.recompile_limit = 256  # Past it, torch would run blocks eagerly.
+    theirs.compile_repeated_blocks()
+    cached = warmpipe.attach(ours, cache_dir=cache)
+    for _ in range(3):
+        expected, *others = map(setups.step, models)
+        assert all(distance(output, expected) < 1e-3 for output in others)
+    times = {model: [] for model in models}
+    for number in range(ROUNDS):
+        for model in models[:: 1 if number % 2 else -1]:
+            started = time.perf_counter()
+            setups.step(model)
+            times[model].append((time.perf_counter() - started) * 1000)
+    assert (cached.stats.eager_calls, cached.report()[0].state) == (0, "parts")
+    ratios = [mine / other for mine, other in zip(times[ours], times[theirs], strict=True)]
+    cells = map(quartiles, (times[eager], times[theirs], times[ours], ratios))
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    print("| set-up | eager, ms | `compile_repeated_blocks`, ms | warmpipe, ms | its share |")
+    print("| --- | --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory() as folder:
+        for each in sys.argv[1:] or SETUPS:
+            measure(each, folder)
