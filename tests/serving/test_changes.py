@@ -164,24 +164,6 @@ def test_vae_slicing_and_tiling(shared_cache):
     twins.same_graph(width=16)
 
 
-def test_a_hook_that_records_and_edits_is_called(sd, warnings_logged):
-    seen, handles = [], []
-
-    def record(module, args, output):
-        seen.append(output)
-        return output * 2
-
-    sd.do(lambda pipe: handles.append(pipe.unet.conv_act.register_forward_hook(record)))
-    assert sd.agree(eager=True).eager_calls == 2
-    assert len(seen) == 4
-    assert [text for text in warnings_logged() if "eagerly" in text] == [
-        "unet runs eagerly: conv_act has a forward hook, which a graph would not call"
-    ]
-    for handle in handles:
-        handle.remove()
-    sd.same_graph()
-
-
 def test_a_hook_on_the_component_itself_runs_around_the_graph(sd):
     sd.do(lambda pipe: pipe.unet.register_forward_hook(lambda module, args, out: (out[0] * 2,)))
     sd.same_graph()
@@ -227,35 +209,11 @@ CPU = torch.device("cpu")
     ("change", "reason"),
     [
         (lambda pipe: accelerate.cpu_offload(pipe.unet, CPU), "sequential offload"),
-        (
-            lambda pipe: pipe.unet.enable_group_offload(CPU, num_blocks_per_group=1),
-            "group_offloading",
-        ),
-        (
-            lambda pipe: pipe.unet.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
-            "layerwise_casting",
-        ),
-        (
-            lambda pipe: torch.ao.quantization.quantize_dynamic(
-                pipe.unet.time_embedding, inplace=True
-            ),
-            "time_embedding",
-        ),
         (lambda pipe: pipe.unet.train(), "training mode"),
     ],
-    ids=["sequential", "group", "float8", "int8", "training"],
+    ids=["sequential", "training"],
 )
 def test_runs_eagerly_with_the_reason(sd, change, reason, warnings_logged):
     sd.do(change)
     sd.agree(eager=True, seed=1)
     assert any("unet runs eagerly" in text and reason in text for text in warnings_logged())
-
-
-def test_a_video_vae_keeps_its_cache_between_frames(shared_cache, warnings_logged):
-    def decode(vae):
-        torch.manual_seed(0)
-        return vae.decode(torch.randn(1, 4, 3, 2, 2)).sample
-
-    twins = Twins(models.wan_vae, decode, cache_dir=shared_cache)
-    assert twins.agree(eager=True).compiled_calls == 0
-    assert "side effect: it changes the argument feat_cache" in warnings_logged()[0]

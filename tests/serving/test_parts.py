@@ -147,6 +147,13 @@ def test_what_cannot_be_exported_ships_in_parts(shared_cache, tmp_path, warnings
     assert [found.field for found in refusal.value.differences] == ["weights dtype", "hidden dtype"]
 
 
+def test_a_block_with_state_that_cannot_be_read_runs_in_python(shared_cache):
+    twins = Twins(stack, run_stack, cache_dir=shared_cache)
+    twins.do(lambda module: torch.ao.quantization.quantize_dynamic(module.blocks[1], inplace=True))
+    assert twins.agree().compiled_calls == 2
+    assert "Stack.blocks.1" in [each.path for each in twins.cached.report()[0].uncompiled]
+
+
 class Counting(Stack):
     def forward(self, hidden):
         self.calls = getattr(self, "calls", 0) + 1

@@ -35,12 +35,12 @@ from warmpipe.store import Store
 class Graph:
     """A cached graph, bound to a module's live weights. Every call is checked against its key."""
 
-    def __init__(self, store: Store, manifest: Manifest, module: torch.nn.Module) -> None:
+    def __init__(self, store: Store, manifest: Manifest, fingerprint: Fingerprint) -> None:
         self._store = store
         self._manifest = manifest
-        self._module = module
+        self._module = fingerprint.module
         self._blobs = store.read(manifest)
-        self._describer = CallDescriber(module, CONVENTIONS)
+        self._describer = CallDescriber(self._module, fingerprint.conventions)
         self._runners: dict[torch.device, Runner] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +104,7 @@ def load_graph(store: Store, entry_id: str, module: torch.nn.Module) -> Graph:
         raise _unsupported(store.get(entry_id), error) from None
     if mismatch:
         raise mismatch
-    graph = Graph(store, manifest, module)
+    graph = Graph(store, manifest, fingerprint.for_key(manifest.key.module))
     store.touch(manifest)
     store.count("hit", seconds=manifest.build_seconds)
     return graph
@@ -119,7 +119,7 @@ def module_mismatch(
 ) -> ArtifactMismatch | None:
     """The refusal of an entry, for what can be judged before a call: module, machine and mode."""
     key = manifest.key
-    found = [*module_differences(key.module, fingerprint.key)]
+    found = [*module_differences(key.module, fingerprint.for_key(key.module).key)]
     # Asking about a GPU starts CUDA, after which a process can't fork workers.
     about_gpu = torch.cuda.is_initialized() or (key.machine.device == "cuda" and not found)
     machines = local_machines() if about_gpu else [machine_key(torch.device("cpu"))]

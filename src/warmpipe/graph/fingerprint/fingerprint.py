@@ -48,6 +48,7 @@ class Fingerprint:
         self.conventions = conventions
         self.parameters = Parameters(forward, walker.packages)
         self.shares_state = walker.shares_state
+        self.has_earlier_key = walker.has_earlier_key
         self.mentioned = walker.mentioned
         # By their names in conditions.
         self.number_places = {f"self.{path}": place for path, place in walker.numbers.items()}
@@ -90,6 +91,13 @@ class Fingerprint:
         module = self._module()
         assert module is not None
         return module
+
+    def for_key(self, key: ModuleKey) -> "Fingerprint":
+        """The module's earlier fingerprint, if the key is of that. Otherwise this one."""
+        if self.has_earlier_key and self.conventions.earlier and key != self.key:
+            earlier = Fingerprint(self.module, self.forward, self.conventions.earlier)
+            return earlier if earlier.key == key else self
+        return self
 
     @property
     def forward(self) -> Forward:
