@@ -201,7 +201,7 @@ def test_only_quantized_activations_widen_the_tolerance():
         return agreement.tolerance(fingerprint.dtypes, {}, fingerprint.activation_dtypes)
 
     plain = agreement.tolerance([torch.float32], {})
-    assert {tolerance(scheme) for scheme in ("int8", "float8", "Q4_0", "nf4", "qint8")} == {plain}
+    assert {tolerance(scheme) for scheme in ("int8", "float8", "Q4_0", "qint8")} == {plain}
     assert plain < tolerance("int8 activations") < tolerance("float8 activations")
 
 

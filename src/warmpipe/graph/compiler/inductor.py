@@ -107,6 +107,7 @@ class Inductor:
         self._cxx = Cxx(cpu_level, folder, local_paths, cuda_flags, cpp_builder.run_compile_cmd)
         cpp_builder.run_compile_cmd = self._cxx.run
         self._prepare_cxx()
+        importlib.import_module("warmpipe.graph.operators")  # Programs may call it.
         importlib.import_module("torch._inductor.compile_fx")  # While the parent is tracing.
 
     def _write_preamble(self, wrapper: Any) -> None:
