@@ -245,7 +245,7 @@ def no_collector():
 
 @pytest.mark.parametrize("use", ["call", "warm", "build", "fail"])
 def test_a_dropped_module_is_freed_at_once(use, shared_cache, tmp_path, no_collector):
-    module = with_body(lambda self, x, t: x * x.sum().item() ** 0.5) if use == "fail" else net()
+    module = with_body(lambda self, x, t: x if x.sum() > 0 else -x) if use == "fail" else net()
     cached = warmpipe.attach(
         module, cache_dir=shared_cache if use in ("call", "warm") else tmp_path
     )
