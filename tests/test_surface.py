@@ -8,7 +8,7 @@ import pytest
 import warmpipe
 from warmpipe.cli.app import app
 
-REMOTES = "remotes=None, trust_keys=None, trust_unsigned=None"
+REMOTES = "remotes=None, trust_keys=None, trust_unsigned=None, write_back=None, sign_key=None"
 CALLABLES = {
     "attach": "target, *, cache_dir=None, revision=None, on_miss=None, components=None, "
     "share_revisions=True, mode='default', dynamic=False, regional=False, channels_last=False, "
@@ -24,12 +24,13 @@ CALLABLES = {
     "Cache.compile": "self, module, args=(), kwargs=None, *, revision=None, mode='default', "
     "dynamic=False, retry=False",
     "Cache.load": "self, entry_id, module",
-    "Cache.entries": "self, *, filters=(), sort='last_used'",
-    "Cache.prune": "self, *, max_size=None, older_than=None, filters=(), all=False, dry_run=False",
-    "Cache.remove": "self, *entry_ids, dry_run=False",
-    "Cache.pin": "self, *entry_ids",
-    "Cache.unpin": "self, *entry_ids",
-    "Cache.verify": "self, *, repair=False",
+    "Cache.entries": "self, *, filters=(), sort='last_used', remote=None",
+    "Cache.prune": "self, *, max_size=None, older_than=None, filters=(), all=False, dry_run=False, "
+    "remote=None",
+    "Cache.remove": "self, *entry_ids, dry_run=False, remote=None",
+    "Cache.pin": "self, *entry_ids, remote=None",
+    "Cache.unpin": "self, *entry_ids, remote=None",
+    "Cache.verify": "self, *, repair=False, remote=None",
     "Cache.stats": "self",
     "Cache.doctor": "self",
     "Cache.push": "self, remote, ids=(), *, filters=(), sign_key=None, public=False, dry_run=False",
@@ -60,11 +61,11 @@ COMMANDS = {
     "ls": LIST,
     "show": "entry_id",
     "diff": "first second",
-    "prune": "--max-size --older-than --filter -f --all --dry-run --yes -y",
-    "rm": "ids --dry-run",
-    "pin": "ids",
-    "unpin": "ids",
-    "verify": "--repair",
+    "prune": "--max-size --older-than --filter -f --all --dry-run --yes -y --remote",
+    "rm": "ids --dry-run --remote",
+    "pin": "ids --remote",
+    "unpin": "ids --remote",
+    "verify": "--repair --remote",
     "push": "remote ids --filter -f --sign-key --public --dry-run",
     "pull": "remote --model --this-machine --filter -f --trust-key --trust-unsigned --dry-run",
     "keygen": "file",
@@ -112,7 +113,7 @@ def test_fields():
     assert warmpipe.Difference._fields == ("field", "cached", "requested")
     assert " ".join(warmpipe.Entry.__struct_fields__) == (
         "id model revision component dtype inputs torch_version force_upcast device size_bytes "
-        "created last_used pinned mode"
+        "created last_used pinned mode diffusers_version peft_version"
     )
     assert " ".join(dataclasses.asdict(warmpipe.Attachment().stats)) == (
         "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.ranges import Dynamic
@@ -21,6 +21,7 @@ from warmpipe.system.settings import PathLike
 if TYPE_CHECKING:
     import torch
 
+    from warmpipe.remote.cleaning import RemoteUpkeep
     from warmpipe.remote.sync import SyncReport
     from warmpipe.serving.single_graph import Graph
     from warmpipe.store.doctor import Check
@@ -31,7 +32,7 @@ class Cache:
 
     With `max_size`, adding an entry removes the least recently used ones that no longer fit.
     `lock_timeout` is how many seconds to wait for another builder. An entry is named by any
-    unique prefix of its id.
+    unique prefix of its id. With `remote`, a method works on that remote instead.
     """
 
     def __init__(
@@ -43,12 +44,16 @@ class Cache:
         remotes: Sequence[PathLike] | None = None,
         trust_keys: Sequence[PathLike] | None = None,
         trust_unsigned: bool | None = None,
+        write_back: PathLike | Literal[False] | None = None,
+        sign_key: PathLike | None = None,
     ) -> None:
         self._lock_timeout = settings.checked_lock_timeout(lock_timeout)
         self._store = Store.open(cache_dir, max_size)
         self._remotes = remotes
         self._trust_keys = trust_keys
         self._trust_unsigned = trust_unsigned
+        self._write_back = write_back
+        self._sign_key = sign_key
 
     def __repr__(self) -> str:
         return f"Cache({str(self.dir)!r})"
@@ -70,7 +75,6 @@ class Cache:
     ) -> Entry:
         """Builds the graph of this call, unless it is cached."""
         from warmpipe.lookup import Caches
-        from warmpipe.remote import ReadThrough
         from warmpipe.serving.options import AttachOptions
         from warmpipe.serving.single_graph import compile_module
 
@@ -81,11 +85,19 @@ class Cache:
             retry=retry,
             ahead_of_time=True,
         )
-        remotes = ReadThrough(
-            self._remotes, trust_keys=self._trust_keys, trust_unsigned=self._trust_unsigned
+        caches = Caches.open(
+            self._store,
+            self._lock_timeout,
+            remotes=self._remotes,
+            trust_keys=self._trust_keys,
+            trust_unsigned=self._trust_unsigned,
+            write_back=self._write_back,
+            sign_key=self._sign_key,
         )
-        caches = Caches(self._store, remotes, self._lock_timeout)
-        return self._store.describe(compile_module(caches, module, args, kwargs or {}, options))
+        manifest = compile_module(caches, module, args, kwargs or {}, options)
+        if caches.write_back:
+            caches.write_back.wait(None)
+        return self._store.describe(manifest)
 
     def load(self, entry_id: str, module: torch.nn.Module) -> Graph:
         """The entry's graph on the module's weights, or `ArtifactMismatch` if it doesn't fit."""
@@ -93,9 +105,17 @@ class Cache:
 
         return load_graph(self._store, entry_id, module)
 
-    def entries(self, *, filters: Iterable[str] = (), sort: str = "last_used") -> list[Entry]:
+    def entries(
+        self,
+        *,
+        filters: Iterable[str] = (),
+        sort: str = "last_used",
+        remote: PathLike | None = None,
+    ) -> list[Entry]:
         """The entries that pass every filter, such as `"dtype=float16"` or `"size>10MB"`."""
         passes, order = parse_filters(filters), parse_sort(sort)
+        if remote is not None:
+            return order(filter(passes, (entry for entry, _ in self._at(remote).inventory())))
         self._store.check_access()
         return order(filter(passes, upkeep.entries(self._store.layout)))
 
@@ -107,6 +127,7 @@ class Cache:
         filters: Iterable[str] = (),
         all: bool = False,
         dry_run: bool = False,
+        remote: PathLike | None = None,
     ) -> PruneReport:
         """Removes unpinned entries, least recently used first, and clears leftovers.
 
@@ -114,23 +135,40 @@ class Cache:
         entries may go.
         """
         rules = Rules.parse(max_size, older_than, filters, all)
+        if remote is not None:
+            return self._at(remote).prune(rules, dry_run=dry_run)
         return prune(self._store.layout, rules, dry_run=dry_run, timeout=self._lock_timeout)
 
-    def remove(self, *entry_ids: str, dry_run: bool = False) -> PruneReport:
-        """Removes nothing unless all of them exist and are unpinned."""
+    def remove(
+        self, *entry_ids: str, dry_run: bool = False, remote: PathLike | None = None
+    ) -> PruneReport:
+        """Takes ids, or models' names. Removes nothing unless all exist and are unpinned."""
+        if remote is not None:
+            return self._at(remote).remove(entry_ids, dry_run=dry_run)
         layout = self._store.layout
         return upkeep.remove(layout, entry_ids, dry_run=dry_run, timeout=self._lock_timeout)
 
-    def pin(self, *entry_ids: str) -> list[str]:
+    def pin(self, *entry_ids: str, remote: PathLike | None = None) -> list[str]:
         """Keeps entries through every prune. Returns their whole ids."""
+        if remote is not None:
+            return self._at(remote).pin(entry_ids)
         return upkeep.pin(self._store.layout, entry_ids, self._lock_timeout)
 
-    def unpin(self, *entry_ids: str) -> list[str]:
+    def unpin(self, *entry_ids: str, remote: PathLike | None = None) -> list[str]:
+        if remote is not None:
+            return self._at(remote).unpin(entry_ids)
         return upkeep.unpin(self._store.layout, entry_ids)
 
-    def verify(self, *, repair: bool = False) -> VerifyReport:
-        """Rehashes everything. `repair` sets damaged entries aside, so that they are rebuilt."""
+    def verify(self, *, repair: bool = False, remote: PathLike | None = None) -> VerifyReport:
+        """Rehashes everything. `repair` sets damaged entries aside, so that they are rebuilt.
+
+        In a remote it restores them from this cache where it can, and removes the others.
+        """
         self._store.check_access()
+        if remote is not None:
+            from warmpipe.remote.repair import verify_remote
+
+            return verify_remote(self._store, remote, repair=repair)
         return verify(self._store.layout, repair=repair)
 
     def stats(self) -> CacheStats:
@@ -153,7 +191,7 @@ class Cache:
         public: bool = False,
         dry_run: bool = False,
     ) -> SyncReport:
-        """Copies entries to a folder or to `hf://owner/repo`."""
+        """Copies entries, with their pins, to a folder, the Hub or an object store."""
         from warmpipe.remote.sync import push
 
         return push(
@@ -161,7 +199,7 @@ class Cache:
             remote,
             ids,
             filters=filters,
-            sign_key=sign_key,
+            sign_key=self._sign_key if sign_key is None else sign_key,
             public=public,
             dry_run=dry_run,
         )
@@ -195,3 +233,8 @@ class Cache:
             trust_unsigned=self._trust_unsigned if trust_unsigned is None else trust_unsigned,
             dry_run=dry_run,
         )
+
+    def _at(self, remote: PathLike) -> RemoteUpkeep:
+        from warmpipe.remote.cleaning import RemoteUpkeep
+
+        return RemoteUpkeep(remote, self._store.layout, self._lock_timeout)

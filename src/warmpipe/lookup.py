@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
 
 from warmpipe.errors import (
     ArtifactMismatch,
@@ -15,6 +16,7 @@ from warmpipe.errors import (
     Difference,
     StoreError,
     UntrustedArtifact,
+    UsageError,
     WarmpipeError,
 )
 from warmpipe.keys import divisions, explain
@@ -22,7 +24,13 @@ from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest
 from warmpipe.keys.matching import differences
 from warmpipe.remote import ReadThrough
+from warmpipe.remote.addresses import Paths
 from warmpipe.store import CacheHung, LockTimeout, Store
+from warmpipe.system import settings
+from warmpipe.system.settings import PathLike
+
+if TYPE_CHECKING:
+    from warmpipe.remote.write_back import WriteBack
 
 logger = logging.getLogger("warmpipe")
 
@@ -35,6 +43,40 @@ class Caches(NamedTuple):
     store: Store
     remotes: ReadThrough
     lock_timeout: float | None = None
+    write_back: "WriteBack | None" = None
+
+    @classmethod
+    def open(
+        cls,
+        store: Store,
+        lock_timeout: float | None = None,
+        *,
+        remotes: Paths = None,
+        trust_keys: Paths = None,
+        trust_unsigned: bool | None = None,
+        write_back: PathLike | bool | None = None,
+        sign_key: PathLike | None = None,
+    ) -> Self:
+        """The caches that a user's arguments name. For `None`, the settings apply."""
+        target = settings.text("WRITE_BACK") if write_back is None else write_back
+        shared = None
+        if target:
+            from warmpipe.remote.write_back import WriteBack  # Most starts do not need it.
+
+            if not isinstance(target, str | os.PathLike):
+                raise UsageError(
+                    f"write_back is {explain.quoted(target)}. Name one remote, such as "
+                    '"s3://bucket/graphs".'
+                )
+            shared = WriteBack(target, sign_key, trust_unsigned)
+        read_through = ReadThrough(
+            remotes,
+            trust_keys=trust_keys,
+            trust_unsigned=trust_unsigned,
+            write_back=shared,
+            notes_use=not store.read_only,
+        )
+        return cls(store, read_through, lock_timeout, shared)
 
 
 @dataclass(frozen=True)
@@ -65,7 +107,7 @@ class Lookup(Generic[Loaded]):
 
     def find(self) -> Loaded | None:
         found = self._look(fresh=False) or self._look(fresh=True)
-        store, remotes, timeout = self.caches
+        store, remotes, timeout, _ = self.caches
         if found or not remotes:
             return found
         with self._holding(store.lock(f"fetch {self.request.key.folder}", timeout=timeout)):
@@ -89,12 +131,15 @@ class Lookup(Generic[Loaded]):
                 return found
             for hang in self._hangs:
                 self._warn_of_store(hang)
-            key, blobs, seconds = build()
-            store.count("compile", seconds=seconds)
-            manifest = Manifest.create(key, blobs, model=self.model, build_seconds=seconds)
-            with self._using_store():
-                store.publish(manifest, blobs)
-            return self.load(Found(manifest, blobs))
+            if not (write_back := self.caches.write_back):
+                return self.load(self._publish(build()))
+            with write_back.building(cancelled or threading.Event()) as shared:
+                if not self.caches.remotes.is_resting(write_back.address):
+                    with self._going_on_after_timeout(not wait, cancelled):
+                        if found := shared.await_others(self.request.key, self._fetch, timeout):
+                            return found
+                shared.send(entry := self._publish(build()))
+                return self.load(entry)
 
     def explain_miss(self, advice: str) -> WarmpipeError:
         """The error that says why `find` found nothing."""
@@ -118,6 +163,14 @@ class Lookup(Generic[Loaded]):
         if self._hangs:
             return CacheMiss(f"no graph for {component} could be looked up: {self._hangs[0]}")
         return CacheMiss(f"no cached graph for {component} in {store.root}.\n{inputs}\n{advice}")
+
+    def _publish(self, built: Built) -> Found:
+        key, blobs, seconds = built
+        self.caches.store.count("compile", seconds=seconds)
+        manifest = Manifest.create(key, blobs, model=self.model, build_seconds=seconds)
+        with self._using_store():
+            self.caches.store.publish(manifest, blobs)
+        return Found(manifest, blobs)
 
     @property
     def _revision(self) -> str:
@@ -239,15 +292,22 @@ class Lookup(Generic[Loaded]):
         must_hold: bool = False,
         cancelled: threading.Event | None = None,
     ) -> Iterator[None]:
-        """Holds a lock. It only saves duplicate work, so past its deadline the work goes on."""
         with contextlib.ExitStack() as stack:
-            try:
+            with self._going_on_after_timeout(must_hold, cancelled):
                 stack.enter_context(lock)
-            except LockTimeout as error:
-                if must_hold or (cancelled and cancelled.is_set()):
-                    raise
-                logger.warning("%s Going on without the lock.", str(error))
             yield
+
+    @contextlib.contextmanager
+    def _going_on_after_timeout(
+        self, must_hold: bool, cancelled: threading.Event | None
+    ) -> Iterator[None]:
+        """A lock only saves duplicate work, so past its deadline the work goes on."""
+        try:
+            yield
+        except LockTimeout as error:
+            if must_hold or (cancelled and cancelled.is_set()):
+                raise
+            logger.warning("%s Going on without the lock.", str(error))
 
 
 def refusal(

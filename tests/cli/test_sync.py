@@ -10,6 +10,7 @@ from support import scripts
 from support.entries import make_entry
 from support.hub import TOKEN, hub  # noqa: F401
 from warmpipe.store import Store
+from warmpipe.store.units import format_size
 
 REMOTE = "hf://acme/graphs"
 
@@ -93,3 +94,31 @@ def test_failures_exit_with_1_and_wrong_usage_with_2(run, server, entry):
     assert "HF_HUB_OFFLINE" in run(f"pull {REMOTE} --cache-dir ci", 1, HF_HUB_OFFLINE="1").stderr
     assert "key file nokey" in run(f"push {REMOTE} --sign-key nokey --cache-dir ci", 2).stderr
     assert server.requests == []
+
+
+def test_a_pull_that_matches_nothing_says_so(run, entry):
+    failed = run("--cache-dir node pull ci --model acme/tinny", status=1)
+    assert "none of the 1 entries" in failed.stderr and "Did you mean 'acme/tiny'?" in failed.stderr
+    failed = run("--cache-dir node pull ci --filter dtype=bf16 --json", status=1)
+    assert json.loads(failed.stdout)["transferred"] == []
+    assert "holds no entries" in run("--cache-dir node pull .").stderr
+
+
+def test_a_remote_is_cleaned(run, entry, tmp_path):
+    old = make_entry(model="acme/old", libraries={"diffusers": "0.35.2", "peft": "0.17.1"})
+    Store(tmp_path / "ci").publish(*old)
+    run(f"--cache-dir ci push {REMOTE}")
+    there = f"--remote {REMOTE} --cache-dir admin"
+    run(f"pin {entry.id[:8]} {there}")
+    listed = run(f"list {there}")
+    assert "0.35.2     0.17.1" in listed.stdout and listed.stdout.count("pinned") == 1
+    total = format_size(entry.size_bytes + old[0].blobs["package"].size)
+    assert f"2 entries in {REMOTE}, {total} in all" in listed.stderr
+    assert "0 problems" in run(f"verify {there}").stderr
+    assert "Would remove 1 entry" in run(f"rm acme/old --dry-run {there}").stderr
+    assert "Add --yes" in run(f"prune --filter peft!=0.22 {there}", status=2).stderr
+    assert "Removed 1 entry" in run(f"prune --filter peft!=0.22 --yes {there}").stderr
+    assert "unpin --remote" in run(f"rm acme/tiny {there}", status=2).stderr
+
+    assert "Removed 1 entry" in run("--cache-dir elsewhere rm acme/old --cache-dir ci").stderr
+    assert list(Store(tmp_path / "ci").scan("")) == [entry]

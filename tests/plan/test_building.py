@@ -14,6 +14,9 @@ from safetensors.torch import save_file
 import warmpipe
 from support import in_parts, models, scripts
 from support.twins import Twins
+from warmpipe.integrations.diffusers_versions import dtype_argument
+from warmpipe.integrations.loading import load_pipeline
+from warmpipe.integrations.origin import origin_of
 from warmpipe.plan import running
 from warmpipe.plan.jobs import expand
 
@@ -35,11 +38,32 @@ def test_a_users_script_finds_what_was_built(name, table, dtype, arguments, shar
     getattr(models, name)().save_pretrained(tmp_path)
     (outcome,) = build(shared_cache, model=str(tmp_path), device="cpu", **table)
     assert outcome.problems == []
-    make = functools.partial(DiffusionPipeline.from_pretrained, tmp_path, dtype=dtype)
+    make = functools.partial(DiffusionPipeline.from_pretrained, tmp_path, **dtype_argument(dtype))
     twins = Twins(make, models.picture, tolerance=0.01, cache_dir=shared_cache, on_miss="raise")
     assert twins.agree(**arguments).loads == 2
     warmpipe.save_pipe(twins.target, tmp_path / "used")
     assert {e.id for e in warmpipe.Cache(tmp_path / "used").entries()} == outcome.entries.keys()
+
+
+@pytest.mark.compiles
+def test_a_build_says_that_it_walks_the_schedule(shared_cache, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("warmpipe.serving.warmup._FIRST_NOTICE_SECONDS", 0)
+    caplog.set_level("INFO", "warmpipe")
+    models.stable_diffusion().save_pretrained(tmp_path)
+    build(shared_cache, model=str(tmp_path), device="cpu", size="16x16")
+    assert any(text.startswith("walking the schedule") for text in caplog.messages)
+
+
+def test_a_model_from_a_folder_has_the_folders_name_and_the_dtype(tmp_path, monkeypatch):
+    models.stable_diffusion().save_pretrained(tmp_path / "our-sd")
+    models.unet().save_pretrained(tmp_path / "lone")
+    monkeypatch.chdir(tmp_path / "our-sd")
+    for path in (str(tmp_path / "our-sd/"), "."):
+        pipe = load_pipeline(expand({"model": path, "dtype": "fp16", "device": "cpu"})[0].source)
+        assert {origin_of(part, None, pipe).name for part in (pipe.unet, pipe.vae)} == {"our-sd"}
+        assert pipe.unet.dtype == torch.float16
+    assert origin_of(type(pipe.unet).from_pretrained("../lone"), None).name == "lone"
+    assert origin_of(models.unet(), None).name == "UNet2DConditionModel"
 
 
 @pytest.mark.compiles

@@ -1,5 +1,7 @@
+import random
 import subprocess
 import sys
+import time
 
 import pytest
 from huggingface_hub import constants
@@ -9,7 +11,7 @@ from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UsageError
 from warmpipe.keys.key import Request
 from warmpipe.remote import ReadThrough, read_through, remote_paths, search
 from warmpipe.remote.addresses import HubAddress, parse_address
-from warmpipe.remote.backends.contract import RemoteTimeout
+from warmpipe.remote.backends.retries import RemoteTimeout
 from warmpipe.remote.sync import push
 
 REMOTE = "hf://acme/graphs"
@@ -124,6 +126,27 @@ def test_a_bad_remote_costs_one_warning_and_the_next_is_asked(
     assert bool(hub.requests) == (trouble == "corrupt")
 
 
+def test_a_large_entry_gets_more_time_than_the_timeout(hub, builder, monkeypatch):
+    manifest = builder.publish(*make_entry(payload=random.Random(0).randbytes(4 << 20)))
+    push(builder, REMOTE)
+    monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "3")
+
+    def slowly(answer):
+        time.sleep(1.7)
+        return answer()
+
+    hub.intercept("resolve", slowly, matching=manifest.blobs["package"].digest)
+    hub.intercept("download", slowly)
+    assert fetch(ReadThrough(REMOTE, trust_unsigned=True)).manifest == manifest
+
+
+def test_a_miss_does_not_wait_out_a_rate_limit(hub, waits):
+    hub.fail("info", 429, headers={"RateLimit": '"api";r=0;t=280'})
+    remotes = ReadThrough(REMOTE, trust_unsigned=True)
+    assert fetch(remotes) is None
+    assert "Try again in 280 s" in str(*remotes.problems) and waits == []
+
+
 def test_a_remote_that_was_down_is_asked_again_later(builder, monkeypatch):
     monkeypatch.setattr(read_through, "REST_SECONDS", 0)
     remotes = ReadThrough(builder.root, trust_unsigned=True)
@@ -140,6 +163,12 @@ def test_a_remote_that_was_down_is_asked_again_later(builder, monkeypatch):
         ("hf://acme", {}, "does not name a Hub repo"),
         ("hf://acme/graphs@", {}, "does not name a Hub repo"),
         ("https://user:secret@example.test/x", {}, r"can't start with https://\. Write"),
+        ("hf://buckets/acme", {}, "does not name a bucket"),
+        ("s3://", {}, "not followed by a bucket's name"),
+        ("s3://key:secret@bucket/x", {}, "^s3:// is not followed by a bucket's name"),
+        ("az://graphs/x?sig=secret", {}, "^the remote's prefix is not a plain path"),
+        ("gs://graphs/../x", {}, "not a plain path"),
+        ("s3://graphs/" + "x" * 701, {}, "700 bytes"),
         ([""], {}, "not a remote"),
         (7, {}, "strings or paths"),
         (REMOTE, {"trust_keys": ["/no/such/key.pub"]}, "can't read the key file"),
@@ -170,7 +199,8 @@ def test_a_bare_name_is_a_repo_unless_it_is_a_folder(tmp_path, monkeypatch):
 def test_a_warm_start_imports_nothing_heavy(key):
     code = (
         "import sys; from warmpipe.remote import ReadThrough;"
-        f"assert ReadThrough({REMOTE!r}, trust_keys=[sys.argv[1]]); print(*sys.modules)"
+        f"assert ReadThrough([{REMOTE!r}, 's3://graphs'], trust_keys=[sys.argv[1]]);"
+        "print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", code, f"{key}.pub"], text=True).split()
-    assert not {"torch", "huggingface_hub", "cryptography", "zipfile"} & set(modules)
+    assert not {"torch", "huggingface_hub", "cryptography", "zipfile", "obstore"} & set(modules)

@@ -1,12 +1,14 @@
 """Real graphs, from one cache through a Hub repo to nodes with no compiler."""
 
 import pytest
+import torch
 
 import warmpipe
 from support import scripts
 from support.hub import hub  # noqa: F401
 from support.modules import inputs, net
-from support.twins import Twins
+from support.sites import minio, only, site  # noqa: F401
+from support.twins import Twins, distance
 from warmpipe.remote import signing_keys
 
 pytestmark = pytest.mark.compiles
@@ -80,3 +82,22 @@ def test_a_remote_that_never_answers_leads_to_the_miss_policy(
     twins.agree(eager=True)
     twins.agree(eager=True, moved=False)
     assert [REMOTE in text for text in warnings_logged()] == [True, True]
+
+
+@only("s3")
+def test_cold_nodes_with_no_shared_disk_compile_once(site, tmp_path):  # noqa: F811
+    signing_keys.generate(tmp_path / "team")
+    options = {"write_back": site.address, "sign_key": tmp_path / "team", "on_miss": "background"}
+    modules = [net() for _ in range(3)]
+    expected = run(modules[0])
+    nodes = [
+        warmpipe.attach(module, cache_dir=tmp_path / f"node{number}", **options)
+        for number, module in enumerate(modules)
+    ]
+    with torch.no_grad():
+        for module in modules:
+            run(module)
+        assert all(node.wait(600) for node in nodes)
+        assert max(distance(run(module), expected) for module in modules) < 1e-5
+    counts = [(n.stats.compiles, n.stats.loads, n.stats.compiled_calls) for n in nodes]
+    assert sorted(counts) == [(0, 1, 1), (0, 1, 1), (1, 0, 1)]

@@ -25,12 +25,13 @@ def make_key(
     padding_mode="zeros",
     shape=(1, 4, 8, 8),
     conditions=(),
+    libraries=(),
     **machine,
 ):
     structure = sha256(make_structure(dtype, padding_mode))
     return Key(
         ModelKey(revision, component, force_upcast),
-        ModuleKey(class_name, {"diffusers": "0.43.0"}, dtype, structure),
+        ModuleKey(class_name, {"diffusers": "0.43.0", **dict(libraries)}, dtype, structure),
         CallKey({"sample": TensorKey([dtype], list(shape), "cpu")}, {}, {}, list(conditions)),
         replace(CPU, **machine),
         RecipeKey(FINGERPRINT_VERSION, {}),

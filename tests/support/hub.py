@@ -6,28 +6,40 @@
         push(store, "hf://acme/graphs")        # This process is pointed at the server,
         subprocess.run(["cachectl", "pull", ...])  # and so are its children.
 
-Routes: create, info, tree, resolve, download, preupload, batch, upload, validate, commit.
+Routes: create, info, tree, resolve, download, preupload, batch, upload, validate, commit; and
+bucket_create, _info, _tree, _paths, _resolve, _token and _batch. A bucket's bytes go through the
+real Xet client, to a store of its own in a folder.
 """
 
 import base64
 import hashlib
 import json
 import re
-import socket
-import threading
+import time
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from datetime import UTC, datetime
+from functools import partial
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
+
+from support.loopback import Loopback, Reply, Request
+from support.loopback import error_reply as _error
+from support.loopback import json_reply as _json
 
 TOKEN = "hf_madeUpWriteTokenForTests"
 READ_TOKEN = "hf_madeUpReadTokenForTests"
 
 _REPO = r"(?P<repo_id>[^/]+/[^/]+)"
 _ROUTES = [
+    ("POST", "bucket_create", f"/api/buckets/{_REPO}"),
+    ("GET", "bucket_info", f"/api/buckets/{_REPO}"),
+    ("GET", "bucket_tree", f"/api/buckets/{_REPO}/tree/?(?P<folder>.*)"),
+    ("POST", "bucket_paths", f"/api/buckets/{_REPO}/paths-info"),
+    ("POST", "bucket_batch", f"/api/buckets/{_REPO}/batch"),
+    ("GET", "bucket_token", f"/api/buckets/{_REPO}/xet-write-token"),
+    ("GET", "bucket_resolve", f"/buckets/{_REPO}/resolve/(?P<path>.+)"),
     ("POST", "create", "/api/repos/create"),
     ("POST", "validate", "/api/validate-yaml"),
     ("GET", "info", f"/api/models/{_REPO}(?:/revision/(?P<revision>[^/]+))?"),
@@ -39,22 +51,6 @@ _ROUTES = [
     ("GET", "download", "/lfs/(?P<digest>[0-9a-f]{64})"),
     ("GET", "resolve", f"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)"),
 ]
-
-
-@dataclass
-class Request:
-    route: str
-    url: str
-    token: str | None
-    body: bytes
-
-
-@dataclass
-class Reply(Exception):
-    status: int = 200
-    body: bytes = b"{}"
-    headers: dict = field(default_factory=dict)
-    cut: bool = False
 
 
 @dataclass
@@ -77,53 +73,23 @@ class Repo:
         return sha
 
 
-@dataclass
-class _Fault:
-    route: str
-    matching: str
-    times: float
-    act: Callable
-
-
-def _json(value, **options):
-    return Reply(body=json.dumps(value).encode(), **options)
-
-
-def _error(status, code="", message="refused"):
-    headers = {"X-Error-Code": code, "X-Error-Message": message}
-    return _json({"error": message}, status=status, headers=headers)
-
-
 def _is_binary(data):
     return b"\0" in data[:512]
 
 
-class FakeHub:
-    def __init__(self):
+def _git_digest(data):
+    return hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+
+
+class FakeHub(Loopback):
+    def __init__(self, xet_folder=None):
+        super().__init__()
         self.repos = {}
-        self.requests = []
+        self.buckets = {}
+        """For each bucket and path, the file's bytes, its Xet hash and its time."""
         self.page_size = 50
         self._lfs = {}
-        self._faults = []
-        self._lock = threading.RLock()
-        self._closed = threading.Event()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.hub = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-
-    def close(self):
-        """From now on connections are refused."""
-        if not self._closed.is_set():
-            self._closed.set()
-            self._server.shutdown()
-            self._server.server_close()
+        self._xet = f"local://{xet_folder}"
 
     def environment(self, home):
         """The variables that point a new process at this server."""
@@ -132,6 +98,7 @@ class FakeHub:
             "HF_HOME": str(home),
             "HF_TOKEN": TOKEN,
             "HF_TOKEN_PATH": f"{home}/token",
+            "HF_XET_CACHE": f"{home}/xet",
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_XET": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -142,70 +109,21 @@ class FakeHub:
         repo.commit({".gitattributes": b""})
         return repo
 
-    def seen(self, route, matching=""):
-        return [each for each in self.requests if each.route == route and matching in each.url]
-
-    # Faults. Each meets the next `times` requests to a route ("*": any) whose URL has `matching`.
-
-    def intercept(self, route, act, *, times=1, matching=""):
-        """`act(answer)` returns the reply; `answer()` handles the request as usual."""
-        self._faults.append(_Fault(route, matching, times, act))
-
-    def fail(self, route, status, *, message="refused", headers=None, landed=False, **which):
-        """With `landed`, the request takes effect all the same."""
-
-        def act(answer):
-            if landed:
-                answer()
-            reply = _error(status, message=message)
-            reply.headers.update(headers or {})
-            return reply
-
-        self.intercept(route, act, **which)
-
-    def hang(self, route="*", **which):
-        def act(_):
-            self._closed.wait()
-            return _error(503)
-
-        self.intercept(route, act, **{"times": float("inf"), **which})
-
-    def cut(self, route="download", **which):
-        """Closes the connection half way through the body."""
-        self.intercept(route, lambda answer: Reply(body=answer().body, cut=True), **which)
-
-    def corrupt(self, route="download", **which):
-        """Sends other bytes of the right length."""
-        self.intercept(route, lambda answer: Reply(body=answer().body[::-1]), **which)
-
-    def heal(self):
-        self._faults.clear()
-
-    def handle(self, method, url, token, body):
+    def handle(self, method, url, headers, body):
+        token = headers.get("Authorization", "").removeprefix("Bearer ") or None
         for verb, route, pattern in _ROUTES:
             if verb == method and (match := re.fullmatch(pattern, urlsplit(url).path)):
                 parts = {name: unquote(part) for name, part in match.groupdict().items() if part}
-                return self._serve(Request(route, url, token, body), parts)
+                request = Request(route, url, token, body)
+                return self.serve(request, partial(self._answer, request, parts))
         return _error(404)
 
-    def _serve(self, request, parts):
-        def answer():
-            with self._lock:
-                try:
-                    return getattr(self, f"_{request.route}")(request, **parts)
-                except Reply as reply:
-                    return reply
-
-        act = None
+    def _answer(self, request, parts):
         with self._lock:
-            self.requests.append(request)
-            for fault in self._faults:
-                hit = fault.route in ("*", request.route) and fault.matching in request.url
-                if hit and fault.times > 0:
-                    fault.times -= 1
-                    act = fault.act
-                    break
-        return act(answer) if act else answer()
+            try:
+                return getattr(self, f"_{request.route}")(request, **parts)
+            except Reply as reply:
+                return reply
 
     def _authorize(self, request, *, write):
         if request.token not in (TOKEN, READ_TOKEN) and (write or request.token):
@@ -229,7 +147,8 @@ class FakeHub:
         repo_id = f"{asked['organization']}/{asked['name']}"
         exists = repo_id in self.repos
         if not exists:
-            self.add_repo(repo_id, private=asked.get("visibility") == "private")
+            is_private = asked.get("private") or asked.get("visibility") == "private"
+            self.add_repo(repo_id, private=is_private)
         return _json({"url": f"{self.url}/{repo_id}"}, status=409 if exists else 200)
 
     def _validate(self, request):
@@ -246,20 +165,21 @@ class FakeHub:
         rows = {}
         for path, data in repo.commits[sha].items():
             if path.startswith(prefix):
-                rows[path] = {"type": "file", "size": len(data)}
+                rows[path] = {"type": "file", "size": len(data), "oid": _git_digest(data)}
                 for slash in re.finditer("/", path[len(prefix) :]):
                     rows[path[: len(prefix) + slash.start()]] = {"type": "directory", "size": 0}
         if not rows:
             raise _error(404, "EntryNotFound", f"{folder} does not exist")
         recursive = query.get("recursive", ["false"])[0].lower()
         paths = sorted(p for p in rows if recursive == "true" or "/" not in p[len(prefix) :])
-        start = int(query.get("cursor", [0])[0])
+        return self._page(request, [{"path": path, **rows[path]} for path in paths])
+
+    def _page(self, request, rows):
+        url = urlsplit(request.url)
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
         end = start + self.page_size
-        link = f"{self.url}{urlsplit(request.url).path}?recursive={recursive}&cursor={end}"
-        return _json(
-            [{"path": path, "oid": "0" * 40, **rows[path]} for path in paths[start:end]],
-            headers={"Link": f'<{link}>; rel="next"'} if end < len(paths) else {},
-        )
+        link = f'<{self.url}{url.path}?recursive=true&cursor={end}>; rel="next"'
+        return _json(rows[start:end], headers={"Link": link} if end < len(rows) else {})
 
     def _resolve(self, request, repo_id, revision, path):
         repo, sha = self._open(request, repo_id, revision)
@@ -311,46 +231,76 @@ class FakeHub:
             file["path"]: self._lfs[oid]
             if (oid := file.get("oid"))
             else base64.b64decode(file["content"])
+            if "content" in file
+            else None
             for file in files
         }
+        if any(data is None and path not in repo.commits[sha] for path, data in changes.items()):
+            raise _error(404, "EntryNotFound", "A file with this name doesn't exist")
         sha = repo.commit(changes, revision)
         return _json({"commitOid": sha, "commitUrl": f"{self.url}/{repo_id}/commit/{sha}"})
 
+    def _open_bucket(self, request, repo_id, *, write=False):
+        self._authorize(request, write=write)
+        if repo_id not in self.buckets:
+            raise _error(404, "RepoNotFound", "Repository not found")
+        return self.buckets[repo_id]
 
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 128
+    def _bucket_create(self, request, repo_id):
+        self._authorize(request, write=True)
+        status = 409 if repo_id in self.buckets else 200
+        self.buckets.setdefault(repo_id, {})
+        return _json({"url": f"{self.url}/buckets/{repo_id}"}, status=status)
+
+    def _bucket_info(self, request, repo_id):
+        count = len(self._open_bucket(request, repo_id))
+        facts = {"private": True, "createdAt": _date(0), "size": 0, "totalFiles": count}
+        return _json({"id": repo_id, **facts})
+
+    def _bucket_tree(self, request, repo_id, folder=""):
+        files = self._open_bucket(request, repo_id)
+        paths = sorted(path for path in files if path.startswith(folder))
+        return self._page(request, [_bucket_row(path, *files[path]) for path in paths])
+
+    def _bucket_paths(self, request, repo_id):
+        files = self._open_bucket(request, repo_id)
+        paths = json.loads(request.body)["paths"]
+        return _json([_bucket_row(path, *files[path]) for path in paths if path in files])
+
+    def _bucket_resolve(self, request, repo_id, path):
+        if path not in (files := self._open_bucket(request, repo_id)):
+            raise _error(404, "EntryNotFound", "Entry not found")
+        return Reply(body=files[path][0])
+
+    def _bucket_token(self, request, repo_id):
+        self._open_bucket(request, repo_id, write=True)
+        return _json(
+            {"accessToken": "made-up", "exp": int(time.time()) + 3600, "casUrl": self._xet}
+        )
+
+    def _bucket_batch(self, request, repo_id):
+        import hf_xet
+
+        files = self._open_bucket(request, repo_id, write=True)
+        for each in map(json.loads, request.body.splitlines()):
+            if each["type"] == "deleteFile":
+                files.pop(each["path"], None)
+                continue
+            known = {digest: data for data, digest, _ in files.values()} | {"0" * 64: b""}
+            if (data := known.get(each["xetHash"])) is None:
+                group = hf_xet.XetSession().new_download_stream_group(endpoint=self._xet)
+                data = b"".join(group.download_stream(hf_xet.XetFileInfo(each["xetHash"])))
+            files[each["path"]] = data, each["xetHash"], time.time()
+        return _json({"failed": []})
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
+def _date(seconds):
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S.%f}"[:-3] + "Z"
 
-    def handle(self):
-        try:
-            super().handle()
-        except ConnectionError:
-            self.close_connection = True
 
-    def _respond(self):
-        hub = self.server.hub
-        if hub._closed.is_set():
-            raise ConnectionAbortedError
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
-        reply = hub.handle(self.command, self.path, token, body)
-        self.send_response(reply.status)
-        for name, value in {**reply.headers, "Content-Length": len(reply.body)}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(reply.body[: len(reply.body) // 2] if reply.cut else reply.body)
-        if reply.cut:
-            self.connection.shutdown(socket.SHUT_RDWR)
-            self.close_connection = True
-
-    do_GET = do_POST = do_PUT = _respond
-
-    def log_message(self, *_):
-        pass
+def _bucket_row(path, data, digest, seconds):
+    facts = {"size": len(data), "xetHash": digest, "uploadedAt": _date(seconds)}
+    return {"type": "file", "path": path, **facts}
 
 
 @pytest.fixture
@@ -359,7 +309,7 @@ def hub(tmp_path_factory, monkeypatch):
     # Imported before the patches: its default client would keep this server's address for good.
     from huggingface_hub import constants, hf_api
 
-    with FakeHub() as server, warnings.catch_warnings():
+    with FakeHub(tmp_path_factory.mktemp("xet")) as server, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Use 'content=")  # The client's own LFS upload.
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
         environment = server.environment(tmp_path_factory.mktemp("hf-home"))

@@ -6,10 +6,11 @@ import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 import click
 
-from warmpipe.cli import browse, health, plans, remotes, tidy
+from warmpipe.cli import browse, flags, health, plans, remotes, tidy
 from warmpipe.cli.output import say
 from warmpipe.errors import UsageError, WarmpipeError
 
@@ -23,7 +24,8 @@ from warmpipe.errors import UsageError, WarmpipeError
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="warmpipe", message="cachectl (warmpipe) %(version)s")
-def app() -> None:
+@flags.cache_dir
+def app(cache_dir: Path | None) -> None:
     """Build, inspect, share and prune warmpipe's cache of compiled graphs.
 
     \b

@@ -14,7 +14,6 @@ from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, print_table, say
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys import conditions, explain
-from warmpipe.keys.entry import Entry
 from warmpipe.keys.key import Key
 from warmpipe.keys.matching import describe, mapping_differences
 from warmpipe.store import Store, upkeep
@@ -29,7 +28,7 @@ from warmpipe.system import settings
     "--sort", metavar="FIELD", default="last_used", help="A field, then :asc or :desc if you like."
 )
 @click.option("--quiet", "-q", is_flag=True, help="Print only the ids.")
-@click.option("--remote", metavar="REMOTE", help="List a folder remote or hf://owner/repo.")
+@flags.remote
 @flags.common
 def list_entries(
     filters: Sequence[str],
@@ -48,15 +47,16 @@ def list_entries(
     """
     gc.disable()  # Thousands of entries make many objects, and no cycles.
     passes, order = parse_filters(filters), parse_sort(sort)
+    store = Store.open(cache_dir)
     if remote is None:
-        store = Store.open(cache_dir)
         store.check_access()
-        place, found = str(store.root), upkeep.entries(store.layout)
+        place, found = str(store.root), upkeep.inventory(store.layout)
     else:
-        from warmpipe.remote.sync import list_remote
+        from warmpipe.remote.cleaning import RemoteUpkeep
 
-        place, found = remote, [*map(Entry.from_manifest, list_remote(remote))]
-    entries = order(filter(passes, found))
+        place, found = remote, RemoteUpkeep(remote, store.layout, None).inventory()
+    found = [pair for pair in found if passes(pair[0])]
+    entries = order(entry for entry, _ in found)
     if as_json:
         print_json([entry.id for entry in entries] if quiet else entries)
     elif quiet:
@@ -64,7 +64,9 @@ def list_entries(
     else:
         print_entries(entries)
         sys.stdout.flush()
-        say(f"{counted(len(entries))} in {place}")
+        blobs = {ref for _, manifest in found for ref in manifest.blobs.values()}
+        total = format_size(sum(ref.size for ref in blobs))
+        say(f"{counted(len(entries))} in {place}, {total} in all")
 
 
 @click.command

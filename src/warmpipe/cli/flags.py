@@ -19,6 +19,12 @@ class _Path(click.Path):
         return settings.path(value, param.opts[0] if param else "the path")
 
 
+def _or_that_before_the_command(
+    context: click.Context, _: click.Parameter, given: Path | None
+) -> Path | None:
+    return given or context.find_root().params.get("cache_dir")
+
+
 PATH = _Path()
 
 filters = click.option(
@@ -31,16 +37,22 @@ filters = click.option(
     "'last_used>30d' or 'torch_version<2.13'. Repeatable.",
 )
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen; change nothing.")
+remote = click.option(
+    "--remote",
+    metavar="REMOTE",
+    help="Work on this remote instead: hf://..., s3://..., gs://..., az://... or a folder.",
+)
 ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_cache_dir = click.option(
+cache_dir = click.option(
     "--cache-dir",
     type=PATH,
     metavar="DIR",
+    callback=_or_that_before_the_command,
     help="The cache. Default: WARMPIPE_CACHE_DIR, else the user's cache folder.",
 )
 
 
 def common(command: Command) -> Command:
-    return _json(_cache_dir(command))
+    return _json(cache_dir(command))

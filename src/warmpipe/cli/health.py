@@ -16,24 +16,34 @@ from warmpipe.store.units import format_duration
 
 
 @click.command
-@click.option("--repair", is_flag=True, help="Set damaged entries aside, so that they are rebuilt.")
+@click.option(
+    "--repair",
+    is_flag=True,
+    help="Set damaged entries aside, so that they are rebuilt. In a remote, restore them from "
+    "this cache, or else remove them.",
+)
+@flags.remote
 @flags.common
-def verify(repair: bool, as_json: bool, cache_dir: Path | None) -> None:
+def verify(repair: bool, remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
     """Rehash everything. Exit 1 if damage remains.
 
     \b
-    Example:
+    Examples:
       cachectl verify --repair
+      cachectl verify --remote s3://acme/graphs
     """
-    report = Cache(cache_dir).verify(repair=repair)
+    report = Cache(cache_dir).verify(repair=repair, remote=remote)
     if as_json:
         print_json(report)
     else:
-        print_table([each.reason + " (set aside)" * each.repaired] for each in report.problems)
+        remedy = " (set aside)" if remote is None else ""
+        print_table([each.reason + remedy * each.repaired] for each in report.problems)
         checked = f"{counted(report.entries)} and {counted(report.blobs, 'blob', 'blobs')}"
         say(f"Checked {checked}: {counted(len(report.problems), 'problem', 'problems')}.")
         if not (report.ok or repair):
-            say("`cachectl verify --repair` sets what is damaged aside.")
+            effect = "sets what is damaged aside" if remote is None else "mends it from this cache"
+            where = "" if remote is None else f" --remote {remote}"
+            say(f"`cachectl verify{where} --repair` {effect}.")
     sys.exit(0 if report.ok else 1)
 
 

@@ -13,7 +13,9 @@ from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable
 from warmpipe.store.units import format_duration, format_size
 
-_ENTRY_COLUMNS = "ID,MODEL,REVISION,COMPONENT,DTYPE,INPUT,TORCH,DEVICE,MODE,SIZE,LAST USED,"
+_ENTRY_COLUMNS = (
+    "ID,MODEL,REVISION,COMPONENT,DTYPE,INPUT,TORCH,DIFFUSERS,PEFT,DEVICE,MODE,SIZE,LAST USED,"
+)
 _WIDEST_CELL = 60
 
 
@@ -49,6 +51,8 @@ def print_entries(entries: Iterable[Entry]) -> None:
             _shortened(entry.dtype),
             _shortened(_main_shape(entry)),
             _shortened(entry.torch_version),
+            _shortened(entry.diffusers_version or "-"),
+            _shortened(entry.peft_version or "-"),
             _shortened(entry.device),
             entry.mode,
             format_size(entry.size_bytes),

@@ -1,5 +1,6 @@
 """Commands that share entries: push, pull and keygen."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 @click.option(
     "--sign-key", type=flags.PATH, metavar="FILE", help="Sign with this key from `keygen`."
 )
-@click.option("--public", is_flag=True, help="If the Hub repo is new, make it public.")
+@click.option("--public", is_flag=True, help="If the Hub repo or bucket is new, make it public.")
 @flags.dry_run
 @flags.common
 def push(
@@ -37,7 +38,8 @@ def push(
 ) -> None:
     """Send a remote the entries that it lacks: all, or those named.
 
-    REMOTE is hf://owner/repo[@revision], or a folder.
+    REMOTE is hf://owner/repo[@revision], hf://buckets/owner/name, s3://bucket/prefix (or gs://,
+    or az://), or a folder.
 
     \b
     Examples:
@@ -94,7 +96,8 @@ def pull(
 ) -> None:
     """Take the trusted entries that this cache lacks.
 
-    REMOTE is hf://owner/repo[@revision], or a folder.
+    REMOTE is hf://owner/repo[@revision], hf://buckets/owner/name, s3://bucket/prefix (or gs://,
+    or az://), or a folder.
 
     \b
     Examples:
@@ -121,7 +124,11 @@ def pull(
             dry_run=dry_run,
             progress=progress,
         )
-    _print_report(report, "pull", "from", as_json)
+    found = report.transferred or report.signed or report.unchanged or report.different
+    if found or as_json:  # Else the library has said why there is nothing.
+        _print_report(report, "pull", "from", as_json)
+    if not found and (filters or model is not None or this_machine):
+        sys.exit(1)
 
 
 @click.command

@@ -1,7 +1,8 @@
 """Commands that remove entries, or keep them."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -10,6 +11,7 @@ from warmpipe.cache import Cache
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, say
 from warmpipe.errors import UsageError
+from warmpipe.keys.entry import Entry
 from warmpipe.store.layout import Layout
 from warmpipe.store.prune import PruneReport, Rules
 from warmpipe.store.prune import prune as prune_layout
@@ -29,6 +31,7 @@ from warmpipe.system import settings
 )
 @flags.dry_run
 @click.option("--yes", "-y", is_flag=True, help="Don't ask.")
+@flags.remote
 @flags.common
 def prune(
     max_size: str | None,
@@ -37,6 +40,7 @@ def prune(
     everything: bool,
     dry_run: bool,
     yes: bool,
+    remote: str | None,
     as_json: bool,
     cache_dir: Path | None,
 ) -> None:
@@ -50,60 +54,77 @@ def prune(
       cachectl prune --max-size 10GB
       cachectl prune --older-than '2 weeks' --yes
       cachectl prune --filter 'torch_version<2.13' --dry-run
+      cachectl prune --remote s3://acme/graphs --filter 'diffusers_version<0.40'
     """
     layout = Layout(settings.cache_dir(cache_dir))
     rules = Rules.parse(max_size, older_than, filters, everything)
-    report = prune_layout(layout, rules, dry_run=dry_run or not yes)
+    run: Callable[..., PruneReport] = partial(prune_layout, layout)
+    if remote is not None:
+        from warmpipe.remote.cleaning import RemoteUpkeep
+
+        run = RemoteUpkeep(remote, layout, None).prune
+    report = run(rules, dry_run=dry_run or not yes)
     if yes or dry_run or not (report.removed or report.leftovers):
         _print_report(report, as_json)
     else:
         _print_report(report, as_json=False, with_entries=not as_json)
         _confirm()
         agreed = {entry.id for entry in report.removed}
-        report = prune_layout(layout, rules._replace(among=lambda entry: entry.id in agreed))
+
+        def among_agreed(entry: Entry) -> bool:
+            # One that was used while the question stood may no longer pass.
+            return entry.id in agreed and rules.among(entry)
+
+        report = run(rules._replace(among=among_agreed), dry_run=False)
         _print_report(report, as_json, with_entries=False)
     if rules.max_size is not None and report.kept_bytes > rules.max_size:
         say("The cache is still over that size: the rest is pinned or does not pass the filters.")
 
 
 @click.command
-@flags.ids
+@click.argument("ids", metavar="ID|MODEL...", nargs=-1, required=True)
 @flags.dry_run
+@flags.remote
 @flags.common
-def rm(ids: Sequence[str], dry_run: bool, as_json: bool, cache_dir: Path | None) -> None:
-    """Remove entries by id.
+def rm(
+    ids: Sequence[str], dry_run: bool, remote: str | None, as_json: bool, cache_dir: Path | None
+) -> None:
+    """Remove entries by id, or all of a model's.
 
     \b
-    Example:
+    Examples:
       cachectl rm 3f9a1c07 b41e
+      cachectl rm google/ddpm-cifar10-32 --remote hf://acme/graphs --dry-run
     """
-    _print_report(Cache(cache_dir).remove(*ids, dry_run=dry_run), as_json)
+    _print_report(Cache(cache_dir).remove(*ids, dry_run=dry_run, remote=remote), as_json)
 
 
 @click.command
 @flags.ids
+@flags.remote
 @flags.common
-def pin(ids: Sequence[str], as_json: bool, cache_dir: Path | None) -> None:
+def pin(ids: Sequence[str], remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
     """Keep entries through every prune.
 
     \b
     Example:
       cachectl pin $(cachectl list --quiet --filter 'model=acme/*')
     """
-    _print_ids("Pinned", Cache(cache_dir).pin(*ids), as_json)
+    _print_ids("Pinned", Cache(cache_dir).pin(*ids, remote=remote), as_json)
 
 
 @click.command
 @flags.ids
+@flags.remote
 @flags.common
-def unpin(ids: Sequence[str], as_json: bool, cache_dir: Path | None) -> None:
+def unpin(ids: Sequence[str], remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
     """Let entries be pruned again.
 
     \b
     Example:
       cachectl unpin 3f9a1c07
     """
-    _print_ids("Unpinned", Cache(cache_dir).unpin(*ids), as_json)
+    _print_ids("Unpinned", Cache(cache_dir).unpin(*ids, remote=remote), as_json)
 
 
 def _confirm() -> None:

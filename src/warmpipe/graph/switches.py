@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from warmpipe.graph import internals
+from warmpipe.graph import internals, torch_versions
 
 _backends: Any = torch.backends
 _SDP_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_PRECISIONS = ("matmul precision", "conv precision")
 _CONVOLUTION_LIBRARIES = {"cpu": "mkldnn", "cuda": "cudnn"}
 
 
@@ -36,9 +37,8 @@ def read(device_type: str) -> dict[str, str]:
     library = _CONVOLUTION_LIBRARIES.get(device_type)
     if library and not getattr(_backends, library).enabled:
         switches[library] = "off"
-    for name, backend in _precision_backends(device_type).items():
-        if backend.fp32_precision not in ("none", "ieee"):
-            switches[name] = backend.fp32_precision
+    precisions = zip(_PRECISIONS, torch_versions.float32_precisions(device_type), strict=True)
+    switches |= {name: value for name, value in precisions if value not in ("none", "ieee")}
     return switches
 
 
@@ -60,13 +60,8 @@ def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterato
     torch.use_deterministic_algorithms("deterministic" in switches)
     for library in _CONVOLUTION_LIBRARIES.values():
         getattr(_backends, library).enabled = library not in switches
-    if device_type == "cuda":
-        # Inductor reads the older flags, which raise unless they agree with the newer ones.
-        _backends.cuda.matmul.allow_tf32 = switches.get("matmul precision") == "tf32"
-        _backends.cudnn.allow_tf32 = switches.get("conv precision") == "tf32"
-    else:
-        for name, backend in _precision_backends(device_type).items():
-            backend.fp32_precision = switches.get(name, "none")
+    precisions = (switches.get(name, "none") for name in _PRECISIONS)
+    torch_versions.set_float32_precisions(device_type, *precisions)
     for kernel in _SDP_KERNELS:
         getattr(_backends.cuda, f"enable_{kernel}_sdp")(f"{kernel} attention" not in switches)
     with applied_to_thread(switches, device_type), contextlib.ExitStack() as stack:
@@ -90,9 +85,3 @@ def _attention_priority() -> str | None:
     """The kernels in the order that they are tried, where `sdpa_kernel` leaves a choice."""
     kernels = internals.chosen_attention_kernels()
     return " ".join(kernel.name for kernel in kernels) if len(kernels) > 1 else None
-
-
-def _precision_backends(device_type: str) -> dict[str, Any]:
-    if device_type == "cuda":
-        return {"matmul precision": _backends.cuda.matmul, "conv precision": _backends.cudnn.conv}
-    return {"matmul precision": _backends.mkldnn.matmul, "conv precision": _backends.mkldnn.conv}

@@ -9,6 +9,7 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations import setups
+from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.job import Source
 from warmpipe.integrations.quantized_loading import quantizing_arguments
 from warmpipe.system import settings
@@ -54,7 +55,7 @@ def _from_model(source: Source, dtype: torch.dtype | None) -> Any:
     if source.quantization:
         more |= quantizing_arguments(source.quantization, index, model, revision, dtype)
     pipe = DiffusionPipeline.from_pretrained(
-        model, revision=revision, variant=source.variant, dtype=dtype, **more
+        model, revision=revision, variant=source.variant, **dtype_argument(dtype), **more
     )
     # What is to be offloaded may not fit on the device.
     return pipe if source.offload else pipe.to(device, silence_dtype_warnings=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warmpipe.keys.explain import printable
 from warmpipe.keys.key import ModelKey
 
 _SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/([0-9a-f]{40})(?:/|$)")
@@ -31,9 +32,18 @@ def origin_of(model: torch.nn.Module, revision: str | None, target: object = Non
     if snapshot := _SNAPSHOT.search(source):
         return Origin(snapshot[1].replace("--", "/"), revision or snapshot[2])
     is_hub_id = _HUB_ID.fullmatch(source) and not os.path.exists(source)
-    # A local path is never the name: entries get published.
-    name = source if is_hub_id else type(model if target is None else target).__name__
-    return Origin(name, revision or _sample_digest(model))
+    name = source if is_hub_id else _folder_name(source)
+    kind = type(model if target is None else target).__name__
+    return Origin(name or kind, revision or _sample_digest(model))
+
+
+def _folder_name(source: str) -> str:
+    """The name of the pipeline's folder, or the model's. Never more: entries get published."""
+    if not os.path.isdir(source):
+        return ""
+    parent, name = os.path.split(os.path.abspath(source))
+    is_component = os.path.isfile(os.path.join(parent, "model_index.json"))
+    return printable(os.path.basename(parent) if is_component else name)
 
 
 def _config_value(model: torch.nn.Module, name: str) -> Any:

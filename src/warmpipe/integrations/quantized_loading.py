@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
+from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.job import GGUF, QUANTIZATIONS, Technique
 from warmpipe.integrations.setups import chosen_names, make_config
 
@@ -47,7 +48,7 @@ def quantizing_arguments(
         config=model,
         config_revision=revision,
         subfolder=names[0],
-        dtype=dtype,
+        **dtype_argument(dtype),
     )
     return {names[0]: denoiser}
 

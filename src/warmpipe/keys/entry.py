@@ -29,6 +29,9 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     pinned: bool
     mode: str = "default"
     """`max-autotune` for a tuned graph."""
+    diffusers_version: str | None = None
+    peft_version: str | None = None
+    """`None` where the graph has none of that library's code."""
 
     @classmethod
     def from_manifest(
@@ -50,6 +53,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
             last_used=last_used or manifest.created,
             pinned=pinned,
             mode=key.recipe.mode,
+            diffusers_version=key.module.libraries.get("diffusers"),
+            peft_version=key.module.libraries.get("peft"),
         )
 
     def __hash__(self) -> int:

@@ -34,7 +34,7 @@ class Manifest(Record, frozen=True):
     id: Digest
     key: Key
     model: str
-    """A Hub id or a class name, for people. Never a path."""
+    """A Hub id, a folder's name or a class name, for people. Never a path."""
     blobs: dict[str, BlobRef]
     created: Annotated[datetime, msgspec.Meta(tz=True)]
     build_seconds: Annotated[float, msgspec.Meta(ge=0)]

@@ -13,7 +13,6 @@ from warmpipe.integrations.job import Job, Source
 from warmpipe.integrations.loading import load_pipeline, revision_label
 from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.lookup import Caches
-from warmpipe.remote import ReadThrough
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.serving.warmup import Rehearsal
@@ -46,6 +45,8 @@ def build(jobs: list[Job], cache_dir: Path, *, retry: bool) -> list[JobResult]:
     ):
         first.entries, first.problems = second.entries, second.problems
         first.compiled |= second.compiled
+    if runner.caches.write_back:
+        runner.caches.write_back.wait(None)
     return outcomes
 
 
@@ -65,7 +66,7 @@ def _in_turn(jobs: list[Job]) -> list[Job]:
 class _JobRunner:
     def __init__(self, store: Store) -> None:
         store.check_access()
-        self._caches = Caches(store, ReadThrough(None))
+        self.caches = Caches.open(store)
         self._loaded: dict[Source, Any] = {}
         self._unloadable: dict[Source, WarmpipeError] = {}
 
@@ -112,7 +113,7 @@ class _JobRunner:
         )
         arguments = call_arguments(pipe, job)
         rehearsal = Rehearsal(collects_problems=True)
-        target = AttachedTarget(pipe, self._caches, options)
+        target = AttachedTarget(pipe, self.caches, options)
         try:
             target.rehearse(rehearsal, (), arguments)
         finally:

@@ -1,4 +1,4 @@
-"""Remotes: folders and Hub repos that hold entries in the store's layout."""
+"""Remotes: folders, Hub repos and object stores that hold entries in the store's layout."""
 
 from warmpipe.remote.read_through import Fetched, ReadThrough
 

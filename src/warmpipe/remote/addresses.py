@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,14 @@ Paths = Sequence[PathLike] | PathLike | None
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = re.compile(rf"({_NAME}/{_NAME})/?(?:@([^\s\x00-\x1f]+))?", re.ASCII)
-_FORMS = "Write hf://owner/repo, hf://owner/repo@revision or a folder's path."
+_HUB_BUCKET = re.compile(rf"hf://buckets/({_NAME}/{_NAME})(/.*)?", re.ASCII)
+_CLOUD = re.compile(r"(s3|gs|az)://(\w[\w.-]{0,254})(/.*)?", re.ASCII)
+_EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
+_LONGEST_PREFIX = 700  # A key has at most 1,024 bytes, and ours take up to 150.
+_FORMS = (
+    "Write hf://owner/repo[@revision], hf://buckets/owner/name[/prefix], s3://bucket[/prefix], "
+    "gs://bucket[/prefix], az://container[/prefix] or a folder's path."
+)
 
 
 class HubAddress(NamedTuple):
@@ -29,7 +37,26 @@ class HubAddress(NamedTuple):
         return f"hf://{self.repo_id}" + (f"@{self.revision}" if self.revision else "")
 
 
-Address = HubAddress | Path
+class BucketAddress(NamedTuple):
+    """A bucket on the Hub."""
+
+    bucket_id: str
+    prefix: str
+
+    def __str__(self) -> str:
+        return f"hf://buckets/{self.bucket_id}/{self.prefix}".rstrip("/")
+
+
+class CloudAddress(NamedTuple):
+    scheme: str
+    bucket: str
+    prefix: str
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.bucket}/{self.prefix}".rstrip("/")
+
+
+Address = HubAddress | BucketAddress | CloudAddress | Path
 
 
 def parse_address(remote: PathLike) -> Address:
@@ -38,6 +65,12 @@ def parse_address(remote: PathLike) -> Address:
     if not text.strip() or "\0" in text:
         raise UsageError(f"{quoted(text)} is not a remote. {_FORMS}")
     if isinstance(remote, str):
+        if bucket := _HUB_BUCKET.fullmatch(text):
+            return BucketAddress(bucket[1], _prefix(bucket[2]))
+        if text.startswith("hf://buckets/"):
+            raise UsageError(f"{quoted(text)} does not name a bucket on the Hub. {_FORMS}")
+        if text.startswith(tuple(f"{scheme}://" for scheme in _EXTRAS)):
+            return _cloud_address(text)
         match = _REPO.fullmatch(text.removeprefix("hf://"))
         if match and not os.path.isdir(text):
             return HubAddress(match[1], match[2])
@@ -47,6 +80,35 @@ def parse_address(remote: PathLike) -> Address:
             # Only the scheme is shown: the rest of a URL may hold a token.
             raise UsageError(f"a remote can't start with {scheme[0]}. {_FORMS}")
     return settings.path(text, "the remote").absolute()
+
+
+def _cloud_address(text: str) -> CloudAddress:
+    scheme = text[:2]
+    if not (match := _CLOUD.fullmatch(text)):
+        # The address is not shown: it may hold a secret.
+        raise UsageError(
+            f"{scheme}:// is not followed by a bucket's name. Write {scheme}://bucket/prefix, and "
+            "give credentials and an endpoint in the provider's variables."
+        )
+    address = CloudAddress(scheme, match[2], _prefix(match[3]))
+    if not find_spec("obstore") or (scheme == "s3" and not find_spec("botocore")):
+        raise UsageError(
+            f"{address} needs a client. Install warmpipe with its extra: "
+            f"warmpipe[{_EXTRAS[scheme]}]."
+        )
+    return address
+
+
+def _prefix(text: str | None) -> str:
+    parts = [part for part in (text or "").split("/") if part]
+    prefix = "/".join(parts)
+    is_plain = prefix.isprintable() and not {".", ".."} & {*parts} and not {*"?#"} & {*prefix}
+    if not is_plain or len(prefix.encode()) > _LONGEST_PREFIX:
+        raise UsageError(
+            "the remote's prefix is not a plain path. Leave out '?', '#', '.', '..' and control "
+            f"characters, and keep it to {_LONGEST_PREFIX} bytes."
+        )
+    return prefix
 
 
 def paths_or_setting(given: Paths, setting: str) -> Sequence[PathLike]:

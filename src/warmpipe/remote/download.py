@@ -8,14 +8,29 @@ from warmpipe.keys import package
 from warmpipe.keys.explain import printable
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest
 from warmpipe.remote import remote_paths, threads
-from warmpipe.remote.backends.contract import Remote
+from warmpipe.remote.contract import Remote
 from warmpipe.store import blobs as stored_blobs
 from warmpipe.store.store import MAX_SIGNATURE_BYTES, MAX_SIGNATURES
 
-_ADVICE = "Try again. If it stays so, delete the damaged file there and push the entry again."
+
+def joined(chunks: Iterable[bytes], limit: int) -> bytes:
+    """A download's bytes. It stops, with `CorruptArtifact`, once they are too many."""
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        if len(data) > limit:
+            raise CorruptArtifact(f"it has more than {limit} bytes")
+    return bytes(data)
 
 
-def manifest_paths(remote: Remote, folder: str = remote_paths.ENTRIES) -> list[str]:
+def parsed(path: str, data: bytes) -> Manifest:
+    manifest = Manifest.decode(data)
+    if remote_paths.manifest(manifest.key) != path:
+        raise CorruptArtifact("the manifest is not where its key belongs")
+    return manifest
+
+
+def manifest_paths(remote: Remote, folder: str) -> list[str]:
     return sorted(filter(remote_paths.is_manifest, remote.files(folder)))
 
 
@@ -23,7 +38,7 @@ def manifests(
     remote: Remote, paths: Iterable[str], problems: list[WarmpipeError]
 ) -> Iterator[Manifest]:
     """Reads the manifests that are there and whole. Damage goes to `problems`."""
-    for found in threads.concurrently(partial(_manifest, remote), paths):
+    for found in threads.concurrently(partial(manifest_at, remote), paths):
         if isinstance(found, Manifest):
             yield found
         elif found:
@@ -46,7 +61,7 @@ def blobs(remote: Remote, manifest: Manifest, held: Blobs | None = None) -> dict
     found = dict(held or {})
     wanted = {role: ref for role, ref in manifest.blobs.items() if role not in found}
     try:
-        contents = threads.concurrently(partial(_blob, remote), wanted.values())
+        contents = threads.concurrently(partial(blob, remote), wanted.values())
         found.update(zip(wanted, contents, strict=True))
         package.unpack(found["package"])
     except CorruptArtifact as error:
@@ -54,30 +69,32 @@ def blobs(remote: Remote, manifest: Manifest, held: Blobs | None = None) -> dict
     return found
 
 
-def _manifest(remote: Remote, path: str) -> Manifest | CorruptArtifact | None:
+def manifest_at(remote: Remote, path: str) -> Manifest | CorruptArtifact | None:
     try:
         if (data := remote.read(path, MAX_MANIFEST_BYTES)) is None:
             return None
-        manifest = Manifest.decode(data)
-        if remote_paths.manifest(manifest.key) != path:
-            raise CorruptArtifact("the manifest is not where its key belongs")
+        return parsed(path, data)
     except CorruptArtifact as error:
         return _damaged(remote, path.rpartition("/")[2], f"{path}: {error}")
-    return manifest
 
 
-def _blob(remote: Remote, ref: BlobRef) -> bytes:
+def blob(remote: Remote, ref: BlobRef) -> bytes:
     path = remote_paths.blob(ref)
     try:
-        if (data := remote.read(path, ref.size)) is None:
-            raise CorruptArtifact("it is missing")
-        return stored_blobs.check(ref, data)
+        # A prune may rename it there and back meanwhile.
+        for name in (path, f"{path}{stored_blobs.DOOMED}", path):
+            if (data := remote.read(name, ref.size)) is not None:
+                return stored_blobs.check(ref, data)
+        raise CorruptArtifact("it is missing")
     except CorruptArtifact as error:
         raise CorruptArtifact(f"{path}: {error}") from None
 
 
 def _damaged(remote: Remote, entry_id: str, cause: object) -> CorruptArtifact:
     reason = printable(str(cause)[:400])
-    return CorruptArtifact(
-        f"entry {entry_id[:8]} from {remote.name} is damaged: {reason}. {_ADVICE}"
+    error = CorruptArtifact(
+        f"entry {entry_id[:8]} from {remote.name} is damaged: {reason}. Try again. If it stays "
+        f"so, run `cachectl verify --remote {remote.name} --repair` where it was built."
     )
+    error.__cause__ = CorruptArtifact(reason)
+    return error

@@ -1,14 +1,17 @@
 """Takes a remote's entries into the store, each one whole or not at all."""
 
+import logging
 from collections import defaultdict
 from contextlib import suppress
 
 from warmpipe.errors import CorruptArtifact, UntrustedArtifact
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import download, remote_paths, signing, threads
-from warmpipe.remote.backends.contract import Remote
+from warmpipe.remote.contract import Remote
 from warmpipe.remote.report import SyncOutcome, SyncTally
 from warmpipe.store import Store
+
+_log = logging.getLogger("warmpipe")
 
 
 class Pull:
@@ -20,24 +23,35 @@ class Pull:
         self._trust = trust
         self._tally = tally
         self._dry_run = dry_run
+        self._signature_paths: dict[str, list[str]] = defaultdict(list)
 
     def run(self, manifests: list[Manifest]) -> None:
-        paths = defaultdict(list)
-        for path in self._remote.files(remote_paths.SIGNATURES):
-            paths[path.rpartition("/")[0]].append(path)
-        signatures = threads.concurrently(
-            lambda listed: download.signatures(self._remote, listed),
-            (paths[remote_paths.signatures(manifest)] for manifest in manifests),
-        )
-        for manifest, files in zip(manifests, signatures, strict=True):
+        for path in self._remote.files(remote_paths.SIGNATURES) if manifests else ():
+            self._signature_paths[path.rpartition("/")[0]].append(path)
+        looks = threads.concurrently(self._look, manifests)
+        for theirs, (ours, signatures) in zip(manifests, looks, strict=True):
             try:
-                self._tally.record(manifest, self._take(manifest, files))
+                if ours is None:
+                    outcome = self._take(theirs, signatures)
+                else:
+                    is_same = ours.blobs == theirs.blobs
+                    outcome = self._sign(ours, signatures) if is_same else "different"
+                self._tally.record(theirs, outcome)
             except (CorruptArtifact, UntrustedArtifact) as error:
-                self._tally.record(manifest, error)
+                if download.manifest_at(self._remote, remote_paths.manifest(theirs.key)):
+                    self._tally.record(theirs, error)
+                else:
+                    _log.warning("entry %s was removed during the pull", theirs.id[:8])
+
+    def _look(self, theirs: Manifest) -> tuple[Manifest | None, list[bytes]]:
+        """Our whole entry of this key, and the signatures that could add to it."""
+        paths = set(self._signature_paths.get(remote_paths.signatures(theirs), ()))
+        if ours := self._whole(theirs):
+            held = {remote_paths.signature(theirs, data) for data in self._store.signatures(ours)}
+            paths = paths - held if ours.blobs == theirs.blobs else set()
+        return ours, download.signatures(self._remote, paths)
 
     def _take(self, manifest: Manifest, signatures: list[bytes]) -> SyncOutcome:
-        if ours := self._whole(manifest):
-            return self._sign(ours, signatures) if ours.blobs == manifest.blobs else "different"
         kept = self._trust.admit(manifest, signatures, self._remote.name)
         held = {}
         for role, ref in manifest.blobs.items():

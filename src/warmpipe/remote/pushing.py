@@ -1,14 +1,17 @@
 """Sends a remote what it lacks, beside other pushes."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+import logging
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.keys.manifest import BlobRef, Manifest
-from warmpipe.remote import download, remote_paths, signing
-from warmpipe.remote.backends.contract import Remote, Unsettled, Upload
+from warmpipe.keys.manifest import BlobRef, Blobs, Manifest
+from warmpipe.remote import remote_paths, signing
+from warmpipe.remote.catalog import Catalog
+from warmpipe.remote.contract import Remote, Upload
 from warmpipe.remote.report import SyncOutcome, SyncTally
-from warmpipe.store import Store
+from warmpipe.remote.settling import settle
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -16,53 +19,71 @@ if TYPE_CHECKING:
 # The Hub advises about 100 files a commit, and a commit's blobs are held in memory.
 FILES_PER_COMMIT = 100
 BYTES_PER_COMMIT = 256 << 20
-MAX_ROUNDS = 100
+CROWDED_REPO_FILES = 80_000
+
+_log = logging.getLogger("warmpipe")
+
+
+class EntrySource(Protocol):
+    """Where the entries' files are: a store, or memory."""
+
+    def read(self, manifest: Manifest) -> Blobs: ...
+
+    def signatures(self, manifest: Manifest) -> list[bytes]: ...
 
 
 class Push:
     def __init__(
         self,
-        store: Store,
+        store: EntrySource,
         manifests: list[Manifest],
         key: "Ed25519PrivateKey | None",
         tally: SyncTally,
+        pins: Collection[str] = (),
     ) -> None:
         self._store = store
+        self._ours = {remote_paths.manifest(manifest.key): manifest for manifest in manifests}
         self._pending = {manifest.id: manifest for manifest in manifests}
         self._key = key
         self._tally = tally
+        self._pins = pins
         self._tried: dict[str, Upload] = {}
 
     def run(self, connect: Callable[[], Remote], *, dry_run: bool) -> Remote:
-        """Looks, sends, and after a lost race or an unclear answer looks again."""
-        remote, failures = connect(), 0
-        for _ in range(MAX_ROUNDS):
-            before = remote.commit, len(self._pending)
-            try:
-                for batch in _batches(self._uploads(remote)):
-                    self._tried.update((each.manifest.id, _receipt(each)) for each in batch)
-                    if not dry_run:
-                        remote.add(batch)
-                    for upload in batch:
-                        self._arrived(upload.manifest)
-                return remote
-            except Unsettled as error:
-                error.pause(failures := failures + 1)
-            remote = connect()
-            # While the remote moves on, somebody's push is succeeding, and our turn will come.
-            if (remote.commit, len(self._pending)) != before:
-                failures = 0
-        raise Unsettled(f"{remote.name} changed under {MAX_ROUNDS} tries in a row. Push again.")
+        return settle(connect, partial(self._send, dry_run), self._pending.__len__)
+
+    def _send(self, dry_run: bool, remote: Remote) -> Remote:
+        for batch in _batches(self._uploads(remote)):
+            self._tried.update((each.manifest.id, _receipt(each)) for each in batch)
+            if not dry_run:
+                remote.add(batch)
+            for upload in batch:
+                self._arrived(upload.manifest)
+        if not dry_run:
+            if pins := {
+                remote_paths.pin(each) for each in self._tally.outcomes if each in self._pins
+            }:
+                remote.change(dict.fromkeys(pins - remote.files(remote_paths.PINS).keys(), b""))
+            if self._tried:
+                Catalog(remote, self._ours.get).renew_index()
+        return remote
 
     def _uploads(self, remote: Remote) -> Iterator[Upload]:
         if not self._pending:
             return
-        listed = remote.files(remote_paths.ENTRIES) | remote.files(remote_paths.BLOBS)
-        listed |= remote.files(remote_paths.SIGNATURES)
+        # Entries are listed first, so that a new one is never seen without its blobs.
+        catalog = Catalog(remote, self._ours.get)
+        files = remote.files(remote_paths.BLOBS) | remote.files(remote_paths.SIGNATURES)
+        listed = {path: file.size for path, file in files.items()}
+        if remote.commit and (count := len(listed) + len(catalog.listed)) > CROWDED_REPO_FILES:
+            _log.warning(
+                "%s has %d files, and a repo degrades at 100,000. Run `cachectl prune --remote`, "
+                "or move to a bucket: hf://buckets/owner/name.",
+                *(remote.name, count),
+            )
         paths = (remote_paths.manifest(manifest.key) for manifest in self._pending.values())
         # A damaged manifest is left out here, and so is replaced.
-        there = download.manifests(remote, [path for path in paths if path in listed], [])
-        theirs = {manifest.id: manifest for manifest in there}
+        theirs = {manifest.id: manifest for manifest in catalog.manifests(paths, [])}
 
         def has(ref: BlobRef) -> bool:
             return listed.get(remote_paths.blob(ref)) == ref.size
@@ -88,7 +109,8 @@ class Push:
             elif blobs := self._read(ours):
                 missing = [role for role, ref in ours.blobs.items() if not has(ref)]
                 listed.update((remote_paths.blob(ref), ref.size) for ref in ours.blobs.values())
-                yield Upload(target, blobs, missing, signatures)
+                replaces = remote_paths.manifest(ours.key) in catalog.listed
+                yield Upload(target, blobs, missing, signatures, replaces)
 
     def _signatures(self, manifest: Manifest) -> list[bytes]:
         files = self._store.signatures(manifest)
@@ -96,7 +118,7 @@ class Push:
             files.append(signing.sign(manifest, self._key))
         return list(signing.verified(manifest, files).values())
 
-    def _read(self, manifest: Manifest) -> dict[str, bytes] | None:
+    def _read(self, manifest: Manifest) -> Blobs | None:
         try:
             return self._store.read(manifest)
         except CorruptArtifact as error:

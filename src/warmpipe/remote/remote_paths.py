@@ -6,6 +6,8 @@ from pathlib import Path
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import BlobRef, Manifest
 from warmpipe.keys.records import sha256
+from warmpipe.remote.contract import Upload
+from warmpipe.store.blobs import DOOMED
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FILE, KEY_FOLDER, SHARD, Layout
 
 _STORE = Layout(Path())
@@ -13,10 +15,15 @@ _STORE = Layout(Path())
 ENTRIES = str(_STORE.entries)
 BLOBS = str(_STORE.blobs)
 SIGNATURES = str(_STORE.signatures)
+PINS = str(_STORE.pins)
+USED = str(_STORE.used)
+LOCKS = str(_STORE.locks)
+INDEX = str(_STORE.top / "index.gz")
 
 is_manifest = re.compile(
     f"{ENTRIES}/({KEY_FOLDER.pattern}/){{{KEY_DEPTH}}}{KEY_FILE.pattern}"
 ).fullmatch
+is_blob = re.compile(f"{BLOBS}/{SHARD.pattern}/{DIGEST.pattern}({re.escape(DOOMED)})?").fullmatch
 is_signature = re.compile(
     f"{SIGNATURES}/{SHARD.pattern}/{DIGEST.pattern}/{DIGEST.pattern}"
 ).fullmatch
@@ -36,3 +43,13 @@ def signatures(signed: Manifest) -> str:
 
 def signature(signed: Manifest, data: bytes) -> str:
     return f"{signatures(signed)}/{sha256(data)}"
+
+
+def pin(entry_id: str) -> str:
+    return f"{PINS}/{entry_id}"
+
+
+def files_before_manifest(upload: Upload) -> dict[str, bytes]:
+    """The blobs and signatures that an upload brings, by path."""
+    files = {blob(upload.manifest.blobs[role]): upload.blobs[role] for role in upload.missing}
+    return files | {signature(upload.manifest, data): data for data in upload.signatures}

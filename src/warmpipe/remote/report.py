@@ -8,7 +8,7 @@ import msgspec
 from warmpipe.errors import WarmpipeError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import BlobRef, Manifest
-from warmpipe.remote.backends.contract import Remote
+from warmpipe.remote.contract import Remote
 
 Progress = Callable[[int, int], None]
 """Takes the number of entries that are done, and the number in all."""
@@ -21,7 +21,7 @@ class SyncReport(msgspec.Struct, frozen=True, kw_only=True):
 
     remote: str
     commit: str | None
-    """The Hub commit that a pull read, or that a push left. `None` for a folder."""
+    """The Hub commit that a pull read, or that a push left. `None` for other remotes."""
     transferred: list[Entry]
     signed: list[Entry]
     """Already there, and given further signatures."""

@@ -4,7 +4,7 @@ A file's name is the digest of its key, so only reading it tells what it holds. 
 mostly one graph under many revisions, and any one of them gives the name of each other.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -13,8 +13,8 @@ from warmpipe.errors import CacheMiss, CorruptArtifact, UntrustedArtifact, Warmp
 from warmpipe.keys import matching
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Manifest
-from warmpipe.remote import download, remote_paths, threads
-from warmpipe.remote.backends.contract import Remote
+from warmpipe.remote import download, remote_paths, threads, uses
+from warmpipe.remote.contract import Remote
 from warmpipe.remote.signing import Trust
 
 MAX_MANIFESTS_PER_FOLDER = 64
@@ -26,10 +26,15 @@ class Query(NamedTuple):
     folders: list[str]
     """The slots to look in, best first."""
     share_revisions: bool
+    notes_use: bool
 
 
 def find(
-    remote: Remote, query: Query, trust: Trust, problems: list[WarmpipeError]
+    remote: Remote,
+    query: Query,
+    trust: Trust,
+    problems: list[WarmpipeError],
+    on_download: Callable[[int], None],
 ) -> tuple[Manifest, dict[str, bytes], list[bytes]] | None:
     """The best entry that is trusted and whole. Why others were passed over goes to `problems`."""
     for manifest in islice(_candidates(remote, query, problems), MAX_REFUSALS):
@@ -38,7 +43,9 @@ def find(
                 remote, remote.files(remote_paths.signatures(manifest))
             )
             kept = trust.admit(manifest, signatures, remote.name)
-            return manifest, download.blobs(remote, manifest), kept
+            on_download(manifest.size_bytes)
+            with uses.noting(remote, [manifest.id] if query.notes_use else []):
+                return manifest, download.blobs(remote, manifest), kept
         except (CorruptArtifact, UntrustedArtifact) as error:
             problems.append(error)
     return None
@@ -46,7 +53,7 @@ def find(
 
 def _candidates(remote: Remote, query: Query, problems: list[WarmpipeError]) -> Iterator[Manifest]:
     """The manifests that fit, best first: the same revision, then the better slot."""
-    request, slots, share_revisions = query
+    request, slots, share_revisions, _ = query
     revision = request.key.model.revision
     seen: set[str] = set()
 

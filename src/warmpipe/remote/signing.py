@@ -56,12 +56,16 @@ def verified(manifest: Manifest, files: Iterable[bytes]) -> dict[bytes, bytes]:
 class Trust:
     """Whose entries may be stored and run. `None` stands for the setting."""
 
-    def __init__(self, key_files: Paths, unsigned: bool | None) -> None:
+    def __init__(
+        self, key_files: Paths, unsigned: bool | None, own: "Ed25519PrivateKey | None" = None
+    ) -> None:
         if not isinstance(unsigned, bool | None):
             raise UsageError(f"trust_unsigned is {unsigned!r}. Pass True or False.")
         self._unsigned = settings.flag("TRUST_UNSIGNED") if unsigned is None else unsigned
         files = paths_or_setting(key_files, "TRUST_KEYS")
         self._keys = {key for file in files for key in signing_keys.read_public(file)}
+        if own:
+            self._keys.add(own.public_key().public_bytes_raw())
 
     def admit(self, manifest: Manifest, signatures: Sequence[bytes], origin: str) -> list[bytes]:
         """The signatures worth keeping. Raises `UntrustedArtifact`."""

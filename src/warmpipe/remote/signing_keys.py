@@ -84,9 +84,10 @@ def read_private(file: PathLike) -> "Ed25519PrivateKey":
     lines = "".join(f"{line.strip()}\n" for line in text.splitlines() if line.strip())
     try:
         key = load(lines.encode(), None)
-    except TypeError:
-        raise UsageError(f"{file} has a passphrase. Give a signing key without one.") from None
-    except (ValueError, UnsupportedAlgorithm):
+    except (TypeError, ValueError, UnsupportedAlgorithm) as error:
+        # Before version 45, cryptography has a `ValueError` for this in an OpenSSH key.
+        if isinstance(error, TypeError) or "password-protected" in str(error):
+            raise UsageError(f"{file} has a passphrase. Give a signing key without one.") from None
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise UsageError(

@@ -1,14 +1,14 @@
 """`attach`, and the handle that it returns."""
 
 import sys
+import time
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
-from warmpipe.remote import ReadThrough
 from warmpipe.serving.coverage import ComponentReport
 from warmpipe.serving.options import (
     DEFAULT_MAX_VARIANTS,
@@ -54,8 +54,14 @@ class Attachment:
                 self._target = None
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Waits until background builds have ended. False if `timeout` seconds came first."""
-        return self._attached is None or self._attached.supplier.background.wait(timeout)
+        """Waits for background builds and write-back. False if `timeout` seconds came first."""
+        if self._attached is None:
+            return True
+        supplier, started = self._attached.supplier, time.monotonic()
+        if not supplier.background.wait(timeout):
+            return False
+        left = None if timeout is None else timeout - (time.monotonic() - started)
+        return supplier.caches.write_back is None or supplier.caches.write_back.wait(left)
 
     def detach(self) -> None:
         """Leaves the target as it was found, and cancels background builds."""
@@ -87,6 +93,8 @@ def attach(
     remotes: Sequence[PathLike] | None = None,
     trust_keys: Sequence[PathLike] | None = None,
     trust_unsigned: bool | None = None,
+    write_back: PathLike | Literal[False] | None = None,
+    sign_key: PathLike | None = None,
     max_size: int | str | None = None,
     lock_timeout: float | None = None,
 ) -> Attachment:
@@ -109,6 +117,13 @@ def attach(
         retry=retry,
     )
     timeout = settings.checked_lock_timeout(lock_timeout)
-    store = BoundedStore.open(cache_dir, max_size)
-    read_through = ReadThrough(remotes, trust_keys=trust_keys, trust_unsigned=trust_unsigned)
-    return Attachment(target, AttachedTarget(target, Caches(store, read_through, timeout), options))
+    caches = Caches.open(
+        BoundedStore.open(cache_dir, max_size),
+        timeout,
+        remotes=remotes,
+        trust_keys=trust_keys,
+        trust_unsigned=trust_unsigned,
+        write_back=write_back,
+        sign_key=sign_key,
+    )
+    return Attachment(target, AttachedTarget(target, caches, options))

@@ -172,6 +172,8 @@ class ServedComponent:
                 output = rehearsal.once((entry_id, call.signature, call.layout), launch)
             else:
                 output = launch()
+                if rehearsal:
+                    rehearsal.note_call()
         except Disagreement as error:
             if not graph.entry.manifest.key.call.dynamic:
                 raise

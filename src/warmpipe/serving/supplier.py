@@ -187,6 +187,8 @@ class GraphSupplier:
         if self.options.on_miss in ("compile", "background"):
             with contextlib.suppress(*() if self.options.ahead_of_time else (StoreError,)):
                 self.caches.store.publish(*entry)
+            if self.caches.write_back:
+                self.caches.write_back.send(entry)
         return divided
 
     def _sizes(self, call: Call) -> Wanted:

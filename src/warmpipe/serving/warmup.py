@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +13,10 @@ import torch
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph import internals
 
+_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 1, 10
+
 _thread = threading.local()
+logger = logging.getLogger("warmpipe")
 
 
 class Rehearsal:
@@ -24,12 +29,23 @@ class Rehearsal:
         self.entries: dict[str, str] = {}
         """The components that had graphs, by entry id."""
         self._outputs: dict[object, Any] = {}
+        self._calls = 0
+        self._next_notice = 0.0
 
     def once(self, call: object, compute: Callable[[], Any]) -> Any:
         """Computes a call the first time, and repeats that: only shapes decide what comes next."""
         if call not in self._outputs:
             self._outputs[call] = compute()
+            self._next_notice = time.monotonic() + _FIRST_NOTICE_SECONDS
+        self.note_call()
         return copy.deepcopy(self._outputs[call])
+
+    def note_call(self) -> None:
+        """Says now and then what is going on: a long schedule is silent, and looks like a hang."""
+        self._calls += 1
+        if time.monotonic() >= self._next_notice:
+            self._next_notice = time.monotonic() + _NOTICE_SECONDS
+            logger.info("walking the schedule for further shapes: %d calls so far", self._calls)
 
 
 def current() -> Rehearsal | None:

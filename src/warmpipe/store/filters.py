@@ -15,7 +15,8 @@ from warmpipe.store.units import parse_age, parse_size
 Predicate = Callable[[Entry], bool]
 
 _FIELDS = [name for name in Entry.__struct_fields__ if name != "inputs"]
-_ALIASES = {"size": "size_bytes", "torch": "torch_version", "accessed": "last_used"}
+_VERSIONS = {name: f"{name}_version" for name in ("torch", "diffusers", "peft")}
+_ALIASES = {"size": "size_bytes", "accessed": "last_used", **_VERSIONS}
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NEWEST_OR_LARGEST_FIRST = ("size_bytes", "created", "last_used")
@@ -47,23 +48,44 @@ def parse_sort(text: str) -> Callable[[Iterable[Entry]], list[Entry]]:
 
     def rank(entry: Entry) -> tuple[Any, str]:
         value = getattr(entry, field)
-        if field == "torch_version":
-            value = _release(value)
+        if field in _VERSIONS.values():
+            value = _release(value or "")
         return (str(value) if field == "force_upcast" else value), entry.id
 
     return lambda entries: sorted(entries, key=rank, reverse=descending)
 
 
+def fields_tested(texts: Iterable[str]) -> set[str]:
+    return {_split(text)[0] for text in texts}
+
+
+def models_named(texts: Iterable[str]) -> list[str]:
+    parts = map(_split, texts)
+    return [value for field, sign, value in parts if field == "model" and sign in ("=", "==")]
+
+
 def _parse_filter(text: str) -> Predicate:
+    field, sign, wanted = _split(text)
+    test = _test(field, "=" if sign in ("==", "!=") else sign, wanted)
+
+    def passes(entry: Entry) -> bool:
+        value = getattr(entry, field)
+        # No upgrade of a library strands a graph that does not use it.
+        if value is None and field in _VERSIONS.values():
+            return False
+        return test(value) != (sign == "!=")
+
+    return passes
+
+
+def _split(text: str) -> tuple[str, str, str]:
     match = _FILTER.fullmatch(text.strip())
     if not match:
         raise UsageError(
             f"{quoted(text)} is not a filter. Write it like dtype=float16, 'size>10MB' "
             "or 'torch_version<2.13'."
         )
-    field, sign = _field(match[1]), match[2]
-    test = _test(field, "=" if sign in ("==", "!=") else sign, match[3])
-    return lambda entry: test(getattr(entry, field)) != (sign == "!=")
+    return _field(match[1]), match[2], match[3]
 
 
 def _test(field: str, sign: str, wanted: str) -> Callable[[Any], bool]:
@@ -76,7 +98,7 @@ def _test(field: str, sign: str, wanted: str) -> Callable[[Any], bool]:
             raise UsageError(f"{field} is compared with an age, as in '{field}>30d'.")
         age, now = parse_age(wanted), time.time()
         return lambda value: compare(now - value.timestamp(), age)
-    if field == "torch_version" and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", wanted):
+    if field in _VERSIONS.values() and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", wanted):
         release = _release(wanted)
         return lambda value: compare(_release(value)[: len(release)], release)
     if sign != "=":

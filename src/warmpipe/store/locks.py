@@ -31,9 +31,9 @@ from warmpipe.system import settings, signals
 DEFAULT_TIMEOUT = 3600.0
 DEFAULT_LEASE = 30.0
 MAX_LEASE = 3600.0
+BEATS_PER_LEASE = 6
 TURN_FILE = re.compile(r"[0-9]{1,18}\.(lock|lease)")
 
-_BEATS_PER_LEASE = 6
 _LONGEST_PAUSE = 0.25
 _QUIET_SECONDS = 10
 _REMINDER_SECONDS = 120
@@ -149,13 +149,13 @@ class Lock:
             lease = self._seen.lease
             if waited >= timeout:
                 raise LockTimeout(
-                    f"gave up after {timeout:g} s: {_who(lease, activity)}. "
+                    f"gave up after {timeout:g} s: {who(lease, activity)}. "
                     "Set WARMPIPE_LOCK_TIMEOUT to wait longer."
                 )
             if lease and not lease.released and waited >= next_notice:
                 # A long wait looks like a hang, and only warnings are shown by default.
                 level = logging.WARNING if next_notice else logging.INFO
-                logger.log(level, "waiting: %s", _who(lease, activity))
+                logger.log(level, "waiting: %s", who(lease, activity))
                 next_notice = waited + (_REMINDER_SECONDS if next_notice else _QUIET_SECONDS)
             cancelled.wait(min(pause, timeout - waited))
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -168,7 +168,7 @@ class Lock:
         now, seen = time.monotonic(), self._seen
         if (seen.turn, seen.lease) != (number, lease):
             self._seen = seen = _Sighting(number, lease, now)
-        silent = now - seen.first_seen > (lease.seconds if lease else _lease_seconds())
+        silent = now - seen.first_seen > (lease.seconds if lease else lease_seconds())
         if lease is None:
             return self._claim(turn, number + 1 if silent else number)
         if not (lease.released or silent or self._is_dead(number, lease)):
@@ -180,7 +180,7 @@ class Lock:
         return True
 
     def _claim(self, turn: ExitStack, number: int) -> bool:
-        seconds = _lease_seconds()
+        seconds = lease_seconds()
         with ExitStack() as attempt:
             files.make_folder(self._layout.root, self._folder)
             locked = attempt.enter_context(self._kernel_lock(number))
@@ -222,7 +222,7 @@ class Lock:
 
         def beat() -> None:
             count = 0
-            while not done.wait(lease.seconds / _BEATS_PER_LEASE):
+            while not done.wait(lease.seconds / BEATS_PER_LEASE):
                 count += 1
                 tell(replace(lease, beat=count))
 
@@ -291,14 +291,14 @@ def kernel_lock(path: Path, mode: int) -> Iterator[bool | None]:
         yield locked
 
 
-def _lease_seconds() -> float:
+def lease_seconds() -> float:
     seconds = settings.seconds("LOCK_LEASE", DEFAULT_LEASE)
     if not 0 < seconds <= MAX_LEASE:
         raise UsageError(f"WARMPIPE_LOCK_LEASE must be above 0 and at most {MAX_LEASE:g} seconds.")
     return seconds
 
 
-def _who(lease: Lease | None, activity: str) -> str:
+def who(lease: Lease | None, activity: str) -> str:
     if lease is None or lease.released:
         return f"another process is {activity}"
     return f"{printable(lease.holder)} has been {activity} since {lease.since:%Y-%m-%d %H:%M:%S %Z}"

@@ -87,7 +87,7 @@ def below(layout: Layout, folder: str) -> Iterator[str]:
     return key_files(layout.entries / folder, depth)
 
 
-def locate(layout: Layout, prefix: str, paths: Iterable[str]) -> str:
+def locate(place: object, prefix: str, paths: Iterable[str]) -> str:
     """The one of `paths` whose id starts with `prefix`."""
     start = prefix.strip().lower()
     if not start:
@@ -95,27 +95,27 @@ def locate(layout: Layout, prefix: str, paths: Iterable[str]) -> str:
     matches = (path for path in paths if id_of(path).startswith(start))
     found = list(islice(matches, 1 if DIGEST.fullmatch(start) else _EXAMPLES))
     if not found:
-        raise no_entry(layout, prefix)
+        raise no_entry(place, prefix)
     if len(found) > 1:
         ids = ", ".join(sorted(id_of(path)[: len(start) + 8] for path in found))
         raise UsageError(f"{start!r} starts several ids, such as {ids}. Give more of it.")
     return found[0]
 
 
-def locate_all(layout: Layout, prefixes: Iterable[str], paths: Iterable[str]) -> dict[str, str]:
+def locate_all(place: object, prefixes: Iterable[str], paths: Iterable[str]) -> dict[str, str]:
     """`locate` for many prefixes. Returns their paths by id."""
     known = {id_of(path): path for path in paths}
     ids, found = sorted(known), {}
     for prefix in prefixes:
         first = bisect_left(ids, prefix.strip().lower())
-        entry_id = locate(layout, prefix, ids[first : first + _EXAMPLES])
+        entry_id = locate(place, prefix, ids[first : first + _EXAMPLES])
         found[entry_id] = known[entry_id]
     return found
 
 
-def no_entry(layout: Layout, prefix: str) -> CacheMiss:
+def no_entry(place: object, prefix: str) -> CacheMiss:
     return CacheMiss(
-        f"there is no entry {prefix[:80]!r} in {layout.root}. `cachectl list` shows the ids."
+        f"there is no entry {prefix[:80]!r} in {place}. `cachectl list` shows the ids."
     )
 
 

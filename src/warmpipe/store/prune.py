@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -15,7 +15,7 @@ from warmpipe.errors import CorruptArtifact, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import BlobRef, Manifest
 from warmpipe.store import blobs, files, manifests, marks, sweep
-from warmpipe.store.filters import Predicate, parse_filters
+from warmpipe.store.filters import Predicate, fields_tested, parse_filters
 from warmpipe.store.layout import DIGEST, Layout, id_of
 from warmpipe.store.locks import Lock
 from warmpipe.store.units import parse_age, parse_size
@@ -40,6 +40,8 @@ class Rules(NamedTuple):
     max_size: int | None = None
     records_older_than: float = math.inf
     """For failures and damaged files, which `among` can't judge."""
+    judges_use: bool = False
+    """Whether an entry goes for having been unused."""
 
     @classmethod
     def parse(
@@ -57,7 +59,8 @@ class Rules(NamedTuple):
         if everything or (texts and not has_limit):
             age = 0
         size = None if max_size is None else parse_size(max_size)
-        return cls(parse_filters(texts), age, size, math.inf if texts else age)
+        judges_use = older_than is not None or "last_used" in fields_tested(texts)
+        return cls(parse_filters(texts), age, size, math.inf if texts else age, judges_use)
 
 
 class Plan(NamedTuple):
@@ -109,7 +112,7 @@ def _plan_for_ids(layout: Layout, ids: Collection[str], paths: list[str]) -> Pla
                 plan.victims.append((marks.describe(layout, manifest, False), manifest))
         except CorruptArtifact:
             plan.damaged.append(path)
-    plan.victims.sort(key=lambda pair: (pair[0].last_used, pair[0].id))
+    plan.victims.sort(key=_by_last_use)
     return plan
 
 
@@ -125,8 +128,16 @@ def _plan(layout: Layout, rules: Rules) -> Plan:
             if id_of(path) not in pins and is_old:
                 damaged.append(path)
     described = [(marks.describe(layout, each, each.id in pins), each) for each in live]
+    going = choose(rules, described)
+    victims = sorted((pair for pair in described if pair[0].id in going), key=_by_last_use)
+    kept = _refs(each for each in live if each.id not in going)
+    return Plan(victims, kept, damaged, sweep.leftovers(layout, live, rules.records_older_than))
+
+
+def choose(rules: Rules, described: list[tuple[Entry, Manifest]]) -> set[str]:
+    """The ids of the entries that are to go."""
     candidates = [pair for pair in described if not pair[0].pinned and rules.among(pair[0])]
-    candidates.sort(key=lambda pair: (pair[0].last_used, pair[0].id))
+    candidates.sort(key=_by_last_use)
     now = time.time()
     going = {
         entry.id
@@ -134,12 +145,14 @@ def _plan(layout: Layout, rules: Rules) -> Plan:
         if max(0.0, now - entry.last_used.timestamp()) >= rules.older_than
     }
     if rules.max_size is not None:
-        rest = [each for each in live if each.id not in going]
+        rest = [each for _, each in described if each.id not in going]
         oldest_first = [each for _, each in candidates if each.id not in going]
         going |= _evict(rest, oldest_first, rules.max_size)
-    victims = [pair for pair in candidates if pair[0].id in going]
-    kept = _refs(each for each in live if each.id not in going)
-    return Plan(victims, kept, damaged, sweep.leftovers(layout, live, rules.records_older_than))
+    return going
+
+
+def _by_last_use(pair: tuple[Entry, Manifest]) -> tuple[datetime, str]:
+    return pair[0].last_used, pair[0].id
 
 
 def _evict(live: list[Manifest], oldest_first: list[Manifest], max_size: int) -> set[str]:

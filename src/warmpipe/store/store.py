@@ -90,10 +90,10 @@ class Store:
                 if path and (manifest := manifests.read(path)):
                     return manifest
             self.layout.refresh(self.layout.entries)
-            path = manifests.locate(self.layout, id_or_prefix, key_files(self.layout.entries))
+            path = manifests.locate(self.root, id_or_prefix, key_files(self.layout.entries))
             if manifest := manifests.read(path):
                 return manifest
-            raise manifests.no_entry(self.layout, id_or_prefix)
+            raise manifests.no_entry(self.root, id_or_prefix)
 
     def nearest(self, request: Request, structure: bytes = b"") -> Manifest | None:
         """The entry of this family with the fewest differences, among a bounded number."""

@@ -107,12 +107,22 @@ def strength_in(source):
     return source.strength
 
 
+def returned_name():
+    return "later"  # In Python 3.12 and 3.13 this is one instruction, and no load.
+
+
 @pytest.mark.parametrize(
     ("body", "owner", "name"),
     [
         (lambda self, x: x * settings.strength, settings, "strength"),
         (lambda self, x: x * getattr(settings, "strength", 1), settings, "strength"),
         (lambda self, x: x * getattr(settings, "later", 1), settings, "later"),
+        (lambda self, x: x * getattr(settings, returned_name(), 1), settings, "later"),
+        (
+            lambda self, x: x * sum(getattr(settings, n, 1) for n in ("a", "later")),
+            settings,
+            "later",
+        ),
         (lambda self, x: x * strength_in(settings), settings, "strength"),
         (lambda self, x: x * strength_in(settings.inner), settings.inner, "strength"),
         (lambda self, x: x * vars(settings)["strength"], settings, "strength"),

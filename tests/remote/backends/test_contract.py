@@ -9,6 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from support.entries import CPU, make_entry, make_key
+from support.sites import only
+from warmpipe import Cache
 from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UntrustedArtifact
 from warmpipe.keys import package
 from warmpipe.keys.key import Request
@@ -69,14 +71,21 @@ def test_only_entries_blobs_and_signatures_are_sent(site, builder, key):
 def test_dry_runs_report_and_write_nothing(site, builder, node):
     add(builder)
     planned = push(builder, site.address, dry_run=True)
-    with pytest.raises(RemoteError, match="there is no"):
-        list_remote(site.address)
+    assert site.all_files() == {}
     done = push(builder, site.address)
     assert (planned.transferred, planned.size_bytes) == (done.transferred, done.size_bytes)
 
+    before = site.all_files()
     planned = pull(node, site.address, trust_unsigned=True, dry_run=True)
+    assert site.all_files() == before
     assert (planned.transferred, planned.size_bytes) == (done.transferred, done.size_bytes)
     assert not node.root.exists()
+
+
+@only("folder", "hub")
+def test_a_remote_that_does_not_exist_is_an_error(site):
+    with pytest.raises(RemoteError, match="there is no"):
+        list_remote(site.address)
 
 
 def test_push_takes_ids_and_filters(site, builder):
@@ -122,7 +131,8 @@ def test_nodes_push_at_once(site, tmp_path, node, key):
         add(store, component=f"own{number}")
     with ThreadPoolExecutor() as pool:
         reports = list(pool.map(lambda store: push(store, site.address, sign_key=key), stores))
-    assert sorted(len(report.different) for report in reports) == [0, 1, 1, 1]
+    if not site.address.startswith("hf://buckets"):  # There the last of them may win.
+        assert sorted(len(report.different) for report in reports) == [0, 1, 1, 1]
     assert len(pull(node, site.address, trust_keys=f"{key}.pub").transferred) == 5
 
 
@@ -203,9 +213,10 @@ def test_damage_is_refused_and_a_push_mends_it(target, damage, reason, site, bui
         pull(node, site.address, trust_keys=f"{key}.pub")
     assert not node.root.exists()
 
-    if reason == "hash to":  # A listing can't show this one, so the message says to delete it.
-        site.change({path: None})
-    assert ids(push(builder, site.address).transferred) == {manifest.id}
+    if reason == "hash to":  # A listing can't show this one.
+        assert Cache(builder.root).verify(remote=site.address, repair=True).ok
+    else:
+        assert ids(push(builder, site.address).transferred) == {manifest.id}
     assert ids(pull(node, site.address, trust_keys=f"{key}.pub").transferred) == {manifest.id}
 
 

@@ -5,14 +5,15 @@ import logging
 import traceback
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 from support.entries import make_entry
-from support.hub import READ_TOKEN, TOKEN, FakeHub, Reply
+from support.hub import READ_TOKEN, TOKEN, FakeHub
+from support.loopback import Reply
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import remote_paths
-from warmpipe.remote.backends import contract
+from warmpipe.remote.backends import hub_client, retries
 from warmpipe.remote.sync import list_remote, pull, push
 
 REPO = "acme/graphs"
@@ -31,14 +32,6 @@ def repo(hub, builder, entry):
     push(builder, REMOTE)
     hub.requests.clear()
     return hub.repos[REPO]
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """The pauses between tries, which take no time."""
-    asked = []
-    monkeypatch.setattr(contract, "sleep", asked.append)
-    return asked
 
 
 @pytest.mark.parametrize("public", [False, True])
@@ -63,7 +56,7 @@ def test_nothing_to_push_creates_no_repo(hub, builder):
 
 def test_only_what_is_missing_is_sent(hub, builder, repo):
     push(builder, REMOTE)
-    assert {request.route for request in hub.requests} == {"info", "tree", "resolve"}
+    assert {request.route for request in hub.requests} == {"info", "tree"}
     builder.publish(*make_entry(revision="r2"))
     assert push(builder, REMOTE).size_bytes == 0
     [commit] = hub.seen("commit")
@@ -84,7 +77,7 @@ def test_250_entries_go_in_whole_commits_and_come_back_in_pages(hub, builder, no
             Manifest.decode(files[name]) for name in files if remote_paths.is_manifest(name)
         ):
             assert all(remote_paths.blob(ref) in files for ref in manifest.blobs.values())
-    assert len(hub.seen("commit")) == 6
+    assert len(hub.seen("commit")) == 6 + 1  # The last is the index.
 
     assert len(pull(node, REMOTE, trust_keys=f"{key}.pub").transferred) == 250
     assert set(map(Manifest.encode, node.scan(""))) == set(map(Manifest.encode, builder.scan("")))
@@ -198,7 +191,76 @@ def test_retry_after_is_obeyed(route, hub, builder, node, entry, waits):
     assert [int(seconds) for seconds in waits] == [7]
 
 
-def test_a_wait_past_the_timeout_is_not_sat_out(hub, repo, waits):
+@pytest.mark.parametrize(
+    ("route", "fault", "seconds"),
+    [
+        ("tree", {"headers": {"RateLimit": '"api";r=0;t=280'}}, 280),
+        ("preupload", {"headers": {"RateLimit": '"api";r=0;t=45'}}, 45),
+        ("commit", {"message": "Too many commits. You can retry this action in 17 minutes."}, 1020),
+        ("commit", {"message": "Retry after 9 seconds. Retry this in about 1 hour."}, 3600),
+    ],
+)
+def test_a_rate_limit_is_waited_out_with_a_countdown(
+    route, fault, seconds, hub, builder, entry, waits, caplog
+):
+    caplog.set_level(logging.INFO, "warmpipe")
+    hub.add_repo(REPO)
+    hub.fail(route, 429, **fault)
+    assert len(push(builder, REMOTE).transferred) == 1
+    assert int(sum(waits)) == seconds
+    shown = [int(text.split()[-2]) for text in caplog.messages if "resuming in" in text]
+    assert shown == sorted(shown, reverse=True) and shown[0] == seconds + 1 and shown[-1] <= 10
+
+
+def test_a_pull_resumes_after_many_rate_limits(hub, node, repo, entry, waits):
+    hub.fail("download", 429, headers={"RateLimit": '"resolvers";r=0;t=300'}, times=5)
+    pull(node, REMOTE, trust_unsigned=True)
+    assert node.at(entry.key) == entry and int(sum(waits)) == 5 * 300
+
+
+def test_a_gated_repo_gets_its_own_advice(hub, repo):
+    hub.fail("tree", 403, headers={"X-Error-Code": "GatedRepo"})
+    with pytest.raises(RemoteError, match=r"is gated\. Ask for access"):
+        list_remote(REMOTE)
+
+
+@pytest.mark.parametrize("error", [RuntimeError("Data processing error"), ConnectionError("CAS")])
+def test_an_error_of_xets_own_is_retried(error, hub, builder, entry, monkeypatch):
+    send, errors = HfApi.preupload_lfs_files, [error]
+
+    def flaky(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return send(*args, **kwargs)
+
+    monkeypatch.setattr(HfApi, "preupload_lfs_files", flaky)
+    assert len(push(builder, REMOTE).transferred) == 1 and not errors
+
+
+def test_one_pattern_stands_for_all_blobs_in_gitattributes(hub, builder, entry):
+    lfs = b" filter=lfs diff=lfs merge=lfs -text\n"
+    repo = hub.add_repo(REPO)
+    repo.commit({".gitattributes": b"*.gz" + lfs + b"v1/blobs/ab/abcd" + lfs})
+    push(builder, REMOTE)
+    assert repo.files[".gitattributes"] == b"*.gz" + lfs + b"v1/blobs/**" + lfs
+    builder.publish(*make_entry(revision="r2"))
+    push(builder, REMOTE)
+    assert b".gitattributes" not in hub.seen("commit")[-1].body
+
+
+def test_a_crowded_repo_is_warned_of(builder, repo, monkeypatch, warnings_logged):
+    monkeypatch.setattr("warmpipe.remote.pushing.CROWDED_REPO_FILES", 3)
+    push(builder, REMOTE)
+    assert ["prune --remote" in text for text in warnings_logged()] == [True]
+
+
+def test_a_client_without_buckets_says_so(hub, monkeypatch):
+    monkeypatch.setattr(hub_client, "HAS_BUCKETS", False)
+    with pytest.raises(RemoteError, match=r"needs huggingface_hub 1\.5"):
+        list_remote("hf://buckets/acme/graphs")
+
+
+def test_a_listing_does_not_sit_out_an_hour(hub, repo, waits):
     hub.fail("tree", 429, headers={"Retry-After": 3600})
     with pytest.raises(RemoteError, match="Try again in 3600 s"):
         list_remote(REMOTE)
@@ -258,7 +320,7 @@ def test_corrupt_bytes_do_not_spoil_the_next_pull(hub, node, repo, entry):
 def test_a_server_that_never_answers_times_out(route, hub, builder, node, entry, monkeypatch):
     monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "0.3")
     hub.hang(route)
-    with pytest.raises(contract.RemoteTimeout, match="WARMPIPE_REMOTE_TIMEOUT"):
+    with pytest.raises(retries.RemoteTimeout, match="WARMPIPE_REMOTE_TIMEOUT"):
         push(builder, REMOTE)
         pull(node, REMOTE, trust_unsigned=True)
     assert not node.root.exists()

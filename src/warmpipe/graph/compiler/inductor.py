@@ -25,7 +25,7 @@ from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
 
 from warmpipe.errors import CompileError
-from warmpipe.graph import internals, switches
+from warmpipe.graph import internals, switches, torch_versions
 from warmpipe.graph.compiler import checks, cuda, strides
 from warmpipe.graph.compiler.cxx import CommonCode, Cxx
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
@@ -143,7 +143,7 @@ class Inductor:
             program = torch.export.load(program_file)
             inputs = shapes.user_inputs(program)
             options = {"aot_inductor.output_path": str(self._output)}
-            module = program.module(check_guards=False)
+            module = torch_versions.unguarded_module(program)
             checks.insert(module)
             files: Any = aot_compile(module, tuple(inputs), options=options)
         conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))

@@ -58,7 +58,7 @@ def names(code: types.CodeType) -> set[str]:
 
 
 def _is_string_constant(step: dis.Instruction) -> bool:
-    return step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+    return step.opcode in dis.hasconst and isinstance(step.argval, str)
 
 
 def _reads_attribute(step: dis.Instruction) -> bool:

@@ -63,6 +63,8 @@ class Packages(NamedTuple):
             package = package_of(home_of(function))
             if not self.is_library(package):
                 return function.__code__.co_filename == "<string>" and name.startswith("__")
+            if package == "dataclasses" and name == "__replace__":  # Since Python 3.13.
+                return True
             generated = "<locals>" in function.__code__.co_qualname
             is_foreign = package not in (package_of(home), *self.wrapping)
             if generated and is_foreign and self.version(package):

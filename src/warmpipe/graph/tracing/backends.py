@@ -6,6 +6,7 @@ strides that it gets at run time, so the prediction need only be right for the t
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,11 +21,10 @@ def unconditional_choices() -> Iterator[tuple[object, str, Callable[..., Any]]]:
 
 
 def _unconditional(choose: Callable[..., Any]) -> Callable[..., Any]:
-    def replacement(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        tensor = args[0] if args else kwargs["input"]
         environment = getattr(getattr(tensor, "fake_mode", None), "shape_env", None)
-        if environment is None:
-            return choose(tensor, *args, **kwargs)
-        with environment.suppress_guards():
-            return choose(tensor, *args, **kwargs)
+        with environment.suppress_guards() if environment else nullcontext():
+            return choose(*args, **kwargs)
 
     return replacement

@@ -2,31 +2,35 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from warmpipe.errors import RemoteError, StoreError
-from warmpipe.remote.backends.contract import RemoteTimeout, Unsettled, Upload
-from warmpipe.store import Store, files
+from warmpipe.remote.backends.retries import RemoteTimeout, Unsettled
+from warmpipe.remote.contract import Access, Changes, Listed, Upload
+from warmpipe.store import Store, files, marks
 from warmpipe.store.layout import KEY_DEPTH
 from warmpipe.system import daemons
 
-_OUR_NAME = re.compile(r"[0-9a-f]{2,64}(\.json)?")
+_OUR_NAME = re.compile(r"[0-9a-f]{2,64}(\.json)?|[0-9]{1,18}\.lease")
 
 
 class FolderRemote:
     commit: str | None = None
+    records_use = True
 
-    def __init__(self, root: Path, timeout: float, *, push: bool, public: bool = False) -> None:
+    def __init__(self, root: Path, access: Access) -> None:
         self.name = str(root)
         self._root = root
+        # WARMPIPE_MAX_SIZE is about this machine's cache, and must not prune the team's.
+        self._store = Store(root, max_size=0)
         try:
-            daemons.start(lambda: self._check(push)).result(timeout)
+            daemons.start(lambda: self._check(access.push)).result(access.timeout)
         except TimeoutError:
-            raise RemoteTimeout(self.name, timeout) from None
+            raise RemoteTimeout(self.name, access.timeout) from None
 
-    def files(self, folder: str) -> dict[str, int]:
+    def files(self, folder: str) -> dict[str, Listed]:
         with self._access():
             files.refresh(self._root, self._root / folder)
             return dict(self._walk(folder, KEY_DEPTH))
@@ -40,12 +44,27 @@ class FolderRemote:
         return None
 
     def add(self, uploads: Sequence[Upload]) -> None:
-        # WARMPIPE_MAX_SIZE is about this machine's cache, and must not prune the team's.
-        store = Store(self._root, max_size=0)
         with self._access():
             for upload in uploads:
-                if not store.publish_signed(upload.manifest, upload.blobs, upload.signatures):
+                if not self._store.publish_signed(upload.manifest, upload.blobs, upload.signatures):
                     raise Unsettled(f"another build reached {self.name} first.")
+
+    def change(self, changes: Changes) -> None:
+        with self._access(), self._store.layout.access("write to"):
+            for path, data in changes.items():
+                if data is None:
+                    files.remove(self._root / path)
+                else:
+                    self._store.layout.write(self._root / path, data, replace=True)
+
+    def create(self, path: str, data: bytes) -> bool:
+        with self._access(), self._store.layout.access("write to"):
+            return self._store.layout.write(self._root / path, data)
+
+    def note_use(self, ids: Collection[str]) -> None:
+        with self._access(), self._store.layout.access("write to"):
+            for entry_id in ids:
+                marks.touch(self._store.layout, entry_id)
 
     def _check(self, push: bool) -> None:
         with self._access():
@@ -58,12 +77,13 @@ class FolderRemote:
                         "or write hf://owner/repo for a repo."
                     ) from None
 
-    def _walk(self, folder: str, depth: int) -> Iterator[tuple[str, int]]:
+    def _walk(self, folder: str, depth: int) -> Iterator[tuple[str, Listed]]:
         for child in files.children(self._root / folder, _OUR_NAME):
             path = f"{folder}/{child.name}"
             if not child.is_dir(follow_symlinks=False):
                 with suppress(FileNotFoundError):
-                    yield path, child.stat().st_size
+                    status = child.stat()
+                    yield path, Listed(status.st_size, modified=status.st_mtime)
             elif depth:
                 yield from self._walk(path, depth - 1)
 

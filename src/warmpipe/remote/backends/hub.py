@@ -1,28 +1,21 @@
-"""A model repo on the Hugging Face Hub, as a remote.
+"""A model repo on the Hugging Face Hub, as a remote."""
 
-Listings and downloads use the client's session, and not its helpers: those have no timeout and
-no size limit, log each retry, and keep bytes in the client's cache before anyone has hashed them.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from importlib.util import find_spec
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import msgspec
-from huggingface_hub import CommitOperationAdd, HfApi, constants, errors, get_session, hf_hub_url
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
-    hf_raise_for_status,
-)
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants, hf_hub_url
 
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.addresses import HubAddress
-from warmpipe.remote.backends.contract import Unsettled, Upload
-from warmpipe.remote.backends.hub_calls import LOGIN_ADVICE, HubCalls, NoSuchRepo
+from warmpipe.remote.backends.hub_calls import HubCalls, NoSuchRepo
+from warmpipe.remote.backends.retries import Unsettled
+from warmpipe.remote.contract import Access, Changes, Listed, Upload
 
-MAX_LISTING_PAGES = 2000
+_CHANGES_PER_COMMIT = 1000
 
 _CARD_PATH = "README.md"
 _CARD = """\
@@ -40,76 +33,95 @@ A warmpipe cache: compiled graphs for diffusers pipelines, with no weights.
 The entries are native code. Get the public key from their builder, never from this repo.
 """
 
+# The Hub adds a line for each binary that matches no pattern, and refuses commits at 10 MiB.
+_ATTRIBUTES_PATH = ".gitattributes"
+_MAX_ATTRIBUTES_BYTES = 16 << 20
+_BLOB_LINES = f"{remote_paths.BLOBS}/".encode()
+_BLOB_PATTERN = _BLOB_LINES + b"** filter=lfs diff=lfs merge=lfs -text"
 
-class _Listed(msgspec.Struct):
+
+class _Row(msgspec.Struct):
     type: str
     path: str
     size: int = 0
+    oid: str = ""
 
 
 class HubRemote:
-    def __init__(self, address: HubAddress, timeout: float, *, push: bool, public: bool) -> None:
+    records_use = False  # Each record would be a commit.
+
+    def __init__(self, address: HubAddress, access: Access) -> None:
         self.name = str(address)
         self.commit: str | None = None
-        if constants.is_offline_mode():
-            raise RemoteError(f"{self.name} can't be asked offline. Unset HF_HUB_OFFLINE.")
-        self._address = address
-        self._public = public
-        self._calls = HubCalls(address, timeout)
-        self._headers = self._calls.repeat(partial(_headers, need_token=push))
-        self._calls.token = self._headers.get("authorization", "").removeprefix("Bearer ")
-        self._api = HfApi(token=self._calls.token or False, library_name="warmpipe")
-        self._card_settled = False
+        self._address, self._access = address, access
+        self._calls = HubCalls(address, access)
+        self._api = self._calls.api
+        self._is_set_up = False
         try:
             self._pin()
         except NoSuchRepo:
             # A new repo would have no other branch.
-            if not push or address.revision not in (None, constants.DEFAULT_REVISION):
+            if not access.push or address.revision not in (None, constants.DEFAULT_REVISION):
                 raise
 
-    def files(self, folder: str) -> dict[str, int]:
-        found: dict[str, int] = {}
+    def files(self, folder: str) -> dict[str, Listed]:
         if self.commit is None:
-            return found
-        query = "recursive=true"
-        for _ in range(MAX_LISTING_PAGES):
-            rows, query = self._calls.repeat(partial(self._page, folder, query))
-            found.update((row.path, row.size) for row in rows if row.type == "file")
-            if not query:
-                return found
-        raise RemoteError(f"the listing of {self.name} has more than {MAX_LISTING_PAGES} pages.")
+            return {}
+        tree = f"{self._api.endpoint}/api/models/{self._address.repo_id}/tree/{self.commit}"
+        rows = self._calls.listing(f"{tree}/{quote(folder, safe='')}", _Row)
+        return {row.path: Listed(row.size, row.oid) for row in rows if row.type == "file"}
 
     def read(self, path: str, limit: int) -> bytes | None:
         if self.commit is None:
             return None
-        return self._calls.repeat(partial(self._download, path, limit), limit)
+        url = hf_hub_url(
+            self._address.repo_id, path, revision=self.commit, endpoint=self._api.endpoint
+        )
+        return self._calls.download(url, limit)
 
     def add(self, uploads: Sequence[Upload]) -> None:
-        """One commit, on top of the pinned one or not at all."""
         if self.commit is None:
             self._create()
-        files = self._card()
-        for manifest, blobs, missing, signatures in uploads:
-            files |= {remote_paths.blob(manifest.blobs[role]): blobs[role] for role in missing}
-            files |= {remote_paths.signature(manifest, data): data for data in signatures}
-            if blobs:
-                files[remote_paths.manifest(manifest.key)] = manifest.encode()
-        additions = [CommitOperationAdd(path, data) for path, data in files.items()]
+        files = {} if self._is_set_up else self._card() | self._attributes()
+        for upload in uploads:
+            files |= remote_paths.files_before_manifest(upload)
+            if upload.blobs:
+                files[remote_paths.manifest(upload.manifest.key)] = upload.manifest.encode()
+        self._commit(files, f"Add to {len(uploads)} warmpipe entries")
+        self._is_set_up = True
+
+    def change(self, changes: Changes) -> None:
+        items = list(changes.items())
+        for start in range(0, len(items), _CHANGES_PER_COMMIT):
+            self._commit(dict(items[start : start + _CHANGES_PER_COMMIT]), "Tidy warmpipe's files")
+
+    def create(self, path: str, data: bytes) -> None:
+        """A lease's beats would use up the commit quota."""
+
+    def note_use(self, ids: Collection[str]) -> None:
+        pass
+
+    def drop_blobs(self, paths: Collection[str], needed: Callable[[], Collection[str]]) -> None:
+        self.change(dict.fromkeys(paths))  # A commit fails if an entry was added meanwhile.
+
+    def _commit(self, changes: Changes, message: str) -> None:
+        """One commit, on top of the pinned one or not at all."""
+        additions = [CommitOperationAdd(p, data) for p, data in changes.items() if data is not None]
+        deletions = [CommitOperationDelete(p) for p, data in changes.items() if data is None]
         # Without Xet the client sends several files from a pool of threads that it waits for at
         # exit, so one silent upload would keep the process alive for ever.
         has_xet = not constants.HF_HUB_DISABLE_XET and find_spec("hf_xet")
         groups = [additions] if has_xet else _binaries_apart(additions)
-        list(threads.concurrently(self._send, groups))
+        list(threads.concurrently(self._send, filter(None, groups)))
         commit = partial(
             self._api.create_commit,
             self._address.repo_id,
-            additions,
-            commit_message=f"Add to {len(uploads)} warmpipe entries",
+            [*additions, *deletions],
+            commit_message=message,
             revision=self._address.revision,
             parent_commit=self.commit,
         )
         self.commit = self._calls.write(commit, _size(additions)).oid
-        self._card_settled = True
 
     def _pin(self) -> None:
         ask = partial(
@@ -117,7 +129,7 @@ class HubRemote:
             self._address.repo_id,
             revision=self._address.revision,
             expand=["sha"],
-            timeout=self._calls.timeout,
+            timeout=self._access.timeout,
         )
         self.commit = self._calls.repeat(ask).sha
         if not isinstance(self.commit, str) or not constants.REGEX_COMMIT_OID.fullmatch(
@@ -126,21 +138,27 @@ class HubRemote:
             raise RemoteError(f"{self.name} did not name a commit. Is HF_ENDPOINT a Hub?")
 
     def _create(self) -> None:
-        repo_id = self._address.repo_id
-        self._calls.write(
-            partial(self._api.create_repo, repo_id, private=not self._public, exist_ok=True)
-        )
+        repo_id, private = self._address.repo_id, not self._access.public
+        self._calls.write(partial(self._api.create_repo, repo_id, private=private, exist_ok=True))
         self._pin()
         if self.files(remote_paths.ENTRIES):
             raise Unsettled(f"another push created {self.name} at the same time.")
 
     def _card(self) -> dict[str, bytes]:
         try:
-            if self._card_settled or self.read(_CARD_PATH, 0) is not None:
+            if self.read(_CARD_PATH, 0) is not None:
                 return {}
         except CorruptArtifact:  # It is longer than 0 bytes.
             return {}
         return {_CARD_PATH: _CARD.format(repo_id=self._address.repo_id).encode()}
+
+    def _attributes(self) -> dict[str, bytes]:
+        """One pattern for all blobs, in place of a line for each."""
+        lines = (self.read(_ATTRIBUTES_PATH, _MAX_ATTRIBUTES_BYTES) or b"").splitlines()
+        if [line for line in lines if line.startswith(_BLOB_LINES)] == [_BLOB_PATTERN]:
+            return {}
+        others = [line for line in lines if not line.startswith(_BLOB_LINES)]
+        return {_ATTRIBUTES_PATH: b"\n".join([*others, _BLOB_PATTERN, b""])}
 
     def _send(self, additions: list[CommitOperationAdd]) -> None:
         send = partial(
@@ -154,58 +172,15 @@ class HubRemote:
         )
         self._calls.write(send, _size(additions) * threads.REQUESTS_AT_ONCE)
 
-    def _page(self, folder: str, query: str) -> tuple[list[_Listed], str]:
-        """Reads one page. Only the next link's query is kept, so the token stays on this host."""
-        tree = f"{self._api.endpoint}/api/models/{self._address.repo_id}/tree/{self.commit}"
-        response = get_session().get(
-            f"{tree}/{quote(folder, safe='')}?{query}",
-            headers=self._headers,
-            timeout=self._calls.timeout,
-        )
-        try:
-            hf_raise_for_status(response)
-        except errors.EntryNotFoundError:
-            return [], ""
-        rows = msgspec.json.decode(response.content, type=list[_Listed])
-        return rows, urlsplit(response.links.get("next", {}).get("url", "")).query
-
-    def _download(self, path: str, limit: int) -> bytes | None:
-        url = hf_hub_url(
-            self._address.repo_id, path, revision=self.commit, endpoint=self._api.endpoint
-        )
-        headers = {**self._headers, "Accept-Encoding": "identity"}
-        with get_session().stream(
-            "GET", url, headers=headers, timeout=self._calls.timeout, follow_redirects=True
-        ) as response:
-            try:
-                hf_raise_for_status(response)
-            except errors.EntryNotFoundError:
-                return None
-            data = bytearray()
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) > limit:
-                    raise CorruptArtifact(f"it has more than {limit} bytes")
-            return bytes(data)
-
-
-def _headers(*, need_token: bool) -> dict[str, str]:
-    try:
-        headers = build_hf_headers(token=need_token or None, library_name="warmpipe")
-    except errors.LocalTokenNotFoundError:
-        raise RemoteError(f"a push to the Hub needs a token. {LOGIN_ADVICE}") from None
-    token = headers.get("authorization", "")
-    if not (token.isascii() and token.isprintable()):
-        # The HTTP library would quote the whole header in its complaint.
-        raise RemoteError(f"the Hub token has characters that no token has. {LOGIN_ADVICE}")
-    return headers
-
 
 def _binaries_apart(additions: list[CommitOperationAdd]) -> list[list[CommitOperationAdd]]:
-    """Groups files: each binary alone, and the text files, which need no upload, together."""
-    binary = [each for each in additions if b"\0" in each.upload_info.sample]
-    text = [each for each in additions if b"\0" not in each.upload_info.sample]
-    return [text, *([each] for each in binary)]
+    """Groups files: each that LFS takes alone, and the rest, which need no upload, together."""
+
+    def is_uploaded(each: CommitOperationAdd) -> bool:
+        return each.path_in_repo.startswith((remote_paths.BLOBS, remote_paths.INDEX))
+
+    text = [each for each in additions if not is_uploaded(each)]
+    return [text, *([each] for each in additions if is_uploaded(each))]
 
 
 def _size(additions: list[CommitOperationAdd]) -> int:

@@ -1,112 +1,184 @@
-"""Bounds and repeats calls to the Hub, and puts their failures into words."""
+"""Calls to the Hub, for repos and buckets alike, and their failures in words.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+Listings and downloads use the client's session, and not its helpers: those have no timeout and
+no size limit, log each retry, and keep bytes in the client's cache before anyone has hashed them.
+"""
 
-from huggingface_hub import errors
-from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
-from warmpipe.errors import RemoteError, WarmpipeError
+import msgspec
+from huggingface_hub import HfApi, constants, errors, get_session
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+)
+
+from warmpipe.errors import RemoteError
 from warmpipe.keys.explain import printable
-from warmpipe.remote.addresses import HubAddress
-from warmpipe.remote.backends.contract import RemoteTimeout, Unsettled
-from warmpipe.system import daemons
+from warmpipe.remote import download
+from warmpipe.remote.addresses import BucketAddress, HubAddress
+from warmpipe.remote.backends import hub_client
+from warmpipe.remote.backends.retries import Calls, RateLimited, RemoteTimeout, Unsettled
+from warmpipe.remote.contract import Access
+from warmpipe.system.daemons import Result
 
-LOGIN_ADVICE = "Run `hf auth login`, or set HF_TOKEN."
+MAX_LISTING_PAGES = 2000
 
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
-_CONFLICT = (409, 412)
-# Big transfers get the time that they would take on a link this slow.
-_SLOWEST_BYTES_PER_SECOND = 64 << 10
-# The Hub is silent while it checks each file of a commit, and the client backs off by itself.
-_WRITE_PATIENCE = 4
+Row = TypeVar("Row")
+
+_LOGIN_ADVICE = "Run `hf auth login`, or set HF_TOKEN."
+_TRANSIENT = (408, 409, 412, 500, 502, 503, 504)
+_SPENT_QUOTA = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})")
+_WAIT_IN_WORDS = re.compile(r"\b(?:in|after) (?:about )?([0-9]{1,6}|an?) (second|minute|hour)")
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600}
 
 
 class NoSuchRepo(RemoteError):
-    """The Hub gives one answer for a missing repo and for one that this token can't see."""
+    """The Hub gives one answer for a missing repo or bucket and for one that is hidden."""
 
 
-@dataclass
 class HubCalls:
-    address: HubAddress
-    timeout: float
-    token: str = field(default="", repr=False)
+    def __init__(self, address: HubAddress | BucketAddress, access: Access) -> None:
+        if constants.HF_HUB_OFFLINE:
+            raise RemoteError(f"{address} can't be asked offline. Unset HF_HUB_OFFLINE.")
+        self._address, self._access, self._token = address, access, ""
+        self._calls = Calls(str(address), access.timeout, self._translate)
+        self._headers = self._calls.repeat(partial(_headers, need_token=access.push))
+        self._token = self._headers.get("authorization", "").removeprefix("Bearer ")
+        self.api = HfApi(token=self._token or False, library_name="warmpipe")
 
-    def repeat(self, call: Callable[[], daemons.Result], size: int = 0) -> daemons.Result:
+    def repeat(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
         """Makes a call that is safe to make twice, and repeats it after a passing failure."""
-        failures = 0
-        while True:
-            try:
-                return self._once(call, self.timeout, size)
-            except Unsettled as error:
-                failures += 1
-                error.pause(failures)
+        call = partial(_unsettling_uploads, call) if writes else call
+        return self._calls.repeat(
+            partial(hub_client.raising_rate_limits, call), size, writes=writes
+        )
 
-    def write(self, call: Callable[[], daemons.Result], size: int = 0) -> daemons.Result:
+    def write(self, call: Callable[[], Result], size: int = 0) -> Result:
         """Makes a call that may land although it fails: the caller must look before repeating."""
-        return self._once(call, self.timeout * _WRITE_PATIENCE, size)
+        call = partial(hub_client.raising_rate_limits, partial(_unsettling_uploads, call))
+        return self._calls.once(call, size, writes=True)
 
-    def _once(
-        self, call: Callable[[], daemons.Result], seconds: float, size: int
-    ) -> daemons.Result:
-        seconds += size / _SLOWEST_BYTES_PER_SECOND
+    def listing(self, url: str, row: type[Row]) -> Iterator[Row]:
+        query = "recursive=true"
+        for _ in range(MAX_LISTING_PAGES):
+            rows, query = self.repeat(partial(self._page, f"{url}?{query}", row))
+            yield from rows
+            if not query:
+                return
+        raise RemoteError(f"the listing of {self._address} has over {MAX_LISTING_PAGES} pages.")
+
+    def download(self, url: str, limit: int) -> bytes | None:
+        def read() -> bytes | None:
+            headers = {**self._headers, "Accept-Encoding": "identity"}
+            try:
+                with hub_client.streaming(url, headers, self._access.timeout) as chunks:
+                    return download.joined(chunks, limit)
+            except errors.EntryNotFoundError:
+                return None
+
+        return self.repeat(read, limit)
+
+    def _page(self, url: str, row: Any) -> tuple[list[Any], str]:
+        """Reads one page. Only the next link's query is kept, so the token stays on this host."""
+        response = get_session().get(url, headers=self._headers, timeout=self._access.timeout)
         try:
-            return daemons.start(call).result(seconds)
-        except WarmpipeError:
-            raise
-        except TimeoutError:
-            problem: RemoteError = RemoteTimeout(str(self.address), seconds)
-        except Exception as error:
-            # Besides its own errors, the client lets out whatever a malformed reply causes.
-            problem = self._translate(error)
-        # Raised out here, so that no traceback carries the client's error, which holds the token.
-        raise problem
+            hf_raise_for_status(response)
+        except errors.EntryNotFoundError:
+            return [], ""
+        rows = msgspec.json.decode(response.content, type=list[row])
+        return rows, urlsplit(response.links.get("next", {}).get("url", "")).query
 
     def _translate(self, error: BaseException) -> RemoteError:
-        if isinstance(error, RuntimeError) and error.__cause__:  # A failed LFS upload.
+        is_upload = isinstance(error, _UploadFailed)
+        while isinstance(error, RuntimeError) and error.__cause__:
             error = error.__cause__
-        if isinstance(error, errors.HfHubHTTPError):
+        if isinstance(error, errors.HfHubHTTPError) and error.response is not None:
             return self._refusal(error)
-        if isinstance(error, httpx.TimeoutException):
-            return RemoteTimeout(str(self.address), self.timeout)
-        if isinstance(error, httpx.TransportError):
-            return Unsettled(f"the connection to {self.address} failed ({self._quote(error)}).")
-        return RemoteError(f"{self.address} failed: {type(error).__name__}: {self._quote(error)}")
+        if isinstance(error, hub_client.TIMEOUTS):
+            return RemoteTimeout(str(self._address), self._access.timeout)
+        said = self._quote(error)
+        if is_upload and re.search(r"\b429\b", said):
+            message = f"{self._address} refused an upload ({said})."
+            return RateLimited(message, str(self._address), 0, self._access)
+        if is_upload or isinstance(error, hub_client.CONNECTION_ERRORS):
+            return Unsettled(f"the connection to {self._address} failed ({said}).")
+        return RemoteError(f"{self._address} failed: {type(error).__name__}: {said}")
 
     def _refusal(self, error: errors.HfHubHTTPError) -> RemoteError:
-        status = error.response.status_code
-        words = self._quote(error.server_message or error.response.reason_phrase)
-        said = f"{self.address} answered {status} ({words})."
-        if isinstance(error, errors.RevisionNotFoundError):
+        address, status = self._address, error.response.status_code
+        words = self._quote(error.server_message or hub_client.reason(error.response))
+        said = f"{address} answered {status} ({words})."
+        if isinstance(address, HubAddress) and isinstance(error, errors.RevisionNotFoundError):
             return RemoteError(
-                f"hf://{self.address.repo_id} has no revision {self.address.revision or 'main'}. "
+                f"hf://{address.repo_id} has no revision {address.revision or 'main'}. "
                 "Check the name after the @. A push needs a branch that exists."
             )
-        if isinstance(error, errors.RepositoryNotFoundError) and status != 403:
-            hidden = "the token can't see it." if self.token else f"it is private. {LOGIN_ADVICE}"
+        if isinstance(error, errors.GatedRepoError):
+            return RemoteError(
+                f"{address} is gated. Ask for access on its page on the Hub, and use a token of "
+                f"the account that was given it. {_LOGIN_ADVICE}"
+            )
+        is_unknown = type(error).__name__ in ("RepositoryNotFoundError", "BucketNotFoundError")
+        if is_unknown and status != 403:
+            hidden = "the token can't see it." if self._token else f"it is private. {_LOGIN_ADVICE}"
+            if isinstance(address, BucketAddress):
+                return NoSuchRepo(f"there is no bucket {address.bucket_id} on the Hub, or {hidden}")
             return NoSuchRepo(
-                f"there is no repo {self.address.repo_id} on the Hub, or {hidden} "
-                f"For a folder of that name, write ./{self.address.repo_id}"
+                f"there is no repo {address.repo_id} on the Hub, or {hidden} "
+                f"For a folder of that name, write ./{address.repo_id}"
             )
         if status == 401:
-            return RemoteError(f"{said} It needs a valid token. {LOGIN_ADVICE}")
+            return RemoteError(f"{said} It needs a valid token. {_LOGIN_ADVICE}")
         if status == 403:
-            return RemoteError(f"{said} Check the token's rights: a push needs write access.")
-        if status not in _TRANSIENT + _CONFLICT:
-            return RemoteError(said)
-        wait = _asked_wait(error.response)
-        if wait > self.timeout:
-            return RemoteError(f"{said} Try again in {wait} s, or raise WARMPIPE_REMOTE_TIMEOUT.")
-        return Unsettled(said, wait)
+            return RemoteError(f"{said} Check the token's rights: a change needs write access.")
+        wait = _asked_wait(error.response.headers, str(error.server_message))
+        if status == 429 or (wait and status in _TRANSIENT):
+            return RateLimited(said, str(address), wait, self._access)
+        return Unsettled(said) if status in _TRANSIENT else RemoteError(said)
 
     def _quote(self, words: object) -> str:
-        text = str(words).replace(self.token, "<token>") if self.token else str(words)
+        text = str(words).replace(self._token, "<token>") if self._token else str(words)
         return printable(" ".join(text.split())[:300])
 
 
-def _asked_wait(response: httpx.Response) -> int:
-    limit = parse_ratelimit_headers(response.headers)
-    if limit and limit.remaining == 0:
-        return limit.reset_in_seconds
-    seconds = response.headers.get("Retry-After", "").strip()
-    return int(seconds[:9]) if seconds.isdecimal() else 0
+class _UploadFailed(RuntimeError):
+    """Marks its cause as that of a transfer."""
+
+
+def _unsettling_uploads(call: Callable[[], Result]) -> Result:
+    """Xet sends from Rust, and its errors are built-in ones or its own, never the session's."""
+    try:
+        return call()
+    except Exception as error:
+        if isinstance(error, RuntimeError | OSError) or "xet" in type(error).__module__:
+            raise _UploadFailed from error
+        raise
+
+
+def _headers(*, need_token: bool) -> dict[str, str]:
+    try:
+        headers = build_hf_headers(token=need_token or None, library_name="warmpipe")
+    except errors.LocalTokenNotFoundError:
+        raise RemoteError(f"a push to the Hub needs a token. {_LOGIN_ADVICE}") from None
+    token = headers.get("authorization", "")
+    if not (token.isascii() and token.isprintable()):
+        # The HTTP library would quote the whole header in its complaint.
+        raise RemoteError(f"the Hub token has characters that no token has. {_LOGIN_ADVICE}")
+    return headers
+
+
+def _asked_wait(headers: Any, message: str) -> int:
+    if quota := _SPENT_QUOTA.search(headers.get("RateLimit", "")):
+        return int(quota[1])
+    # The commit quota names its wait in the message alone, after that of the request quota.
+    waits = [
+        (int(number) if number.isdecimal() else 1) * _SECONDS[unit]
+        for number, unit in _WAIT_IN_WORDS.findall(message)
+    ]
+    seconds = headers.get("Retry-After", "").strip()
+    return max([*waits, int(seconds[:9]) if seconds.isdecimal() else 0])

@@ -1,0 +1,41 @@
+"""All that warmpipe does differently under different versions of torch."""
+
+import inspect
+from typing import Any
+
+import torch
+
+_backends: Any = torch.backends
+
+_HAS_PRECISIONS = hasattr(_backends, "fp32_precision")  # Since 2.9.
+_MATMUL_PRECISIONS = {"highest": "none", "high": "tf32", "medium": "bf16"}
+
+
+def float32_precisions(device_type: str) -> tuple[str, str]:
+    """How exactly float32 is computed in matrix products, and in convolutions."""
+    if _HAS_PRECISIONS:
+        if device_type == "cuda":
+            return _backends.cuda.matmul.fp32_precision, _backends.cudnn.conv.fp32_precision
+        return _backends.mkldnn.matmul.fp32_precision, _backends.mkldnn.conv.fp32_precision
+    if device_type == "cuda":
+        matmul, conv = _backends.cuda.matmul.allow_tf32, _backends.cudnn.allow_tf32
+        return "tf32" if matmul else "none", "tf32" if conv else "none"
+    return _MATMUL_PRECISIONS[torch.get_float32_matmul_precision()], "none"
+
+
+def set_float32_precisions(device_type: str, matmul: str, conv: str) -> None:
+    if device_type == "cuda":
+        # Inductor reads the older flags, which raise unless they agree with the newer ones.
+        _backends.cuda.matmul.allow_tf32 = matmul == "tf32"
+        _backends.cudnn.allow_tf32 = conv == "tf32"
+    elif _HAS_PRECISIONS:
+        _backends.mkldnn.matmul.fp32_precision = matmul
+        _backends.mkldnn.conv.fp32_precision = conv
+    else:
+        torch.set_float32_matmul_precision({v: k for k, v in _MATMUL_PRECISIONS.items()}[matmul])
+
+
+def unguarded_module(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
+    """The program as a module, without the checks of its inputs that 2.9 began to add."""
+    takes_it = "check_guards" in inspect.signature(program.module).parameters
+    return program.module(check_guards=False) if takes_it else program.module()

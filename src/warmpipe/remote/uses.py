@@ -1,0 +1,62 @@
+"""Records of which entries nodes have asked a remote for. A record's time is that of its file."""
+
+import logging
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from warmpipe.errors import CorruptArtifact, RemoteError
+from warmpipe.keys.records import sha256
+from warmpipe.remote import remote_paths, threads
+from warmpipe.remote.contract import Remote
+from warmpipe.store.layout import DIGEST
+from warmpipe.system import daemons
+
+_FILES_AT_MOST = 3
+_MAX_LIST_BYTES = 16 << 20
+_WAIT_SECONDS = 2
+_RECORD = re.compile(rf"{remote_paths.USED}/({DIGEST.pattern})(\.ids)?")
+
+_log = logging.getLogger("warmpipe")
+
+
+class Use(NamedTuple):
+    ids: list[str]
+    time: float
+
+
+def records(ids: Collection[str]) -> dict[str, bytes]:
+    """An empty file for each of a few entries, and one list for many."""
+    if len(ids) <= _FILES_AT_MOST:
+        return {f"{remote_paths.USED}/{entry_id}": b"" for entry_id in ids}
+    listed = "\n".join(sorted(ids)).encode()
+    return {f"{remote_paths.USED}/{sha256(listed)}.ids": listed}
+
+
+@contextmanager
+def noting(remote: Remote, ids: Collection[str], wait: float = _WAIT_SECONDS) -> Iterator[None]:
+    """Records a use beside the download. Nothing fails for it: most nodes may only read."""
+    noted = daemons.start(lambda: remote.note_use(ids) if ids else None)
+    yield
+    try:
+        noted.result(wait)
+    except (RemoteError, TimeoutError):
+        _log.info("%s did not record this use. Pin there what this node needs.", remote.name)
+
+
+def read(remote: Remote) -> dict[str, Use]:
+    """The remote's records, by path."""
+    listed = remote.files(remote_paths.USED) if remote.records_use else {}
+    names = [match for path in listed if (match := _RECORD.fullmatch(path))]
+
+    def ids_in(name: re.Match[str]) -> list[str]:
+        with suppress(CorruptArtifact):
+            return DIGEST.findall((remote.read(name[0], _MAX_LIST_BYTES) or b"").decode("latin-1"))
+        return []
+
+    lists = [name for name in names if name[2]]
+    ids = dict(zip((name[0] for name in lists), threads.concurrently(ids_in, lists), strict=True))
+    return {
+        name[0]: Use(ids.get(name[0], [name[1]]), listed[name[0]].modified or 0) for name in names
+    }

@@ -1,0 +1,147 @@
+"""Credentials, failures and forks, against MinIO."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.entries import make_entry
+from support.loopback import Reply
+from support.object_stores import KEY, SECRET
+from support.sites import only
+from warmpipe.errors import RemoteError, UsageError
+from warmpipe.remote import ReadThrough, addresses
+from warmpipe.remote.backends.retries import RemoteTimeout
+from warmpipe.remote.sync import list_remote, pull, push
+
+pytestmark = only("s3")
+
+ALWAYS = float("inf")
+
+
+@pytest.fixture
+def entry(builder):
+    return builder.publish(*make_entry())
+
+
+def test_a_profile_gives_credentials_and_the_endpoint(site, builder, entry, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
+        monkeypatch.delenv(name)
+    with open(os.environ["AWS_CONFIG_FILE"], "w") as file:
+        file.write(f"[profile ci]\nregion = eu-west-1\nendpoint_url = {site.server.url}\n")
+        file.write(f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
+    monkeypatch.setenv("AWS_PROFILE", "ci")
+    push(builder, site.address)
+    assert list_remote(site.address) == [entry]
+    assert all("/eu-west-1/" in request.token for request in site.server.requests)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "403.*SignatureDoesNotMatch.*AWS_ACCESS_KEY_ID"),
+        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no credentials for S3"),
+        ({"AWS_SKIP_SIGNATURE": "true"}, "403.*AccessDenied"),
+        ({"AWS_PROFILE": "typo"}, "typo"),
+    ],
+)
+def test_bad_credentials_are_named(variables, message, site, builder, entry, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RemoteError, match=message):
+        push(builder, site.address)
+
+
+def test_a_missing_bucket_is_an_error_and_an_empty_prefix_is_said(site, node, warnings_logged):
+    with pytest.raises(RemoteError, match="there is no bucket typo"):
+        list_remote("s3://typo/graphs")
+    pull(node, f"{site.bucket_url}/typo")
+    assert ["holds no entries" in text for text in warnings_logged()] == [True]
+
+
+def test_a_missing_client_names_the_extra(site, monkeypatch):
+    monkeypatch.setattr(addresses, "find_spec", lambda name: None)
+    for scheme, extra in (("s3", "s3"), ("gs", "gcs"), ("az", "azure")):
+        with pytest.raises(UsageError, match=rf"warmpipe\[{extra}\]"):
+            ReadThrough(f"{scheme}://graphs")
+
+
+@pytest.mark.parametrize("landed", [False, True])
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_failed_write_is_repeated(status, landed, site, builder, entry):
+    site.server.fail("put", status, landed=landed, matching="entries")
+    assert len(push(builder, site.address).transferred) == 1
+    assert list_remote(site.address) == [entry]
+
+
+def test_slow_down_is_waited_out(site, builder, node, entry, waits):
+    push(builder, site.address)
+    refusal = Reply(503, b"<Error><Code>SlowDown</Code></Error>")
+    site.server.intercept("list", lambda _: refusal, times=10)
+    assert len(pull(node, site.address, trust_unsigned=True).transferred) == 1
+    assert sum(waits) > 10
+
+
+def test_a_store_without_conditional_writes_takes_a_push(site, builder, entry):
+    site.server.fail("put", 501, matching="entries")
+    push(builder, site.address)
+    assert list_remote(site.address) == [entry]
+
+
+def test_a_cut_download_is_repeated(site, builder, node, entry):
+    push(builder, site.address)
+    site.server.cut("get", matching=entry.blobs["package"].digest)
+    pull(node, site.address, trust_unsigned=True)
+    assert node.read(entry) == builder.read(entry)
+
+
+@pytest.mark.parametrize("status", [403, 503])
+@pytest.mark.parametrize("route", ["list", "get"])
+def test_a_failure_is_not_taken_for_absence(route, status, site, builder, node, entry):
+    push(builder, site.address)
+    site.server.fail(route, status, times=ALWAYS)
+    with pytest.raises(RemoteError, match=str(status)):
+        pull(node, site.address, trust_unsigned=True)
+    assert not node.root.exists()
+
+
+def test_a_node_that_may_only_read_can_pull(site, builder, node, entry, warnings_logged):
+    push(builder, site.address)
+    site.server.fail("put", 403, times=ALWAYS)
+    assert len(pull(node, site.address, trust_unsigned=True).transferred) == 1
+    assert warnings_logged() == []
+
+
+@pytest.mark.parametrize("route", ["list", "put", "get"])
+def test_a_server_that_never_answers_times_out(route, site, builder, node, entry, monkeypatch):
+    monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "0.5")
+    site.server.hang(route)
+    with pytest.raises(RemoteTimeout):
+        push(builder, site.address)
+        pull(node, site.address, trust_unsigned=True)
+
+
+def test_a_server_that_is_down_is_named(site):
+    site.server.close()
+    with pytest.raises(RemoteError, match="the connection to s3://"):
+        list_remote(site.address)
+
+
+def test_a_forked_child_uses_the_remote_as_its_parent_did(site, builder, node, entry):
+    code = """if True:
+        import os, sys, warmpipe
+        builder, node, remote = sys.argv[1:]
+        warmpipe.Cache(builder).push(remote)
+        if os.fork() == 0:
+            print(len(warmpipe.Cache(node).pull(remote, trust_unsigned=True).transferred))
+            try:
+                warmpipe.Cache(node).pull("s3://typo")
+            except warmpipe.RemoteError as error:
+                print(error)
+        else:
+            os.wait()
+    """
+    command = [sys.executable, "-c", code, builder.root, node.root, site.address]
+    assert subprocess.check_output(command, text=True).startswith("1\nthere is no bucket typo")
+    assert node.read(entry) == builder.read(entry)
