@@ -66,3 +66,20 @@ def test_settings_are_those_of_the_code():
 
     read = found(r'(?:text|flag|seconds|or_setting)\([^()"]*"([A-Z_]+)"', ROOT.glob("src/**/*.py"))
     assert found(r"WARMPIPE_([A-Z_]+)", PAGES) == read
+
+
+def test_the_table_of_versions_is_what_the_tools_run():
+    def pinned(file):
+        pins = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "tools" / file).read_text()))
+        return [pins[n] for n in ("torch", "diffusers", "transformers", "peft", "huggingface_hub")]
+
+    tool = dict(re.findall(r"(?m)^([A-Z_]+)=(\S+)$", (ROOT / "tools/test-versions").read_text()))
+    usual, (*lowest, hub) = pinned("constraints.txt"), pinned("lowest.txt")
+    rows = {
+        "test": ["3.11", *usual],
+        "test-versions lowest": ["3.11", *lowest, f"{hub}, {tool['MIDDLE_HUB']}"],
+        "test-versions newest": ["3.11", tool["NEWEST_TORCH"], *usual[1:]],
+        "test-versions python": [tool["SECOND_PYTHON"], tool["NEWEST_TORCH"], *usual[1:]],
+    }
+    for name, cells in rows.items():
+        assert f"| `tools/{name}` | {' | '.join(cells)} |" in PAGES[0].read_text()

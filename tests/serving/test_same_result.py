@@ -1,5 +1,6 @@
 """What a caller gets is what the plain model gives, beyond the values."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -16,11 +17,12 @@ from torch.nn import functional
 import warmpipe
 from support import models
 from support.graphs import copy_of_nets_graph
-from support.keys import key_of
+from support.keys import Watcher, key_of
 from support.likeness import assert_same_outcome
 from support.modules import Net, inputs, net, with_body
 from support.twins import Twins
 from warmpipe.graph import evidence
+from warmpipe.graph.tracing import trial
 from warmpipe.keys.manifest import Manifest
 from warmpipe.store import Store
 
@@ -218,3 +220,18 @@ def test_an_error_of_our_own_reaches_no_caller(
     monkeypatch.setattr("warmpipe.graph.placement.place", None)
     Twins(net, lambda module: module(*inputs()), cache_dir=tmp_path).agree(eager=True)
     assert "warmpipe failed on it: TypeError" in warnings_logged()[0]
+
+
+def test_flex_attention_is_right_and_goes_on_working(shared_cache):
+    """It calls `torch.compile`, which remembers code that it met under another's mode."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    module = with_body(lambda self, x: flex_attention(x * 2, x, x))
+    x = torch.randn(1, 2, 16, 16, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.scaled_dot_product_attention(x * 2, x, x)
+    with torch.no_grad():
+        with contextlib.suppress(warmpipe.CompileError):
+            trial.attempt(Watcher(module, x).call())
+        with warmpipe.attach(module, cache_dir=shared_cache):
+            torch.testing.assert_close(module(x)[0], expected)
+        torch.testing.assert_close(flex_attention(x * 2, x, x), expected)

@@ -1,9 +1,8 @@
 """diffusers' step caches skip the same steps, and the blocks that do run are compiled."""
 
-import diffusers
+import diffusers.hooks
 import pytest
 import torch
-from diffusers.hooks import MagCacheConfig
 
 from support.in_parts import STEPS, assert_mostly_compiled, flux, flux_twins, run_flux
 from support.twins import Twins, distance
@@ -12,7 +11,9 @@ pytestmark = pytest.mark.compiles
 
 FOR_FLUX = {
     "first block": lambda pipe: diffusers.FirstBlockCacheConfig(threshold=0.5),
-    "mag": lambda pipe: MagCacheConfig(num_inference_steps=STEPS, mag_ratios=[1.0] * STEPS),
+    "mag": lambda pipe: diffusers.hooks.MagCacheConfig(
+        num_inference_steps=STEPS, mag_ratios=[1.0] * STEPS
+    ),
     "pyramid": lambda pipe: diffusers.PyramidAttentionBroadcastConfig(
         spatial_attention_block_skip_range=2,
         current_timestep_callback=lambda: pipe.current_timestep,

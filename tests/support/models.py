@@ -1,6 +1,9 @@
 """Small diffusers models and pipelines with seeded random weights, built offline."""
 
+import json
 import string
+import tempfile
+from pathlib import Path
 
 import diffusers
 import torch
@@ -102,7 +105,10 @@ def _tokenizer():
     letters = [*string.ascii_lowercase, *(f"{letter}</w>" for letter in string.ascii_lowercase)]
     words = ["<|startoftext|>", "<|endoftext|>", *letters]
     vocab = {word: index for index, word in enumerate(words)}
-    return transformers.CLIPTokenizer(vocab=vocab, merges=[], model_max_length=77)
+    with tempfile.TemporaryDirectory() as folder:  # Files are what every version reads.
+        Path(folder, "vocab.json").write_text(json.dumps(vocab))
+        Path(folder, "merges.txt").write_text("#version: 0.2\n")
+        return transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=77)
 
 
 _CLIP = {"intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}

@@ -37,9 +37,7 @@ class Removal:
         going = {*self._choose(remote, survey)} - survey.pins
         chosen = {path for path in survey.catalog.listed if id_of(path) in going}
         victims = {remote_paths.manifest(m.key): m for m in survey.manifests if m.id in going}
-        self._removed = {
-            i: pair for i, pair in self._removed.items() if pair[1] not in survey.manifests
-        }
+        self._forget({each.id for each in survey.manifests})
         self._removed |= {each.id: (survey.describe(each), each) for each in victims.values()}
         self._leftovers |= chosen - victims.keys()
         if chosen and not self._dry_run:
@@ -47,7 +45,7 @@ class Removal:
             # Pinning writes the pin and then looks for the manifest, so one of us sees the other.
             pinned = pins_in(remote) & self._removed.keys()
             remote.change({p: each.encode() for p, each in victims.items() if each.id in pinned})
-            self._removed = {i: pair for i, pair in self._removed.items() if i not in pinned}
+            self._forget(pinned)
         kept = [each for each in survey.manifests if each.id not in self._removed]
         self._sweep(remote, survey, kept)
         return PruneReport(
@@ -59,6 +57,10 @@ class Removal:
             kept_bytes=sum(ref.size for ref in _refs(kept)),
             dry_run=self._dry_run,
         )
+
+    def _forget(self, ids: set[str]) -> None:
+        """These entries are there after all."""
+        self._removed = {each: pair for each, pair in self._removed.items() if each not in ids}
 
     def _sweep(self, remote: Server, survey: Survey, kept: list[Manifest]) -> None:
         removed = [manifest for _, manifest in self._removed.values()]

@@ -20,6 +20,8 @@ from warmpipe.remote.backends.retries import RemoteTimeout
 from warmpipe.remote.backends.schemes import connector
 from warmpipe.remote.contract import Access
 from warmpipe.remote.leases import RemoteLease, Turn
+from warmpipe.remote.pushing import Push
+from warmpipe.remote.report import SyncTally
 from warmpipe.store.locks import DEFAULT_TIMEOUT, LockTimeout, lease_seconds, who
 from warmpipe.system import daemons, forks, settings, signals
 from warmpipe.system.settings import PathLike
@@ -122,9 +124,6 @@ class WriteBack:
             _log.warning("%s: %s", effect, error)
 
     def _push(self, entry: Found) -> None:
-        from warmpipe.remote.pushing import Push  # A hit needs neither.
-        from warmpipe.remote.report import SyncTally
-
         patience = max(_PUSH_PATIENCE_SECONDS, self._timeout)
         connect = connector(self.address, Access(self._timeout, patience, push=True))
         push = Push(_InMemory(entry.blobs), [entry.manifest], self.key, SyncTally(1, None))

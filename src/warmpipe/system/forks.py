@@ -1,9 +1,11 @@
 """Keeps `fork` safe. Only the forking thread lives on in the child, whatever the others held."""
 
+import importlib
 import os
+import sys
 import threading
 import weakref
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 
@@ -26,6 +28,12 @@ def follow(inherited: Inherited) -> None:
 def postponed() -> AbstractContextManager[Any]:
     """Makes other threads' forks wait, for work that leaves the process in no state to copy."""
     return _undivided
+
+
+def imported(name: str) -> Any:
+    """Imports a module with no fork in between, whose child would wait for its lock for ever."""
+    with nullcontext() if name in sys.modules else _undivided:
+        return importlib.import_module(name)
 
 
 class ChildSafeLock:

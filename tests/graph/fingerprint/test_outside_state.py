@@ -108,7 +108,7 @@ def strength_in(source):
 
 
 def returned_name():
-    return "later"  # In Python 3.12 and 3.13 this is one instruction, and no load.
+    return "boost"  # In Python 3.12 and 3.13 this is one instruction, and no load.
 
 
 @pytest.mark.parametrize(
@@ -117,12 +117,6 @@ def returned_name():
         (lambda self, x: x * settings.strength, settings, "strength"),
         (lambda self, x: x * getattr(settings, "strength", 1), settings, "strength"),
         (lambda self, x: x * getattr(settings, "later", 1), settings, "later"),
-        (lambda self, x: x * getattr(settings, returned_name(), 1), settings, "later"),
-        (
-            lambda self, x: x * sum(getattr(settings, n, 1) for n in ("a", "later")),
-            settings,
-            "later",
-        ),
         (lambda self, x: x * strength_in(settings), settings, "strength"),
         (lambda self, x: x * strength_in(settings.inner), settings.inner, "strength"),
         (lambda self, x: x * vars(settings)["strength"], settings, "strength"),
@@ -150,8 +144,13 @@ def test_what_code_does_not_read_of_a_python_module_stays_out(monkeypatch):
     [
         (lambda self, x: x * getattr(self.mix, "boost", 1), lambda watcher: watcher.module.mix),
         (lambda self, x: x * getattr(x, "boost", 1), lambda watcher: watcher.args[0]),
+        (lambda self, x: x * getattr(x, returned_name(), 1), lambda watcher: watcher.args[0]),
+        (
+            lambda self, x: x * sum(getattr(x, name, 1) for name in ("other", "boost")),
+            lambda watcher: watcher.args[0],
+        ),
     ],
-    ids=["weight", "argument"],
+    ids=["weight", "argument", "returned name", "tuple of names"],
 )
 def test_an_attribute_of_a_tensor(body, holder):
     watcher = Watcher(with_body(body), inputs()[0])

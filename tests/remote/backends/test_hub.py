@@ -10,6 +10,7 @@ from huggingface_hub import HfApi, constants
 from support.entries import make_entry
 from support.hub import READ_TOKEN, TOKEN, FakeHub
 from support.loopback import Reply
+from support.sites import FLAT, only
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import remote_paths
@@ -356,3 +357,14 @@ def test_a_reply_cannot_lead_the_token_or_a_path_elsewhere(hub, node, repo, entr
     assert node.at(entry.key) == entry
     assert [(each.route, each.token) for each in elsewhere.requests] == [("resolve", None)]
     assert not hub.seen("resolve", "x.json")
+
+
+@only(FLAT[0])
+def test_a_read_token_pulls_from_a_bucket_quietly(site, builder, node, entry, monkeypatch, capfd):
+    push(builder, site.address)
+    monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
+    assert len(pull(node, site.address, trust_unsigned=True).transferred) == 1
+    assert capfd.readouterr() == ("", "")
+    builder.publish(*make_entry(revision="r2"))
+    with pytest.raises(RemoteError, match=r"403.*write access"):
+        push(builder, site.address)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import shutil
 import sys
 import types
@@ -74,6 +75,7 @@ static bool _check_aoti_runtime_check_inputs_env() { return false; }
 #define __check_inputs_outputs(inputs, outputs) WarmpipeUnlocked warmpipe_unlocked
 """
 
+_GENERATED = re.compile(r"\.(wrapper|kernel)\.cpp:[0-9:]+$")
 _SOURCE_SUFFIXES = (".cpp", ".h", ".cu", ".o", ".txt")
 
 
@@ -173,7 +175,14 @@ def is_model_fault(error: BaseException) -> bool:
     """Whether it would fail on every machine. In doubt, it is this machine's trouble."""
     cause = getattr(error, "inner_exception", error)
     lowering = (exc.LoweringException, exc.OperatorIssue, NotImplementedError, ModelFault)
-    return isinstance(cause, lowering) and "memory" not in str(cause).lower()
+    # The compiler has read torch's headers, so an error in the generated text is not its own.
+    first_error = re.search(r"(\S*): (fatal )?error:", str(cause))
+    is_bad_code = bool(first_error and not first_error[2] and _GENERATED.search(first_error[1]))
+    # Inductor wraps what it raises while it works on a graph.
+    is_refused = isinstance(cause, lowering) or (
+        cause is not error and type(cause) is AssertionError
+    )
+    return is_bad_code or (is_refused and "memory" not in str(cause).lower())
 
 
 def _configure(options: dict[str, object], *, required: bool = False) -> None:

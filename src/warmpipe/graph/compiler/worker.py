@@ -44,7 +44,8 @@ def _failure(error: Exception, is_model_fault: bool) -> CompileReply:
         if os.strerror(code) in text:
             return CompileReply(fault="disk", reason=os.strerror(code))
     lines = [line for line in text.splitlines() if "error:" in line][:1] or text.splitlines()[:2]
-    reason = f"the compiler failed: {type(error).__name__}: {' '.join(lines)[:500]}"
+    said = " ".join(lines).replace(f"{Path.cwd()}/", "")  # A reason may get published.
+    reason = f"the compiler failed: {type(error).__name__}: {said[:500]}"
     return CompileReply(fault="model" if is_model_fault else "machine", reason=reason)
 
 

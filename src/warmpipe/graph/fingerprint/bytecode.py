@@ -4,7 +4,7 @@ import dis
 import functools
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from warmpipe.keys.records import sha256
@@ -41,7 +41,7 @@ def read(code: types.CodeType) -> Code:
         digest=sha256(_text(code).encode())[:16],
         globals=tuple(operands("LOAD_GLOBAL", "LOAD_NAME")),
         names=frozenset(names(code)),
-        strings=frozenset(step.argval for step in steps if _is_string_constant(step)),
+        strings=frozenset(_strings(step.argval for step in steps if step.opcode in dis.hasconst)),
         handed_on=frozenset(
             step.argval
             for step, following in itertools.pairwise(steps)
@@ -57,8 +57,12 @@ def names(code: types.CodeType) -> set[str]:
     return {name for block in _blocks(code) for name in block.co_names}
 
 
-def _is_string_constant(step: dis.Instruction) -> bool:
-    return step.opcode in dis.hasconst and isinstance(step.argval, str)
+def _strings(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
 
 
 def _reads_attribute(step: dis.Instruction) -> bool:

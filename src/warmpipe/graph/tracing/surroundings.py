@@ -4,6 +4,7 @@ Those are globals, libraries' classes, what either holds, and memoized functions
 """
 
 import collections
+import contextlib
 import gc
 import itertools
 import types
@@ -68,7 +69,8 @@ def _boxes(scope: Any) -> Iterator[tuple[str, Any]]:
         elif issubclass(cls, type):
             yield name, value
         elif not issubclass(cls, _NO_DATA) and cls.__dictoffset__:
-            yield name, object.__getattribute__(value, "__dict__")
+            with contextlib.suppress(AttributeError):  # Python 3.12's TypeVar hides its own.
+                yield name, object.__getattribute__(value, "__dict__")
 
 
 def _items(box: Any) -> dict[Any, Any]:

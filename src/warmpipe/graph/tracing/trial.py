@@ -49,6 +49,13 @@ def attempt(call: Call) -> Memories:
 class _Guard(TorchDispatchMode):
     """Stops at a write to memory that the run did not make, and at a random number."""
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Else `torch.compile`, which flex attention calls, would give up on that code for good."""
+        return True
+
     def __init__(self, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.derived = Memories()
@@ -69,7 +76,8 @@ class _Guard(TorchDispatchMode):
             return NotImplemented  # The wrapper goes first, and its own operations come here.
         if internals.draws_random_numbers(func, args, kwargs):
             raise _Stop
-        written = internals.written_arguments(func, args, kwargs)
+        is_plain = internals.is_operator(func)
+        written = internals.written_arguments(func, args, kwargs) if is_plain else []
         for memory in _memories(written):
             if memory not in self._made:
                 # Export counts the writes to inputs, where the operator declares them.

@@ -31,6 +31,7 @@ MAX_LISTING_PAGES = 2000
 Row = TypeVar("Row")
 
 _LOGIN_ADVICE = "Run `hf auth login`, or set HF_TOKEN."
+_RIGHTS_ADVICE = "Check the token's rights: a change needs write access."
 _TRANSIENT = (408, 409, 412, 500, 502, 503, 504)
 _SPENT_QUOTA = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})")
 _WAIT_IN_WORDS = re.compile(r"\b(?:in|after) (?:about )?([0-9]{1,6}|an?) (second|minute|hour)")
@@ -105,6 +106,8 @@ class HubCalls:
         if is_upload and re.search(r"\b429\b", said):
             message = f"{self._address} refused an upload ({said})."
             return RateLimited(message, str(self._address), 0, self._access)
+        if is_upload and re.search(r"\b40[13]\b", said):
+            return RemoteError(f"{self._address} refused an upload ({said}). {_RIGHTS_ADVICE}")
         if is_upload or isinstance(error, hub_client.CONNECTION_ERRORS):
             return Unsettled(f"the connection to {self._address} failed ({said}).")
         return RemoteError(f"{self._address} failed: {type(error).__name__}: {said}")
@@ -135,7 +138,7 @@ class HubCalls:
         if status == 401:
             return RemoteError(f"{said} It needs a valid token. {_LOGIN_ADVICE}")
         if status == 403:
-            return RemoteError(f"{said} Check the token's rights: a change needs write access.")
+            return RemoteError(f"{said} {_RIGHTS_ADVICE}")
         wait = _asked_wait(error.response.headers, str(error.server_message))
         if status == 429 or (wait and status in _TRANSIENT):
             return RateLimited(said, str(address), wait, self._access)
