@@ -1,12 +1,15 @@
 """A storage bucket on the Hugging Face Hub, as a remote."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
+from huggingface_hub import constants, utils
 
 from warmpipe.errors import RemoteError
 from warmpipe.remote.addresses import BucketAddress
@@ -81,7 +84,8 @@ class BucketRemote(FlatRemote):
             add=[(data, path) for path, data in paths.items() if data is not None],
             delete=[path for path, data in paths.items() if data is None],
         )
-        self._calls.repeat(send, sum(len(data or b"") for data in paths.values()), writes=True)
+        with _without_progress_bars():
+            self._calls.repeat(send, sum(len(data or b"") for data in paths.values()), writes=True)
 
     def create(self, path: str, data: bytes) -> None:
         """Buckets have no conditional write."""
@@ -107,3 +111,17 @@ class BucketRemote(FlatRemote):
         names = [f"{self._root}{path}" for path in paths]
         found = self._calls.repeat(lambda: [*self._api.get_bucket_paths_info(self._id, names)])
         return {file.path.removeprefix(self._root): file.xet_hash for file in found}
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """The client draws a bar for each file, even in a log. Only a global switch stops it."""
+    bars: Any = utils
+    if bars.are_progress_bars_disabled() or constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
+        yield
+        return
+    bars.disable_progress_bars()
+    try:
+        yield
+    finally:
+        bars.enable_progress_bars()
