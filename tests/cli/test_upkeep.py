@@ -49,7 +49,7 @@ def test_list(store, cachectl):
     assert heading.split()[:3] == ["ID", "MODEL", "REVISION"]
     assert first.split()[:6] == [new.id[:12], "acme/tiny", "r1", "unet", "float16", "1x4x8x8"]
     assert second.endswith("2.3 kB  3 days ago")
-    assert done.stderr == f"2 entries in {store.root}\n"
+    assert done.stderr == f"2 entries in {store.root}, 2.6 kB in all\n"
     assert cachectl("list", "-q", "--sort", "size").stdout.split() == [old.id, new.id]
     (entry,) = cachectl.json("list", "--filter", "dtype=fp16")
     assert entry.pop("last_used") >= entry.pop("created")[:19]
@@ -66,6 +66,8 @@ def test_list(store, cachectl):
         "size_bytes": new.size_bytes,
         "pinned": False,
         "mode": "default",
+        "diffusers_version": "0.43.0",
+        "peft_version": None,
     }
 
 

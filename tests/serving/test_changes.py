@@ -8,6 +8,7 @@ from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 
 from support import models
 from support.twins import Twins, distance
+from support.versions import IS_OLDEST_DIFFUSERS
 
 pytestmark = pytest.mark.compiles
 
@@ -59,7 +60,7 @@ def test_lora_from_loading_to_unloading(sd):
     sd.do(lambda pipe: (pipe.unfuse_lora(), pipe.set_adapters("b")))
     sd.same_graph()
     sd.do(lambda pipe: pipe.unload_lora_weights())
-    sd.same_graph()
+    sd.same_graph(moved=not IS_OLDEST_DIFFUSERS)
     assert distance(sd.output, plain) < 1e-5
 
     sd.do(lambda pipe: pipe.load_lora_weights(models.lora(4), adapter_name="any other name"))

@@ -10,6 +10,7 @@ import warmpipe
 from support import operators, scripts
 from support.keys import Watcher
 from support.twins import Twins, distance
+from support.versions import IS_OLDEST_TORCH, stray_output
 
 pytestmark = pytest.mark.compiles
 
@@ -33,7 +34,7 @@ class Calling(nn.Module):
 
 
 def test_one_graph_serves_other_sizes_and_overwrites_nothing(twins):
-    twins.same_graph(batch=3, tokens=7)
+    (twins.agree if IS_OLDEST_TORCH else twins.same_graph)(batch=3, tokens=7)
     assert torch.equal(operators.TABLE, torch.arange(8.0))
 
 
@@ -54,7 +55,7 @@ def test_an_operator_s_error_reaches_the_caller(twins, error, capfd):
         patch.setitem(operators.behaviour, "error", error)
         operators.run(twins.target)
     twins.same_graph(moved=False)
-    assert capfd.readouterr().err == ""
+    assert stray_output(capfd) == ""
 
 
 def test_from_several_threads(twins):

@@ -9,6 +9,7 @@ import torch
 import warmpipe
 from support import programs
 from support.likeness import assert_same_outcome
+from support.versions import IS_OLDEST_TORCH
 
 pytestmark = pytest.mark.compiles
 
@@ -44,5 +45,9 @@ def test_an_attached_module_does_what_the_plain_one_does(program_seed, tmp_path,
 
 
 def is_inductors_fault(warnings):
-    """Inductor resizes by a scale where eager code sees that the size stays."""
-    return any("disagrees with eager code" in text for text in warnings)
+    """Inductor resizes by a scale where eager code sees that the size stays.
+
+    That of torch 2.8 also refuses a size of 1 that depends on data.
+    """
+    faults = ["disagrees with eager code", *["failed to run"] * IS_OLDEST_TORCH]
+    return any(fault in text for text in warnings for fault in faults)

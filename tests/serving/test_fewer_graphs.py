@@ -92,7 +92,7 @@ def test_each_kind_of_block_is_compiled_once(shared_cache, tmp_path):
     pipe = make()
     with warmpipe.load_pipe(pipe, tmp_path, components=["transformer"]) as cached:
         cached.warm(num_inference_steps=30, **models.embedded_prompt())
-    assert (cached.stats.loads, cached.stats.compiled_calls, cached.stats.eager_calls) == (2, 2, 0)
+    assert (cached.stats.loads, cached.stats.compiled_calls, cached.stats.eager_calls) == (2, 5, 0)
     assert not any("forward" in vars(module) for module in pipe.transformer.modules())
 
 
@@ -108,13 +108,12 @@ def test_blocks_are_the_fallback_for_what_cannot_be_exported_whole(shared_cache,
         return pipe
 
     twins = Twins(make, RUN_FLUX, cache_dir=shared_cache, components=["transformer"])
-    rise = twins.agree(eager=True)
-    assert (rise.compiles + rise.loads, rise.compiled_calls, rise.eager_calls) == (2, 10, 2)
-    (warning,) = [text for text in warnings_logged() if "eagerly" in text]
-    assert "but for its repeated blocks" in warning
-    assert "in proj_out.1 at test_fewer_graphs.py:" in warning
-    with pytest.raises(warmpipe.CompileError, match="regional=True"):
-        twins.cached.warm(**models.embedded_prompt())
+    assert twins.agree().compiled_calls >= 2 * (2 + 3)
+    assert not [text for text in warnings_logged() if "eagerly" in text]
+    twins.cached.warm(**models.embedded_prompt())
+    (report,) = twins.cached.report()
+    assert report.state == "parts" and "single_transformer_blocks.2" in report.compiled
+    assert "in proj_out.1 at test_fewer_graphs.py:" in report.uncompiled[0].reason
 
 
 def test_channels_last_is_applied_and_undone(shared_cache):

@@ -21,6 +21,7 @@ from support.graphs import copy_of_nets_graph
 from support.likeness import assert_same_outcome
 from support.modules import Labelled, inputs, labelled_inputs, net, with_body
 from support.twins import distance
+from support.versions import stray_output
 from warmpipe.serving import setbacks
 from warmpipe.store import Store
 
@@ -43,7 +44,7 @@ def test_a_bad_label_raises_as_in_eager_code(label, labelled_cache, capfd, warni
     for each in (2, label, 3):
         assert_same_outcome(module, net(cls=Labelled), labelled_inputs(each))
     assert (cached.stats.compiled_calls, cached.stats.eager_calls) == (2, 0)
-    assert (warnings_logged(), capfd.readouterr().err) == ([], "")
+    assert (warnings_logged(), stray_output(capfd)) == ([], "")
 
 
 def test_every_kind_of_index_and_divisor_is_checked(tmp_path):

@@ -318,7 +318,6 @@ def hub(tmp_path_factory, monkeypatch):
         # The client read these from the environment when it was imported.
         for name, value in {
             "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_TOKEN_PATH": environment["HF_TOKEN_PATH"],
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_XET": True,

@@ -9,6 +9,7 @@ import torch
 from support.keys import Watcher
 from support.modules import inputs, with_body
 from support.threads import while_another_thread_traces
+from warmpipe.graph import torch_versions
 from warmpipe.graph.tracing.export import export
 
 
@@ -18,7 +19,7 @@ def what_a_thread_sees():
     return {
         "libraries": (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
         "nnpack": torch._C._get_nnpack_enabled(),
-        "precision": torch.backends.cudnn.conv.fp32_precision,
+        "precision": torch_versions.float32_precisions("cuda"),
         "compiling": (bool(torch.compiler.is_compiling()), bool(torch.compiler.is_exporting())),
         "max and min": (max(low, high) is high, min(low, high) is low),
         "pow": repr(math.pow(2, 3)),
@@ -65,7 +66,8 @@ def process_wide_state():
 
 
 CONFINED = """max min pow _is_compiling_flag _is_exporting_flag _is_fx_tracing_flag trace
-    _ignore_backend_decomps _compiling_state_context _override_builtin_ops"""
+    _ignore_backend_decomps _compiling_state_context _override_builtin_ops print __bool__
+    _select_conv_backend _conv_determine_backend_memory_format"""
 READ_ONLY_BY_TRACERS = """next_id _is_in_torch_dispatch_mode current_meta DESCRIBER_NEXT_ID
     _CURRENT_MAKE_FX_TRACER CURRENT_DECOMPOSITION_TABLE _EXPORT_FLAGS _EXPORT_MODULE_HIERARCHY"""
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from urllib.parse import quote
 
 import msgspec
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants, hf_hub_url
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants
 
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.remote import remote_paths, threads
@@ -74,9 +74,7 @@ class HubRemote:
     def read(self, path: str, limit: int) -> bytes | None:
         if self.commit is None:
             return None
-        url = hf_hub_url(
-            self._address.repo_id, path, revision=self.commit, endpoint=self._api.endpoint
-        )
+        url = f"{self._api.endpoint}/{self._address.repo_id}/resolve/{self.commit}/{quote(path)}"
         return self._calls.download(url, limit)
 
     def add(self, uploads: Sequence[Upload]) -> None:
