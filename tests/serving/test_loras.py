@@ -1,5 +1,7 @@
 """A LoRA for each request, swapped in under one graph."""
 
+from copy import deepcopy
+
 import peft
 import pytest
 import torch
@@ -26,7 +28,8 @@ def swappable(first_rank=2):
 
 def swap(seed, rank, leaving_out="nothing"):
     weights = {n: w for n, w in models.lora(seed, rank).items() if leaving_out not in n}
-    return lambda pipe: pipe.load_lora_weights(dict(weights), adapter_name="x", hotswap=True)
+    # A copy for each twin: peft 0.17 swaps the tensors that it is given.
+    return lambda pipe: pipe.load_lora_weights(deepcopy(weights), adapter_name="x", hotswap=True)
 
 
 def scalings(pipe):

@@ -233,5 +233,5 @@ def test_flex_attention_is_right_and_goes_on_working(shared_cache):
         with contextlib.suppress(warmpipe.CompileError):
             trial.attempt(Watcher(module, x).call())
         with warmpipe.attach(module, cache_dir=shared_cache):
-            torch.testing.assert_close(module(x)[0], expected)
+            torch.testing.assert_close(module(x), expected)
         torch.testing.assert_close(flex_attention(x * 2, x, x), expected)

@@ -8,6 +8,7 @@ import warmpipe
 from support import models, scripts
 from support.modules import Net, inputs, net
 from support.twins import Twins
+from support.versions import IS_OLDEST_TORCH
 
 pytestmark = pytest.mark.compiles
 
@@ -142,6 +143,7 @@ class Diagonal(Net):
         return sample.diagonal(0, 2, 3) * self.gain
 
 
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="its Inductor can lower this")
 @pytest.mark.parametrize("on_miss", ["compile", "background"])
 def test_an_exact_graph_follows_a_dynamic_one_that_fails(on_miss, tmp_path, warnings_logged):
     twins = Twins(lambda: net(cls=Diagonal), run, cache_dir=tmp_path, dynamic=True, on_miss=on_miss)

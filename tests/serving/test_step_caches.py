@@ -6,6 +6,7 @@ import torch
 
 from support.in_parts import STEPS, assert_mostly_compiled, flux, flux_twins, run_flux
 from support.twins import Twins, distance
+from support.versions import IS_OLDEST_DIFFUSERS
 
 pytestmark = pytest.mark.compiles
 
@@ -47,6 +48,8 @@ def assert_same_steps_skipped(twins, run, uncached):
     ],
 )
 def test_a_step_cache_skips_the_same_steps(name, shared_cache):
+    if IS_OLDEST_DIFFUSERS and name in ("mag", "taylorseer"):
+        pytest.skip("this diffusers has no such cache")
     twins = flux_twins(lambda p: p.transformer.enable_cache(FOR_FLUX[name](p)), shared_cache)
     assert_same_steps_skipped(twins, run_flux, flux())
 

@@ -10,6 +10,8 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model_state_dict
 
+from support.versions import IS_OLDEST_DIFFUSERS
+
 WIDTH = 8
 """Of the text embeddings."""
 
@@ -96,7 +98,8 @@ def vae(seed=0, **config):
         up_block_types=("UpDecoderBlock2D",) * 2,
         norm_num_groups=4,
         sample_size=16,
-        mid_block_add_attention=False,
+        # That diffusers looks at this attention when it casts a VAE.
+        mid_block_add_attention=IS_OLDEST_DIFFUSERS and config.get("force_upcast", False),
         **config,
     )
 

@@ -4,11 +4,37 @@ import inspect
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _backends: Any = torch.backends
 
 _HAS_PRECISIONS = hasattr(_backends, "fp32_precision")  # Since 2.9.
 _MATMUL_PRECISIONS = {"highest": "none", "high": "tf32", "medium": "bf16"}
+
+
+# Inductor 2.8 declares kernels that take float8 in a source which lacks these.
+MISSING_INCLUDES = "".join(
+    f"#include <c10/util/Float8_{kind}.h>\n"
+    for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
+    if torch.__version__.startswith("2.8.")
+)
+
+
+class ModeBesideCompile(TorchDispatchMode):
+    """A mode under which `torch.compile` works. Flex attention calls it, even in eager code.
+
+    Under any other mode it gives up on the code that it meets, for good.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
 
 def float32_precisions(device_type: str) -> tuple[str, str]:

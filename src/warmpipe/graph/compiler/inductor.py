@@ -114,6 +114,7 @@ class Inductor:
 
     def _write_preamble(self, wrapper: Any) -> None:
         self._capturable = cuda.stays_on_device(V.graph)
+        wrapper.header.splice(torch_versions.MISSING_INCLUDES)
         wrapper.prefix.splice(_START_OF_A_RUN + strides.HELPER)
 
     def _prepare_cxx(self) -> None:

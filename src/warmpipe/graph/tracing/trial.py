@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from warmpipe.graph import agreement, internals, outputs, packed
 from warmpipe.graph.call import Call
 from warmpipe.graph.faults import ModelFault
+from warmpipe.graph.torch_versions import ModeBesideCompile
 from warmpipe.graph.tracing.numbers import Ledger
 from warmpipe.graph.tracing.shadow import Shadow, run_eagerly, side_effect
 from warmpipe.system import signals
@@ -46,15 +46,8 @@ def attempt(call: Call) -> Memories:
     return guard.derived
 
 
-class _Guard(TorchDispatchMode):
+class _Guard(ModeBesideCompile):
     """Stops at a write to memory that the run did not make, and at a random number."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Else `torch.compile`, which flex attention calls, would give up on that code for good."""
-        return True
 
     def __init__(self, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
