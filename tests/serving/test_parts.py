@@ -151,7 +151,9 @@ def test_a_block_with_state_that_cannot_be_read_runs_in_python(shared_cache):
     twins = Twins(stack, run_stack, cache_dir=shared_cache)
     twins.do(lambda module: torch.ao.quantization.quantize_dynamic(module.blocks[1], inplace=True))
     assert twins.agree().compiled_calls == 2
-    assert "Stack.blocks.1" in [each.path for each in twins.cached.report()[0].uncompiled]
+    (report,) = twins.cached.report()
+    assert report.compiled == ["Stack.blocks.0", "Stack.blocks.2"]
+    assert report.uncompiled[0].reason.startswith("blocks.1.up._packed_params")
 
 
 class Counting(Stack):
