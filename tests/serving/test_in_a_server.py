@@ -21,7 +21,7 @@ from support.graphs import copy_of_nets_graph
 from support.likeness import assert_same_outcome
 from support.modules import Labelled, inputs, labelled_inputs, net, with_body
 from support.twins import distance
-from support.versions import stray_output
+from support.versions import IS_OLDEST_TORCH, stray_output
 from warmpipe.serving import setbacks
 from warmpipe.store import Store
 
@@ -187,7 +187,7 @@ def test_forks_at_any_moment(labelled_cache, tmp_path):
 
 
 @pytest.mark.parametrize("options", [["--workers=2"], ["--workers=1", "--threads=4"]])
-def test_under_gunicorn(options, labelled_cache):
+def test_under_gunicorn(options, labelled_cache, capfd):
     def ask(label):
         with contextlib.closing(http.client.HTTPConnection(*address, timeout=120)) as connection:
             connection.request("GET", f"/?{label}")
@@ -208,20 +208,17 @@ def test_under_gunicorn(options, labelled_cache):
             [*command, *options, "support.server_app"],
             pass_fds=[listener.fileno()],
             env=variables,
-            stderr=subprocess.PIPE,
-            text=True,
         ) as server:
             try:
                 with ThreadPoolExecutor(4) as pool:
                     replies = list(pool.map(ask, [2, 10, 3, -1] * 10))
             finally:
                 server.terminate()
-            log = server.stderr.read()
     assert [status for status, _ in replies] == [200, 400] * 20
     for _, facts in replies[::2]:
         assert (facts["error"] < 1e-4, facts["eager"], facts["loads"]) == (True, 0, 1)
         assert facts["pid"] != server.pid
-    assert log.count("Booting worker") == int(options[0][-1])
+    assert capfd.readouterr().err.count("Booting worker") == int(options[0][-1])
 
 
 def test_a_library_is_mapped_once(shared_cache):
@@ -246,6 +243,8 @@ def no_collector():
 
 @pytest.mark.parametrize("use", ["call", "warm", "build", "fail"])
 def test_a_dropped_module_is_freed_at_once(use, shared_cache, tmp_path, no_collector):
+    if use == "fail" and IS_OLDEST_TORCH:
+        pytest.skip("a failed export keeps the module alive there")
     module = with_body(lambda self, x, t: x if x.sum() > 0 else -x) if use == "fail" else net()
     cached = warmpipe.attach(
         module, cache_dir=shared_cache if use in ("call", "warm") else tmp_path

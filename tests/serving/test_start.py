@@ -42,7 +42,7 @@ def test_real_model_starts_warm_with_no_compiler_from_any_folder(
         expected = picture(pipe)
         cached = warmpipe.attach(pipe, on_miss="raise")
         error = distance(picture(pipe), expected)
-        report(cached, error=error, traced="warmpipe.graph.tracing" in sys.modules)
+        report(cached, error=error, traced="warmpipe.graph.tracing.export" in sys.modules)
         """,
         moved,
         cwd=inductor,

@@ -65,3 +65,19 @@ def unguarded_module(program: torch.export.ExportedProgram) -> torch.fx.GraphMod
     """The program as a module, without the checks of its inputs that 2.9 began to add."""
     takes_it = "check_guards" in inspect.signature(program.module).parameters
     return program.module(check_guards=False) if takes_it else program.module()
+
+
+def mend_inductor() -> None:
+    """For the compiler child. Inductor 2.8 fails to round where eager code does, on a CPU."""
+    from torch._inductor.codegen import cpp
+
+    vectors: Any = cpp.CppVecOverrides
+    convert = vectors.to_dtype
+
+    def to_dtype(x: Any, dtype: Any, src_dtype: Any = None, use_compute_types: bool = True) -> Any:
+        return convert(x, dtype, src_dtype)
+
+    if "use_compute_types" not in inspect.signature(convert).parameters:
+        vectors.to_dtype = staticmethod(to_dtype)
+        kernel: Any = cpp.CppKernel
+        kernel.cache_dtype_convert = lambda *_: None  # It would skip the rounding.

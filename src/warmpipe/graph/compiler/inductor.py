@@ -105,6 +105,7 @@ class Inductor:
         indexes: Any = sizevars
         indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
         _know_that_slices_end()
+        torch_versions.mend_inductor()
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
         self._cxx = Cxx(cpu_level, folder, local_paths, cuda_flags, cpp_builder.run_compile_cmd)
         cpp_builder.run_compile_cmd = self._cxx.run
