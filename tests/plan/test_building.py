@@ -87,6 +87,7 @@ def test_a_pipeline_in_parts_is_built_checked_and_served(shared_cache, tmp_path)
     assert in_parts.flux_twins(in_parts.offload, shared_cache, on_miss="raise").agree().loads == 3
 
 
+@pytest.mark.wide
 @pytest.mark.compiles
 def test_a_tuned_build_serves_every_mode(tmp_path):
     job = "--factory", "support.models:ddpm", "--arg", "num_inference_steps=2", "--device", "cpu"

@@ -15,6 +15,7 @@ from support.twins import Twins
 pytestmark = pytest.mark.compiles
 
 
+@pytest.mark.wide
 def test_one_dynamic_graph_each_for_unet_controlnet_and_vae(tmp_path):
     def run(pipe, size=(16, 16), batch=1, tokens=7, guidance=1.0):
         torch.manual_seed(0)

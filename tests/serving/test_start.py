@@ -67,10 +67,11 @@ VIDEO = {"height": 8, "width": 8, "num_frames": 2}
     ("name", "arguments", "dtypes"),
     [
         ("sdxl", {}, {"unet": "float16", "vae.decoder": "float32"}),
-        (
+        pytest.param(
             "stable_video_diffusion",
             VIDEO,
             {"unet": "float16", "vae.encoder": "float32", "vae.decoder": "float16"},
+            marks=pytest.mark.wide,
         ),
     ],
 )

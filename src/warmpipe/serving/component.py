@@ -192,6 +192,8 @@ class ServedComponent:
         wants_capture = uses_cuda_graphs(self._supplier.options.mode)
         offloaded = division.is_offloaded if division else self._is_offloaded(anywhere=False)
         output, way, was_checked = graph.runner(call, capture=wants_capture and not offloaded)
+        if was_checked:
+            self._supplier.has_garbage = True
         reporter.add(compiled_calls=1, checks=was_checked, **({way: 1} if wants_capture else {}))
         if wants_capture and way == "uncaptured_calls" and call.device.type == "cuda":
             reason = "its weights are offloaded" if offloaded else graph.runner.why_uncaptured

@@ -71,7 +71,7 @@ class GraphSupplier:
         self.compiled: set[str] = set()
         """The ids of the entries that were built here."""
         self._setbacks = Setbacks(self.table, caches.store, options)
-        self._has_garbage = False
+        self.has_garbage = False
         self._needing_exact: set[Signature] = set()
 
     def find_or_build(
@@ -103,8 +103,8 @@ class GraphSupplier:
 
     def collect_garbage(self) -> None:
         """What tracing and checking leave holds every weight."""
-        if self._has_garbage:
-            self._has_garbage = False
+        if self.has_garbage:
+            self.has_garbage = False
             gc.collect()
 
     def _get(
@@ -303,7 +303,7 @@ class GraphSupplier:
                     self._setbacks.note(signature, error, numbers, key)
             finally:
                 self.table.remove(signature, row)
-                self._has_garbage = True
+                self.has_garbage = True
 
         def await_parent() -> None:
             """Takes the graph once the lock is free. Without one, the next call builds it."""
@@ -345,7 +345,7 @@ class GraphSupplier:
         )
         sizes, signature = self._sizes(call), call.signature
         logger.info("tracing %s", kind)
-        self._has_garbage = True
+        self.has_garbage = True
         with remembering(), self.sizing.learning(sizes):
             build = GraphBuild(call, dynamic=sizes.dynamic, needed=sizes.needed)
         traced.append(variant := (wanted, structure))
