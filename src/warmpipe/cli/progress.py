@@ -63,9 +63,10 @@ def showing_activity() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    if not stderr.is_terminal:
+        yield lambda done, total: None
+        return
     columns = (label, progress.BarColumn(), progress.MofNCompleteColumn(), "entries")
-    with progress.Progress(
-        *columns, console=stderr, transient=True, disable=not stderr.is_terminal
-    ) as bar:
+    with progress.Progress(*columns, console=stderr, transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

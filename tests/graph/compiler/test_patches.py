@@ -9,6 +9,7 @@ from torch._inductor.codegen import cpp_wrapper_cpu
 import warmpipe
 from support.graphs import library_of
 from support.modules import inputs, net
+from support.versions import IS_OLDEST_TORCH
 
 
 @pytest.fixture(scope="module")
@@ -46,5 +47,6 @@ def test_the_library_has_no_checks_of_its_inputs(build):
     assert "unmatched dtype" in inspect.getsource(cpp_wrapper_cpu)
 
 
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it has nothing to save there")
 def test_strides_are_still_found_by_simplifying():
     assert "sympy.simplify(" in inspect.getsource(sizevars)

@@ -63,8 +63,8 @@ class Edges:
             for axis, size in enumerate(self._shape(name, sizes)):
                 tensor = resized[name]
                 if size != tensor.shape[axis]:
-                    picks = torch.arange(size, device=tensor.device) % tensor.shape[axis]
-                    resized[name] = tensor.index_select(axis, picks)
+                    picks = torch.arange(size, device="cpu") % tensor.shape[axis]
+                    resized[name] = tensor.index_select(axis, picks.to(tensor.device))
         return resized
 
     def _lowered(self, sizes: Sizes, least: Mapping[str, float]) -> Sizes:
