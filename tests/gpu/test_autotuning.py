@@ -11,6 +11,7 @@ from support.graphs import library_of
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
 
+@pytest.mark.wide
 def test_a_bfloat16_flux_transformer(tmp_path):
     options = {"mode": "max-autotune", "tolerance": 0.02}
     (entry,), served = build_and_start_again("flux_transformer", tmp_path, **options)

@@ -12,6 +12,7 @@ def test_channels_last_stable_diffusion(tmp_path):
     assert [(entry.device, entry.dtype) for entry in entries] == [("cuda", "float16")] * 2
 
 
+@pytest.mark.wide
 def test_circular_padding_under_cuda_graphs(tmp_path):
     _, served = build_and_start_again(
         "circular_sd", tmp_path, mode="reduce-overhead", tolerance=0.01

@@ -11,7 +11,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
     ("case", "dtypes"),
     [
         ("sdxl", {"unet": "float16", "vae.decoder": "float32"}),
-        ("svd", {"unet": "float16", "vae.encoder": "float32", "vae.decoder": "float16"}),
+        pytest.param(
+            "svd",
+            {"unet": "float16", "vae.encoder": "float32", "vae.decoder": "float16"},
+            marks=pytest.mark.wide,
+        ),
     ],
 )
 def test_saved_and_loaded(case, dtypes, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from cuda_stand_in.ttir import Operation, Region
 
@@ -26,7 +27,8 @@ _ELEMENTWISE: dict[str, Any] = {
     **dict.fromkeys(("extf", "truncf", "extsi", "extui", "trunci", "fp_to_fp"), lambda a: a),
     **dict.fromkeys(("sitofp", "uitofp", "fptosi", "fptoui"), lambda a: a),
     **{"andi": np.bitwise_and, "ori": np.bitwise_or, "xori": np.bitwise_xor},
-    **{"shli": np.left_shift, "shrsi": np.right_shift, "negf": np.negative},
+    **{"shli": np.left_shift, "shrsi": np.right_shift, "shrui": np.right_shift},
+    **{"negf": np.negative},
     **{"maxnumf": np.fmax, "minnumf": np.fmin, "select": np.where, "clampf": np.clip},
     **{"pow": np.power, "erf": _erf, "rsqrt": lambda a: 1 / np.sqrt(a), "nearbyint": np.rint},
     **{"fma": lambda a, b, c: np.float64(a) * b + c, "dot": lambda a, b, c: np.float32(a) @ b + c},
@@ -38,18 +40,23 @@ _COMPARISONS = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal},
 }
+_UNSIGNED = ("extui", "uitofp", "shrui", "divui", "remui")
+_FLOAT8 = {"f8E4M3FN": torch.float8_e4m3fn, "f8E5M2": torch.float8_e5m2}
 _ENDINGS = ("scf.yield", "tt.reduce.return", "tt.return")
 _HINTS = ("llvm.intr.assume", "gpu.barrier", "ttg.barrier")
 
 
 def dtype_of(element: str) -> np.dtype:
-    """A bfloat16 is held as a float32."""
-    special = {"i1": "?", "bf16": "f4"}.get(element, "i8" if element[0] == "!" else None)
+    """A bfloat16 or a float8 is held as a float32."""
+    held = {"i1": "?", **dict.fromkeys(("bf16", *_FLOAT8), "f4")}
+    special = held.get(element, "i8" if element[0] == "!" else None)
     return np.dtype(special or f"{element[0]}{int(element[1:]) // 8}")
 
 
 def _rounded(value: Any, element: str) -> np.ndarray:
     value = np.asarray(value).astype(dtype_of(element), copy=False)
+    if element in _FLOAT8:
+        return _unpacked(_packed(value, element), element)
     if element != "bf16":
         return value
     bits = value.view("u4")
@@ -62,7 +69,27 @@ def _pointee(operation: Operation) -> str:
 
 
 def _stored_as(element: str) -> np.dtype:
-    return np.dtype("u2") if element == "bf16" else dtype_of(element)
+    return np.dtype(
+        "u2" if element == "bf16" else "u1" if element in _FLOAT8 else dtype_of(element)
+    )
+
+
+def _packed(values: np.ndarray, element: str) -> np.ndarray:
+    """The values as they lie in memory."""
+    if element in _FLOAT8:
+        return torch.tensor(values, device="cpu").to(_FLOAT8[element]).view(torch.uint8).numpy()
+    return values.view("u4") >> 16 if element == "bf16" else values
+
+
+def _unpacked(cells: np.ndarray, element: str) -> np.ndarray:
+    if element in _FLOAT8:
+        return torch.tensor(cells, device="cpu").view(_FLOAT8[element]).float().numpy()
+    return (cells.astype("u4") << 16).view("f4") if element == "bf16" else cells
+
+
+def _unsigned(value: Any) -> np.ndarray:
+    value = np.asarray(value)
+    return value.view(f"u{value.itemsize}")
 
 
 class Memory:
@@ -73,11 +100,11 @@ class Memory:
 
     def read(self, addresses: np.ndarray, element: str) -> np.ndarray:
         cells, places = self._locate(addresses, element)
-        return (cells[places].astype("u4") << 16).view("f4") if element == "bf16" else cells[places]
+        return _unpacked(cells[places], element)
 
     def write(self, addresses: np.ndarray, values: np.ndarray, element: str) -> None:
         cells, places = self._locate(addresses, element)
-        cells[places] = values.view("u4") >> 16 if element == "bf16" else values
+        cells[places] = _packed(values, element)
 
     def _locate(self, addresses: np.ndarray, element: str) -> tuple[np.ndarray, np.ndarray]:
         cells = np.frombuffer(self._contents, _stored_as(element))
@@ -152,6 +179,8 @@ class Program:
             case "extern_elementwise":
                 symbol = re.search(r'symbol = "__nv_(\w+)"', text)[1].replace("fmul", "mul")
                 name = next(n for n in (symbol, symbol[:-1], symbol[1:]) if n in _ELEMENTWISE)
+        if name in _UNSIGNED:
+            operands = [*map(_unsigned, operands)]
         return _rounded(_ELEMENTWISE[name](*operands), element)
 
     def _load(self, element: str, addresses: Any, mask: Any = True, other: Any = 0) -> np.ndarray:

@@ -79,6 +79,8 @@ def _run_twin(name: str, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(aten, packet), overload or "default")
     schema, device = operator._schema, _device_of(args, kwargs)
+    if not torch._C._should_allow_numbers_as_tensors(packet.rstrip("_")):
+        args = tuple(map(_as_declared, args, schema.arguments))
     driver.clock.value += _MILLISECONDS
     if _READ_BY_HOST & set(operator.tags) and packet != "index":
         streams.host_waits_for(device)
@@ -99,6 +101,12 @@ def _run_twin(name: str, *args: Any, **kwargs: Any) -> Any:
     streams.submit(streams.current(device), partial(operator, *args, **kwargs))
     returned = tuple(written[: len(schema.returns)])
     return returned[0] if len(returned) == 1 else returned or None
+
+
+def _as_declared(value: Any, argument: Any) -> Any:
+    """A number that torch had wrapped in a tensor comes to a Python kernel as a number again."""
+    is_wrapped = isinstance(value, int | float) and str(argument.type) == "Tensor"
+    return torch.tensor(value, device="cpu") if is_wrapped else value
 
 
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:

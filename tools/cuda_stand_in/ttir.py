@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _LOCATION = re.compile(r' loc\((?:"[^"]*"|[^()"]|\((?:"[^"]*"|[^()"]|\([^()]*\))*\))*\)')
 _VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
-_TYPE = re.compile(r"(?:tensor<((?:\d+x)*)|(?<![\w%.@]))(!tt\.ptr<\w+>|(?:bf|[fi])\d+\b)")
+_TYPE = re.compile(r"(?:tensor<((?:\d+x)*)|(?<![\w%.@]))(!tt\.ptr<\w+>|f8E\w+|(?:bf|[fi])\d+\b)")
 _STATEMENT = re.compile(r'(?:(%[^=]*) = )?"?([\w.]+)"?(.*)')
 
 
