@@ -10,7 +10,7 @@ from support.quantized import branches, hidden
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
-SCHEMES = ("int8", "float8", "Q4_0", "qint8")
+SCHEMES = ("int8", "float8", "Q4_0")
 
 
 def offloaded(casting=False, **options):
@@ -64,6 +64,16 @@ def test_quantized_weights_are_replayed_and_start_warm(tmp_path):
     """
     served = scripts.run(script, tmp_path, CC="/bin/false", **scripts.NO_COMPILER)
     assert (served["compiled_calls"], served["error"] < 2e-3) == (1, True)
+
+
+def test_a_quantizers_own_kernel_is_called_and_not_captured(shared_cache):
+    twins = gpu.twins(
+        shared_cache,
+        lambda: branches("qint8").cuda(),
+        lambda module: module(hidden().cuda()),
+        mode="reduce-overhead",
+    )
+    assert twins.agree().uncaptured_calls == 1
 
 
 def test_quantized_blocks_under_offload(shared_cache):
