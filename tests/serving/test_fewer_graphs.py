@@ -113,7 +113,7 @@ def test_blocks_are_the_fallback_for_what_cannot_be_exported_whole(shared_cache,
     assert not [text for text in warnings_logged() if "eagerly" in text]
     twins.cached.warm(**models.embedded_prompt())
     (report,) = twins.cached.report()
-    assert report.state == "parts" and "single_transformer_blocks.2" in report.compiled
+    assert report.state == "parts" and len(report.compiled) == 1 + 2 + 3
     assert "in proj_out.1 at test_fewer_graphs.py:" in report.uncompiled[0].reason
 
 
