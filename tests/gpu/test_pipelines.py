@@ -20,6 +20,7 @@ def test_circular_padding_under_cuda_graphs(tmp_path):
     assert (served["captures"], served["replayed_calls"], served["uncaptured_calls"]) == (2, 4, 0)
 
 
+@pytest.mark.wide
 def test_controlnet_under_model_offload(tmp_path):
     options = {"mode": "reduce-overhead", "tolerance": 0.01}
     entries, served = build_and_start_again("offloaded_controlnet", tmp_path, **options)

@@ -24,6 +24,7 @@ MASK = Image.linear_gradient("L").resize((16, 16))
         (diffusers.StableDiffusionInpaintPipeline, {"mask_image": MASK}),
     ],
 )
+@pytest.mark.wide
 def test_pipelines_that_start_from_a_picture(cls, arguments, shared_cache):
     twins = Twins(lambda: models.stable_diffusion(cls=cls), models.picture, cache_dir=shared_cache)
     twins.other_graphs(3, image=IMAGE, num_inference_steps=4, strength=0.5, **arguments)
@@ -69,6 +70,7 @@ def test_transformers(make, shared_cache):
     twins.same_graph(seed=1)
 
 
+@pytest.mark.wide
 def test_a_pipeline_of_the_users_own(shared_cache):
     class Sampler(diffusers.DiffusionPipeline):
         def __init__(self, painter, embedder):

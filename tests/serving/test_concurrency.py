@@ -162,6 +162,7 @@ def test_eight_cold_processes_compile_once(tmp_path):
     assert (stats["hits"], stats["compiles"]) == (7, 1)
 
 
+@pytest.mark.wide
 def test_two_ranks_under_torchrun_compile_once(tmp_path):
     (tmp_path / "serve.py").write_text(scripts.source(COLD_START))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

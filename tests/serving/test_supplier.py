@@ -55,6 +55,7 @@ def test_new_floats_do_not_repeat_a_background_build_that_failed(
     assert caplog.messages.count("tracing Net") == len(warnings_logged()) == 1
 
 
+@pytest.mark.wide
 def test_a_dynamic_build_takes_a_remotes_dynamic_graph(shared_cache, tmp_path, monkeypatch):
     shared, arguments = warmpipe.Cache(tmp_path / "remote"), inputs()
     copy_of_nets_graph(shared_cache, shared.dir)  # An exact one, which is the first to be found.
