@@ -16,7 +16,6 @@ SETUPS = {
     "group offload": [setups.offload],
     "first-block cache": [setups.cache_steps],
     "casting and offload": [setups.cast, setups.offload],
-    "int8 and offload": [setups.quantize, setups.offload],
 }
 
 
