@@ -8,6 +8,7 @@ from warmpipe.errors import UsageError
 from warmpipe.remote import remote_paths
 from warmpipe.remote.addresses import parse_address
 from warmpipe.remote.contract import Remote
+from warmpipe.remote.download import manifest_paths
 from warmpipe.remote.removal import Removal
 from warmpipe.remote.settling import settle
 from warmpipe.remote.survey import Survey, pins_in
@@ -80,10 +81,10 @@ class RemoteUpkeep:
             return upkeep.pin(self._folder, prefixes, self._timeout)
 
         def attempt(remote: Remote) -> list[str]:
-            paths = manifests.locate_all(self._name, prefixes, _manifest_paths(remote))
+            paths = manifests.locate_all(self._name, prefixes, manifest_paths(remote))
             remote.change(dict.fromkeys(map(remote_paths.pin, paths.keys() - pins_in(remote)), b""))
             # A prune removes and then looks for a pin, so one of us sees the other.
-            if gone := {*paths.values()} - {*_manifest_paths(remote)}:
+            if gone := {*paths.values()} - {*manifest_paths(remote)}:
                 remote.change(dict.fromkeys(remote_paths.pin(id_of(path)) for path in gone))
                 raise manifests.no_entry(self._name, id_of(gone.pop()))
             return list(paths)
@@ -96,7 +97,7 @@ class RemoteUpkeep:
 
         def attempt(remote: Remote) -> list[str]:
             pins = pins_in(remote)
-            ids = manifests.locate_all(self._name, prefixes, [*pins, *_manifest_paths(remote)])
+            ids = manifests.locate_all(self._name, prefixes, [*pins, *manifest_paths(remote)])
             remote.change(dict.fromkeys(map(remote_paths.pin, pins & ids.keys())))
             return list(ids)
 
@@ -118,7 +119,3 @@ class RemoteUpkeep:
             _log.warning(
                 "%s records no use, so the oldest builds go first. Pin what you serve.", self._name
             )
-
-
-def _manifest_paths(remote: Remote) -> list[str]:
-    return list(filter(remote_paths.is_manifest, remote.files(remote_paths.ENTRIES)))

@@ -30,7 +30,7 @@ def parsed(path: str, data: bytes) -> Manifest:
     return manifest
 
 
-def manifest_paths(remote: Remote, folder: str) -> list[str]:
+def manifest_paths(remote: Remote, folder: str = remote_paths.ENTRIES) -> list[str]:
     return sorted(filter(remote_paths.is_manifest, remote.files(folder)))
 
 

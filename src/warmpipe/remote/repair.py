@@ -45,7 +45,7 @@ class _Check:
         self._restored_blobs: set[BlobRef] = set()
         self._restored: dict[str, Manifest] = {}
         self._removed: set[str] = set()
-        paths = download.manifest_paths(remote, remote_paths.ENTRIES)
+        paths = download.manifest_paths(remote)
         found = threads.concurrently(lambda path: download.manifest_at(remote, path), paths)
         users: dict[BlobRef, list[Manifest]] = defaultdict(list)
         for path, manifest in zip(paths, found, strict=True):

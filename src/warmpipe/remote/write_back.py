@@ -22,7 +22,7 @@ from warmpipe.remote.contract import Access
 from warmpipe.remote.leases import RemoteLease, Turn
 from warmpipe.remote.pushing import Push
 from warmpipe.remote.report import SyncTally
-from warmpipe.store.locks import DEFAULT_TIMEOUT, LockTimeout, lease_seconds, who
+from warmpipe.store.locks import DEFAULT_TIMEOUT, LockTimeout, gave_up, lease_seconds, who
 from warmpipe.system import daemons, forks, settings, signals
 from warmpipe.system.settings import PathLike
 
@@ -170,10 +170,7 @@ class SharedBuild:
                 awaited = state.turn
                 _log.info("waiting: %s", who(state.lease, activity))
             if time.monotonic() - started >= timeout:
-                raise LockTimeout(
-                    f"gave up after {timeout:g} s: {who(state.lease, activity)}. "
-                    "Set WARMPIPE_LOCK_TIMEOUT to wait longer."
-                )
+                raise gave_up(timeout, state.lease, activity)
             if self._cancelled.wait(pause):
                 raise LockTimeout("the wait for a lease was cancelled")
         return None

@@ -148,10 +148,7 @@ class Lock:
             waited = time.monotonic() - start
             lease = self._seen.lease
             if waited >= timeout:
-                raise LockTimeout(
-                    f"gave up after {timeout:g} s: {who(lease, activity)}. "
-                    "Set WARMPIPE_LOCK_TIMEOUT to wait longer."
-                )
+                raise gave_up(timeout, lease, activity)
             if lease and not lease.released and waited >= next_notice:
                 # A long wait looks like a hang, and only warnings are shown by default.
                 level = logging.WARNING if next_notice else logging.INFO
@@ -296,6 +293,13 @@ def lease_seconds() -> float:
     if not 0 < seconds <= MAX_LEASE:
         raise UsageError(f"WARMPIPE_LOCK_LEASE must be above 0 and at most {MAX_LEASE:g} seconds.")
     return seconds
+
+
+def gave_up(timeout: float, lease: Lease | None, activity: str) -> LockTimeout:
+    return LockTimeout(
+        f"gave up after {timeout:g} s: {who(lease, activity)}. "
+        "Set WARMPIPE_LOCK_TIMEOUT to wait longer."
+    )
 
 
 def who(lease: Lease | None, activity: str) -> str:
