@@ -3,14 +3,17 @@ import os
 
 import pytest
 
+from support import real_model
 from support.schemas import validate_cache
 from warmpipe.graph.compiler import client
+from warmpipe.system import prebuilt
 
 # Test workers share the cores, and OpenMP's idle threads would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes asks the Hub for a kernel when it is imported.
 for name in [name for name in os.environ if name.startswith("WARMPIPE_")]:
     del os.environ[name]
+os.environ["WARMPIPE_PREBUILT_DIR"] = str(prebuilt.folder())  # Also where a test moves TMPDIR.
 client._IDLE_SECONDS = 600  # A new compiler process takes longer than most tests' graphs do.
 # pytest's handlers would get a record of every traced tensor.
 logging.getLogger("torch.__trace").disabled = True
@@ -26,6 +29,20 @@ def shared_cache(tmp_path_factory):
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
     yield folder
     validate_cache(folder)
+
+
+@pytest.fixture(scope="session")
+def ddpm_name():
+    """The name of a published model, which loads offline."""
+    return real_model.fetch()
+
+
+@pytest.fixture(autouse=True)
+def prebuilt_folder(request, monkeypatch, tmp_path_factory):
+    """Tests that compile share the machine's precompiled headers. No other test may prune them."""
+    builds = any(request.node.get_closest_marker(name) for name in ("compiles", "gpu"))
+    if not builds:
+        monkeypatch.setenv("WARMPIPE_PREBUILT_DIR", f"{tmp_path_factory.getbasetemp()}/prebuilt")
 
 
 @pytest.fixture

@@ -30,9 +30,9 @@ def anchors(page):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_python_examples_run_compiled(page, shared_cache, tmp_path):
+def test_python_examples_run_compiled(page, shared_cache, tmp_path, ddpm_name):
     code = "\n".join([*blocks(page, "python"), "report(cached)"])
-    ran = scripts.run(code, cwd=tmp_path, WARMPIPE_CACHE_DIR=shared_cache, HF_HUB_OFFLINE=0)
+    ran = scripts.run(code, cwd=tmp_path, WARMPIPE_CACHE_DIR=shared_cache)
     assert ran["compiled_calls"] > 0 == ran["eager_calls"]
 
 

@@ -12,7 +12,7 @@ REMOTES = "remotes=None, trust_keys=None, trust_unsigned=None, write_back=None, 
 CALLABLES = {
     "attach": "target, *, cache_dir=None, revision=None, on_miss=None, components=None, "
     "share_revisions=True, mode='default', dynamic=False, regional=False, channels_last=False, "
-    f"max_variants=16, retry=False, {REMOTES}, max_size=None, lock_timeout=None",
+    f"max_variants=16, retry=False, {REMOTES}, max_size=None, lock_timeout=None, jobs=None",
     "save_pipe": "pipe, dir",
     "load_pipe": "pipe, dir, *, on_miss='raise', components=None, channels_last=False, "
     "mode='default'",

@@ -13,7 +13,7 @@ from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.store import Store, counters, upkeep
 from warmpipe.store.counters import CacheStats
 from warmpipe.store.filters import parse_filters, parse_sort
-from warmpipe.store.prune import PruneReport, Rules, prune
+from warmpipe.store.prune import PruneReport, Rules
 from warmpipe.store.verify import VerifyReport, verify
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
@@ -137,7 +137,8 @@ class Cache:
         rules = Rules.parse(max_size, older_than, filters, all)
         if remote is not None:
             return self._at(remote).prune(rules, dry_run=dry_run)
-        return prune(self._store.layout, rules, dry_run=dry_run, timeout=self._lock_timeout)
+        layout = self._store.layout
+        return upkeep.prune_here(layout, rules, dry_run=dry_run, timeout=self._lock_timeout)
 
     def remove(
         self, *entry_ids: str, dry_run: bool = False, remote: PathLike | None = None

@@ -43,19 +43,21 @@ def test_an_entry_holds_no_local_paths(built):
 
 
 def test_the_child_prepares_no_cpu_headers(built):
-    prepared = "".join(path.read_text() for path in client._keeper._child.folder.glob("common*.h"))
+    prepared = "".join(
+        path.read_text() for path in client._keeper.children[0].folder.glob("common*.h")
+    )
     assert "aoti_include/cuda.h" in prepared
     assert "cpu.h" not in prepared
     assert "cpp_prefix.h" not in prepared
 
 
 def test_kernels_are_compiled_side_by_side(built):
-    helpers = psutil.Process(client._keeper._child.process.pid).children(recursive=True)
+    helpers = psutil.Process(client._keeper.children[0].process.pid).children(recursive=True)
     assert any("compile_worker" in " ".join(helper.cmdline()) for helper in helpers)
 
 
 def test_kernels_fuse_multiplies_and_adds(built):
-    files = client._keeper._child.folder.rglob("triton_*.json")
+    files = client._keeper.children[0].folder.rglob("triton_*.json")
     assert {json.loads(path.read_text())["enable_fp_fusion"] for path in files} == {True}
 
 

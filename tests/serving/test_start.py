@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 from diffusers import DDPMPipeline
-from huggingface_hub import constants
 from PIL import Image
 
 import warmpipe
@@ -15,19 +14,14 @@ from support.twins import Twins, distance
 
 pytestmark = pytest.mark.compiles
 
-DDPM = "google/ddpm-cifar10-32"
 
-
-def test_real_model_starts_warm_with_no_compiler_from_any_folder(
-    shared_cache, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    make = functools.partial(DDPMPipeline.from_pretrained, DDPM)
+def test_real_model_starts_warm_with_no_compiler_from_any_folder(shared_cache, tmp_path, ddpm_name):
+    make = functools.partial(DDPMPipeline.from_pretrained, ddpm_name)
     twins = Twins(make, models.picture, cache_dir=shared_cache)
     twins.other_graphs(1)
-    (entry,) = warmpipe.Cache(shared_cache).entries(filters=[f"model={DDPM}"])
+    (entry,) = warmpipe.Cache(shared_cache).entries(filters=[f"model={ddpm_name}"])
     snapshot = str(twins.target.unet.config._name_or_path)
-    assert (entry.model, entry.component) == (DDPM, "unet")
+    assert (entry.model, entry.component) == (ddpm_name, "unet")
     assert f"snapshots/{entry.revision}" in snapshot
     assert entry.size_bytes < 5e6
 

@@ -14,6 +14,7 @@ _FILES = {
     "failure": "failures/*/*/*/*.json",
     "lease": "locks/*/*.lease",
     "stats": "stats/*.json",
+    "usage": "usage.json",
 }
 
 

@@ -77,8 +77,17 @@ def _job_options(command: flags.Command) -> flags.Command:
 @click.command
 @_job_options
 @click.option("--retry", is_flag=True, help="Try again what failed before.")
+@click.option(
+    "--jobs",
+    "-j",
+    "at_once",
+    metavar="N",
+    help="Graphs to compile at once. Default: auto, as many as cores and memory allow.",
+)
 @flags.common
-def build(retry: bool, as_json: bool, cache_dir: Path | None, **given: Any) -> None:
+def build(
+    retry: bool, at_once: str | None, as_json: bool, cache_dir: Path | None, **given: Any
+) -> None:
     """Compile a pipeline's graphs ahead of time.
 
     MODEL is a Hub id or a folder. Start the command on many machines that share the cache, and
@@ -91,10 +100,11 @@ def build(retry: bool, as_json: bool, cache_dir: Path | None, **given: Any) -> N
       cachectl build ./flux --dtype bf16 --quantization torchao-int8 --offload model
       cachectl build --plan plan.toml
     """
+    count = settings.jobs(at_once, default="auto", name="--jobs")
     with _working_on(**given) as jobs:
         from warmpipe.plan import running
 
-        outcomes = running.build(jobs, settings.cache_dir(cache_dir), retry=retry)
+        outcomes = running.build(jobs, settings.cache_dir(cache_dir), retry=retry, at_once=count)
     _report(outcomes, as_json)
 
 

@@ -14,8 +14,8 @@ from warmpipe.errors import UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.store.layout import Layout
 from warmpipe.store.prune import PruneReport, Rules
-from warmpipe.store.prune import prune as prune_layout
 from warmpipe.store.units import format_size
+from warmpipe.store.upkeep import prune_here
 from warmpipe.system import settings
 
 
@@ -58,7 +58,7 @@ def prune(
     """
     layout = Layout(settings.cache_dir(cache_dir))
     rules = Rules.parse(max_size, older_than, filters, everything)
-    run: Callable[..., PruneReport] = partial(prune_layout, layout)
+    run: Callable[..., PruneReport] = partial(prune_here, layout)
     if remote is not None:
         from warmpipe.remote.cleaning import RemoteUpkeep
 

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
@@ -25,6 +26,8 @@ from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Built
 from warmpipe.keys.matching import differences
 from warmpipe.keys.records import canonical
+
+Idle = Callable[[], AbstractContextManager[None]]
 
 
 class GraphBuild:
@@ -53,10 +56,13 @@ class GraphBuild:
         self._checked: dict[str, Form] = {}
         self._seconds = time.monotonic() - started
 
-    def finish(self, cancelled: threading.Event | None = None) -> Built:
-        """Raises `DynamicFault` where an exact graph should be tried next."""
+    def finish(self, cancelled: threading.Event | None = None, idle: Idle = nullcontext) -> Built:
+        """Raises `DynamicFault` where an exact graph should be tried next.
+
+        No weight is used within the context of `idle`.
+        """
         try:
-            built = self._compiled(cancelled)
+            built = self._compiled(cancelled, idle)
         except CompileError as error:
             if not self._exported.call.dynamic or (cancelled and cancelled.is_set()):
                 raise
@@ -74,7 +80,7 @@ class GraphBuild:
                 "as in (512, 1024, 64)."
             )
 
-    def _compiled(self, cancelled: threading.Event | None) -> Built:
+    def _compiled(self, cancelled: threading.Event | None, idle: Idle) -> Built:
         started = time.monotonic()
         call, exported = self._call, self._exported
         job = CompileJob(
@@ -86,7 +92,8 @@ class GraphBuild:
             dynamic=exported.call.dynamic,
         )
         try:
-            package, reply = client.compile_program(job, exported.program, cancelled)
+            with idle():
+                package, reply = client.compile_program(job, exported.program, cancelled)
         except ModelFault as fault:
             fault.conditions = exported.call.conditions
             raise

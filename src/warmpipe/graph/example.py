@@ -17,9 +17,13 @@ class Example:
     """Inputs, and what eager code makes of them. It must have no side effects but its state's."""
 
     def __init__(
-        self, call: Call, shadow: Shadow, tensors: Mapping[str, torch.Tensor] | None = None
+        self,
+        call: Call,
+        shadow: Shadow | None = None,
+        tensors: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         """Runs the shadow on the call's tensors, or on others. Raises `BadCall` if that fails."""
+        shadow = shadow or Shadow(call)
         # Copies, so that an output is a view of one at most.
         self.tensors = {
             name: internals.clone_with_strides(tensor.detach())

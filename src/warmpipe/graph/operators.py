@@ -170,6 +170,11 @@ _library.define(
     tags=(torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe),
 )
 _library.impl("call", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("warmpipe::call", _fake, lib=_library)
 
 CALL = torch.ops.warmpipe.call.default
+
+
+@functools.cache
+def make_traceable() -> None:
+    """Not done on import: it searches every loaded module, and a warm start has no use for it."""
+    torch.library.register_fake("warmpipe::call", _fake, lib=_library)

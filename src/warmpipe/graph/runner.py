@@ -6,7 +6,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import torch
@@ -15,13 +15,15 @@ from warmpipe.errors import CorruptArtifact
 from warmpipe.graph import internals, library, outputs, state
 from warmpipe.graph.call import Call
 from warmpipe.graph.cuda_graphs import CudaGraphs, Way
-from warmpipe.graph.example import Example
 from warmpipe.graph.faults import BadMoment, Disagreement, ModelFault, summary
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.graph.interface import Form, Interface, Tensors
-from warmpipe.graph.tracing.shadow import Shadow
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs
+from warmpipe.system import forks
+
+if TYPE_CHECKING:
+    from warmpipe.graph.example import Example
 
 _ALIGNMENT = 16  # In bytes. GPU kernels assume it of every input.
 _MAX_LAYOUTS = 4096
@@ -85,7 +87,7 @@ class Runner:
             try:
                 results, way = self._launch(tensors, call.request.numbers, call.weights, capture)
             except BadMoment:
-                Example(call, Shadow(call))  # Nearly always, the call is at fault.
+                _example(call)  # Nearly always, the call is at fault.
                 raise
             results = self._constructed(results) if verdict.constructs else results
         output = verdict.form.filled(results, [*tensors.values(), *call.weights])
@@ -123,7 +125,7 @@ class Runner:
         if len(verdicts) >= _MAX_LAYOUTS:
             verdicts.clear()
         try:
-            verdict, results = self._judge(Example(call, Shadow(call)))
+            verdict, results = self._judge(_example(call))
         except (Disagreement, ModelFault) as error:
             verdicts[call.layout] = Disagreement(str(error))
             raise Disagreement(str(error)) from None
@@ -131,7 +133,7 @@ class Runner:
             verdicts[call.layout] = verdict
         return verdict, results
 
-    def _judge(self, example: Example) -> tuple[_Verdict, Tensors]:
+    def _judge(self, example: "Example") -> tuple[_Verdict, Tensors]:
         traced = self._interface.output
         if outputs.has_records(traced):
             with contextlib.suppress(Disagreement):
@@ -194,6 +196,12 @@ class Runner:
         """Copies to the device through pinned memory. Any other copy waits for the device."""
         staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return staged.to(self.device, non_blocking=True)
+
+
+def _example(call: Call) -> "Example":
+    module = forks.imported("warmpipe.graph.example")  # Most starts compare nothing.
+    example: Example = module.Example(call)
+    return example
 
 
 def _aligned(tensors: Tensors) -> Tensors:

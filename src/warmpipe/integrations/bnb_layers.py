@@ -1,5 +1,6 @@
 """The layers of bitsandbytes, which finish setting themselves up during their first call."""
 
+import functools
 import sys
 from typing import Any
 
@@ -38,6 +39,7 @@ def llm_int8_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     state, bias = layer.state, layer.bias
     if bias is not None and bias.dtype != x.dtype:
         return type(layer).forward(layer, x)  # type: ignore[no-any-return]  # It casts the bias for good.
+    _make_traceable()
     return _LLM_INT8(x, state.CB, state.SCB, bias, state.threshold)  # type: ignore[no-any-return]
 
 
@@ -55,10 +57,15 @@ def _fake(x: torch.Tensor, weight: torch.Tensor, *_: object) -> torch.Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
+@functools.cache
+def _make_traceable() -> None:
+    """Not done on import, where it would slow every start."""
+    torch.library.register_fake("warmpipe::llm_int8", _fake, lib=_library)
+
+
 _library = torch.library.Library("warmpipe", "FRAGMENT")
 _library.define(
     "llm_int8(Tensor x, Tensor weight, Tensor scales, Tensor? bias, float threshold) -> Tensor"
 )
 _library.impl("llm_int8", _multiply, "CompositeExplicitAutograd")
-torch.library.register_fake("warmpipe::llm_int8", _fake, lib=_library)
 _LLM_INT8 = torch.ops.warmpipe.llm_int8.default

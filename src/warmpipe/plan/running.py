@@ -1,9 +1,10 @@
 """Runs jobs: rehearses each call under an attachment, as a user's script would make it."""
 
 import gc
+import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,12 @@ from warmpipe.integrations.job import Job, Source
 from warmpipe.integrations.loading import load_pipeline, revision_label
 from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.lookup import Caches
+from warmpipe.serving.crew import Crew
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.serving.warmup import Rehearsal
 from warmpipe.store import LockTimeout, Store
+from warmpipe.system import settings
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX")
 
@@ -34,24 +37,25 @@ class JobResult:
     problems: list[WarmpipeError] = field(default_factory=list)
 
 
-def build(jobs: list[Job], cache_dir: Path, *, retry: bool) -> list[JobResult]:
+def build(
+    jobs: list[Job], cache_dir: Path, *, retry: bool, at_once: settings.Jobs = 1
+) -> list[JobResult]:
     """Builds what no other worker is building. Then waits for the rest, or takes it over."""
-    runner = _JobRunner(Store(cache_dir))
-    settings: dict[str, Any] = {"on_miss": "compile", "ahead_of_time": True}
-    outcomes = list(runner.run(_in_turn(jobs), **settings, retry=retry, wait_for_others=False))
+    runner = _JobRunner(Store(cache_dir), at_once)
+    options: dict[str, Any] = {"on_miss": "compile", "ahead_of_time": True}
+    outcomes = [*map(JobResult, _in_turn(jobs))]
+    runner.run(outcomes, **options, retry=retry, wait_for_others=False)
     unfinished = [o for o in outcomes if any(isinstance(p, LockTimeout) for p in o.problems)]
-    for first, second in zip(
-        unfinished, runner.run((o.job for o in unfinished), **settings), strict=True
-    ):
-        first.entries, first.problems = second.entries, second.problems
-        first.compiled |= second.compiled
+    runner.run(unfinished, **options)
     if runner.caches.write_back:
         runner.caches.write_back.wait(None)
     return outcomes
 
 
 def check(jobs: list[Job], cache_dir: Path) -> list[JobResult]:
-    return list(_JobRunner(Store(cache_dir, read_only=True)).run(_in_turn(jobs), on_miss="raise"))
+    outcomes = [*map(JobResult, _in_turn(jobs))]
+    _JobRunner(Store(cache_dir, read_only=True), 1).run(outcomes, on_miss="raise")
+    return outcomes
 
 
 def _in_turn(jobs: list[Job]) -> list[Job]:
@@ -64,24 +68,38 @@ def _in_turn(jobs: list[Job]) -> list[Job]:
 
 
 class _JobRunner:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, at_once: settings.Jobs) -> None:
         store.check_access()
+        self._at_once = at_once
         self.caches = Caches.open(store)
         self._loaded: dict[Source, Any] = {}
         self._unloadable: dict[Source, WarmpipeError] = {}
 
-    def run(self, jobs: Iterable[Job], **settings: Any) -> Iterator[JobResult]:
-        """One job's failure does not stop the next."""
-        for job in jobs:
-            outcome = JobResult(job)
-            try:
-                pipe = self._pipeline(job.source)
-                logger.info("calling %s", job)
-                _explained("the call failed", lambda: self._rehearse(pipe, outcome, settings))  # noqa: B023
-            except WarmpipeError as error:
-                outcome.problems.append(error.with_traceback(None))
-            pipe = None
-            yield outcome
+    def run(self, outcomes: list[JobResult], **common: Any) -> None:
+        """Fills in the outcomes. One pipeline is in memory at a time, with its graphs' builds."""
+        for _, group in itertools.groupby(outcomes, lambda outcome: outcome.job.source):
+            pending, options = list(group), common
+            with Crew(self._at_once) as crew:
+                while pending:
+                    started = crew.started
+                    left = [self._try(outcome, crew.if_any(), options) for outcome in pending]
+                    crew.wait()
+                    # A build beside it may have taken a job's lock, or its memory.
+                    was_busy = crew.started > started
+                    pairs = zip(pending, left, strict=True)
+                    pending = [o for o, again in pairs if again or (was_busy and o.problems)]
+                    options = common | {"retry": False}
+
+    def _try(self, outcome: JobResult, crew: Crew | None, common: dict[str, Any]) -> bool:
+        """Whether graphs were left to the crew. One job's failure does not stop the next."""
+        outcome.problems, rehearsal = [], Rehearsal(collects_problems=True, crew=crew)
+        try:
+            pipe = self._pipeline(outcome.job.source)
+            logger.info("calling %s", outcome.job)
+            _explained("the call failed", lambda: self._rehearse(pipe, outcome, rehearsal, common))
+        except WarmpipeError as error:
+            outcome.problems.append(error.with_traceback(None))
+        return rehearsal.is_unfinished
 
     def _pipeline(self, source: Source) -> Any:
         if source in self._unloadable:
@@ -100,7 +118,9 @@ class _JobRunner:
                 raise
         return self._loaded[source]
 
-    def _rehearse(self, pipe: Any, outcome: JobResult, settings: dict[str, Any]) -> None:
+    def _rehearse(
+        self, pipe: Any, outcome: JobResult, rehearsal: Rehearsal, common: dict[str, Any]
+    ) -> None:
         job = outcome.job
         options = AttachOptions(
             revision=revision_label(job.source),
@@ -109,18 +129,18 @@ class _JobRunner:
             dynamic=job.dynamic,
             regional=job.regional,
             channels_last=job.channels_last,
-            **settings,
+            **common,
         )
         arguments = call_arguments(pipe, job)
-        rehearsal = Rehearsal(collects_problems=True)
         target = AttachedTarget(pipe, self.caches, options)
+        target.supplier.builder.compiled = outcome.compiled
         try:
             target.rehearse(rehearsal, (), arguments)
         finally:
             target.close()
-            outcome.entries, outcome.compiled = rehearsal.entries, target.supplier.compiled
+            outcome.entries = rehearsal.entries
             outcome.problems += rehearsal.problems.values()
-        if not outcome.entries and not outcome.problems:
+        if not (outcome.entries or outcome.problems or rehearsal.is_unfinished):
             used = "none of the components" if job.components else "no denoiser or VAE"
             raise WarmpipeError(f"the call used {used}.")
 

@@ -19,10 +19,9 @@ from warmpipe.serving.options import (
 )
 from warmpipe.serving.reporting import AttachmentStats
 from warmpipe.serving.target import AttachedTarget
-from warmpipe.serving.warmup import Rehearsal
 from warmpipe.store import BoundedStore
 from warmpipe.system import settings
-from warmpipe.system.settings import PathLike
+from warmpipe.system.settings import Jobs, PathLike
 
 
 class Attachment:
@@ -49,7 +48,7 @@ class Attachment:
     def warm(self, *args: Any, **kwargs: Any) -> None:
         """Gets every graph of the call `target(*args, **kwargs)` ready, or raises."""
         if self._attached:
-            self._attached.rehearse(Rehearsal(collects_problems=False), args, kwargs)
+            self._attached.warm(args, kwargs)
             if sys.getrefcount(self._target) > 2:  # It has another owner.
                 self._target = None
 
@@ -58,7 +57,7 @@ class Attachment:
         if self._attached is None:
             return True
         supplier, started = self._attached.supplier, time.monotonic()
-        if not supplier.background.wait(timeout):
+        if not supplier.builder.background.wait(timeout):
             return False
         left = None if timeout is None else timeout - (time.monotonic() - started)
         return supplier.caches.write_back is None or supplier.caches.write_back.wait(left)
@@ -97,6 +96,7 @@ def attach(
     sign_key: PathLike | None = None,
     max_size: int | str | None = None,
     lock_timeout: float | None = None,
+    jobs: Jobs | None = None,
 ) -> Attachment:
     """Serves a diffusers pipeline, or one module, from cached compiled graphs.
 
@@ -115,6 +115,7 @@ def attach(
         channels_last=channels_last,
         max_variants=max_variants,
         retry=retry,
+        jobs=settings.jobs(jobs, default=1),
     )
     timeout = settings.checked_lock_timeout(lock_timeout)
     caches = Caches.open(

@@ -20,12 +20,13 @@ from warmpipe.integrations.origin import Origin
 from warmpipe.keys.manifest import Found
 from warmpipe.keys.recipe import uses_cuda_graphs
 from warmpipe.serving import coverage, parts, warmup
+from warmpipe.serving.builder import StillBuilding, own_error
 from warmpipe.serving.graphs import Ready
 from warmpipe.serving.intercept import CallRouter
 from warmpipe.serving.parts import Division, Parts
 from warmpipe.serving.reporting import with_advice
 from warmpipe.serving.restless import Restlessness
-from warmpipe.serving.supplier import GraphSupplier, InParts, StillBuilding, own_error
+from warmpipe.serving.supplier import GraphSupplier, InParts, Traits
 
 used_entries: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Found]] = (
     weakref.WeakKeyDictionary()
@@ -156,10 +157,9 @@ class ServedComponent:
             component = self.component
             return self._is_part or bool(component and parts_of(component))
 
+        traits = Traits(is_divisible, lambda: self._has_offloading(anywhere=True))
         try:
-            return self._supplier.find_or_build(
-                call, self._origin.name, warming=bool(rehearsal), is_divisible=is_divisible
-            )
+            return self._supplier.find_or_build(call, self._origin.name, traits)
         except InParts as divided:
             self._used[divided.entry.manifest.id] = divided.entry
             raise ModelFault(str(divided)) from None
@@ -193,7 +193,7 @@ class ServedComponent:
         offloaded = division.is_offloaded if division else self._is_offloaded(anywhere=False)
         output, way, was_checked = graph.runner(call, capture=wants_capture and not offloaded)
         if was_checked:
-            self._supplier.has_garbage = True
+            self._supplier.builder.has_garbage = True
         reporter.add(compiled_calls=1, checks=was_checked, **({way: 1} if wants_capture else {}))
         if wants_capture and way == "uncaptured_calls" and call.device.type == "cuda":
             reason = "its weights are offloaded" if offloaded else graph.runner.why_uncaptured
@@ -203,8 +203,11 @@ class ServedComponent:
 
     def _is_offloaded(self, *, anywhere: bool) -> bool:
         """It matters only to CUDA graphs."""
-        model = self._model()
-        if model is None or not uses_cuda_graphs(self._supplier.options.mode):
+        is_captured = uses_cuda_graphs(self._supplier.options.mode)
+        return is_captured and self._has_offloading(anywhere=anywhere)
+
+    def _has_offloading(self, *, anywhere: bool) -> bool:
+        if (model := self._model()) is None:
             return False
         return is_offloaded(model.modules() if anywhere else [model, *model.children()])
 
@@ -250,7 +253,8 @@ class ServedComponent:
             division.has_graphs = True  # What keeps it from one has been told.
         with parts.dividing(None):
             output = run()
-        self._supplier.reporter.add(eager_calls=1)
+        rehearsal = warmup.current()
+        self._supplier.reporter.add(eager_calls=not (rehearsal and rehearsal.is_unfinished))
         return output
 
     def _explain(self, error: WarmpipeError, call: Call | None) -> bool:
@@ -262,7 +266,9 @@ class ServedComponent:
             return False  # The module's own code will say why.
         policy, kind = self._supplier.options.on_miss, self._kind
         rehearsal = warmup.current()
-        if rehearsal and rehearsal.collects_problems:
+        if rehearsal and isinstance(error, StillBuilding):
+            rehearsal.is_unfinished = True
+        elif rehearsal and rehearsal.collects_problems:
             topic = call.identity if call else (kind, str(error))
             rehearsal.problems.setdefault(topic, self._for_user(error))
         elif policy == "raise" or (rehearsal and policy != "eager"):

@@ -9,7 +9,7 @@ from warmpipe.errors import CacheMiss, WarmpipeError
 from warmpipe.graph.faults import Disagreement, ModelFault, Opaque, Unsupported
 from warmpipe.integrations.components import Component, is_layer
 from warmpipe.keys.explain import BUILD_ADVICE
-from warmpipe.serving.supplier import StillBuilding
+from warmpipe.serving.builder import StillBuilding
 
 COMPILED: Literal["compiled"] = "compiled"
 

@@ -29,6 +29,7 @@ class AttachOptions:
     channels_last: bool = False
     max_variants: int = DEFAULT_MAX_VARIANTS
     retry: bool = False
+    jobs: settings.Jobs = 1
     ahead_of_time: bool = False
     """The point is to fill the cache: it must take each graph, and of just the kind asked for."""
     wait_for_others: bool = True

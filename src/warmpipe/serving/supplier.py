@@ -5,39 +5,29 @@ import copy
 import dataclasses
 import functools
 import gc
-import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, StoreError, WarmpipeError
 from warmpipe.graph.agreement import EVIDENCE_NOTE
 from warmpipe.graph.call import Call, Signature
-from warmpipe.graph.faults import (
-    BadMoment,
-    Disagreement,
-    DynamicFault,
-    ModelFault,
-    RangeNotCovered,
-    summary,
-)
+from warmpipe.graph.faults import BadMoment, Disagreement, DynamicFault, ModelFault
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
 from warmpipe.keys import divisions, explain
-from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Built, Found, Manifest
-from warmpipe.keys.matching import differences
+from warmpipe.keys.manifest import Found, Manifest
 from warmpipe.lookup import Caches, Loaded, Lookup
 from warmpipe.remote import ReadThrough
-from warmpipe.serving.background import Background
-from warmpipe.serving.graphs import Building, Divided, Failed, GraphTable, Missing, Ready
+from warmpipe.serving import warmup
+from warmpipe.serving.builder import GraphBuilder, StillBuilding, own_error
+from warmpipe.serving.graphs import Divided, GraphTable, Missing, Ready
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.reporting import Reporter, logger
 from warmpipe.serving.setbacks import Setbacks
-from warmpipe.serving.sizing import Sizing, Wanted
-from warmpipe.system import forks, signals
+from warmpipe.serving.sizing import Sizing
 
 _MISS_SECONDS = 30
 _ADVICE = {
@@ -46,8 +36,11 @@ _ADVICE = {
 }
 
 
-class StillBuilding(CacheMiss):
-    """The graph is being built in the background."""
+class Traits(NamedTuple):
+    """What a miss may need to know of the module. Finding out takes a walk over it."""
+
+    is_divisible: Callable[[], bool]
+    is_offloaded: Callable[[], bool]
 
 
 class InParts(WarmpipeError):
@@ -66,27 +59,21 @@ class GraphSupplier:
         self.options = options
         self.table = GraphTable()
         self.reporter = Reporter()
-        self.background = Background()
         self.sizing = Sizing(options)
-        self.compiled: set[str] = set()
-        """The ids of the entries that were built here."""
         self._setbacks = Setbacks(self.table, caches.store, options)
-        self.has_garbage = False
-        self._needing_exact: set[Signature] = set()
+        self.builder = GraphBuilder(self.table, options, self._setbacks, self.sizing, self.reporter)
 
-    def find_or_build(
-        self, call: Call, model: str, *, warming: bool, is_divisible: Callable[[], bool]
-    ) -> Ready:
-        """Gets the call's graph, or raises why there is none. `warming` ignores past refusals.
+    def find_or_build(self, call: Call, model: str, traits: Traits) -> Ready:
+        """Gets the call's graph, or raises why there is none. A rehearsal ignores past refusals.
 
         Where the module is at fault and can be served in parts, the cache is told.
         """
         if divided := self.table.entry_for(call, Divided):
             raise InParts(divided)
         try:
-            return self._get(call, model, warming, is_divisible)
+            return self._get(call, model, traits)
         except (ModelFault, Disagreement) as error:
-            if not is_divisible():
+            if not traits.is_divisible():
                 raise
             divided = self._divide(call, model, error)
         raise InParts(divided)
@@ -103,32 +90,41 @@ class GraphSupplier:
 
     def collect_garbage(self) -> None:
         """What tracing and checking leave holds every weight."""
-        if self.has_garbage:
-            self.has_garbage = False
+        if self.builder.has_garbage:
+            self.builder.has_garbage = False
             gc.collect()
 
-    def _get(
-        self, call: Call, model: str, warming: bool, is_divisible: Callable[[], bool]
-    ) -> Ready:
-        if not warming and (refusal := self.table.refusal_for(call)):
+    def _get(self, call: Call, model: str, traits: Traits) -> Ready:
+        rehearsal, builder = warmup.current(), self.builder
+        if not rehearsal and (refusal := self.table.refusal_for(call)):
             raise refusal
-        policy = self.options.on_miss
-        policy = "compile" if warming and policy == "background" else policy
+        policy, crew = self.options.on_miss, rehearsal and rehearsal.crew
+        policy = "compile" if rehearsal and policy == "background" else policy
         if policy == "background":
-            self.background.resume()
-            self._refuse_second_build(call)
+            builder.background.resume()
+        if policy == "background" or crew:
+            builder.refuse_second_build(call)
         load = functools.partial(self._load, call.signature, time.monotonic())
         lookup = self._lookup(call, model, load)
         with self._noting_refusal(call):
-            if ready := self._find(call, lookup, is_divisible):
+            if ready := self._find(call, lookup, traits.is_divisible):
                 return ready
             miss = self._count(lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE)))
-            if policy == "compile":
-                return self._build(call, lookup, miss, warming=warming)
+            if policy not in _ADVICE:
+                self._setbacks.refuse_known(call.request, warming=True)
+                raise miss
+            # Another thread would keep on a GPU, or bring back, what was to make room there.
+            stays = call.device.type == "cpu" or not traits.is_offloaded()
             if policy == "background":
-                raise self._build_in_background(call, lookup, miss)
-            self._setbacks.refuse_known(call.request, warming=True)
-            raise miss
+                raise builder.in_background(
+                    call, lookup, miss, may_freeze=stays, is_divisible=traits.is_divisible
+                )
+            is_timed = call.request.key.recipe.mode != "default"  # Tuning must have the device.
+            if crew and crew.takes(call.signature) and stays and not is_timed:
+                return builder.with_crew(call, lookup, miss, crew)
+            if crew:
+                crew.wait()
+            return self._build(call, lookup, miss, warming=bool(rehearsal))
 
     def entry_for(self, call: Call, model: str) -> Manifest:
         """Finds or builds the call's entry, and loads nothing."""
@@ -140,14 +136,14 @@ class GraphSupplier:
 
     def pass_over(self, graph: Ready, call: Call, error: Disagreement) -> None:
         """Has only exact graphs serve a size at which a dynamic one is wrong."""
-        self._needing_exact.add(call.signature)
+        self.builder.needing_exact.add(call.signature)
         self.table.remove(call.signature, graph)
         manifest = graph.entry.manifest
         message = f"graph {manifest.id[:8]} is not used for {manifest.key.model.component}"
         self.reporter.warn_once(manifest.id, f"{message} at this size: {error}")
 
     def close(self) -> None:
-        self.background.cancelled.set()
+        self.builder.background.cancelled.set()
         self.table.clear()
 
     def _find(
@@ -191,14 +187,11 @@ class GraphSupplier:
                 self.caches.write_back.send(entry)
         return divided
 
-    def _sizes(self, call: Call) -> Wanted:
-        return self.sizing.wanted(call.request, exact=call.signature in self._needing_exact)
-
     def _lookup(self, call: Call, model: str, load: Callable[[Found], Loaded]) -> Lookup[Loaded]:
         options, exact = self.options, self.options.ahead_of_time
         only_dynamic = exact and bool(options.dynamic)
         folders = call.request.folders(only_dynamic=only_dynamic, only_own_mode=exact)
-        if call.signature in self._needing_exact:
+        if call.signature in self.builder.needing_exact:
             dynamic = call.request.folders(only_dynamic=True)
             folders = [f for f in call.request.folders(only_own_mode=exact) if f not in dynamic]
         return Lookup(
@@ -212,7 +205,7 @@ class GraphSupplier:
             in_memory=lambda: [row.entry for row in self.table.rows(Ready)],
             load=load,
             warn_once=self.reporter.warn_once,
-            gaps=self._sizes(call).gaps,
+            gaps=self.builder.sizes(call).gaps,
         )
 
     def _load(self, signature: Signature, started: float, found: Found) -> Ready:
@@ -226,7 +219,7 @@ class GraphSupplier:
                     break
             else:
                 ready = Ready(found, Runner(manifest.key, found.blobs, device))
-                if manifest.id not in self.compiled:
+                if manifest.id not in self.builder.compiled:
                     spent = time.monotonic() - started
                     saved = max(0.0, manifest.build_seconds - spent)
                     self.reporter.add(loads=1, seconds_spent=spent, seconds_saved=saved)
@@ -264,129 +257,7 @@ class GraphSupplier:
     def _build(
         self, call: Call, lookup: Lookup[Loaded], miss: WarmpipeError | None, *, warming: bool
     ) -> Loaded:
-        """Builds now. It traces only once it has the lock: most that wait find the graph built."""
-        self._setbacks.require_buildable(call, warming=warming)
-
-        def build() -> Built:
-            self._setbacks.refuse_known(call.request, warming=warming)  # The last holder's.
-            with signals.deferred(), forks.postponed():
-                _, finish = self._trace(call, miss)
-            return finish(None)
-
         with contextlib.suppress(DynamicFault):
-            return lookup.build(build, wait=self.options.wait_for_others)
+            return self.builder.now(call, lookup, miss, warming=warming)
         exact = self._lookup(call, lookup.model, lookup.load)
-        return exact.build(build, wait=self.options.wait_for_others)
-
-    def _build_in_background(
-        self, call: Call, lookup: Lookup[Ready], miss: WarmpipeError
-    ) -> StillBuilding:
-        """Traces now, while the module is as it was called, and leaves the rest to a thread."""
-        signature, numbers, row = call.signature, call.steady_numbers, Building()
-        kind, background = call.request.key.model.component, self.background
-
-        def work() -> None:
-            stop = background.cancelled
-            try:
-                lookup.build(lambda: finish(stop), cancelled=stop)
-            except DynamicFault:
-                pass  # The next call builds an exact graph.
-            except RangeNotCovered as gap:
-                self.reporter.warn_eager(kind, gap)  # The next call builds a narrower one.
-            except Exception as raised:
-                error = own_error(raised)
-                # Weights edited in place since the trace would explain a disagreement.
-                if isinstance(error, Disagreement) and not self.table.rows(Failed, signature):
-                    self.table.add(signature, Failed(copy.copy(error), numbers, key, until=0))
-                elif not stop.is_set():
-                    self.reporter.warn_eager(kind, error)
-                    self._setbacks.note(signature, error, numbers, key)
-            finally:
-                self.table.remove(signature, row)
-                self.has_garbage = True
-
-        def await_parent() -> None:
-            """Takes the graph once the lock is free. Without one, the next call builds it."""
-            with contextlib.suppress(Exception):
-                lookup.build(_leave_unbuilt, cancelled=background.cancelled)
-            self.table.remove(signature, row)
-
-        try:
-            with self.table.lock():
-                self._refuse_second_build(call)
-                self.table.add(signature, row)
-            self._setbacks.require_buildable(call, warming=False)
-            with signals.deferred(), forks.postponed():
-                key, finish = self._trace(call, miss)
-                background.start(work, await_parent)
-                row.key = key
-        finally:
-            if row.key is None:
-                self.table.remove(signature, row)
-        return StillBuilding(f"{kind} is being compiled")
-
-    def _refuse_second_build(self, call: Call) -> None:
-        """Raises `StillBuilding` if a build is under way that may serve the call."""
-        tracing = any(row.key is None for row in self.table.rows(Building, call.signature))
-        keys = (row.key for row in self.table.rows(Building))
-        if tracing or any(key and not differences(key, call.request) for key in keys):
-            raise StillBuilding(f"{call.request.key.model.component} is being compiled")
-
-    def _trace(
-        self, call: Call, miss: WarmpipeError | None
-    ) -> tuple[Key, Callable[[threading.Event | None], Built]]:
-        """Traces a call. Returns the graph's key so far, and the function that compiles it."""
-        from warmpipe.graph.build import GraphBuild  # A hit needs none of the tracer.
-
-        wanted, structure = call.request.key, call.fingerprint.structure
-        kind, traced = wanted.model.component, self._setbacks.variants(call)
-        remembering = functools.partial(
-            self._setbacks.remembering, call.signature, wanted, structure, traced
-        )
-        sizes, signature = self._sizes(call), call.signature
-        logger.info("tracing %s", kind)
-        self.has_garbage = True
-        with remembering(), self.sizing.learning(sizes):
-            build = GraphBuild(call, dynamic=sizes.dynamic, needed=sizes.needed)
-        traced.append(variant := (wanted, structure))
-        if isinstance(miss, ArtifactMismatch) and not self._is_sibling(wanted):
-            self.reporter.warn_once(str(miss), str(miss))
-
-        def finish(cancelled: threading.Event | None) -> Built:
-            logger.info("compiling %s", kind)
-            try:
-                with remembering(), self.sizing.learning(sizes):
-                    built = build.finish(cancelled)
-            except DynamicFault as fault:
-                self._needing_exact.add(signature)
-                self.reporter.warn_once(str(fault), f"{kind} gets an exact graph, and {fault}")
-                raise
-            finally:
-                traced.remove(variant)
-            traced.append((built.key, structure))
-            logger.info("compiled %s as %s in %.0f s", kind, built.key.id[:8], built.seconds)
-            self.compiled.add(built.key.id)
-            self.reporter.add(compiles=1, seconds_spent=built.seconds)
-            return built
-
-        return build.key(), finish
-
-    def _is_sibling(self, key: Key) -> bool:
-        """Whether it is one of several parts of a class, which differ as a matter of course."""
-        rows: list[Ready | Divided] = [*self.table.rows(Ready), *self.table.rows(Divided)]
-        classes = {row.entry.manifest.key.module.class_name for row in rows}
-        return key.module.class_name in classes and not self.sizing.is_whole(key)
-
-
-def own_error(error: Exception) -> WarmpipeError:
-    """Any error of ours or of torch's as a reason to run eagerly. An interruption is raised."""
-    signals.raise_interruption(error)
-    if isinstance(error, WarmpipeError):
-        return error
-    wrapped = CompileError(f"warmpipe failed on it: {summary(error)}")
-    wrapped.__cause__ = error
-    return wrapped
-
-
-def _leave_unbuilt() -> Built:
-    raise StillBuilding
+        return self.builder.now(call, exact, miss, warming=warming)

@@ -14,6 +14,7 @@ from warmpipe.serving import warmup
 from warmpipe.serving.channels_last import ChannelsLast
 from warmpipe.serving.component import ServedComponent
 from warmpipe.serving.coverage import ComponentReport
+from warmpipe.serving.crew import Crew
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.supplier import GraphSupplier
 
@@ -44,6 +45,21 @@ class AttachedTarget:
         self._channels_last = ChannelsLast()
         self._serve(target, found)
         replacement.listen(target, self._follow_replacement)
+
+    def warm(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Rehearses the call, and again for as long as it leaves graphs to the crew."""
+        with Crew(self._options.jobs) as crew:
+            while True:
+                rehearsal = warmup.Rehearsal(collects_problems=False, crew=crew.if_any())
+                try:
+                    self.rehearse(rehearsal, args, kwargs)
+                except Exception:
+                    if not rehearsal.is_unfinished:
+                        raise
+                if not rehearsal.is_unfinished:
+                    return
+                crew.wait()
+                self.supplier.builder.background.wait(None)
 
     def rehearse(
         self, rehearsal: warmup.Rehearsal, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -12,6 +12,7 @@ import torch
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph import internals
+from warmpipe.serving.crew import Crew
 
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 1, 10
 
@@ -22,7 +23,10 @@ logger = logging.getLogger("warmpipe")
 class Rehearsal:
     """What one `warm` has computed and met so far."""
 
-    def __init__(self, *, collects_problems: bool) -> None:
+    def __init__(self, *, collects_problems: bool, crew: Crew | None = None) -> None:
+        self.crew = crew
+        self.is_unfinished = False
+        """Whether it has left a graph to the crew, and so must be repeated."""
         self.collects_problems = collects_problems
         """Whether a call with no graph is noted and run eagerly, where `warm` would raise."""
         self.problems: dict[object, WarmpipeError] = {}

@@ -53,12 +53,16 @@ def stored(layout: Layout, but: Container[str] = ()) -> Iterator[tuple[str, Path
     """The digest, path and status of every blob file, `but` those with these names."""
     for shard in files.children(layout.blobs, SHARD):
         if shard.is_dir(follow_symlinks=False):
-            for child in files.children(shard.path, _NAME):
-                is_ours = child.name.startswith(shard.name) and not child.is_dir(
-                    follow_symlinks=False
-                )
-                if is_ours and child.name not in but and (found := files.status(child.path)):
-                    yield child.name.removesuffix(DOOMED), Path(child.path), found
+            yield from in_shard(shard, but)
+
+
+def in_shard(
+    shard: os.DirEntry[str], but: Container[str] = ()
+) -> Iterator[tuple[str, Path, os.stat_result]]:
+    for child in files.children(shard.path, _NAME):
+        is_ours = child.name.startswith(shard.name) and not child.is_dir(follow_symlinks=False)
+        if is_ours and child.name not in but and (found := files.status(child.path)):
+            yield child.name.removesuffix(DOOMED), Path(child.path), found
 
 
 def _verified(path: files.AnyPath, ref: BlobRef) -> bytes:

@@ -49,6 +49,7 @@ class Layout:
         self.locks = self.top / "locks"
         self.stats = self.top / "stats"
         self.damaged = self.top / "damaged"
+        self.usage = self.top / "usage.json"
         self.staging = self.top / "tmp"
 
     def manifest(self, key: Key) -> Path:

@@ -27,6 +27,7 @@ MAX_SIGNATURE_BYTES = 1 << 16
 MAX_SIGNATURES = 64
 
 _LIMIT_LOCK_SECONDS = 45
+_FEW_BLOBS = 500
 
 logger = logging.getLogger("warmpipe")
 
@@ -234,11 +235,17 @@ class Store:
         return sum(blob_files.put(self.layout, ref, data) for ref, data in contents.items())
 
     def _keep_to_limit(self, newest: Manifest) -> None:
-        from warmpipe.store.prune import Rules, prune  # A hit does not need it.
+        from warmpipe.store import usage  # A hit needs neither.
+        from warmpipe.store.prune import Rules, prune
 
-        rules = Rules(among=lambda entry: entry.id != newest.id, max_size=self.max_size)
         try:
-            prune(self.layout, rules, timeout=_LIMIT_LOCK_SECONDS)
+            with self.layout.access("read"):
+                used = usage.measure(self.layout)
+            if used.size > self.max_size:
+                # A prune reads every entry. So in a large cache it makes room for many more.
+                spare = self.max_size // 20 if used.files > _FEW_BLOBS else 0
+                rules = Rules(lambda entry: entry.id != newest.id, max_size=self.max_size - spare)
+                prune(self.layout, rules, timeout=_LIMIT_LOCK_SECONDS)
         except StoreError as error:
             logger.warning("the cache may be over its size limit: %s", error)
 

@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import suggestion
@@ -13,6 +15,7 @@ from warmpipe.keys.manifest import Manifest
 from warmpipe.store import files, manifests, marks
 from warmpipe.store.layout import Layout, id_of
 from warmpipe.store.prune import PruneReport, Rules, prune, prune_ids, upkeep_lock
+from warmpipe.system import prebuilt
 
 Inventory = list[tuple[Entry, Manifest]]
 
@@ -29,6 +32,17 @@ def inventory(layout: Layout) -> Inventory:
 
 def entries(layout: Layout) -> list[Entry]:
     return [entry for entry, _ in inventory(layout)]
+
+
+def prune_here(
+    layout: Layout, rules: Rules, *, dry_run: bool = False, timeout: float | None = None
+) -> PruneReport:
+    """Prunes the cache, and with it what this machine keeps for its builds."""
+    report = prune(layout, rules, dry_run=dry_run, timeout=timeout)
+    sizes = prebuilt.prune(rules.records_older_than, dry_run=dry_run)
+    return replace(
+        report, leftovers=report.leftovers + len(sizes), freed_bytes=report.freed_bytes + sum(sizes)
+    )
 
 
 def pin(layout: Layout, prefixes: Iterable[str], timeout: float | None) -> list[str]:

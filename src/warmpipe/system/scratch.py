@@ -32,7 +32,7 @@ class Scratch:
             descriptor = os.open(self.path, os.O_RDONLY)
         except OSError as error:
             raise unusable(error) from error
-        _try_lock(descriptor)
+        try_lock(descriptor)
         self.remove = weakref.finalize(self, _remove, self.path, descriptor, os.getpid())
 
     def __enter__(self) -> Path:
@@ -57,13 +57,14 @@ def remove_abandoned() -> None:
             try:
                 status = os.fstat(descriptor)
                 old = time.time() - status.st_mtime > _UNCLAIMED_SECONDS
-                if status.st_uid == os.getuid() and old and _try_lock(descriptor):
+                if status.st_uid == os.getuid() and old and try_lock(descriptor):
                     shutil.rmtree(folder, ignore_errors=True)
             finally:
                 os.close(descriptor)
 
 
-def _try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
+    """Takes the kernel's lock on an open file, unless another holds it."""
     import fcntl  # Not on Windows, where the package must still import.
 
     try:

@@ -2,17 +2,19 @@
 
 import math
 import os
+import re
 import reprlib
 import tempfile
 from pathlib import Path
-
-import platformdirs
+from typing import Literal
 
 from warmpipe.errors import StoreError, UsageError
 
 PathLike = str | os.PathLike[str]
+Jobs = int | Literal["auto"]
 
 MAX_PATH_LENGTH = 4096
+MAX_JOBS = 256
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
@@ -49,6 +51,20 @@ def checked_lock_timeout(given: float | None) -> float | None:
     return given
 
 
+def jobs(given: object, *, default: Jobs, name: str = "jobs") -> Jobs:
+    """How many graphs to compile at once: as given, or else as the setting says."""
+    if given is None:
+        given, name = text("JOBS") or default, "WARMPIPE_JOBS"
+    if isinstance(given, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", given):
+        given = int(given)
+    if isinstance(given, str) and given.strip().lower() == "auto":
+        return "auto"
+    if type(given) is not int or not 1 <= given <= MAX_JOBS:
+        shown = reprlib.repr(given)
+        raise UsageError(f"{name} is {shown}. Set it to auto, or a number from 1 to {MAX_JOBS}.")
+    return given
+
+
 def items(name: str) -> list[str]:
     """A comma-separated list."""
     return [item.strip() for item in (text(name) or "").split(",") if item.strip()]
@@ -80,8 +96,13 @@ def path(given: PathLike, name: str) -> Path:
 def cache_dir(given: PathLike | None = None) -> Path:
     if given:
         return path(given, "cache_dir").absolute()
-    folder = text("CACHE_DIR") or platformdirs.user_cache_path("warmpipe")
-    return path(folder, "WARMPIPE_CACHE_DIR").absolute()
+    return path(text("CACHE_DIR") or _users_cache_dir(), "WARMPIPE_CACHE_DIR").absolute()
+
+
+def _users_cache_dir() -> Path:
+    import platformdirs  # A server names its cache, and starts sooner without this.
+
+    return platformdirs.user_cache_path("warmpipe")
 
 
 def temp_dir() -> Path:

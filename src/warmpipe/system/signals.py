@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _waiting: dict[int, Callable[[], object]] = {}
+_thread = threading.local()
 
 
 class _Interruption(BaseException):
@@ -42,8 +43,21 @@ def deferred() -> Iterator[None]:
         raise interruption.args[0] from None
 
 
+@contextlib.contextmanager
+def ended_by(event: threading.Event, error: Exception) -> Iterator[None]:
+    """For a thread that gets no signals: once the event is set, `deliver` raises the error."""
+    _thread.ending = event, error
+    try:
+        with deferred():
+            yield
+    finally:
+        del _thread.ending
+
+
 def deliver() -> None:
     """Runs the handlers of the signals that are held."""
+    if (ending := getattr(_thread, "ending", None)) and ending[0].is_set():
+        raise _Interruption(ending[1])
     while _waiting and _is_main_thread():
         try:
             _waiting.popitem()[1]()

@@ -31,6 +31,11 @@ class Compiler(NamedTuple):
     def __str__(self) -> str:
         return shlex.join(self.words)
 
+    @property
+    def identity(self) -> str:
+        """A text that changes with the command, or with the compiler behind it."""
+        return f"{self} {_version(self.words)!r}"
+
     def write_script(self, path: Path) -> None:
         """Writes it as one program, which is all that Inductor and Triton can run."""
         path.write_bytes(os.fsencode(f'#!/bin/sh\nexec {self} "$@"\n'))

@@ -1,4 +1,4 @@
-"""Runs the compiler in a child process, which is kept for a while for the next graph.
+"""Runs the compiler in child processes, which are kept for a while for the next graph.
 
 Inductor patches process-wide state, takes gigabytes and can crash. None of that should touch a
 process that is serving.
@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -21,7 +22,7 @@ from warmpipe.errors import CompileError
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault
 from warmpipe.keys.key import MachineKey
-from warmpipe.system import scratch
+from warmpipe.system import prebuilt, scratch
 from warmpipe.system.toolchain import (
     Compiler,
     require_c_compiler,
@@ -65,19 +66,25 @@ class _Child:
             "TRITON_CACHE_DIR": str(self.folder / "triton"),
             "TRITON_DISABLE_LINE_INFO": "1",  # It would put local paths in each kernel.
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+            "WARMPIPE_PREBUILT_DIR": str(prebuilt.folder() or "off"),
         }
         if setup.device.startswith("cuda"):
             require_c_compiler().write_script(self.folder / "cc")
             environment["CC"] = str(self.folder / "cc")
+        # Only GCC takes a precompiled header from another folder than it was made in.
+        identity = setup.compiler.identity if setup.compiler.name == "g++" else ""
+        arguments = str(self.owner), setup.cpu_level, setup.device, identity
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.worker", str(self.owner), *setup[1:]],
+                [sys.executable, "-P", "-m", f"{__package__}.worker", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=self.folder,
                 env=environment,
-                start_new_session=True,  # One signal then ends the C++ compilers too.
+                # One signal then ends the C++ compilers too. In a session of their own, Linux would
+                # give them half of the cores, whatever their priority.
+                process_group=0,
             )
 
     def ask(self, job: CompileJob, cancelled: threading.Event | None) -> CompileReply:
@@ -86,8 +93,7 @@ class _Child:
             self.process.stdin.write(msgspec.json.encode(job) + b"\n")
             self.process.stdin.flush()
         while not select.select([self.process.stdout], [], [], _POLL_SECONDS)[0]:
-            if cancelled and cancelled.is_set():
-                raise CompileError("the build was cancelled")
+            _check(cancelled)
         if line := self.process.stdout.readline():
             return msgspec.json.decode(line, type=CompileReply)
         raise CompileError(self._cause_of_death())
@@ -110,40 +116,84 @@ class _Child:
 
 
 class _Keeper:
-    """Owns the one child of this process."""
+    """Owns the children of this process. There is one, unless more are allowed for a while."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.busy = threading.Lock()
-        self._child: _Child | None = None
+        self.children: list[_Child] = []
+        self._busy: set[_Child] = set()
+        self._allowed = [1]
+        self._changed = threading.Condition()
         self._timer: threading.Timer | None = None
 
-    def child(self, cpu_level: str, device: str) -> _Child:
-        setup = _Setup(require_compiler(), cpu_level, device)
-        if self._child and (self._child.setup != setup or self._child.process.poll() is not None):
-            self.stop()
-        if self._child is None:
-            self._child = _Child(setup)
-        return self._child
+    @contextlib.contextmanager
+    def allowing(self, count: int) -> Iterator[None]:
+        allowed = self._allowed  # A forked child has another list.
+        allowed.append(count)
+        try:
+            yield
+        finally:
+            allowed.remove(count)
+            with self._changed:
+                self._stop_idle(keep=max(self._allowed))
 
-    def stop_when_idle(self) -> None:
+    def start(self, setup: _Setup) -> None:
+        with self._changed:
+            self._idle_child(setup)
+            self._stop_when_idle()
+
+    @contextlib.contextmanager
+    def borrowing(self, setup: _Setup, cancelled: threading.Event | None) -> Iterator[_Child]:
+        """Waits for a child that is free. One whose job is broken off is ended."""
+        with self._changed:
+            while not (child := self._idle_child(setup)):
+                _check(cancelled)
+                self._changed.wait(_POLL_SECONDS)
+            self._busy.add(child)
+        try:
+            yield child
+        except BaseException:
+            self._stop(child)
+            raise
+        finally:
+            with self._changed:
+                self._busy.discard(child)
+                self._stop_when_idle()
+                self._changed.notify_all()
+
+    def stop(self) -> None:
+        for child in list(self.children):
+            self._stop(child)
+
+    def _idle_child(self, setup: _Setup) -> _Child | None:
+        if len(self._busy) >= max(self._allowed):
+            return None
+        for child in self.children:
+            if child not in self._busy and child.setup == setup and child.process.poll() is None:
+                return child
+        self._stop_idle()
+        self.children.append(_Child(setup))
+        return self.children[-1]
+
+    def _stop_when_idle(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = threading.Timer(_IDLE_SECONDS, self._stop_unless_busy)
+        self._timer = threading.Timer(_IDLE_SECONDS, self._stop_idle)
         self._timer.daemon = True
         self._timer.start()
 
-    def stop(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.stop()
+    def _stop_idle(self, keep: int = 0) -> None:
+        with self._changed:
+            for child in [child for child in self.children if child not in self._busy][keep:]:
+                self._stop(child)
 
-    def _stop_unless_busy(self) -> None:
-        if self.busy.acquire(blocking=False):
-            self.stop()
-            self.busy.release()
+    def _stop(self, child: _Child) -> None:
+        with self._changed:
+            if child in self.children:
+                self.children.remove(child)
+                child.stop()
 
 
 _keeper = _Keeper()
@@ -151,38 +201,38 @@ atexit.register(_keeper.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_keeper.reset)
 
+side_by_side = _keeper.allowing
+"""Lets that many graphs be compiled at once, within the context."""
+
+
+def _check(cancelled: threading.Event | None) -> None:
+    if cancelled and cancelled.is_set():
+        raise CompileError("the build was cancelled")
+
 
 def prepare(machine: MachineKey, device: str) -> None:
-    """Starts the child ahead of its job. Raises `CompileError` if a tool is missing."""
-    require_compiler()
+    """Starts a child ahead of its job. Raises `CompileError` if a tool is missing."""
+    setup = _Setup(require_compiler(), machine.cpu_level, device)
     if machine.device == "cuda":
         require_gpu_tools()
-    if _keeper.busy.acquire(blocking=False):
-        try:
-            _keeper.child(machine.cpu_level, device)
-            _keeper.stop_when_idle()
-        except OSError as error:
-            raise scratch.unusable(error) from error
-        finally:
-            _keeper.busy.release()
+    try:
+        _keeper.start(setup)
+    except OSError as error:
+        raise scratch.unusable(error) from error
 
 
 def compile_program(
     job: CompileJob, program: bytes, cancelled: threading.Event | None
 ) -> tuple[bytes, CompileReply]:
     """The package, and what the compiler found out."""
-    with _keeper.busy:
-        try:
-            child = _keeper.child(job.cpu_level, job.device)
+    setup = _Setup(require_compiler(), job.cpu_level, job.device)
+    try:
+        with _keeper.borrowing(setup, cancelled) as child:
             (child.folder / PROGRAM_FILE).write_bytes(program)
             reply = child.ask(job, cancelled)
             package = b"" if reply.fault else (child.folder / PACKAGE_FILE).read_bytes()
-        except BaseException as error:
-            _keeper.stop()
-            if isinstance(error, OSError):
-                raise scratch.unusable(error) from error
-            raise
-        _keeper.stop_when_idle()
+    except OSError as error:
+        raise scratch.unusable(error) from error
     if reply.fault == "model":
         raise ModelFault(reply.reason, try_blocks=True)
     if reply.fault == "disk":

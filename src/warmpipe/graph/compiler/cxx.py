@@ -1,5 +1,6 @@
 """Runs Inductor's C++ commands: for a named CPU level, without local paths, and side by side."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterable
@@ -7,27 +8,27 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
+from warmpipe.graph.compiler import runtime
+from warmpipe.system import capacity, prebuilt
+
 Flags = tuple[str, ...]
 
+_PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
+_MOST_PIECES = 8
+_SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
-class CommonCode(NamedTuple):
-    """Text that every graph's source repeats, and a template that every graph instantiates."""
 
-    text: str
-    template: str
-
-    def definition(self) -> str:
-        # It would print a line for each bad request, whose caller gets eager code's own error.
-        quiet = self.text.replace("std::cerr <<", "if (false) std::cerr <<")
-        return f"{quiet}\ntemplate class {self.template};\n"
-
-    def declaration(self) -> str:
-        includes = [line for line in self.text.splitlines() if line.startswith("#include")]
-        return "\n".join([*includes, f"extern template class {self.template};"])
+class _Prepared(NamedTuple):
+    path: Path
+    sources: Future[list[str]]
+    """Done once the file is there."""
 
 
 class Cxx:
-    """The C++ compiler. What it prepares ahead serves the commands that have the same flags."""
+    """The C++ compiler. What it prepares ahead serves the commands that have the same flags.
+
+    With the compiler's `identity`, that is kept for later processes too.
+    """
 
     def __init__(
         self,
@@ -36,18 +37,25 @@ class Cxx:
         local_paths: Iterable[Path],
         flags: Iterable[str],
         execute: Callable[[str, str], None],
+        identity: str,
     ) -> None:
         paths = [str(path) for path in (folder, *local_paths)]
         remaps = [f"-ffile-prefix-map={path}=." for path in paths]
         longest_first = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
         self._unquoted_path = re.compile(rf"(?:(?<= )|(?<= -[IL]))(?:{longest_first})")
-        self._own_flags = [f"-march={cpu_level}", *remaps, *flags]
+        self._own_flags = [f"-march={cpu_level}", "-w", *remaps, *flags]
         self._folder = folder
         self._execute = execute
-        self._pool = ThreadPoolExecutor()
+        self._identity = identity
+        self._own_headers = runtime.lighter_headers()
+        for name, text in self._own_headers.items():
+            (folder / "include" / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "include" / name).write_text(text)
+        self._pool = ThreadPoolExecutor(capacity.cores())
+        self._ahead = ThreadPoolExecutor(max(1, capacity.cores() - 1))  # Inductor needs one.
         self._compiling: list[Future[list[str]]] = []
-        self._headers: dict[Flags, tuple[Path, Future[None]]] = {}
-        self._common: dict[Flags, tuple[CommonCode, Path, Future[None]]] = {}
+        self._headers: dict[Flags, _Prepared] = {}
+        self._common: dict[Flags, tuple[runtime.CommonCode, _Prepared]] = {}
 
     def prepare_headers(self, includes: Iterable[str], cmd_line: str) -> None:
         """Precompiles headers, while Inductor is busy in Python."""
@@ -55,25 +63,31 @@ class Cxx:
         if flags not in self._headers:
             header = self._folder / f"common{len(self._headers)}.h"
             header.write_text("".join(f"#include <{name}>\n" for name in includes))
-            words = [*flags, "-x", "c++-header", str(header), "-o", f"{header}.gch"]
-            self._headers[flags] = header, self._pool.submit(self._run_words, words)
+            words = [*flags, "-x", "c++-header"]
+            making = self._ahead.submit(self._obtain, words, header, Path(f"{header}.gch"))
+            self._headers[flags] = _Prepared(header, making)
 
-    def prepare_code(self, code: CommonCode, cmd_line: str) -> None:
+    def prepare_code(self, code: runtime.CommonCode, cmd_line: str) -> None:
         """Compiles the common code once, for all graphs."""
         flags = _flags(self._words(cmd_line))
         source = self._folder / f"common{len(self._common)}.cpp"
         source.write_text(code.definition())
-        target = source.with_suffix(".o")
-        words = [*flags, "-c", str(source), "-o", str(target)]
-        self._common[flags] = code, target, self._pool.submit(self._run_with_headers, words)
+        target, header = source.with_suffix(".o"), self._headers[flags]
+        words = [*flags, "-c", "-include", str(header.path)]
+        making = self._ahead.submit(
+            lambda: self._obtain(words, source, target, header.sources.result())
+        )
+        self._common[flags] = code, _Prepared(target, making)
 
     def run(self, cmd_line: str, cwd: str) -> None:
         """Runs a command. Compiling C++ goes on in the background, and linking waits for it."""
         words = self._words(cmd_line)
         if "-c" not in words:
-            common = [name for done in self.wait() for name in done.result()]
-            self._execute(shlex.join([words[0], *common, *words[1:], "-s"]), cwd)
+            further = [name for done in self.wait() for name in done.result()]
+            self._execute(shlex.join([words[0], *further, *words[1:], "-s"]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
+            for piece in _split_off(Path(cwd, source)):
+                self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
             self._compiling.append(self._pool.submit(self._compile, Path(cwd, source), words))
         else:  # Inductor deletes an assembly source right after its command.
             self._execute(shlex.join(words), cwd)
@@ -83,24 +97,47 @@ class Cxx:
         wait(compiling)
         return compiling
 
+    def _obtain(
+        self, words: list[str], source: Path, target: Path, further_sources: Iterable[str] = ()
+    ) -> list[str]:
+        """Gets a compiled file, from an earlier process if it can. Returns its sources."""
+        listing, own = Path(f"{target}.d"), str(self._folder)
+
+        def make() -> list[str]:
+            self._run_words([*words, str(source), "-o", str(target), "-MD", "-MF", str(listing)])
+            names = re.split(r"(?<!\\)\s+", os.fsdecode(listing.read_bytes()).replace("\\\n", " "))
+            paths = (name.replace("\\ ", " ") for name in names if name)
+            return [*further_sources, *(path for path in paths if not path.startswith(own))]
+
+        if not self._identity:
+            return make()
+        command = [word.replace(own, "") for word in words]
+        texts = source.read_text(), self._own_headers, [*map(os.environ.get, _SEARCH_PATHS)]
+        return prebuilt.obtain(repr((self._identity, command, texts)), target, make)
+
     def _compile(self, source: Path, words: list[str]) -> list[str]:
         """Compiles a source. Returns the further object files that it must be linked with."""
         text = source.read_text()
         if _flags(words) in self._common:
-            code, target, compiling = self._common[_flags(words)]
+            code, common = self._common[_flags(words)]
             if code.text in text:
                 source.write_text(text.replace(code.text, code.declaration()))
                 self._run_with_headers(words)
-                if not compiling.exception():
-                    return [str(target)]
+                if not common.sources.exception():
+                    return [str(common.path)]
                 source.write_text(text)
         self._run_with_headers(words)
         return []
 
+    def _compile_piece(self, source: Path, flags: Flags) -> list[str]:
+        target = str(source.with_suffix(".o"))
+        self._run_with_headers([*flags, "-c", str(source), "-o", target])
+        return [target]
+
     def _run_with_headers(self, words: list[str]) -> None:
-        header, parsing = self._headers.get(_flags(words), (None, None))
-        if parsing and not parsing.exception():
-            words = [*words, "-include", str(header)]
+        header = self._headers.get(_flags(words))
+        if header and not header.sources.exception():
+            words = [*words, "-include", str(header.path)]
         self._run_words(words)
 
     def _run_words(self, words: list[str]) -> None:
@@ -112,9 +149,22 @@ class Cxx:
         compiler, *words = (word for word in shlex.split(quoted) if not word.startswith("-march="))
         if compiler.startswith("./"):  # Commands run in other folders.
             compiler = str(self._folder / compiler)
-        return [compiler, *words, *self._own_flags]
+        return [compiler, f"-I{self._folder}/include", *words, *self._own_flags]
 
 
 def _flags(words: list[str]) -> Flags:
     """A compile command without its source and its output."""
     return tuple(w for w in words if w not in ("-c", "-o") and not w.endswith((".cpp", ".o")))
+
+
+def _split_off(source: Path) -> list[Path]:
+    """Moves kernels out of a long source into further ones. Each kernel compiles on its own."""
+    text, start = source.read_text(), f"#include <{runtime.KERNEL_HEADER}>"
+    count = min(len(text) // _PIECE_CHARACTERS + 1, text.count(start), _MOST_PIECES)
+    if count < 2 or not source.name.endswith(".kernel.cpp"):
+        return []
+    preamble, *kernels = text.split(start)
+    paths = [source, *(source.with_name(f"{n}.{source.name}") for n in range(1, count))]
+    for index, path in enumerate(paths):
+        path.write_text(start.join([preamble, *kernels[index::count]]))
+    return paths[1:]

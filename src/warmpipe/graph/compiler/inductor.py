@@ -5,12 +5,10 @@ import os
 import re
 import shutil
 import sys
-import types
 import zipfile
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch._inductor import (
     aot_compile,
@@ -26,9 +24,9 @@ from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
 
 from warmpipe.errors import CompileError
-from warmpipe.graph import internals, switches, torch_versions
-from warmpipe.graph.compiler import checks, cuda, strides
-from warmpipe.graph.compiler.cxx import CommonCode, Cxx
+from warmpipe.graph import internals, operators, switches, torch_versions
+from warmpipe.graph.compiler import checks, cuda, runtime, shortcuts, strides
+from warmpipe.graph.compiler.cxx import Cxx
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault
 from warmpipe.graph.tracing import backends, shapes
@@ -42,15 +40,6 @@ _VECTOR_ISAS = {
     "x86-64-v3": cpu_vec_isa.VecAVX2,
     "armv8-a": cpu_vec_isa.VecNEON,
 }
-
-_WRAPPER_HEADERS = [
-    "torch/csrc/inductor/aoti_include/{}.h",
-    "torch/csrc/inductor/aoti_runtime/model_container.h",
-]
-_KERNEL_HEADERS = ["torch/csrc/inductor/cpp_prefix.h"]
-# Inductor pastes its runtime into each wrapper, where it is most of a small graph's build time.
-_RUNTIME = Path(cpp_builder.__file__).parent / "codegen/aoti_runtime/interface.cpp"
-_MODEL_BASE = "torch::aot_inductor::AOTInductorModelBase<torch::aot_inductor::AOTInductorModel>"
 
 # Our checks come before the library's, which take more C++ than the model does. In their place, at
 # the start of a run, the library lets go of Python's global lock: torch's runner holds it.
@@ -82,7 +71,7 @@ _SOURCE_SUFFIXES = (".cpp", ".h", ".cu", ".o", ".txt")
 class Inductor:
     """AOTInductor, set up for one device and CPU level. docs/benchmarks.md weighs its patches."""
 
-    def __init__(self, cpu_level: str, device: str, folder: Path) -> None:
+    def __init__(self, cpu_level: str, device: str, folder: Path, compiler: str) -> None:
         self._output = folder / "output"
         self._device = torch.device(device)
         self._capturable = False
@@ -101,16 +90,15 @@ class Inductor:
         kernel.codegen_size_asserts = strides.emit_check
         for owner, name, replacement in backends.unconditional_choices():
             setattr(owner, name, replacement)
-        # Finding strides is much of a dynamic build. Indexes need no more than expanding.
-        indexes: Any = sizevars
-        indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
+        shortcuts.take()
         _know_that_slices_end()
         torch_versions.mend_inductor()
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
-        self._cxx = Cxx(cpu_level, folder, local_paths, cuda_flags, cpp_builder.run_compile_cmd)
+        execute = cpp_builder.run_compile_cmd
+        self._cxx = Cxx(cpu_level, folder, local_paths, cuda_flags, execute, compiler)
         cpp_builder.run_compile_cmd = self._cxx.run
         self._prepare_cxx()
-        importlib.import_module("warmpipe.graph.operators")  # Programs may call it.
+        operators.make_traceable()
         importlib.import_module("torch._inductor.compile_fx")  # While the parent is tracing.
 
     def _write_preamble(self, wrapper: Any) -> None:
@@ -119,12 +107,13 @@ class Inductor:
         wrapper.prefix.splice(_START_OF_A_RUN + strides.HELPER)
 
     def _prepare_cxx(self) -> None:
-        wrapper = self._cxx_command(is_wrapper=True)
-        self._cxx.prepare_headers([h.format(self._device.type) for h in _WRAPPER_HEADERS], wrapper)
         if self._device.type == "cpu":
-            self._cxx.prepare_headers(_KERNEL_HEADERS, self._cxx_command(is_wrapper=False))
-        if _RUNTIME.exists():
-            self._cxx.prepare_code(CommonCode(_RUNTIME.read_text().strip(), _MODEL_BASE), wrapper)
+            self._cxx.prepare_headers([runtime.KERNEL_HEADER], self._cxx_command(is_wrapper=False))
+        wrapper = self._cxx_command(is_wrapper=True)
+        headers = [name.format(self._device.type) for name in runtime.WRAPPER_HEADERS]
+        self._cxx.prepare_headers(headers, wrapper)
+        if code := runtime.common_code():
+            self._cxx.prepare_code(code, wrapper)
 
     def _cxx_command(self, *, is_wrapper: bool) -> str:
         options = cpp_builder.CppTorchDeviceOptions(

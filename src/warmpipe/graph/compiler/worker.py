@@ -15,16 +15,23 @@ import msgspec
 
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 
+# Eager code's threads wait for each other at every operator. With one of them kept from its core,
+# a step takes twenty times as long.
+_NICENESS = 10
 
-def main(parent: int, cpu_level: str, device: str) -> None:
+
+def main(parent: int, cpu_level: str, device: str, compiler: str) -> None:
+    os.nice(_NICENESS)
     threading.Thread(target=_end_with, args=(parent, Path.cwd()), daemon=True).start()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever torch prints goes to the log.
     gc.set_threshold(200_000)  # Compiling makes millions of objects and little garbage.
+    sys.setswitchinterval(0.0002)  # For the threads that start C++ compilers.
 
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
 
-    inductor = Inductor(cpu_level, device, Path.cwd())
+    inductor = Inductor(cpu_level, device, Path.cwd(), compiler)
+    gc.freeze()
     for line in sys.stdin.buffer:
         try:
             job = msgspec.json.decode(line, type=CompileJob)
@@ -63,4 +70,7 @@ def _end_with(parent: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    # Python maps and unmaps memory whenever calls cross the end of its small stack. A large frame
+    # gets a larger stack, whose rest the deeper ones use.
+    main.__code__ = main.__code__.replace(co_stacksize=1 << 17)
     main(int(sys.argv[1]), *sys.argv[2:])

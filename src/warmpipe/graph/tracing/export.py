@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torch.overrides import TorchFunctionMode
 
 from warmpipe.errors import CompileError, WarmpipeError
-from warmpipe.graph import internals, outputs, packed
+from warmpipe.graph import internals, operators, outputs, packed
 from warmpipe.graph.call import Call
 from warmpipe.graph.faults import ModelFault, summary
 from warmpipe.graph.fingerprint.packages import package_of
@@ -43,6 +43,7 @@ def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] 
 
     `derived` is memory that was computed from the weights or the arguments, and kept.
     """
+    operators.make_traceable()
     shadow = Shadow(call)
     _use_traced_forwards(shadow, call)
     ledger = numbers.Ledger(call.request.numbers)
@@ -316,7 +317,8 @@ def _describe(program: torch.export.ExportedProgram, traced: _Traced, call: Call
     internals.forget_example_inputs(program)
     saved = io.BytesIO()
     try:
-        torch.export.save(program, saved)
+        with confined_to_this_thread():
+            torch.export.save(program, saved)
     except Exception as error:
         raise ModelFault(f"its program can't be saved: {error}", try_blocks=True) from error
     return Exported(saved.getvalue(), key, interface, shapes.sized_by_data(program))

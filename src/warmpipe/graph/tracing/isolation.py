@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._export import non_strict_utils
+from torch._export.serde import serialize
 from torch.export import _trace
 from torch.fx import _symbolic_trace
 
@@ -71,6 +72,8 @@ def _functions() -> Iterator[tuple[object, str, _Function]]:
     # Export prints the partial graph of a failure, and logs more. Our one warning says it all.
     yield builtins, "print", lambda *args, **kwargs: None
     yield logging.Logger, "isEnabledFor", lambda logger, level: False
+    # Saving makes a second form of the program, only to see that it can.
+    yield serialize, "canonicalize", lambda program, *args, **kwargs: program
     trace = _with_own_globals(_symbolic_trace.Tracer.trace, _new_patcher=_NoPatches)
     yield _symbolic_trace.Tracer, "trace", trace
     yield from backends.unconditional_choices()

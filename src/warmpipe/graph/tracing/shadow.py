@@ -11,7 +11,7 @@ import functools
 import math
 import re
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,15 +30,17 @@ from warmpipe.keys.matching import mapping_differences
 
 
 class Shadow:
-    """The copy of one call."""
+    """The copy of one call. Of each pair in `twins`, it has the second in the first's place."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, twins: Iterable[tuple[object, object]] = ()) -> None:
         fingerprint = call.fingerprint
         self._new_walker = fingerprint.conventions.walker
         described = self._new_walker()
         described.walk_root(fingerprint.module, fingerprint.forward)
         instances = described.watched.objects + call.arguments.walker.watched.objects
         self._copier = _Copier({*map(id, instances)}, described.stand_ins)
+        for original, twin in twins:
+            self._copier.remember(original, twin)
         self.module: torch.nn.Module = self._copier.copy(fingerprint.module)
         self.forward = self._copier.copy(fingerprint.forward)
         named = self._copier.copy(call.arguments.named)

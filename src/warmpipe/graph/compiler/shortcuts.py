@@ -1,0 +1,48 @@
+"""Patches of torch, in the compiler child, that save time and change no graph's results."""
+
+import types
+import typing
+from typing import Any
+
+import sympy
+from torch._export.serde import serialize
+from torch._inductor import dtype_propagation, sizevars, utils
+
+
+def take() -> None:
+    _expand_indexes()
+    _read_the_schema_once()
+    _set_up_dtype_rules_once()
+
+
+def _expand_indexes() -> None:
+    """Finding strides is much of a dynamic build. Indexes need no more than expanding."""
+    indexes: Any = sizevars
+    indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
+
+
+def _read_the_schema_once() -> None:
+    """Loading a program would work out a class's annotations again for each of its objects."""
+    known: dict[type, dict[str, Any]] = {}
+
+    def hints(cls: type, **options: Any) -> dict[str, Any]:
+        if cls not in known:
+            known[cls] = typing.get_type_hints(cls, **options)
+        return known[cls]
+
+    loader: Any = serialize
+    loader.typing = types.SimpleNamespace(**vars(typing) | {"get_type_hints": hints})
+
+
+def _set_up_dtype_rules_once() -> None:
+    """Their one handler would be set up again for each operation of each kernel."""
+    handler: Any = dtype_propagation.DtypePropagationOpsHandler
+    set_up = handler.__init__
+    rules: dict[str, object] = {}
+
+    def set_up_if_changed(own: object) -> None:
+        if not rules or rules != utils.op_dtype_propagation_rules:
+            set_up(own)
+            rules.update(utils.op_dtype_propagation_rules)
+
+    handler.__init__ = set_up_if_changed

@@ -1,0 +1,83 @@
+"""A call, kept as it was made, so that another thread can trace it while the module serves on."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from warmpipe.graph import internals, switches
+from warmpipe.graph.call import Call, CallDescriber
+from warmpipe.graph.faults import BadMoment, Unsupported
+from warmpipe.graph.tracing.shadow import Shadow
+
+
+class NotTheSame(BadMoment):
+    """The copy, in this thread and at this time, is not the call that was made."""
+
+
+class FrozenCall:
+    """Copies of a module and its arguments. The weights are its own memory, as laid out now.
+
+    So a cast, a move or a new adapter leaves it alone, and only new values reach it.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._weights = [(weight, _alias(weight)) for weight in call.weights]
+        tensors = call.arguments.tensors.values()
+        inputs = [(tensor, internals.clone_with_strides(tensor.detach())) for tensor in tensors]
+        self._shadow = Shadow(call, self._weights + inputs)
+        self.signature = call.signature
+        self._request, self._layout, self._lineage = call.request, call.layout, call.lineage
+        self._conventions, self._device = call.fingerprint.conventions, call.device
+        on_gpu = call.device.type == "cuda"
+        self._stream = torch.cuda.current_stream(call.device) if on_gpu else None
+
+    @contextlib.contextmanager
+    def thawed(self) -> Iterator[Call]:
+        """The call, with this thread set up as the caller's was. Raises `NotTheSame` otherwise."""
+        with contextlib.ExitStack() as stack:
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.device(self._device))
+                self._stream.synchronize()
+            own_switches = self._request.key.call.switches
+            stack.enter_context(switches.applied_to_thread(own_switches, self._device.type))
+            yield self._describe()
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises `NotTheSame` if a global switch was changed meanwhile, even over another error."""
+        try:
+            yield
+        finally:
+            self._describe()
+
+    @contextlib.contextmanager
+    def off_the_gpu(self) -> Iterator[None]:
+        """Holds no memory of a GPU meanwhile, and then takes the weights as they have become."""
+        on_gpu = [(weight, alias) for weight, alias in self._weights if alias.is_cuda]
+        for _, alias in on_gpu:
+            alias.data = alias.new_empty(0)
+        yield
+        for weight, alias in on_gpu:
+            alias.data = weight.data
+
+    def _describe(self) -> Call:
+        shadow, key = self._shadow, self._request.key
+        named, positional = dict(shadow.arguments.named), shadow.arguments.positional
+        args = tuple(map(named.pop, positional))
+        describer = CallDescriber(shadow.module, self._conventions, key.recipe.mode)
+        try:
+            call = describer.describe(key.model, shadow.forward, args, named)
+        except Unsupported as error:
+            raise NotTheSame(str(error)) from None
+        made, copied = self._request, call.request
+        if (made.key, made.numbers, self._layout) != (copied.key, copied.numbers, call.layout):
+            raise NotTheSame("a copy of the call has another key")
+        return dataclasses.replace(call, lineage=self._lineage)
+
+
+def _alias(weight: torch.Tensor) -> torch.Tensor:
+    if type(weight) is torch.nn.Parameter:
+        return torch.nn.Parameter(weight.detach(), requires_grad=False)
+    return weight.detach()

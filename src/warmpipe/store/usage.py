@@ -1,0 +1,47 @@
+"""The size of a cache's blobs, found without listing the folders that have not changed.
+
+The totals are only a hint. Each counts for as long as its folder has the time noted beside it, so
+no writer has to keep them up, and none can make them wrong.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.store import blobs, files
+from warmpipe.store.layout import SHARD, Layout
+
+_MAX_BYTES = 1 << 16
+
+
+class Usage(NamedTuple):
+    """What the blobs take, those of no entry too."""
+
+    size: int
+    files: int
+
+
+class _Shard(msgspec.Struct, frozen=True):
+    changed_ns: int
+    size: int
+    files: int
+
+
+def measure(layout: Layout) -> Usage:
+    noted: dict[str, _Shard] = {}
+    with suppress(OSError, CorruptArtifact, ValueError, RecursionError):
+        noted = msgspec.json.decode(files.read(layout.usage, _MAX_BYTES), type=dict[str, _Shard])
+    shards = {}
+    for child in files.children(layout.blobs, SHARD):
+        if child.is_dir(follow_symlinks=False) and (found := files.status(child.path)):
+            shard = noted.get(child.name)
+            if shard is None or shard.changed_ns != found.st_ctime_ns:
+                sizes = [status.st_size for _, _, status in blobs.in_shard(child)]
+                shard = _Shard(found.st_ctime_ns, sum(sizes), len(sizes))
+            shards[child.name] = shard
+    if shards != noted:
+        with suppress(OSError):
+            layout.write(layout.usage, msgspec.json.encode(shards), replace=True, durable=False)
+    return Usage(sum(s.size for s in shards.values()), sum(s.files for s in shards.values()))

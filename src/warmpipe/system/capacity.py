@@ -1,0 +1,67 @@
+"""How many cores, and how much memory, this process may use. A container's limits count."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+BYTES_OF_A_JOB = 2 << 30
+"""What a compiler child and its C++ compilers take at most, with room to spare."""
+MOST_DEFAULT_JOBS = 8
+
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
+# For control groups of version 2, and of version 1.
+_CPU_QUOTAS = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+_MEMORY_LIMITS = (
+    ("memory.max", "memory.current"),
+    ("memory.high", "memory.current"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+)
+
+
+def default_jobs() -> int:
+    """How many graphs can be compiled at once."""
+    return max(1, min(cores(), free_memory() // BYTES_OF_A_JOB, MOST_DEFAULT_JOBS))
+
+
+def cores() -> int:
+    quotas = (quota // period for _, (quota, period) in _limits("cpu", _CPU_QUOTAS) if quota > 0)
+    return max(1, min([len(os.sched_getaffinity(0)), *quotas]))
+
+
+def free_memory() -> int:
+    """In bytes. Cached files that are not in use count as free."""
+    free = [_field(_PROC / "meminfo", "MemAvailable:") * 1024]
+    for group, (limit, used) in _limits("memory", _MEMORY_LIMITS):
+        free.append(limit - used + _field(group / "memory.stat", "inactive_file"))
+    return min(free)
+
+
+def _limits(
+    controller: str, choices: tuple[tuple[str, ...], ...]
+) -> Iterator[tuple[Path, tuple[int, int]]]:
+    """Each of our groups that has a limit, with the two numbers in its files."""
+    for group in _groups(controller):
+        for names in choices:
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+                first, second = " ".join((group / name).read_text() for name in names).split()
+                yield group, (int(first), int(second))
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """A process's own groups and all above them. A container sees its own as the top one."""
+    with contextlib.suppress(OSError):
+        for line in (_PROC / "self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                below = Path(own.lstrip("/"))
+                yield from (_CGROUPS / controllers / each for each in (below, *below.parents))
+
+
+def _field(path: Path, name: str) -> int:
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0
