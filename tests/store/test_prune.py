@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from support.entries import make_entry
 from support.folders import add, age, package_file, snapshot
+from support.schemas import validate_cache
 from warmpipe.errors import CacheMiss, UsageError
 from warmpipe.keys.manifest import Manifest
-from warmpipe.store import Store, manifests
+from warmpipe.store import Store, manifests, prune, usage
 
 
 def add_10kb(store, days, **fields):
@@ -110,6 +111,37 @@ def test_a_blob_that_a_killed_prune_had_doomed_still_serves_and_is_restored(stor
     assert store.read(manifest) == blobs
     cache.remove(add(store, shape=(2,)).id)
     assert path.read_bytes() == blobs["package"]
+
+
+def test_below_its_size_limit_a_cache_is_not_read_through(store):
+    limited = Store(store.root, max_size=35_000)
+    add_10kb(limited, 9)
+    add_10kb(store, 8)  # As a writer with no limit does, or an earlier release.
+    with mock.patch.object(manifests, "all_paths", side_effect=AssertionError):
+        add_10kb(limited, 7)
+    assert "usage" in validate_cache(store.root)
+    add_10kb(limited, 6)
+    assert days_left(store) == [6, 7, 8]
+
+
+@pytest.mark.parametrize("noted", [b"", b"[]", b'{"00": {"size": -1}}', b"\xff"])
+def test_a_damaged_note_of_the_size_is_passed_over(store, noted):
+    add_10kb(store, 9)
+    true = usage.measure(store.layout)
+    store.layout.usage.write_bytes(noted)
+    assert usage.measure(store.layout) == true
+    assert true.size == sum(path.stat().st_size for path in store.layout.blobs.glob("*/*"))
+
+
+def test_a_large_cache_at_its_limit_is_pruned_seldom(store, monkeypatch):
+    monkeypatch.setattr("warmpipe.store.store._FEW_BLOBS", 50)
+    limited = Store(store.root, max_size=100_000)
+    with mock.patch("warmpipe.store.prune.prune", wraps=prune.prune) as pruning:
+        for number in range(130):
+            add(limited, shape=(number,), payload=os.urandom(830))
+            assert usage.measure(store.layout).size <= 100_000
+    assert 1 <= pruning.call_count <= 7
+    assert usage.measure(store.layout).size > 93_000
 
 
 def test_a_size_limit_prunes_as_entries_are_added(store, cache, monkeypatch):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model_state_dict
 
+from support.modules import inputs, net
 from support.versions import IS_OLDEST_DIFFUSERS
 
 WIDTH = 8
@@ -296,3 +297,15 @@ def picture(pipe, seed=0, **arguments):
     with torch.no_grad():
         result = pipe(**defaults | arguments, generator=torch.Generator().manual_seed(seed))
     return torch.as_tensor(result[0]).float()
+
+
+class Pair(diffusers.DiffusionPipeline):
+    """The smallest pipeline that has two graphs."""
+
+    def __init__(self, first=None, second=None):
+        super().__init__()
+        self.register_modules(first=first or net(0), second=second or net(1))
+
+    def __call__(self, batch_size=1):
+        sample, timestep = inputs(batch_size)
+        return self.second(self.first(sample, timestep)[:, :3, :4].contiguous(), timestep)

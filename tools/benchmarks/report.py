@@ -19,20 +19,21 @@ def quartiles(values):
 
 
 def table(results):
-    rows = [
-        ["start", "runs", "first output, s", "step, ms", "peak memory, MB", "size, MB"],
-        ["---"] * 6,
-    ]
+    times = {"first": "first output, s"}
+    if any("picture" in run for runs in results.values() for run in runs):
+        times["picture"] = "process to picture, s"
+    heading = ["start", "runs", *times.values(), "step, ms", "peak memory, MB", "size, MB"]
+    rows = [heading, ["---"] * len(heading)]
     for name, runs in results.items():
         if not runs:
-            rows.append([name, "0", "failed", "", "", ""])
+            rows.append([name, "0", "failed", *[""] * (len(heading) - 3)])
             continue
         size = median(run["size"] for run in runs) / 1e6
         rows.append(
             [
                 name,
                 str(len(runs)),
-                spread([run["first"] for run in runs]),
+                *(spread([run[figure] for run in runs]) for figure in times),
                 spread([run["step"] * 1000 for run in runs]),
                 digits(median(run["memory"] for run in runs) / 1e6),
                 digits(size) if size else "",

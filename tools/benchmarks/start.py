@@ -8,12 +8,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
 import report
 from contenders import CONTENDERS
 from subjects import SUBJECTS
+
+from support import real_model
 
 TRIAL = Path(__file__).with_name("trial.py")
 
@@ -38,6 +41,7 @@ def run_trial(subject, name, kept, mode="default"):
     disk.mkdir(exist_ok=True)
     places = {"TMPDIR": str(disk), "TORCHINDUCTOR_CACHE_DIR": str(disk / "inductor")}
     places["TRITON_CACHE_DIR"] = str(disk / "triton")
+    places |= {"TRIAL_STARTED": str(time.time()), "HF_HUB_OFFLINE": "1"}
     command, peak = [sys.executable, TRIAL, subject, name, kept, mode], 0
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(command, env=os.environ | places, stdout=output, stderr=output)
@@ -66,6 +70,7 @@ def main():
     parser.add_argument("--chart", type=Path, default=Path("build/start.png"), metavar="FILE")
     options = parser.parse_args()
 
+    real_model.fetch()
     names = [name for name in CONTENDERS if not any(text in name for text in options.skip)]
     for subject in options.model or SUBJECTS:
         results = {name: [] for name in names}

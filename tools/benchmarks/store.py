@@ -1,5 +1,6 @@
 """The store's costs as it grows. `tools/bench store` runs this."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -14,10 +15,11 @@ from support.entries import make_entry, make_key
 from warmpipe.cache import Cache
 from warmpipe.keys.key import Request, TensorKey
 from warmpipe.keys.manifest import Manifest
-from warmpipe.store import Store, manifests
+from warmpipe.store import Store, manifests, usage
 
 SIZES = (10, 1_000, 10_000)
 UPKEEP_ENTRIES, UPKEEP_IDS = 20_000, 4_000
+LIMITED_SIZES = (2_000, 20_000)
 LAYOUTS = {
     "a slot each": lambda number: {"shape": (2, 4, 64, number), "dtype": f"type{number % 10}"},
     "one slot": lambda number: {"revision": f"{number:040x}", "dtype": "type0"},
@@ -97,6 +99,32 @@ def upkeep_rows(root):
         yield f"{len(some):,}", *times
 
 
+def limit_row(root, size):
+    """Every entry has a package of its own. At the limit, the mean is of one cycle of pruning."""
+    store, fields = Store(root), LAYOUTS["a slot each"]
+    numbers = itertools.count()
+
+    def entry():
+        blobs = make_entry(payload=os.urandom(1000))[1]
+        key = full_key(**fields(next(numbers)))
+        return Manifest.create(key, blobs, model="acme/model", build_seconds=60), blobs
+
+    def publishing(limited):
+        made = entry()
+        return median_seconds(lambda: limited.publish(*made), 1)
+
+    store.publish(*entry())
+    for manifest, blobs in (entry() for _ in range(size - 1)):
+        path = store.layout.blob(manifest.blobs["package"].digest)
+        store.layout.write(path, blobs["package"], durable=False)
+        store.layout.write(store.layout.manifest(manifest.key), manifest.encode(), durable=False)
+    below = statistics.median(publishing(Store(root, max_size=1 << 40)) for _ in range(21))
+    full = Store(root, max_size=usage.measure(store.layout).size)
+    cycle = [publishing(full) for _ in range(size // 20)]
+    times = below, statistics.median(cycle), statistics.mean(cycle)
+    return f"{size:,}", *(f"{time * 1000:.1f} ms" for time in times), f"{max(cycle):.1f} s"
+
+
 BLOBS = make_entry(payload=os.urandom(3_000_000))[1]
 
 if __name__ == "__main__":
@@ -113,3 +141,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
         for row in upkeep_rows(root):
             print("|", " | ".join(row), "|", flush=True)
+    print("\n| entries | below the limit | at it, median | at it, mean | at it, slowest |")
+    print("| --- " * 5 + "|")
+    for size in LIMITED_SIZES:
+        with tempfile.TemporaryDirectory() as root:
+            print("|", " | ".join(limit_row(root, size)), "|", flush=True)

@@ -23,7 +23,20 @@ def ddpm():
     unet = diffusers.UNet2DModel.from_pretrained("google/ddpm-cifar10-32")
     for weight in unet.parameters():  # So that no first step pays for reading a mapped file.
         weight.data = weight.data.clone()
-    return unet, (torch.randn(1, 3, 32, 32), torch.tensor(500))
+    return unet, (torch.randn(1, 3, 32, 32), torch.tensor(950))
+
+
+def ddpm_picture(call, args, output):
+    """Goes on from the first output to a picture, in 20 steps."""
+    scheduler = diffusers.DDIMScheduler.from_pretrained("google/ddpm-cifar10-32")
+    scheduler.set_timesteps(20)
+    first, *later = scheduler.timesteps
+    assert first == args[1]
+    sample = scheduler.step(output, first, args[0]).prev_sample
+    for timestep in later:
+        output = call(sample.contiguous(), timestep.clone())
+        sample = scheduler.step(output, timestep, sample).prev_sample
+    return diffusers.utils.pt_to_pil(sample)
 
 
 def sd_unet():

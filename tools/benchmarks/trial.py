@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import re
 import statistics
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 from contenders import CONTENDERS, step
 from safetensors.torch import load_file, save_file
-from subjects import GPU_SUBJECTS, SUBJECTS
+from subjects import GPU_SUBJECTS, SUBJECTS, ddpm_picture
 
 STEP_SECONDS = 3
 FEWEST_STEPS = 3
@@ -35,12 +36,16 @@ def main(subject, name, kept, mode):
     if contender.channels_last:
         module.to(memory_format=torch.channels_last)
     on_gpu = subject in GPU_SUBJECTS
-    timed(gc.collect)
+    collecting, _ = timed(gc.collect)
     Path("/proc/self/clear_refs").write_text("5")  # Loading the model is not part of the peak.
 
     ready, call = timed(lambda: contender.start(module, args, kept, mode))
     first, output = timed(lambda: step(call, *args))
     output = output.cpu()  # torch.compile's CUDA graphs overwrite it at the next call.
+    figures = {"first": ready + first}
+    if subject == "ddpm":
+        ddpm_picture(lambda *given: step(call, *given), args, output)
+        figures["picture"] = time.time() - float(os.environ["TRIAL_STARTED"]) - collecting
     # A GPU gets several steps at once, as a pipeline gives them, so that the host can work ahead.
     in_a_row = GPU_STEPS_IN_A_ROW if on_gpu else 1
 
@@ -67,7 +72,7 @@ def main(subject, name, kept, mode):
         torch.testing.assert_close(output, expected, rtol=1e-3, atol=1e-3)
     if contender.afterwards:
         contender.afterwards(kept)
-    print(json.dumps({"first": ready + first, "step": statistics.median(steps), "memory": peak}))
+    print(json.dumps(figures | {"step": statistics.median(steps), "memory": peak}))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from warmpipe.graph import internals, library, outputs, state
 from warmpipe.graph.call import Call
 from warmpipe.graph.cuda_graphs import CudaGraphs, Way
 from warmpipe.graph.faults import BadMoment, Disagreement, ModelFault, summary
-from warmpipe.graph.fingerprint.fingerprint import Fingerprint
+from warmpipe.graph.fingerprint.fingerprint import Fingerprint, row_major_strides
 from warmpipe.graph.interface import Form, Interface, Tensors
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs
@@ -157,7 +157,9 @@ class Runner:
         if len(weights) != self._interface.weights:
             raise CorruptArtifact("the graph's interface does not match its module")
         # The graph holds the casts that autocast made. It must not be cast a second time.
-        uncast = torch.autocast(self.device.type, enabled=False)
+        kind = self.device.type
+        is_cast = torch.is_autocast_enabled(kind)
+        uncast = torch.autocast(kind, enabled=False) if is_cast else contextlib.nullcontext()
         try:
             with torch.no_grad(), uncast, self._on_device():
                 inputs = [self._argument(name, tensors[name]) for name in self._dtypes]
@@ -175,7 +177,8 @@ class Runner:
         return torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
 
     def _argument(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = _row_major(tensor.to(self._dtypes[name]))
+        dtype = self._dtypes[name]
+        tensor = _row_major(tensor if tensor.dtype is dtype else tensor.to(dtype))
         return self._upload(tensor) if name in self._interface.uploads else tensor
 
     def _as_tensor(self, values: list[float]) -> torch.Tensor:
@@ -213,4 +216,6 @@ def _aligned(tensors: Tensors) -> Tensors:
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with row-major strides, which `contiguous` spares dimensions of size 1."""
+    if tensor.stride() == row_major_strides(tensor.shape):
+        return tensor.detach()
     return tensor.contiguous().view(-1).view(tensor.shape)

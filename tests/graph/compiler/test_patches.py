@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+from torch._export.serde import serialize
 from torch._inductor import sizevars
 from torch._inductor.codegen import cpp_wrapper_cpu
 
@@ -10,22 +11,62 @@ import warmpipe
 from support.graphs import library_of
 from support.modules import inputs, net
 from support.versions import IS_OLDEST_TORCH
+from warmpipe.graph.compiler import client, cxx, runtime
 
 
 @pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    """A graph's library, and the C++ commands that made it."""
+def builds(tmp_path_factory):
+    """A graph's library and the C++ commands that made it, for two compiler processes in turn."""
     folder = tmp_path_factory.mktemp("logged")
-    compiler = folder / "compiler"
-    compiler.write_text(
-        f'#!/bin/sh\necho "$*" >> {folder}/log\nexec g++ -Werror=invalid-pch "$@"\n'
-    )
+    compiler, log, found = folder / "compiler", folder / "log", []
+    compiler.write_text(f'#!/bin/sh\necho "$*" >> {log}\nexec g++ -H "$@" 2>> {folder}/headers\n')
     compiler.chmod(0o755)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CXX", str(compiler))
-        cache = warmpipe.Cache(folder / "cache")
-        library = library_of(cache, cache.compile(net(), inputs()))
-    return library, (folder / "log").read_text().splitlines()
+        patch.setenv("WARMPIPE_PREBUILT_DIR", str(folder / "prebuilt"))
+        for name in ("first", "second"):
+            cache = warmpipe.Cache(folder / name)
+            library = library_of(cache, cache.compile(net(), inputs()))
+            found.append((library, log.read_text().splitlines(), (folder / "headers").read_text()))
+            client._keeper.stop()
+            log.unlink()
+            (folder / "headers").unlink()
+        cache.prune(all=True)
+    return found
+
+
+@pytest.fixture
+def build(builds):
+    return builds[1]
+
+
+@pytest.mark.compiles
+def test_a_second_process_prepares_nothing_and_builds_the_same_library(builds):
+    first, second = ([line for line in build[1] if "-MD" in line.split()] for build in builds)
+    assert (len(first), len(second)) == (3, 0)
+    assert builds[0][0] == builds[1][0]
+    assert "bits/stl_vector.h" in builds[0][2]
+    assert "bits/stl_vector.h" not in builds[1][2], "a kept header was parsed again"
+
+
+def test_the_runtime_needs_no_regular_expressions():
+    (header,) = runtime.lighter_headers().values()
+    assert "regex" not in header
+
+
+def test_a_long_source_is_split_between_its_kernels(tmp_path):
+    start, source = f"#include <{runtime.KERNEL_HEADER}>", tmp_path / "a.kernel.cpp"
+    kernels = [f"{start}\nint kernel{n}() {{ return {n}; }}{' ' * 70_000}\n" for n in range(5)]
+    source.write_text("// Comment\n" + "".join(kernels))
+    pieces = [path.read_text() for path in (*cxx._split_off(source), source)]
+    assert len(pieces) == 3
+    assert [sum(kernel in piece for piece in pieces) for kernel in kernels] == [1] * 5
+
+
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it has nothing to save there")
+def test_programs_are_still_saved_and_loaded_the_slow_way():
+    assert "typing.get_type_hints(" in inspect.getsource(serialize._dict_to_dataclass)
+    assert " canonicalize(" in inspect.getsource(serialize.ExportedProgramSerializer)
 
 
 @pytest.mark.compiles

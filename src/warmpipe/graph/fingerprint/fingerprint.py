@@ -132,14 +132,14 @@ def _snapshots(walker: ModuleWalker, module: torch.nn.Module) -> tuple[Snapshot,
 
 def _layout(weight: torch.Tensor, with_device: bool) -> str:
     text = str(list(weight.shape))
-    if weight.stride() != _row_major_strides(weight.shape):
+    if weight.stride() != row_major_strides(weight.shape):
         # `is_contiguous` overlooks the strides of size-1 dimensions, which steer convolutions.
         text += f" strides {list(weight.stride())}"
     return f"{text} on {weight.device.type}" if with_device else text
 
 
 @functools.lru_cache(maxsize=1024)
-def _row_major_strides(shape: torch.Size) -> tuple[int, ...]:
+def row_major_strides(shape: torch.Size) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

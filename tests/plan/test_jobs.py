@@ -1,0 +1,65 @@
+"""Graphs are compiled side by side, and one that fails takes no other with it."""
+
+import json
+
+import pytest
+
+import warmpipe
+from support import scripts
+from support.models import Pair
+from support.twins import Twins
+from warmpipe.graph.compiler import client
+
+pytestmark = pytest.mark.compiles
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    """Compiles a graph only once two are under way, and kills the child that has `$FATAL`."""
+    script = tmp_path_factory.mktemp("meeting") / "g++"
+    script.write_text(
+        """#!/bin/sh
+        for word; do case $word in *.kernel.cpp) source=$word ;; esac; done
+        if [ -n "$source" ]; then
+            touch "$MEETING/$PPID"
+            for _ in $(seq 1200); do [ "$(ls "$MEETING" | wc -l)" -ge 2 ] && break; sleep 0.1; done
+            [ "$(ls "$MEETING" | wc -l)" -ge 2 ] || touch "$MEETING/../alone"
+            [ -n "$FATAL" ] && grep -q "$FATAL" "$source" && kill -9 $PPID
+        fi
+        exec g++ "$@"
+        """
+    )
+    script.chmod(0o755)
+    return script
+
+
+@pytest.fixture
+def meeting(compiler, tmp_path, monkeypatch):
+    (tmp_path / "meeting").mkdir()
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("MEETING", str(tmp_path / "meeting"))
+    monkeypatch.setenv("WARMPIPE_PREBUILT_DIR", str(compiler.parent / "prebuilt"))
+    yield
+    assert not (tmp_path / "alone").exists()
+
+
+def test_a_plans_variants_are_built_at_once_and_a_failed_one_loses_no_other(meeting, tmp_path):
+    job = "--factory", "support.models:Pair", "--components", "first", "--device", "cpu"
+    options = "--batch", 1, "--batch", 37, "--batch", 2, "--cache-dir", tmp_path / "cache", "--json"
+    done = scripts.cachectl("build", *job, *options, "--jobs", 2, status=1, FATAL="(37L)")
+    report = json.loads(done.stdout)
+    assert [graph["compiled"] for graph in report["graphs"]] == [True, True]
+    (problem,) = report["problems"]
+    assert "37" in problem["job"]
+    assert "killed" in problem["message"]
+    cache = warmpipe.Cache(tmp_path / "cache")
+    assert (len(cache.entries()), cache.stats().hits) == (2, 0)
+
+
+def test_warm_builds_a_pipelines_graphs_at_once(meeting, tmp_path):
+    options = {"cache_dir": tmp_path / "cache", "components": ["first", "second"], "jobs": 2}
+    twins = Twins(Pair, lambda pipe: pipe(), **options)
+    twins.cached.warm()
+    assert (twins.cached.stats.compiles, twins.cached.stats.eager_calls) == (2, 0)
+    assert len(client._keeper.children) == 1
+    twins.same_graph()

@@ -1,0 +1,83 @@
+"""A background build is traced in another thread, on the call as it was made."""
+
+import logging
+import sys
+import threading
+
+import pytest
+import torch
+
+import warmpipe
+from support.modules import inputs, net, stack, stack_input
+from support.twins import Twins
+from warmpipe.system import forks
+
+pytestmark = pytest.mark.compiles
+
+
+def run(module):
+    sample, timestep = inputs()
+    return module(sample.to(module.mix.dtype), timestep)
+
+
+@pytest.fixture
+def tracers(caplog):
+    """Returns the names of the threads that have traced so far."""
+    caplog.set_level(logging.INFO, "warmpipe")
+    return lambda: [r.threadName for r in caplog.records if r.getMessage().startswith("tracing")]
+
+
+holding_traces_back = forks.postponed
+
+
+def test_what_happens_after_the_call_does_not_reach_its_graph(tmp_path, tracers):
+    twins = Twins(net, run, cache_dir=tmp_path, on_miss="background")
+    interval, (sample, timestep) = sys.getswitchinterval(), inputs()
+    with holding_traces_back():
+        twins.target(sample, timestep)
+        sample.fill_(torch.nan)
+        twins.target.double().conv.padding = (0, 0)
+        twins.target.gain = 3.0
+    assert twins.cached.wait()
+    assert (tracers(), twins.cached.stats.compiles) == (["warmpipe-build"], 1)
+    assert sys.getswitchinterval() == interval
+    assert Twins(net, run, cache_dir=tmp_path, on_miss="raise").agree().loads == 1
+
+
+def test_a_call_under_a_passing_global_switch_is_traced_by_the_next(tmp_path, tracers):
+    def run_without_onednn(module):
+        with torch.backends.mkldnn.flags(enabled=False):
+            return run(module)
+
+    twins = Twins(net, run_without_onednn, cache_dir=tmp_path, on_miss="background")
+    for _ in range(2):
+        with holding_traces_back():
+            twins.agree(eager=True, moved=False)
+        assert twins.cached.wait()
+    assert tracers() == [threading.current_thread().name]
+    twins.agree(moved=False)
+
+
+def test_a_module_that_cannot_be_exported_is_then_served_in_parts(tmp_path, warnings_logged):
+    twins = Twins(
+        lambda: stack(moody=True),
+        lambda m: m(stack_input()),
+        cache_dir=tmp_path,
+        on_miss="background",
+    )
+    for _ in range(3):
+        with torch.no_grad():
+            twins.target(stack_input())
+        assert twins.cached.wait()
+    twins.agree()
+    assert warnings_logged() == []
+
+
+def test_detaching_ends_a_trace(tmp_path, tracers, warnings_logged):
+    module = net()
+    cached = warmpipe.attach(module, cache_dir=tmp_path, on_miss="background")
+    with holding_traces_back():
+        run(module)
+        cached.detach()
+    assert cached.wait()
+    assert (tracers(), warnings_logged()) == ([], [])
