@@ -55,7 +55,7 @@ BUILD = (
 )
 LIST = "--filter -f --sort --quiet -q --remote"
 COMMANDS = {
-    "build": f"{BUILD} --retry",
+    "build": f"{BUILD} --retry --jobs -j",
     "check": BUILD,
     "list": LIST,
     "ls": LIST,

@@ -17,6 +17,7 @@ from support.graphs import library_of
 from support.modules import Net
 from support.twins import distance
 from warmpipe.graph.compiler import client
+from warmpipe.system import forks, prebuilt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
@@ -94,7 +95,7 @@ def test_the_child_keeps_nothing_on_the_gpu(tmp_path):
 
         from warmpipe.graph.compiler.inductor import Inductor
 
-        inductor = Inductor(job.cpu_level, job.device, Path.cwd())
+        inductor = Inductor(job.cpu_level, job.device, Path.cwd(), "")
         inductor.compile(job, Path("program.pt2"))
         during = torch.cuda.memory_reserved()
         inductor.clean_up()
@@ -121,6 +122,50 @@ def test_a_background_build_lets_offloaded_weights_go(tmp_path):
     assert cached.wait()
     assert distance(module(sample), expected) < 2e-3
     assert (cached.stats.compiles, cached.stats.compiled_calls) == (1, 1)
+
+
+def test_a_background_trace_lets_weights_go_that_are_moved_by_hand(tmp_path, caplog):
+    caplog.set_level("INFO", "warmpipe")
+    module = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Tanh()).eval().cuda()
+    with torch.inference_mode():
+        sample = torch.randn(1, 1024).cuda()
+        expected = module(sample)
+    cached = warmpipe.attach(module, cache_dir=tmp_path, on_miss="background")
+    loaded = torch.cuda.memory_allocated()
+    with forks.postponed(), torch.inference_mode():
+        module(sample)
+    module.cpu()
+    while loaded - torch.cuda.memory_allocated() < module[0].weight.nbytes // 2:
+        assert not cached.wait(0.02), "the build held the weights to its end"
+    assert cached.wait()
+    assert [r.threadName for r in caplog.records if "tracing" in r.message] == ["warmpipe-build"]
+    with torch.no_grad():
+        assert distance(module.cuda()(sample), expected) < 2e-3
+    assert (cached.stats.compiles, cached.stats.compiled_calls) == (1, 1)
+
+
+@pytest.mark.wide
+def test_two_graphs_are_built_at_once_from_kept_headers(built, tmp_path):
+    class Pair(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = gpu.net(), gpu.convolutions()
+
+        def forward(self, sample, timestep):
+            return self.first(sample, timestep) + self.second(sample)
+
+    kept = {path: path.stat().st_ino for path in prebuilt.folder().iterdir()}
+    twins = gpu.twins(
+        tmp_path,
+        lambda: Pair().eval(),
+        lambda pair: pair(*gpu.inputs()),
+        components=["first", "second"],
+        jobs=2,
+    )
+    twins.cached.warm(*gpu.inputs())
+    assert (twins.cached.stats.compiles, twins.cached.stats.eager_calls) == (2, 0)
+    twins.same_graph()
+    assert {path: path.stat().st_ino for path in prebuilt.folder().iterdir()} == kept != {}
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_a_model_from_a_folder_has_the_folders_name_and_the_dtype(tmp_path, monk
     assert origin_of(models.unet(), None).name == "UNet2DConditionModel"
 
 
+@pytest.mark.wide
 @pytest.mark.compiles
 def test_a_factory_makes_the_pipeline(shared_cache):
     (outcome,) = build(shared_cache, factory="support.models:controlled", size="16x16")
@@ -74,6 +75,7 @@ def test_a_factory_makes_the_pipeline(shared_cache):
     twins.agree(image=Image.new("RGB", (16, 16), "red"), controlnet_conditioning_scale=0.3)
 
 
+@pytest.mark.wide
 @pytest.mark.compiles
 def test_a_pipeline_in_parts_is_built_checked_and_served(shared_cache, tmp_path):
     text = {name: v for name, v in models.embedded_prompt().items() if torch.is_tensor(v)}
@@ -108,7 +110,7 @@ def test_workers_share_a_plan_and_check_is_the_gate(tmp_path):
     plan.write_text(good + '[[build]]\nmodel = "./absent"\n')
     options = "--plan", plan, "--cache-dir", cache, "--json"
 
-    workers = [scripts.start_cachectl("build", *options, RANK=rank) for rank in (0, 1)]
+    workers = [scripts.start_cachectl("build", *options, "-j", 2 - n, RANK=n) for n in (0, 1)]
     reports = [json.loads(worker.communicate(timeout=900)[0]) for worker in workers]
     assert [worker.returncode for worker in workers] == [1, 1]
     compiled = [

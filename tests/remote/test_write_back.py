@@ -1,5 +1,6 @@
 """Nodes with caches of their own and one remote, with a stand-in for the compiler."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support import scripts
+from support.entries import make_key
 from support.fleet import get_through_remote
 from support.sites import WITH_LEASES, only
 from warmpipe import CompileError, UsageError
@@ -106,6 +108,26 @@ def test_a_build_that_fails_lets_all_the_waiters_go_on(site, new_node, caplog):
         rest = [pool.submit(get_through_remote, new_node(n), all_building.wait) for n in "bcd"]
         assert [each.result()[0] for each in rest] == [True] * 3
         assert isinstance(failing.exception(), CompileError)
+
+
+@only("s3")
+def test_a_waiter_that_missed_the_end_of_a_failed_build_goes_on_too(site, new_node):
+    key, turns = make_key(), []
+    lease = new_node("a").write_back.lease(key, turns.append)
+    assert lease.claim(1)
+
+    def pauses():
+        yield 0
+        turns[0].release()
+        turns[0].ended.result(60)
+        assert lease.claim(2)
+        yield from itertools.repeat(0.05)
+
+    waiter = new_node("b").write_back
+    waiter.pauses = pauses
+    with waiter.building(threading.Event()) as shared:
+        assert shared.await_others(key, lambda: None, 5) is None
+    turns[1].release()
 
 
 @only("s3")

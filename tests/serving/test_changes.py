@@ -69,6 +69,7 @@ def test_lora_from_loading_to_unloading(sd):
     sd.same_graph()
 
 
+@pytest.mark.wide
 def test_lora_scale_and_adapter_weights_are_run_time_inputs(sd):
     def load_two(pipe):
         for seed, name in enumerate("ab"):
@@ -138,6 +139,7 @@ def test_circular_padding_before_attaching(shared_cache):
     twins.other_graphs(2)
 
 
+@pytest.mark.wide
 def test_ip_adapter_and_its_scale(sd):
     torch.manual_seed(0)
     image = {"ip_adapter_image_embeds": [torch.randn(2, 1, models.WIDTH)]}

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,7 +40,6 @@ def llm_int8_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     state, bias = layer.state, layer.bias
     if bias is not None and bias.dtype != x.dtype:
         return type(layer).forward(layer, x)  # type: ignore[no-any-return]  # It casts the bias for good.
-    _make_traceable()
     return _LLM_INT8(x, state.CB, state.SCB, bias, state.threshold)  # type: ignore[no-any-return]
 
 
@@ -58,9 +58,10 @@ def _fake(x: torch.Tensor, weight: torch.Tensor, *_: object) -> torch.Tensor:
 
 
 @functools.cache
-def _make_traceable() -> None:
-    """Not done on import, where it would slow every start."""
+def traceable_forward() -> Callable[..., Any]:
+    """`llm_int8_forward`, made ready only now: that would slow every start."""
     torch.library.register_fake("warmpipe::llm_int8", _fake, lib=_library)
+    return llm_int8_forward
 
 
 _library = torch.library.Library("warmpipe", "FRAGMENT")

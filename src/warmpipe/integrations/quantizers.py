@@ -45,7 +45,7 @@ class QuantizedWalker(ModuleWalker):
 
     @staticmethod
     def traced_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
-        return bnb_layers.llm_int8_forward if bnb_layers.is_llm_int8(module) else None
+        return bnb_layers.traceable_forward() if bnb_layers.is_llm_int8(module) else None
 
     def scheme(self, weight: torch.Tensor) -> Scheme:
         attributes = vars(weight)

@@ -89,6 +89,10 @@ class RemoteLease:
         is_silent = asked - self._seen_since > (lease.seconds if lease else lease_seconds())
         return LeaseState(turn, lease, "silent" if is_silent else "held")
 
+    def was_released(self, turn: int) -> bool:
+        """Whether an earlier turn's holder ended it, and did not die or give up."""
+        return bool((lease := self._read(turn)) and lease.released)
+
     def claim(self, turn: int) -> bool | None:
         """Tries for a turn, and hands it to `on_turn`. `None` where the remote has no leases."""
         holder = f"process {os.getpid()} on {os.uname().nodename}"

@@ -167,6 +167,10 @@ class SharedBuild:
                 # We may have missed the end of the last turn.
                 if awaited and (found := look()):
                     return found
+                if awaited and self._trying(
+                    partial(shared.bounded, partial(lease.was_released, awaited))
+                ):
+                    break
                 awaited = state.turn
                 _log.info("waiting: %s", who(state.lease, activity))
             if time.monotonic() - started >= timeout:

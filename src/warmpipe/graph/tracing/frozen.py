@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Iterator
 
 import torch
@@ -58,6 +59,8 @@ class FrozenCall:
         on_gpu = [(weight, alias) for weight, alias in self._weights if alias.is_cuda]
         for _, alias in on_gpu:
             alias.data = alias.new_empty(0)
+        if on_gpu:
+            gc.collect()  # What the trace left holds the weights too.
         yield
         for weight, alias in on_gpu:
             alias.data = weight.data
