@@ -10,8 +10,9 @@ from torch._inductor.codegen import cpp_wrapper_cpu
 import warmpipe
 from support.graphs import library_of
 from support.modules import inputs, net
+from support.twins import Twins
 from support.versions import IS_OLDEST_TORCH
-from warmpipe.graph.compiler import client, cxx, runtime
+from warmpipe.graph.compiler import client, runtime
 
 
 @pytest.fixture(scope="module")
@@ -54,13 +55,21 @@ def test_the_runtime_needs_no_regular_expressions():
     assert "regex" not in header
 
 
-def test_a_long_source_is_split_between_its_kernels(tmp_path):
-    start, source = f"#include <{runtime.KERNEL_HEADER}>", tmp_path / "a.kernel.cpp"
-    kernels = [f"{start}\nint kernel{n}() {{ return {n}; }}{' ' * 70_000}\n" for n in range(5)]
-    source.write_text("// Comment\n" + "".join(kernels))
-    pieces = [path.read_text() for path in (*cxx._split_off(source), source)]
-    assert len(pieces) == 3
-    assert [sum(kernel in piece for piece in pieces) for kernel in kernels] == [1] * 5
+@pytest.mark.compiles
+def test_kernels_that_are_compiled_in_pieces_make_one_library(tmp_path):
+    """As on a machine with many cores. The child reads `sitecustomize`."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from warmpipe.graph.compiler import cxx\n"
+        "cxx._PIECE_CHARACTERS, cxx.capacity.cores = 1, lambda: 4\n"
+        "split = cxx._split_off\n"
+        f"cxx._split_off = lambda *a: [open('{tmp_path}/split', 'w') and p for p in split(*a)]\n"
+    )
+    client._keeper.stop()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        Twins(net, lambda module: module(*inputs()), cache_dir=tmp_path / "cache").agree()
+    client._keeper.stop()
+    assert (tmp_path / "split").exists()
 
 
 @pytest.mark.skipif(IS_OLDEST_TORCH, reason="it has nothing to save there")

@@ -14,7 +14,6 @@ from warmpipe.system import capacity, prebuilt
 Flags = tuple[str, ...]
 
 _PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
-_MOST_PIECES = 8
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
 
@@ -52,7 +51,8 @@ class Cxx:
             (folder / "include" / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / "include" / name).write_text(text)
         self._pool = ThreadPoolExecutor(capacity.cores())
-        self._ahead = ThreadPoolExecutor(max(1, capacity.cores() - 1))  # Inductor needs one.
+        self._spare_cores = max(1, capacity.cores() - 1)  # Inductor, or its wrapper, has one.
+        self._ahead = ThreadPoolExecutor(self._spare_cores)
         self._compiling: list[Future[list[str]]] = []
         self._headers: dict[Flags, _Prepared] = {}
         self._common: dict[Flags, tuple[runtime.CommonCode, _Prepared]] = {}
@@ -86,7 +86,7 @@ class Cxx:
             further = [name for done in self.wait() for name in done.result()]
             self._execute(shlex.join([words[0], *further, *words[1:], "-s"]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
-            for piece in _split_off(Path(cwd, source)):
+            for piece in _split_off(Path(cwd, source), self._spare_cores):
                 self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
             self._compiling.append(self._pool.submit(self._compile, Path(cwd, source), words))
         else:  # Inductor deletes an assembly source right after its command.
@@ -157,10 +157,10 @@ def _flags(words: list[str]) -> Flags:
     return tuple(w for w in words if w not in ("-c", "-o") and not w.endswith((".cpp", ".o")))
 
 
-def _split_off(source: Path) -> list[Path]:
+def _split_off(source: Path, most: int) -> list[Path]:
     """Moves kernels out of a long source into further ones. Each kernel compiles on its own."""
     text, start = source.read_text(), f"#include <{runtime.KERNEL_HEADER}>"
-    count = min(len(text) // _PIECE_CHARACTERS + 1, text.count(start), _MOST_PIECES)
+    count = min(len(text) // _PIECE_CHARACTERS + 1, text.count(start), most)
     if count < 2 or not source.name.endswith(".kernel.cpp"):
         return []
     preamble, *kernels = text.split(start)
