@@ -1,5 +1,6 @@
 """A background build is traced in another thread, on the call as it was made."""
 
+import json
 import logging
 import sys
 import threading
@@ -8,8 +9,10 @@ import pytest
 import torch
 
 import warmpipe
-from support.modules import inputs, net, stack, stack_input
+from support.keys import Watcher
+from support.modules import inputs, net, stack, stack_input, with_body
 from support.twins import Twins
+from warmpipe.graph.build import GraphBuild
 from warmpipe.system import forks
 
 pytestmark = pytest.mark.compiles
@@ -81,3 +84,29 @@ def test_detaching_ends_a_trace(tmp_path, tracers, warnings_logged):
         cached.detach()
     assert cached.wait()
     assert (tracers(), warnings_logged()) == ([], [])
+
+
+def test_a_side_effect_of_the_call_is_not_undone_by_a_trace(tmp_path, tracers, warnings_logged):
+    def body(self, sample, timestep):
+        type(self).count += 1
+        return self.conv(sample)
+
+    module = with_body(body)
+    type(module).count = 0
+    cached = warmpipe.attach(module, cache_dir=tmp_path, on_miss="background")
+    for _ in range(3):
+        run(module)
+        assert cached.wait()
+    assert (module.count, cached.stats.compiled_calls) == (3, 0)
+    assert "warmpipe-build" not in tracers()
+    assert "side effect" in warnings_logged()[0]
+
+
+def test_other_sizes_are_checked_on_the_weights_as_they_were_traced():
+    module = net()
+    build = GraphBuild(Watcher(module, *inputs(batch=2)).call(), dynamic=True)
+    traced = build.key()
+    module.half().to(memory_format=torch.channels_last)  # As a pipeline does after its VAE's call.
+    key, blobs, _ = build.finish()
+    assert key == traced
+    assert len(json.loads(blobs["interface"])["checked"]) > 3

@@ -125,6 +125,8 @@ class GraphBuild:
     def _within_edges(self, key: Key, runner: Runner) -> Key:
         """Tries the edges of the range. A graph gives up each at which it fails."""
         variables = self._call.request.variables
+        # A pipeline may have cast or moved the module by now.
+        call = self._shadow.take_weights(self._call, self._example.weights())
         tried: list[Sizes] = []
         edges = Edges(key.call, variables)
         trials = edges.trials()
@@ -135,7 +137,7 @@ class GraphBuild:
                     tensors = edges.resized(self._example.tensors, trial.sizes)
                     if self._call.layout_with(tensors) in self._checked:
                         continue
-                    example = Example(self._call, self._shadow, tensors)
+                    example = Example(call, self._shadow, tensors)
             except CompileError:
                 continue  # Eager code fails there, as a call of that size will when it is checked.
             try:

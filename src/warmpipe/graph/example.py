@@ -43,6 +43,10 @@ class Example:
             dtypes, call.request.key.call.switches, call.fingerprint.activation_dtypes
         )
 
+    def weights(self) -> Tensors:
+        """The weights, laid out as they were, whatever has been done to the module since."""
+        return [weight.as_traced() for weight in self._weights]
+
     def sources_in(self, traced: outputs.Node) -> list[int]:
         """For each output tensor, the graph's result that has its values."""
         if outputs.has_records(traced):
@@ -61,7 +65,7 @@ class Example:
         self, run: Run, traced: outputs.Node, *, keeps_evidence: bool = True
     ) -> tuple[Form, Tensors]:
         """Runs a graph. Returns the form and the results, if together they are what eager gave."""
-        sources, weights = self.sources_in(traced), [weight.as_traced() for weight in self._weights]
+        sources, weights = self.sources_in(traced), self.weights()
         results = run(self.tensors, self.numbers, weights)
         chosen = [results[index] for index in sources if index < len(results)]
         inputs = [*self.tensors.values(), *weights]

@@ -1,6 +1,7 @@
 """Runs builds beside the serving threads, and ends them before the interpreter does."""
 
 import atexit
+import contextlib
 import threading
 import time
 import weakref
@@ -21,6 +22,7 @@ class Background:
         # By the event of its end. Ctrl-C in `Thread.join` would mark a running thread as ended.
         self._unfinished: dict[threading.Event, Work] = {}
         self._inherited: list[Work] = []
+        self._held_back: list[tuple[Work, Work]] = []
         forks.follow(self)
 
     def start(self, work: Work, in_child: Work) -> None:
@@ -45,6 +47,14 @@ class Background:
         atexit.unregister(_end_all)
         atexit.register(_end_all)
 
+    def start_after_call(self, work: Work, in_child: Work) -> None:
+        self._held_back.append((work, in_child))
+
+    def note_end_of_call(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while self._held_back:
+                self.start(*self._held_back.pop(0))
+
     def resume(self) -> None:
         """Starts what a fork left over. Only now, since most children never call the model."""
         inherited, self._inherited = self._inherited, []
@@ -54,6 +64,7 @@ class Background:
     def wait(self, timeout: float | None) -> bool:
         if not self.cancelled.is_set():
             self.resume()
+        self.note_end_of_call()
         deadline = None if timeout is None else time.monotonic() + timeout
         for ended in list(self._unfinished):
             ended.wait(None if deadline is None else max(0, deadline - time.monotonic()))
@@ -62,6 +73,7 @@ class Background:
     def after_fork(self) -> None:
         self._inherited += self._unfinished.values()
         self._unfinished.clear()
+        self._held_back.clear()
         was_cancelled, self.cancelled = self.cancelled.is_set(), threading.Event()
         if was_cancelled:
             self.cancelled.set()

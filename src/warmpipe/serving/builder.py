@@ -64,7 +64,8 @@ class GraphBuilder:
         self.has_garbage = False
         self._table, self._options, self._setbacks = table, options, setbacks
         self._sizing, self._reporter = sizing, reporter
-        self._traced_by_caller: set[Signature] = set()
+        self._traced_by_caller: set[object] = set()
+        """The lineages of the modules whose frozen calls did not keep."""
 
     def sizes(self, call: Call) -> Wanted:
         return self._sizing.wanted(call.request, exact=call.signature in self.needing_exact)
@@ -165,10 +166,13 @@ class GraphBuilder:
                 self.refuse_second_build(call)
                 self._table.add(signature, row)
             self._setbacks.require_buildable(call, warming=False)
-            if not (may_freeze and (frozen := self._freeze(call))):
+            if may_freeze and (frozen := self._freeze(call)):
+                # If the call changes what the copy shares, such as a class, its key then shows it.
+                self.background.start_after_call(work, await_parent)
+            else:
                 with forks.postponed():
                     row.key, finish = self._trace_here(call, miss)
-            self.background.start(work, await_parent)
+                    self.background.start(work, await_parent)
         except BaseException:
             self._table.remove(signature, row)
             raise
@@ -186,7 +190,7 @@ class GraphBuilder:
             raise _still_building(call.request)
 
     def _freeze(self, call: Call) -> "FrozenCall | None":
-        if call.fingerprint.shares_state or call.signature in self._traced_by_caller:
+        if call.fingerprint.shares_state or call.lineage in self._traced_by_caller:
             return None
         with signals.deferred():
             client = forks.imported("warmpipe.graph.compiler.client")
@@ -210,7 +214,7 @@ class GraphBuilder:
                     self._setbacks.require_buildable(call, warming=False)
                     key, finish = self._trace(call, miss, frozen)
             except NotTheSame:
-                self._traced_by_caller.add(frozen.signature)
+                self._traced_by_caller.add(frozen.lineage)
                 raise StillBuilding from None
             row.key = key
         return finish

@@ -251,8 +251,11 @@ class ServedComponent:
     def _run_eagerly(self, run: Callable[[], Any], division: Division | None) -> Any:
         if division:
             division.has_graphs = True  # What keeps it from one has been told.
-        with parts.dividing(None):
-            output = run()
+        try:
+            with parts.dividing(None):
+                output = run()
+        finally:
+            self._supplier.builder.background.note_end_of_call()
         rehearsal = warmup.current()
         self._supplier.reporter.add(eager_calls=not (rehearsal and rehearsal.is_unfinished))
         return output

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def default_jobs() -> int:
 
 def cores() -> int:
     quotas = (quota // period for _, (quota, period) in _limits("cpu", _CPU_QUOTAS) if quota > 0)
-    return max(1, min([len(os.sched_getaffinity(0)), *quotas]))
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    return max(1, min([allowed, *quotas]))
 
 
 def free_memory() -> int:

@@ -10,7 +10,7 @@ import torch
 from warmpipe.graph import internals, switches
 from warmpipe.graph.call import Call, CallDescriber
 from warmpipe.graph.faults import BadMoment, Unsupported
-from warmpipe.graph.tracing.shadow import Shadow
+from warmpipe.graph.tracing.shadow import Shadow, alias
 
 
 class NotTheSame(BadMoment):
@@ -24,12 +24,11 @@ class FrozenCall:
     """
 
     def __init__(self, call: Call) -> None:
-        self._weights = [(weight, _alias(weight)) for weight in call.weights]
+        self._weights = [(weight, alias(weight, weight)) for weight in call.weights]
         tensors = call.arguments.tensors.values()
         inputs = [(tensor, internals.clone_with_strides(tensor.detach())) for tensor in tensors]
         self._shadow = Shadow(call, self._weights + inputs)
-        self.signature = call.signature
-        self._request, self._layout, self._lineage = call.request, call.layout, call.lineage
+        self._request, self._layout, self.lineage = call.request, call.layout, call.lineage
         self._conventions, self._device = call.fingerprint.conventions, call.device
         on_gpu = call.device.type == "cuda"
         self._stream = torch.cuda.current_stream(call.device) if on_gpu else None
@@ -56,14 +55,14 @@ class FrozenCall:
     @contextlib.contextmanager
     def off_the_gpu(self) -> Iterator[None]:
         """Holds no memory of a GPU meanwhile, and then takes the weights as they have become."""
-        on_gpu = [(weight, alias) for weight, alias in self._weights if alias.is_cuda]
-        for _, alias in on_gpu:
-            alias.data = alias.new_empty(0)
+        on_gpu = [(weight, own) for weight, own in self._weights if own.is_cuda]
+        for _, own in on_gpu:
+            own.data = own.new_empty(0)
         if on_gpu:
             gc.collect()  # What the trace left holds the weights too.
         yield
-        for weight, alias in on_gpu:
-            alias.data = weight.data
+        for weight, own in on_gpu:
+            own.data = weight.data
 
     def _describe(self) -> Call:
         shadow, key = self._shadow, self._request.key
@@ -77,10 +76,4 @@ class FrozenCall:
         made, copied = self._request, call.request
         if (made.key, made.numbers, self._layout) != (copied.key, copied.numbers, call.layout):
             raise NotTheSame("a copy of the call has another key")
-        return dataclasses.replace(call, lineage=self._lineage)
-
-
-def _alias(weight: torch.Tensor) -> torch.Tensor:
-    if type(weight) is torch.nn.Parameter:
-        return torch.nn.Parameter(weight.detach(), requires_grad=False)
-    return weight.detach()
+        return dataclasses.replace(call, lineage=self.lineage)

@@ -7,6 +7,7 @@ found without reaching the user's objects.
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 import re
@@ -90,6 +91,12 @@ class Shadow:
         watch = state.StateWatch(self._holders | arguments.walker.holders)
         return watch.with_changes(arguments.pass_to(self.forward))
 
+    def take_weights(self, call: Call, values: list[torch.Tensor]) -> Call:
+        """Has these values in the place of the call's weights. Returns the call that it then is."""
+        weights = [*map(alias, call.weights, values)]
+        self._copier.replace(dict(zip(map(id, call.weights), weights, strict=True)))
+        return dataclasses.replace(call, weights=weights)
+
     def lift(self, ledger: Ledger, names: list[str]) -> None:
         """Puts stand-ins in the place of those numbers, and pins all others."""
         ledger.skips_scaling_by_one = self._skips_scaling_by_one
@@ -172,6 +179,15 @@ def run_eagerly(run: Callable[[], object]) -> object:
         raise BadMoment(f"there was no memory to compare it with: {summary(error)}") from error
     except Exception as error:
         raise BadCall(f"the call fails in eager code: {summary(error)}") from error
+
+
+def alias(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A tensor like the weight in the memory of `values`. No cast of a module reaches it."""
+    made = values.detach()
+    if type(weight) is torch.nn.Parameter:
+        made = torch.nn.Parameter(made, requires_grad=False)
+    vars(made).update(vars(weight))
+    return made
 
 
 def side_effect(target: str) -> ModelFault:
@@ -281,6 +297,12 @@ class _Copier:
         elif isinstance(source, list | collections.deque):
             for index, item in enumerate(list(source)):
                 target[index] = self.copy(item)
+
+    def replace(self, values: Mapping[int, Any]) -> None:
+        """Replaces values, by their ids, in the dicts that it has made."""
+        for _, made in self._copies.values():
+            if isinstance(made, dict):
+                _fill(made, [(k, values[id(v)]) for k, v in dict.items(made) if id(v) in values])
 
     def copies_among(self, originals: Mapping[str, Any]) -> dict[str, Any]:
         known = self._copies
