@@ -45,7 +45,7 @@ def test_requests_follow_what_is_new(count, site, builder, node, key):
     assert max(made.values()) <= 18, made
 
 
-@pytest.mark.parametrize("index", [None, b"", b"junk", gzip.compress(b"[[[")])
+@pytest.mark.parametrize("index", [None, b"", b"junk", gzip.compress(b"[[[", mtime=0)])
 def test_the_index_is_only_a_hint(index, site, builder):
     entries = fill(builder, 10)
     push(builder, site.address)
