@@ -89,7 +89,7 @@ def test_the_child_keeps_nothing_on_the_gpu(tmp_path):
         exported, key = export(call, dynamic=False, lift=False), call.request.key
         Path("program.pt2").write_bytes(exported.program)
         names = exported.interface.tensors
-        job = CompileJob("cuda:0", "x86-64", key.recipe, key.call.switches, names, False)
+        job = CompileJob("cuda:0", "x86-64", key.recipe, key.call.switches, names, False, True)
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
 

@@ -10,7 +10,11 @@ from PIL import Image
 
 import warmpipe
 from support import models, scripts
+from support.modules import inputs, net
+from support.repeats import blocks_spared
 from support.twins import Twins, distance
+from warmpipe.graph.library import Library
+from warmpipe.graph.tracing.shadow import Shadow
 
 pytestmark = pytest.mark.compiles
 
@@ -18,7 +22,9 @@ pytestmark = pytest.mark.compiles
 def test_real_model_starts_warm_with_no_compiler_from_any_folder(shared_cache, tmp_path, ddpm_name):
     make = functools.partial(DDPMPipeline.from_pretrained, ddpm_name)
     twins = Twins(make, models.picture, cache_dir=shared_cache)
-    twins.other_graphs(1)
+    with blocks_spared() as spared:
+        twins.other_graphs(1)
+    assert 0 not in spared
     (entry,) = warmpipe.Cache(shared_cache).entries(filters=[f"model={ddpm_name}"])
     snapshot = str(twins.target.unet.config._name_or_path)
     assert (entry.model, entry.component) == (ddpm_name, "unet")
@@ -208,3 +214,20 @@ def test_load_pipe_refuses_at_once_and_judges_the_vae_when_it_is_called(shared_c
         models.picture(pipe)
     stats = cached.stats
     assert (stats.compiled_calls, stats.eager_calls, stats.refusals) == (2, 1, 1)
+
+
+def test_a_build_runs_the_model_no_more_often_than_its_checks_need(tmp_path, monkeypatch):
+    runs, run_eagerly, run_graph = [], Shadow._run, Library.__call__
+
+    def eager(*arguments):
+        if not torch.compiler.is_exporting():
+            runs.append("eager")
+        return run_eagerly(*arguments)
+
+    monkeypatch.setattr(Shadow, "_run", eager)
+    monkeypatch.setattr(Library, "__call__", lambda *a: runs.append("graph") or run_graph(*a))
+    twins = Twins(net, lambda module, at: module(*inputs(timestep=at)), cache_dir=tmp_path)
+    twins.agree(at=5)
+    assert runs == ["eager", "eager", "eager", "graph"]
+    twins.same_graph(at=9)
+    assert runs[4:] == ["graph"]

@@ -11,10 +11,10 @@ from warmpipe.errors import CompileError
 from warmpipe.graph import switches
 from warmpipe.graph.call import Call
 from warmpipe.graph.compiler import client
-from warmpipe.graph.compiler.protocol import CompileJob
+from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.example import Example
 from warmpipe.graph.faults import BadMoment, DynamicFault, ModelFault, RangeNotCovered
-from warmpipe.graph.interface import Form
+from warmpipe.graph.interface import Form, Tensors
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
 from warmpipe.graph.tracing import attempts
@@ -23,7 +23,7 @@ from warmpipe.graph.tracing.shadow import Shadow
 from warmpipe.keys import ranges
 from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Built
+from warmpipe.keys.manifest import Blobs, Built
 from warmpipe.keys.matching import differences
 from warmpipe.keys.records import canonical
 
@@ -81,7 +81,22 @@ class GraphBuild:
             )
 
     def _compiled(self, cancelled: threading.Event | None, idle: Idle) -> Built:
+        """A graph that fails its check with equal blocks as one is compiled again, without that."""
         started = time.monotonic()
+        # Blocks are compared by the dtypes of the trace, which autocast may not keep.
+        may_share = "autocast" not in self._call.request.key.call.switches
+        package, reply = self._package(cancelled, idle, share_blocks=may_share)
+        try:
+            key, blobs = self._checked_entry(package, reply)
+        except CompileError:
+            if not reply.blocks_spared:
+                raise
+            key, blobs = self._checked_entry(*self._package(cancelled, idle, share_blocks=False))
+        return Built(key, blobs, self._seconds + time.monotonic() - started)
+
+    def _package(
+        self, cancelled: threading.Event | None, idle: Idle, *, share_blocks: bool
+    ) -> tuple[bytes, CompileReply]:
         call, exported = self._call, self._exported
         job = CompileJob(
             device=str(call.device),
@@ -90,21 +105,30 @@ class GraphBuild:
             switches=call.request.key.call.switches,
             tensors=exported.interface.tensors,
             dynamic=exported.call.dynamic,
+            share_blocks=share_blocks,
         )
         try:
             with idle():
-                package, reply = client.compile_program(job, exported.program, cancelled)
+                return client.compile_program(job, exported.program, cancelled)
         except ModelFault as fault:
             fault.conditions = exported.call.conditions
             raise
-        interface = replace(exported.interface, capturable=reply.capturable)
+
+    def _checked_entry(self, package: bytes, reply: CompileReply) -> tuple[Key, Blobs]:
+        """Its key is as wide as the graph agrees with eager code."""
+        call, key = self._call, self.key(reply.conditions)
+        if found := differences(key, call.request):
+            raise CompileError(f"the graph would not serve the call that it was built for: {found}")
+        interface = replace(self._exported.interface, capturable=reply.capturable)
         blobs = {"package": package, "interface": canonical(interface)}
-        runner = Runner(self.key(reply.conditions), blobs, call.device)
-        key = self._checked_key(runner, reply.conditions)
+        runner = Runner(key, blobs, call.device)
+        call.known_results[package] = self._check(self._example, runner, keeps_evidence=True)
+        if key.call.dynamic:
+            key = self._within_edges(key, runner)
         if not interface.borrows:
             blobs["interface"] = canonical(replace(interface, checked=self._checked))
         blobs["structure"] = call.fingerprint.structure
-        return Built(key, blobs, self._seconds + time.monotonic() - started)
+        return key, blobs
 
     def key(self, assumed: Sequence[Expression] = ()) -> Key:
         """The graph's key, with the conditions of the trace and any that compiling added."""
@@ -113,14 +137,6 @@ class GraphBuild:
         ordered = [unique[text] for text in sorted(unique)]
         call = replace(call, conditions=ordered)
         return replace(self._call.request.key, call=call, machine=self._target)
-
-    def _checked_key(self, runner: Runner, assumed: list[Expression]) -> Key:
-        """The key, as wide as the graph agrees with eager code."""
-        key = self.key(assumed)
-        if found := differences(key, self._call.request):
-            raise CompileError(f"the graph would not serve the call that it was built for: {found}")
-        self._check(self._example, runner, keeps_evidence=True)
-        return self._within_edges(key, runner) if key.call.dynamic else key
 
     def _within_edges(self, key: Key, runner: Runner) -> Key:
         """Tries the edges of the range. A graph gives up each at which it fails."""
@@ -147,11 +163,12 @@ class GraphBuild:
                 trials = Edges(key.call, variables).trials()
         return key
 
-    def _check(self, example: Example, runner: Runner, *, keeps_evidence: bool) -> None:
+    def _check(self, example: Example, runner: Runner, *, keeps_evidence: bool) -> Tensors:
         try:
             traced = self._exported.interface.output
-            form, _ = example.form_for(runner.run, traced, keeps_evidence=keeps_evidence)
+            form, results = example.form_for(runner.run, traced, keeps_evidence=keeps_evidence)
         except BadMoment as error:
             raise CompileError(str(error)) from error.__cause__
         if runner.holds_for_all_dtypes(form):
             self._checked[example.layout] = form
+        return results

@@ -108,6 +108,11 @@ class Call:
         """What eager code may depend on that no key holds: above all, sizes and strides."""
         return self.layout_with(self.arguments.tensors)
 
+    @functools.cached_property
+    def known_results(self) -> dict[bytes, list[torch.Tensor]]:
+        """By package, what a graph gave for this very call when its build checked it."""
+        return {}
+
     def layout_with(self, tensors: Mapping[str, torch.Tensor]) -> str:
         parts = [f"{list(tensor.shape)} {list(tensor.stride())}" for tensor in tensors.values()]
         mentioned = self.arguments.walker.mentioned

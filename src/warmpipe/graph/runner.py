@@ -70,8 +70,9 @@ class Runner:
         self._borrowers: weakref.WeakKeyDictionary[Fingerprint, dict[str, _Verdict | Exception]] = (
             weakref.WeakKeyDictionary()
         )
+        self._package = blobs["package"]
         with self._on_device():
-            run = library.load(blobs["package"], device)
+            run = library.load(self._package, device)
         self._run = run if device.type == "cpu" else lambda inputs: run(_aligned(inputs))
         self._cuda_graphs = CudaGraphs(self._run, device) if self._interface.capturable else None
 
@@ -83,6 +84,8 @@ class Runner:
             verdict, results = self._check(call, verdicts)
         if not isinstance(verdict, _Verdict):
             raise copy.copy(verdict)
+        if results is None and call.known_results and not verdict.constructs:
+            results = call.known_results.pop(self._package, None)
         if results is None or capture:
             try:
                 results, way = self._launch(tensors, call.request.numbers, call.weights, capture)

@@ -1,5 +1,6 @@
 """What tracing finds out about a model. Nothing here reaches the compiler."""
 
+import contextlib
 import math
 
 import pytest
@@ -9,8 +10,8 @@ from support import models
 from support.modules import inputs, net, with_body
 from warmpipe.graph import agreement
 from warmpipe.graph.call import CallDescriber
-from warmpipe.graph.faults import Disagreement, ModelFault
-from warmpipe.graph.tracing import timesteps
+from warmpipe.graph.faults import BadCall, Disagreement, ModelFault
+from warmpipe.graph.tracing import timesteps, trial
 from warmpipe.graph.tracing.export import export
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.keys import conditions
@@ -141,6 +142,12 @@ def test_a_branch_on_a_dynamic_size_becomes_a_condition():
 def test_timestep_dtypes_share_a_graph_only_where_that_is_exact(body, exact):
     call = observe(with_body(body), torch.tensor(0))
     assert timesteps.converts_exactly(call, "timestep") == exact
+    for timestep in (torch.tensor(0), torch.tensor(0.0)):
+        call = observe(with_body(body), timestep)
+        recorder = timesteps.Recorder(call, "timestep")
+        with contextlib.suppress(BadCall):
+            trial.attempt(call, recorder)
+        assert timesteps.converts_exactly(call, "timestep", recorder) == exact
 
 
 def test_a_learned_time_embedding_keeps_its_integers():

@@ -44,7 +44,9 @@ def stays_on_device(graph: Any) -> bool:
     """Whether a lowered graph only launches kernels, so that a CUDA graph can replay it."""
     return set(graph.device_types) == {"cuda"} and not any(
         node.meta.get("unbacked_bindings") or _is_read_by_host(node.target)
-        for node in graph.module.graph.nodes
+        for module in graph.module.modules()
+        if isinstance(module, torch.fx.GraphModule)
+        for node in module.graph.nodes
     )
 
 

@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import sys
+import traceback
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch._inductor import (
     aot_compile,
     config,
@@ -25,7 +27,7 @@ from torch._inductor.virtualized import V
 
 from warmpipe.errors import CompileError
 from warmpipe.graph import internals, operators, switches, torch_versions
-from warmpipe.graph.compiler import checks, cuda, runtime, shortcuts, strides
+from warmpipe.graph.compiler import checks, cuda, functions, repeats, runtime, shortcuts, strides
 from warmpipe.graph.compiler.cxx import Cxx
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault
@@ -75,6 +77,7 @@ class Inductor:
         self._output = folder / "output"
         self._device = torch.device(device)
         self._capturable = False
+        self._blocks_spared: int | None = None
         _configure(SHORTCUTS | recipe_for("default").inductor_options())
         cuda_flags = []
         if self._device.type == "cuda":
@@ -86,6 +89,7 @@ class Inductor:
         checks.leave_to_torch(self._device.type)
         wrapper: Any = CppWrapperCpu
         wrapper.generate_input_output_runtime_checks = lambda own: self._write_preamble(own)
+        wrapper.codegen_invoke_subgraph = functions.emit_call
         kernel: Any = ir.ExternKernel
         kernel.codegen_size_asserts = strides.emit_check
         for owner, name, replacement in backends.unconditional_choices():
@@ -127,6 +131,18 @@ class Inductor:
         return builder.get_command_line()
 
     def compile(self, job: CompileJob, program_file: Path) -> tuple[bytes, CompileReply]:
+        """Where equal blocks can't be compiled as one, each is compiled on its own."""
+        self._blocks_spared = None
+        try:
+            return self._compile(job, program_file)
+        except Exception:
+            if not job.share_blocks or self._blocks_spared == 0:
+                raise
+            traceback.print_exc()
+        self.clean_up()
+        return self._compile(replace(job, share_blocks=False), program_file)
+
+    def _compile(self, job: CompileJob, program_file: Path) -> tuple[bytes, CompileReply]:
         _configure(job.recipe.inductor_options(), required=True)
         with (
             torch.no_grad(),
@@ -137,10 +153,11 @@ class Inductor:
             inputs = shapes.user_inputs(program)
             options = {"aot_inductor.output_path": str(self._output)}
             module = torch_versions.unguarded_module(program)
+            self._blocks_spared = spared = repeats.share(module) if job.share_blocks else 0
             checks.insert(module)
             files: Any = aot_compile(module, tuple(inputs), options=options)
         conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))
-        return self._package(files), CompileReply(conditions, self._capturable)
+        return self._package(files), CompileReply(conditions, self._capturable, spared)
 
     def clean_up(self) -> None:
         """Leaves nothing of the last job for the next."""

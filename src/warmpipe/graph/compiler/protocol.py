@@ -17,11 +17,14 @@ class CompileJob(Record, frozen=True):
     switches: dict[str, str]
     tensors: list[str]
     dynamic: bool
+    share_blocks: bool
 
 
 class CompileReply(Record, frozen=True):
     conditions: list[Expression] = []  # noqa: RUF012
     """What the compiler assumed about dynamic sizes."""
     capturable: bool = False
+    blocks_spared: int = 0
+    """How many blocks call the code of an equal one."""
     fault: Literal["model", "machine", "disk"] | None = None
     reason: str = ""

@@ -19,7 +19,9 @@ Attempt = tuple[bool, bool]
 
 def trace(call: Call, *, dynamic: bool) -> Exported:
     """A `ModelFault` from here would come again in a fresh process."""
-    tracer = _Tracer(functools.partial(export, derived=trial.attempt(call)))
+    timestep = timesteps.shareable(call)
+    recorder = timesteps.Recorder(call, timestep) if timestep else None
+    tracer = _Tracer(functools.partial(export, derived=trial.attempt(call, recorder)), recorder)
     try:
         return tracer.uploading_timestep(call, dynamic)
     except ModelFault as fault:
@@ -31,8 +33,8 @@ def trace(call: Call, *, dynamic: bool) -> Exported:
 
 
 class _Tracer:
-    def __init__(self, export: Callable[..., Exported]) -> None:
-        self._export = export
+    def __init__(self, export: Callable[..., Exported], trial: timesteps.Recorder | None) -> None:
+        self._export, self._trial = export, trial
 
     def uploading_timestep(self, call: Call, dynamic: bool) -> Exported:
         name = timesteps.uploadable(call)
@@ -67,7 +69,7 @@ class _Tracer:
             if timestep.is_floating_point():
                 raise
             return self._first(call, attempts)
-        if timesteps.converts_exactly(call, name):
+        if timesteps.converts_exactly(call, name, self._trial):
             return _taking(exported, name, dtypes=["float32", "int64"])
         return exported if timestep.is_floating_point() else self._first(call, attempts)
 

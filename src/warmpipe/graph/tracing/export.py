@@ -20,7 +20,7 @@ from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.interface import Interface
 from warmpipe.graph.passthrough import bypassed, is_class_forward
 from warmpipe.graph.switches import dtype_name
-from warmpipe.graph.tracing import foreign, numbers, shapes
+from warmpipe.graph.tracing import foreign, numbers, shapes, submodules
 from warmpipe.graph.tracing.isolation import confined_to_this_thread
 from warmpipe.graph.tracing.shadow import Shadow, side_effect
 from warmpipe.keys.key import CallKey, TensorKey
@@ -46,6 +46,7 @@ def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] 
     operators.make_traceable()
     shadow = Shadow(call)
     _use_traced_forwards(shadow, call)
+    submodules.mark_calls_in(shadow.module)
     ledger = numbers.Ledger(call.request.numbers)
     lifted = [
         name for name in ledger if lift or name in call.fingerprint.conventions.timestep_arguments

@@ -75,7 +75,7 @@ def _functions() -> Iterator[tuple[object, str, _Function]]:
     # Saving makes a second form of the program, only to see that it can.
     yield serialize, "canonicalize", lambda program, *args, **kwargs: program
     trace = _with_own_globals(_symbolic_trace.Tracer.trace, _new_patcher=_NoPatches)
-    yield _symbolic_trace.Tracer, "trace", trace
+    yield _symbolic_trace.Tracer, "trace", _without_stack_traces(trace)
     yield from backends.unconditional_choices()
     yield torch.SymBool, "__bool__", shapes.noting_truth
 
@@ -94,6 +94,16 @@ class _NoPatches(_symbolic_trace._Patcher):
 
     def patch_method(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+
+def _without_stack_traces(trace: _Function) -> _Function:
+    """Noting where each operation came from is a tenth of an export, and nothing reads it."""
+
+    def traced(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        tracer.record_stack_traces = False
+        return trace(tracer, *args, **kwargs)
+
+    return traced
 
 
 def _by_thread(tracing: _Function, others: _Function) -> _Function:

@@ -1,5 +1,7 @@
 """Eager runs that show whether a timestep's dtype or device changes what a model does."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,15 +28,20 @@ def shareable(call: Call) -> str | None:
     return None
 
 
-def converts_exactly(call: Call, name: str) -> bool:
+def converts_exactly(call: Call, name: str, trial: "Recorder | None" = None) -> bool:
     """Whether the model treats an int64 timestep as the float32 of the same value.
 
     It must do nothing with the integers but rearrange and cast them, take the same steps for
-    both dtypes, and give the same bits.
+    both dtypes, and give the same bits. The record of the call's `trial` may spare a run.
     """
-    whole = call.arguments.tensors[name].long()
-    recorder = _same_run(call, name, whole, whole.float())
-    return recorder is not None and recorder.only_converted
+    given = call.arguments.tensors[name]
+    integers, floats = given.long(), given.long().float()
+    if trial and trial.call is call and torch.equal(floats, given.float()):
+        other = _recorded(call, name, integers if given.is_floating_point() else floats)
+        if _are_same(trial, other):  # They are not, if the trial made something on first use.
+            return trial.only_converted and other.only_converted
+    first = _recorded(call, name, integers)
+    return first.only_converted and _are_same(first, _recorded(call, name, floats))
 
 
 def uploadable(call: Call) -> str | None:
@@ -42,37 +49,49 @@ def uploadable(call: Call) -> str | None:
     for name in call.fingerprint.conventions.timestep_arguments:
         tensor = call.arguments.tensors.get(name)
         if tensor is not None and tensor.device != call.device:
-            return name if _same_run(call, name, tensor, tensor.to(call.device)) else None
+            runs = (_recorded(call, name, each) for each in (tensor, tensor.to(call.device)))
+            return name if _are_same(*runs) else None
     return None
 
 
-def _same_run(call: Call, name: str, *timesteps: torch.Tensor) -> "_Recorder | None":
-    """The first run's record, if both timesteps lead through the same steps to the same bits."""
-    runs = []
-    for timestep in timesteps:
-        shadow = Shadow(call.with_arguments({name: timestep}))
-        try:
-            with bypassed(), torch.no_grad(), _Recorder(timestep) as recorder:
-                runs.append((recorder, outputs.flatten(shadow.run())[1]))
-        except Exception:  # The model takes only one of the two.
-            return None
-    (first, expected), (second, actual) = runs
-    is_same = (
-        first.steps == second.steps
+def _recorded(call: Call, name: str, timestep: torch.Tensor) -> "Recorder":
+    recorder = Recorder(call.with_arguments({name: timestep}), name)
+    shadow = Shadow(recorder.call)
+    # The model may take only one of the two.
+    with contextlib.suppress(Exception), bypassed(), torch.no_grad():
+        recorder.record(shadow.run)
+    return recorder
+
+
+def _are_same(first: "Recorder", second: "Recorder") -> bool:
+    """Whether both runs led through the same steps to the same bits."""
+    expected, actual = first.results, second.results
+    return (
+        expected is not None
+        and actual is not None
+        and first.steps == second.steps
         and [(t.dtype, t.device) for t in expected] == [(t.dtype, t.device) for t in actual]
         and all(map(torch.equal, expected, actual))
     )
-    return first if is_same else None
 
 
-class _Recorder(TorchFunctionMode):
-    """Lists the operations of a run, and follows an integer tensor until it is cast."""
+class Recorder(TorchFunctionMode):
+    """Lists the operations of a run, and follows an integer timestep until it is cast."""
 
-    def __init__(self, timestep: torch.Tensor) -> None:
+    def __init__(self, call: Call, name: str) -> None:
         super().__init__()
+        self.call = call
         self.steps: list[str] = []
+        self.results: list[torch.Tensor] | None = None
         self.only_converted = True
+        timestep = call.arguments.tensors[name]
         self._integers = {} if timestep.is_floating_point() else {id(timestep): timestep}
+
+    def record(self, run: Callable[[], object]) -> object:
+        with self:
+            output = run()
+        self.results = outputs.flatten(output)[1]
+        return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

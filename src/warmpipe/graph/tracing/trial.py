@@ -7,6 +7,7 @@ on first use, it now makes of real tensors, where the trace would leave stand-in
 import contextlib
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from warmpipe.graph.faults import ModelFault
 from warmpipe.graph.torch_versions import ModeBesideCompile
 from warmpipe.graph.tracing.numbers import Ledger
 from warmpipe.graph.tracing.shadow import Shadow, run_eagerly, side_effect
+from warmpipe.graph.tracing.timesteps import Recorder
 from warmpipe.system import signals
 
 Memories = weakref.WeakSet[torch.UntypedStorage]
@@ -27,7 +29,7 @@ class _Stop(BaseException):
     """The run has come to a side effect. No `except Exception` in the model may catch this."""
 
 
-def attempt(call: Call) -> Memories:
+def attempt(call: Call, recorder: Recorder | None = None) -> Memories:
     """Raises `BadMoment` for a call that can't show whether a graph is right.
 
     Returns the memory that is still in use, and was computed from the weights or the arguments.
@@ -39,7 +41,7 @@ def attempt(call: Call) -> Memories:
     # Export finds the side effects again, and knows for which numbers they occur.
     with contextlib.suppress(_Stop, ModelFault), watching:
         with _NoAssignments(guard), guard:
-            output = run_eagerly(shadow.run)
+            output = run_eagerly(partial(recorder.record, shadow.run) if recorder else shadow.run)
         agreement.require_comparable(outputs.flatten(output)[1], tensors.values())
     if guard.unseen_by_export:
         raise side_effect(guard.unseen_by_export)
