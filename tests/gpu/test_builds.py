@@ -15,6 +15,7 @@ import warmpipe
 from support import gpu, scripts
 from support.graphs import library_of
 from support.modules import Net
+from support.repeats import blocks_spared, chain, chain_inputs
 from support.twins import distance
 from warmpipe.graph.compiler import client
 from warmpipe.system import forks, prebuilt
@@ -75,6 +76,17 @@ def test_a_host_with_an_older_cpu_serves_the_graph(built, monkeypatch, tmp_path)
 def test_a_second_graph_shares_a_kernel_with_the_first(tmp_path):
     twins = gpu.twins(tmp_path, gpu.convolutions, lambda net, size: net(gpu.inputs(size=size)[0]))
     assert twins.agree(size=6).compiles == twins.agree(size=4).compiles == 1
+
+
+def test_equal_blocks_share_their_kernels_and_not_their_weights(tmp_path):
+    twins = gpu.twins(
+        tmp_path, lambda: chain([1.0] * 3).cuda(), lambda net: net(*chain_inputs(device="cuda"))
+    )
+    with blocks_spared() as spared:
+        twins.agree()
+    assert spared == [2]
+    twins.do(lambda net: net.blocks[2].table.weight.neg_())
+    twins.same_graph()
 
 
 def test_the_child_keeps_nothing_on_the_gpu(tmp_path):

@@ -67,6 +67,12 @@ def unguarded_module(program: torch.export.ExportedProgram) -> torch.fx.GraphMod
     return program.module(check_guards=False) if takes_it else program.module()
 
 
+def share_operator_list(lowered: Any, parent: Any) -> None:
+    """A library calls operators by their place in one list. In 2.8, a subgraph starts its own."""
+    if hasattr(parent, "extern_kernel_nodes"):
+        lowered.extern_kernel_nodes = parent.extern_kernel_nodes
+
+
 def mend_inductor() -> None:
     """For the compiler child. Inductor 2.8 fails to round where eager code does, on a CPU."""
     from torch._inductor.codegen import cpp

@@ -6,6 +6,8 @@ from torch._inductor import ir
 from torch._inductor.codegen.wrapper import EnterSubgraphLine, ExitSubgraphLine
 from torch._inductor.virtualized import V
 
+from warmpipe.graph import torch_versions
+
 _ALIGNMENT = 16  # In bytes. GPU kernels assume it of every input.
 
 
@@ -38,6 +40,7 @@ def _define(wrapper: Any, name: str, subgraph: Any, is_tensor: list[bool]) -> No
         f"AtenTensorHandle {each}" for each, kept in zip(inputs, is_tensor, strict=True) if kept
     ]
     declared += [f"RAIIAtenTensorHandle& {each}" for each in outputs]
+    torch_versions.share_operator_list(subgraph.graph, V.graph)
     wrapper.writeline(f"auto {name} = [&]({', '.join(declared)}) {{")
     wrapper.writeline(EnterSubgraphLine(wrapper, subgraph.graph))
     wrapper.codegen_subgraph(subgraph, inputs, outputs)

@@ -11,6 +11,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import InvokeSubgraphCache, detect_fake_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -98,7 +99,7 @@ def _block(nodes: list[Node]) -> _Block:
 
 def _can_stand_alone(block: _Block) -> bool:
     given, made = ([node.meta.get("val") for node in each] for each in block[1:])
-    tensors = [value for value in (*given, *made) if not isinstance(value, torch.SymInt)]
+    tensors: list[Any] = [value for value in (*given, *made) if not isinstance(value, torch.SymInt)]
     return (
         len(block.nodes) >= FEWEST_OPERATIONS
         and all(map(torch.is_tensor, (*tensors, *made)))
@@ -151,7 +152,8 @@ def _function_of(block: _Block) -> GraphModule | None:
     given = [node.meta["val"] for node in block.inputs]
     tensors = [*filter(torch.is_tensor, given)]
     versions = [*map(internals.version, tensors)]
-    with detect_fake_mode(tensors), torch._dispatch.python.enable_python_dispatcher():
+    faking: Any = detect_fake_mode(tensors)
+    with faking, enable_python_dispatcher():
         made = {tensor.untyped_storage() for tensor in body(*given) if not tensor.storage_offset()}
     new = made.difference(tensor.untyped_storage() for tensor in tensors)
     is_pure = len(new) == len(block.outputs) and versions == [*map(internals.version, tensors)]
@@ -166,8 +168,7 @@ def _replace(block: _Block, name: str) -> None:
             between.append(node)
     following = block.nodes[-1].next
     with graph.inserting_before(following):
-        arguments = graph.get_attr(name), name, *block.inputs
-        call = graph.call_function(_invoke, arguments)
+        call = graph.call_function(_invoke, (graph.get_attr(name), name, *block.inputs))
         for index, output in enumerate(block.outputs):
             item = graph.call_function(operator.getitem, (call, index))
             item.meta["val"] = output.meta["val"]
