@@ -25,6 +25,17 @@ class Long(nn.Module):
         return self.ending(hidden, given).transpose(0, 1).transpose(0, 1)
 
 
+class Wrapper(nn.Module):
+    """Has the very operations of its block."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, *given):
+        return self.block(*given)
+
+
 class Chain(nn.Module):
     def __init__(self, blocks):
         super().__init__()

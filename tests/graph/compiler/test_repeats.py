@@ -37,7 +37,7 @@ def test_what_is_taken_for_equal():
         import io
         import torch
         from support.keys import Watcher
-        from support.repeats import chain, chain_inputs
+        from support.repeats import Wrapper, chain, chain_inputs
         from warmpipe.graph import torch_versions
         from warmpipe.graph.compiler import repeats
         from warmpipe.graph.tracing.export import export
@@ -51,8 +51,12 @@ def test_what_is_taken_for_equal():
         weight = turned.blocks[1].layers[0].weight
         weight.data = weight.data.t()
         narrow.blocks[1].table.half()
+        wrapped, alone = chain([1.0] * 3), chain([1.0])
+        wrapped.blocks[1], alone.blocks[0] = Wrapper(wrapped.blocks[1]), Wrapper(alone.blocks[0])
         with torch.no_grad():
             report(
+                wrapped=spared(wrapped),
+                alone=spared(alone),
                 equal=spared(chain([1.0] * 3)),
                 constants=spared(chain([0.0, -0.0, 1e-30])),
                 strides=spared(turned),
@@ -62,7 +66,7 @@ def test_what_is_taken_for_equal():
             )
     """
     expected = {"equal": 2, "constants": 0, "strides": 1, "dtypes": 1, "writing": 0, "aliasing": 0}
-    assert scripts.run(script) == expected | {"log": ""}
+    assert scripts.run(script) == expected | {"wrapped": 2, "alone": 0, "log": ""}
 
 
 @pytest.mark.compiles

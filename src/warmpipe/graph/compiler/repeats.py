@@ -75,7 +75,10 @@ def _equal_blocks(graph: Graph) -> list[list[list[Node]]]:
             last += 1
         block = _block(_without_last_views(nodes[first : last + 1]))
         if _can_stand_alone(block):
-            groups[_signature(block)].append(block.nodes)
+            group = groups[_signature(block)]
+            # A module that only calls another has the same operations. They are one block.
+            if all(map(set(block.nodes).isdisjoint, group)):
+                group.append(block.nodes)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -162,10 +165,9 @@ def _function_of(block: _Block) -> GraphModule | None:
 
 def _replace(block: _Block, name: str) -> None:
     graph, own = block.nodes[0].graph, set(block.nodes)
-    between, node = [], block.nodes[0]
-    while (node := node.next) is not block.nodes[-1]:
-        if node not in own and node.op == "call_function":
-            between.append(node)
+    nodes = list(graph.nodes)
+    span = nodes[nodes.index(block.nodes[0]) : nodes.index(block.nodes[-1])]
+    between = [node for node in span if node not in own and node.op == "call_function"]
     following = block.nodes[-1].next
     with graph.inserting_before(following):
         call = graph.call_function(_invoke, (graph.get_attr(name), name, *block.inputs))
