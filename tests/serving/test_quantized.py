@@ -74,8 +74,12 @@ def test_an_inner_tensor_that_is_replaced_or_written_to_is_used(shared_cache):
         twins.do(lambda m: setattr(find(m.layers), name, getattr(find(m.layers), name) * 2))
         twins.same_graph()
 
+    def innermost(state):
+        """On a CPU with AVX-512 BF16, bitsandbytes folds the nested state into the outer one."""
+        return state.state2 if state.nested else state
+
     replace(lambda layers: layers[0].weight, "scale")
-    replace(lambda layers: layers[5].weight.quant_state.state2, "absmax")
+    replace(lambda layers: innermost(layers[5].weight.quant_state), "absmax")
     replace(lambda layers: layers[6].state, "SCB")
     replace(lambda layers: layers[7].weight, "_scale")
     twins.do(lambda module: module.layers[1].weight.scale.mul_(2))
