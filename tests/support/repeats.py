@@ -9,6 +9,11 @@ from torch import nn
 from warmpipe.graph.compiler import client
 
 
+def _on_a_cpu(scan, tensor):
+    """There a scan is a call into torch. On a GPU it is a kernel that the stand-in can't run."""
+    return scan(tensor) if tensor.is_cpu else tensor
+
+
 class Long(nn.Module):
     """A block with a kernel of its own, a call into torch, and a view as its output."""
 
@@ -19,7 +24,7 @@ class Long(nn.Module):
         self.gain, self.ending = str(gain), ending  # A number would be an input of the graph.
 
     def forward(self, given, labels):
-        hidden = given + self.table(labels).cummax(-1).values
+        hidden = given + _on_a_cpu(lambda rows: rows.cummax(-1).values, self.table(labels))
         for layer in self.layers:
             hidden = layer(hidden).softmax(-1).sin() * float(self.gain) + hidden.flip(-1)
         return self.ending(hidden, given).transpose(0, 1).transpose(0, 1)
@@ -42,10 +47,27 @@ class Chain(nn.Module):
         self.blocks = nn.ModuleList(blocks)
 
     def forward(self, hidden, labels):
-        hidden = hidden.cummin(-1).values
+        hidden = _on_a_cpu(lambda rows: rows.cummin(-1).values, hidden)
         for block in self.blocks:
             hidden = block(hidden, labels)
-        return hidden.logcumsumexp(0)
+        return _on_a_cpu(lambda rows: rows.logcumsumexp(0), hidden)
+
+
+class Copying(Long):
+    """Returns two copies of a tensor, neither of which the compiler makes."""
+
+    def forward(self, given, labels):
+        hidden = super().forward(given, labels) * 2
+        return hidden.clone(), hidden.clone()
+
+
+class Collecting(Chain):
+    def forward(self, hidden, labels):
+        copies = []
+        for block in self.blocks:
+            hidden, copy = block(hidden, labels)
+            copies.append(copy)
+        return torch.stack([hidden, *copies])
 
 
 def chain(gains=(0.5, 0.5, 2.0, 0.5, 2.0), **options):

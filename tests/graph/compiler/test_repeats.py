@@ -1,9 +1,10 @@
 """Equal blocks of one graph are compiled once, and nothing else is taken for equal."""
 
 import pytest
+import torch
 
 from support import scripts
-from support.repeats import blocks_spared, chain, chain_inputs
+from support.repeats import Collecting, Copying, blocks_spared, chain, chain_inputs
 from support.twins import Twins
 from warmpipe.graph.compiler import client
 
@@ -29,6 +30,17 @@ def test_equal_blocks_share_their_code_and_not_their_weights(tmp_path, dynamic):
     hidden, labels = chain_inputs()
     with pytest.raises(IndexError):
         pair.target(hidden, labels - 1)
+
+
+@pytest.mark.compiles
+def test_blocks_whose_results_the_compiler_merges_are_not_shared(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return Collecting([Copying(), Copying()]).eval()
+
+    with blocks_spared() as spared:
+        twins(tmp_path, make).agree()
+    assert spared == [0]
 
 
 def test_what_is_taken_for_equal():

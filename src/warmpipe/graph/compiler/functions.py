@@ -34,6 +34,7 @@ def emit_call(wrapper: Any, call: Any) -> None:
 
 
 def _define(wrapper: Any, name: str, subgraph: Any, is_tensor: list[bool]) -> None:
+    assert _returns_own_memory(subgraph.graph), "a block's results share memory"
     inputs = [f"{name}_in{index}" for index in range(len(is_tensor))]
     outputs = [f"{name}_out{index}" for index in range(len(subgraph.graph.graph_outputs))]
     declared = [
@@ -46,6 +47,18 @@ def _define(wrapper: Any, name: str, subgraph: Any, is_tensor: list[bool]) -> No
     wrapper.codegen_subgraph(subgraph, inputs, outputs)
     wrapper.writeline(ExitSubgraphLine(wrapper))
     wrapper.writeline("};")
+
+
+def _returns_own_memory(graph: Any) -> bool:
+    """Inductor drops copies, which can make a result the same buffer as another, or as an input."""
+    used = [*graph.graph_inputs, *graph.constants]
+    pending = [output.get_name() for output in graph.graph_outputs]
+    while pending:
+        if (name := pending.pop()) in used:
+            return False
+        used.append(name)
+        pending += graph.get_buffer(name).get_inputs_that_alias_output()
+    return True
 
 
 def _lies_as(given: Any, parameter: Any) -> bool:
