@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 import pytest
 
@@ -17,6 +18,8 @@ os.environ["WARMPIPE_PREBUILT_DIR"] = str(prebuilt.folder())  # Also where a tes
 client._IDLE_SECONDS = 600  # A new compiler process takes longer than most tests' graphs do.
 # pytest's handlers would get a record of every traced tensor.
 logging.getLogger("torch.__trace").disabled = True
+# Started with a shell's `&`, the tests and all their children would ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -279,8 +279,6 @@ def test_an_interrupt_leaves_nothing_behind(store, cachectl, number):
             env=cachectl.env,
             stderr=subprocess.PIPE,
             text=True,
-            # A shell starts its background jobs with Ctrl-C ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process,
     ):
         assert process.stderr.readline().startswith(f"waiting: process {os.getpid()}")

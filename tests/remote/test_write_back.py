@@ -49,8 +49,7 @@ def test_it_needs_a_key_and_one_remote(node, tmp_path):
 @pytest.mark.parametrize("first", ["lives", "is killed", "is interrupted"])
 def test_eight_cold_nodes_build_once(first, site, key, tmp_path):
     code = """if True:
-        import logging, signal, sys
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import logging, sys
         from support.fleet import get_through_remote
         from warmpipe.lookup import Caches
         from warmpipe.store import Store
