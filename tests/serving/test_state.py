@@ -122,8 +122,12 @@ def test_a_text_encoder_follows_its_mask(name, shared_cache):
         return torch.cat([*output.hidden_states])
 
     twins = Twins(make, run, cache_dir=shared_cache)
-    # Those of transformers 4 branch on their mask, and are served in parts.
-    assert twins.agree(length=6).compiled_calls == 1 or transformers.__version__.startswith("4.")
+    first = twins.agree(length=6)
+    if transformers.__version__.startswith("4."):
+        # These branch on their mask, and are served in parts, which get no mask if it is all ones.
+        twins.agree(length=5)
+    else:
+        assert first.compiled_calls == 1
     twins.same_graph(length=3)
 
 
