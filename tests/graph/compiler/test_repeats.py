@@ -33,11 +33,13 @@ def test_equal_blocks_share_their_code_and_not_their_weights(tmp_path, dynamic):
 
 
 @pytest.mark.compiles
-def test_blocks_whose_results_the_compiler_merges_are_not_shared(tmp_path):
+def test_blocks_whose_results_the_compiler_merges_are_not_shared(tmp_path, monkeypatch):
     def make():
         torch.manual_seed(0)
         return Collecting([Copying(), Copying()]).eval()
 
+    client._keeper.stop()
+    monkeypatch.setenv("PYTHONOPTIMIZE", "1")  # It must not turn the compiler's checks off.
     with blocks_spared() as spared:
         twins(tmp_path, make).agree()
     assert spared == [0]

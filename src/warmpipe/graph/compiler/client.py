@@ -33,7 +33,10 @@ from warmpipe.system.toolchain import (
 _IDLE_SECONDS = 60
 _POLL_SECONDS = 0.2
 # These variables would change the code without changing the key. Those that locate a tool stay.
-_CHANGES_CODE = re.compile(r"TORCHINDUCTOR_|AOT_?INDUCTOR_|TRITON_(?!.*_(PATH|MANAGER)$)")
+# PYTHONOPTIMIZE drops the assertions by which the compiler refuses to write wrong code.
+_CHANGES_CODE = re.compile(
+    r"TORCHINDUCTOR_|AOT_?INDUCTOR_|TRITON_(?!.*_(PATH|MANAGER)$)|PYTHONOPTIMIZE$"
+)
 
 
 class _Setup(NamedTuple):
