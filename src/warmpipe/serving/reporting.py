@@ -44,7 +44,8 @@ class Reporter:
 
     def __init__(self) -> None:
         self._lock = forks.ChildSafeLock()
-        self._totals: Any = Counter()
+        # An empty counter would keep a `True` as it is, and not as 1.
+        self._totals: Any = Counter(dataclasses.asdict(AttachmentStats()))
         self._topics: set[object] = set()
 
     @property
