@@ -165,10 +165,10 @@ def _function_of(block: _Block) -> GraphModule | None:
 
 def _replace(block: _Block, name: str) -> None:
     graph, own = block.nodes[0].graph, set(block.nodes)
-    nodes = list(graph.nodes)
-    span = nodes[nodes.index(block.nodes[0]) : nodes.index(block.nodes[-1])]
-    between = [node for node in span if node not in own and node.op == "call_function"]
-    following = block.nodes[-1].next
+    between, node, following = [], block.nodes[0], block.nodes[-1].next
+    while (node := node.next) is not following:
+        if node not in own and node.op == "call_function":
+            between.append(node)
     with graph.inserting_before(following):
         call = graph.call_function(_invoke, (graph.get_attr(name), name, *block.inputs))
         for index, output in enumerate(block.outputs):
