@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import torch
 
 import warmpipe
 from support import scripts
 from support.models import Pair
+from support.modules import stack, stack_input
 from support.twins import Twins
 from warmpipe.graph.compiler import client
 
@@ -35,12 +37,19 @@ def compiler(tmp_path_factory):
 
 @pytest.fixture
 def meeting(compiler, tmp_path, monkeypatch):
+    client._keeper.stop()  # A kept child would go to an earlier test's meeting.
     (tmp_path / "meeting").mkdir()
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("MEETING", str(tmp_path / "meeting"))
     monkeypatch.setenv("WARMPIPE_PREBUILT_DIR", str(compiler.parent / "prebuilt"))
     yield
     assert not (tmp_path / "alone").exists()
+
+
+def set_apart(module):
+    """Gives a module another structure, and so a graph of its own."""
+    module.add_module("spare", torch.nn.Linear(2, 2).eval())
+    return module
 
 
 def test_a_plans_variants_are_built_at_once_and_a_failed_one_loses_no_other(meeting, tmp_path):
@@ -63,3 +72,36 @@ def test_warm_builds_a_pipelines_graphs_at_once(meeting, tmp_path):
     assert (twins.cached.stats.compiles, twins.cached.stats.eager_calls) == (2, 0)
     assert len(client._keeper.children) == 1
     twins.same_graph()
+
+
+@pytest.mark.wide
+def test_dynamic_graphs_that_are_built_at_once_serve_other_sizes(meeting, tmp_path):
+    def make():
+        pipe = Pair()
+        set_apart(pipe.second)
+        return pipe
+
+    options = {"cache_dir": tmp_path / "cache", "components": ["first", "second"], "jobs": 2}
+    twins = Twins(make, lambda pipe, batch: pipe(batch), dynamic=True, **options)
+    twins.cached.warm(2)
+    assert (twins.cached.stats.compiles, twins.cached.stats.eager_calls) == (2, 0)
+    twins.same_graph(batch=2)
+    twins.same_graph(batch=5)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("regional", [True, False], ids=["by choice", "for want of a whole graph"])
+def test_unlike_parts_are_built_at_once_and_equal_ones_once(meeting, tmp_path, regional):
+    def make():
+        module = stack(moody=not regional)
+        module._repeated_blocks = ["Block"]
+        module.blocks.append(set_apart(stack(seed=1).blocks[0]))
+        return module
+
+    options = {"cache_dir": tmp_path / "cache", "regional": regional, "jobs": 2}
+    twins = Twins(make, lambda module: module(stack_input()), **options)
+    with torch.no_grad():
+        twins.cached.warm(stack_input())
+    assert twins.cached.stats.compiles == 2
+    rise = twins.agree()
+    assert (rise.compiles, rise.loads, rise.compiled_calls) == (0, 0, 4 if regional else 3)
