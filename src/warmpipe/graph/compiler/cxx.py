@@ -1,8 +1,10 @@
 """Runs Inductor's C++ commands: for a named CPU level, without local paths, and side by side."""
 
+import itertools
 import os
 import re
 import shlex
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -50,19 +52,20 @@ class Cxx:
         for name, text in self._own_headers.items():
             (folder / "include" / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / "include" / name).write_text(text)
-        self._pool = ThreadPoolExecutor(capacity.cores())
-        self._spare_cores = max(1, capacity.cores() - 1)  # Inductor, or its wrapper, has one.
-        self._ahead = ThreadPoolExecutor(self._spare_cores)
+        self._cores = capacity.cores()
+        self._pool = ThreadPoolExecutor(self._cores)
+        self._ahead = ThreadPoolExecutor(max(1, self._cores - 1))  # Inductor has one.
+        self._turns = threading.Semaphore(self._cores)  # A further compiler only takes memory.
         self._compiling: list[Future[list[str]]] = []
         self._headers: dict[Flags, _Prepared] = {}
         self._common: dict[Flags, tuple[runtime.CommonCode, _Prepared]] = {}
 
-    def prepare_headers(self, includes: Iterable[str], cmd_line: str) -> None:
-        """Precompiles headers, while Inductor is busy in Python."""
+    def prepare_header(self, name: str, cmd_line: str) -> None:
+        """Precompiles a header, while Inductor is busy in Python."""
         flags = _flags(self._words(cmd_line))
         if flags not in self._headers:
             header = self._folder / f"common{len(self._headers)}.h"
-            header.write_text("".join(f"#include <{name}>\n" for name in includes))
+            header.write_text(runtime.header_to_precompile(name))
             words = [*flags, "-x", "c++-header"]
             making = self._ahead.submit(self._obtain, words, header, Path(f"{header}.gch"))
             self._headers[flags] = _Prepared(header, making)
@@ -86,7 +89,7 @@ class Cxx:
             further = [name for done in self.wait() for name in done.result()]
             self._execute(shlex.join([words[0], *further, *words[1:], "-s"]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
-            for piece in _split_off(Path(cwd, source), self._spare_cores):
+            for piece in _split_off(Path(cwd, source), self._cores):
                 self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
             self._compiling.append(self._pool.submit(self._compile, Path(cwd, source), words))
         else:  # Inductor deletes an assembly source right after its command.
@@ -141,7 +144,8 @@ class Cxx:
         self._run_words(words)
 
     def _run_words(self, words: list[str]) -> None:
-        self._execute(shlex.join(words), str(self._folder))
+        with self._turns:
+            self._execute(shlex.join(words), str(self._folder))
 
     def _words(self, cmd_line: str) -> list[str]:
         # Inductor joins a command's words with spaces, and quotes only some of its paths.
@@ -158,13 +162,17 @@ def _flags(words: list[str]) -> Flags:
 
 
 def _split_off(source: Path, most: int) -> list[Path]:
-    """Moves kernels out of a long source into further ones. Each kernel compiles on its own."""
+    """Moves kernels out of a long source into further ones. Each kernel compiles on its own.
+
+    The source keeps half a share, since it has to wait for the core that compiles the wrapper.
+    """
     text, start = source.read_text(), f"#include <{runtime.KERNEL_HEADER}>"
     count = min(len(text) // _PIECE_CHARACTERS + 1, text.count(start), most)
     if count < 2 or not source.name.endswith(".kernel.cpp"):
         return []
     preamble, *kernels = text.split(start)
     paths = [source, *(source.with_name(f"{n}.{source.name}") for n in range(1, count))]
-    for index, path in enumerate(paths):
-        path.write_text(start.join([preamble, *kernels[index::count]]))
+    shares = list(zip(kernels, itertools.cycle([*paths, *paths[1:]])))
+    for path in paths:
+        path.write_text(start.join([preamble, *(kernel for kernel, to in shares if to == path)]))
     return paths[1:]

@@ -112,10 +112,9 @@ class Inductor:
 
     def _prepare_cxx(self) -> None:
         if self._device.type == "cpu":
-            self._cxx.prepare_headers([runtime.KERNEL_HEADER], self._cxx_command(is_wrapper=False))
+            self._cxx.prepare_header(runtime.KERNEL_HEADER, self._cxx_command(is_wrapper=False))
         wrapper = self._cxx_command(is_wrapper=True)
-        headers = [name.format(self._device.type) for name in runtime.WRAPPER_HEADERS]
-        self._cxx.prepare_headers(headers, wrapper)
+        self._cxx.prepare_header(runtime.WRAPPER_HEADER.format(self._device.type), wrapper)
         if code := runtime.common_code():
             self._cxx.prepare_code(code, wrapper)
 

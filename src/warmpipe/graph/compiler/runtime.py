@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-WRAPPER_HEADERS = [
-    "torch/csrc/inductor/aoti_include/{}.h",
-    "torch/csrc/inductor/aoti_runtime/model_container.h",
-]
+WRAPPER_HEADER = "torch/csrc/inductor/aoti_include/{}.h"
 KERNEL_HEADER = "torch/csrc/inductor/cpp_prefix.h"
 
 _TORCH = Path(torch.__file__).parent
@@ -29,6 +26,13 @@ _DEVICE_BY_COLON = """\
   const bool matched = true;
 """
 _INCLUDED_BY_REGEX = ("algorithm", "cstring", "deque", "functional", "map", "memory", "sstream")
+_CONTAINER = "model_container.h"  # Only the common code uses it, and it is slow to compile.
+
+# GCC would declare the instructions of every x86 CPU, though it can use only those of the level.
+_INTRINSICS = {
+    "1": "x86gpr mm xmm emm pmm tmm smm avx avx2 fma f16c",
+    "defined(__AVX512F__)": "avx512f avx512cd avx512vl avx512bw avx512dq avx512vlbw avx512vldq",
+}
 
 
 class CommonCode(NamedTuple):
@@ -43,12 +47,26 @@ class CommonCode(NamedTuple):
         return f"{quiet}\ntemplate class {self.template};\n"
 
     def declaration(self) -> str:
-        includes = [line for line in self.text.splitlines() if line.startswith("#include")]
+        lines = self.text.splitlines()
+        includes = [line for line in lines if line.startswith("#include") and _CONTAINER not in line]
         return "\n".join([*includes, f"extern template class {self.template};"])
 
 
 def common_code() -> CommonCode | None:
     return CommonCode(_CODE.read_text().strip(), _MODEL_BASE) if _CODE.exists() else None
+
+
+def header_to_precompile(name: str) -> str:
+    """Its text. If a compiler or a torch can't do with so few intrinsics, no command uses it."""
+    lines = [
+        "#if defined(__x86_64__) && !defined(__clang__) && __has_include(<x86gprintrin.h>)",
+        "#define _IMMINTRIN_H_INCLUDED",
+        "#define _X86INTRIN_H_INCLUDED",
+    ]
+    for condition, kinds in _INTRINSICS.items():
+        includes = (f"#include <{kind}intrin.h>" for kind in kinds.split())
+        lines += [f"#if {condition}", *includes, "#endif"]
+    return "\n".join([*lines, "#endif", f"#include <{name}>", ""])
 
 
 def lighter_headers() -> dict[str, str]:

@@ -25,13 +25,14 @@ def main(parent: int, cpu_level: str, device: str, compiler: str) -> None:
     threading.Thread(target=_end_with, args=(parent, Path.cwd()), daemon=True).start()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever torch prints goes to the log.
-    gc.set_threshold(200_000)  # Compiling makes millions of objects and little garbage.
+    gc.set_threshold(0)  # Importing leaves no garbage to speak of.
     sys.setswitchinterval(0.0002)  # For the threads that start C++ compilers.
 
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
 
     inductor = Inductor(cpu_level, device, Path.cwd(), compiler)
     gc.freeze()
+    gc.set_threshold(200_000)  # Compiling makes millions of objects and little garbage.
     for line in sys.stdin.buffer:
         try:
             job = msgspec.json.decode(line, type=CompileJob)
