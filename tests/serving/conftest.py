@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from support import models
@@ -10,3 +12,11 @@ def sd(shared_cache):
     twins = Twins(models.stable_diffusion, models.picture, cache_dir=shared_cache)
     twins.agree()
     return twins
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()

@@ -1,9 +1,11 @@
 """A background build is traced in another thread, on the call as it was made."""
 
+import gc
 import json
 import logging
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from support.keys import Watcher
 from support.modules import inputs, net, stack, stack_input, with_body
 from support.twins import Twins
 from warmpipe.graph.build import GraphBuild
+from warmpipe.graph.tracing import attempts
 from warmpipe.system import forks
 
 pytestmark = pytest.mark.compiles
@@ -45,6 +48,35 @@ def test_what_happens_after_the_call_does_not_reach_its_graph(tmp_path, tracers)
     assert (tracers(), twins.cached.stats.compiles) == (["warmpipe-build"], 1)
     assert sys.getswitchinterval() == interval
     assert Twins(net, run, cache_dir=tmp_path, on_miss="raise").agree().loads == 1
+
+
+def full_collections():
+    return gc.get_stats()[2]["collections"]
+
+
+@pytest.mark.parametrize("trouble", [None, "a cycle", "a collection meanwhile"])
+def test_a_build_leaves_no_weights_behind_and_spares_the_full_collection(
+    trouble, tmp_path, monkeypatch, no_collector
+):
+    module, thresholds, trace = net(), gc.get_threshold(), attempts.export
+    if trouble == "a cycle":
+        module.family = [module]
+    elif trouble:
+        monkeypatch.setattr(attempts, "export", lambda *a, **k: (trace(*a, **k), gc.collect())[0])
+    cached = warmpipe.attach(module, cache_dir=tmp_path, on_miss="background")
+    run(module)
+    assert cached.wait()
+    before = full_collections()
+    run(module)
+    assert (cached.stats.compiled_calls, gc.get_threshold()) == (1, thresholds)
+    if sys.version_info < (3, 14):  # There, a collection may be one step of many.
+        assert full_collections() - before == bool(trouble)
+    memory = weakref.ref(module.conv.weight.untyped_storage())
+    module.double()
+    assert memory() is None
+    dropped = weakref.ref(module)
+    del module
+    assert dropped() is None or trouble == "a cycle"
 
 
 def test_a_call_under_a_passing_global_switch_is_traced_by_the_next(tmp_path, tracers):

@@ -233,14 +233,6 @@ def test_a_library_is_mapped_once(shared_cache):
     assert mappings() == mappings() == mappings() > 0
 
 
-@pytest.fixture
-def no_collector():
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
 @pytest.mark.parametrize("use", ["call", "warm", "build", "fail"])
 def test_a_dropped_module_is_freed_at_once(use, shared_cache, tmp_path, no_collector):
     if use == "fail" and IS_OLDEST_TORCH:

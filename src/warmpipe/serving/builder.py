@@ -135,10 +135,16 @@ class GraphBuilder:
         frozen: FrozenCall | None = None
         finish: Finish | None = None
 
+        def build() -> None:
+            nonlocal frozen
+            rest, frozen = finish or self._trace_frozen(frozen, miss, row, stop), None
+            lookup.build(lambda: rest(stop), cancelled=stop)
+
         def work() -> None:
+            leftovers, is_clean = frozen and frozen.leftovers, False
             try:
-                rest = finish or self._trace_frozen(frozen, miss, row, stop)
-                lookup.build(lambda: rest(stop), cancelled=stop)
+                build()
+                is_clean = bool(leftovers and not leftovers.remain())
             except (DynamicFault, BadCall, StillBuilding):
                 pass  # The next call builds what is needed then.
             except Exception as raised:
@@ -153,7 +159,8 @@ class GraphBuilder:
                         self._setbacks.note(signature, error, numbers, row.key)
             finally:
                 self._table.remove(signature, row)
-                self.has_garbage = True
+                if not is_clean:
+                    self.has_garbage = True
 
         def await_parent() -> None:
             """Takes the graph once the lock is free. Without one, the next call builds it."""

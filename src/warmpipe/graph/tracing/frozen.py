@@ -11,6 +11,7 @@ from warmpipe.graph import internals, switches
 from warmpipe.graph.call import Call, CallDescriber
 from warmpipe.graph.faults import BadMoment, Unsupported
 from warmpipe.graph.tracing.shadow import Shadow, alias
+from warmpipe.system.garbage import Leftovers
 
 
 class NotTheSame(BadMoment):
@@ -28,6 +29,7 @@ class FrozenCall:
         tensors = call.arguments.tensors.values()
         inputs = [(tensor, internals.clone_with_strides(tensor.detach())) for tensor in tensors]
         self._shadow = Shadow(call, self._weights + inputs)
+        self.leftovers = Leftovers([self._shadow, *(own for _, own in self._weights)])
         self._request, self._layout, self.lineage = call.request, call.layout, call.lineage
         self._conventions, self._device = call.fingerprint.conventions, call.device
         on_gpu = call.device.type == "cuda"
@@ -42,6 +44,7 @@ class FrozenCall:
                 self._stream.synchronize()
             own_switches = self._request.key.call.switches
             stack.enter_context(switches.applied_to_thread(own_switches, self._device.type))
+            stack.enter_context(self.leftovers.kept_young())
             yield self._describe()
 
     @contextlib.contextmanager
@@ -58,7 +61,7 @@ class FrozenCall:
         on_gpu = [(weight, own) for weight, own in self._weights if own.is_cuda]
         for _, own in on_gpu:
             own.data = own.new_empty(0)
-        if on_gpu:
+        if on_gpu and self.leftovers.have_aged:
             gc.collect()  # What the trace left holds the weights too.
         yield
         for weight, own in on_gpu:

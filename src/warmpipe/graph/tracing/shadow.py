@@ -24,7 +24,7 @@ from warmpipe.graph.faults import BadCall, BadMoment, ModelFault, Unsupported, s
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.values import Place, slot_names
 from warmpipe.graph.outputs import Changed
-from warmpipe.graph.passthrough import Forward, bypassed, see_through
+from warmpipe.graph.passthrough import Forward, bypassed, is_class_forward, see_through
 from warmpipe.graph.tracing.numbers import Ledger, RuntimeNumber, pinned
 from warmpipe.graph.tracing.surroundings import Surroundings
 from warmpipe.keys.matching import mapping_differences
@@ -286,6 +286,10 @@ class _Copier:
             attributes.update({name: self.copy(item) for name, item in vars(value).copy().items()})
             for slot in (internals.CALL_SLOT, internals.STATE_SLOT):
                 attributes.pop(slot, None)
+            if isinstance(result, torch.nn.Module) and is_class_forward(
+                attributes.get("forward"), result
+            ):
+                del attributes["forward"]  # Only a garbage collection would free that cycle.
         for name in slot_names(cls):
             if hasattr(value, name):
                 object.__setattr__(result, name, self.copy(getattr(value, name)))
