@@ -50,6 +50,15 @@ def test_a_second_process_prepares_nothing_and_builds_the_same_library(builds):
     assert "bits/stl_vector.h" not in builds[1][2], "a kept header was parsed again"
 
 
+@pytest.mark.compiles
+def test_no_header_is_read_for_nothing(builds):
+    first, second = (build[2] for build in builds)
+    assert "bits/stl_vector.h" in first
+    assert "amxtileintrin.h" not in first
+    assert "model_container.h" in first
+    assert "model_container.h" not in second
+
+
 def test_the_runtime_needs_no_regular_expressions():
     (header,) = runtime.lighter_headers().values()
     assert "regex" not in header

@@ -47,8 +47,8 @@ class CommonCode(NamedTuple):
         return f"{quiet}\ntemplate class {self.template};\n"
 
     def declaration(self) -> str:
-        lines = self.text.splitlines()
-        includes = [line for line in lines if line.startswith("#include") and _CONTAINER not in line]
+        lines = (line for line in self.text.splitlines() if _CONTAINER not in line)
+        includes = [line for line in lines if line.startswith("#include")]
         return "\n".join([*includes, f"extern template class {self.template};"])
 
 
