@@ -82,6 +82,11 @@ def active_mode() -> str | None:
     return next((name for name in names if name != "DeviceContext"), None)
 
 
+def default_device_type() -> str:
+    """Only a function mode sets another than the CPU, and torch takes long to look for one."""
+    return torch.get_default_device().type if torch._C._len_torch_function_stack() else "cpu"
+
+
 def has_tangents(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether forward-mode differentiation follows any of the tensors."""
     return forward_ad._current_level >= 0 and any(

@@ -102,7 +102,9 @@ def _memory_of(tensor: torch.Tensor) -> int:
 
 def _filled(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Copies into a tensor that may be expanded, which `copy_` refuses."""
-    once = tuple(slice(None if stride else 1) for stride in target.stride())
+    if all(strides := target.stride()):
+        return target.copy_(source)
+    once = tuple(slice(None if stride else 1) for stride in strides)
     target[once].copy_(source[once])
     return target
 

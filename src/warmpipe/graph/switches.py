@@ -25,7 +25,7 @@ def read(device_type: str) -> dict[str, str]:
         switches["autocast"] = dtype_name(torch.get_autocast_dtype(device_type))
     if torch.get_default_dtype() != torch.float32:
         switches["default dtype"] = dtype_name(torch.get_default_dtype())
-    if (default_device := torch.get_default_device().type) != "cpu":
+    if (default_device := internals.default_device_type()) != "cpu":
         switches["default device"] = default_device
     if torch.are_deterministic_algorithms_enabled():
         switches["deterministic"] = "on"

@@ -116,6 +116,22 @@ def test_must_differ(name, shortcut, monkeypatch):
     assert watcher.key().module != before.module
 
 
+@pytest.mark.parametrize("shortcut", ["torch's versions", "none"])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(torch, "cat"), (torch.fft, "fft"), (nn.Module, "__getattr__"), (nn.Conv2d, "forward")],
+)
+def test_a_function_that_is_replaced_between_calls_is_noticed(owner, name, shortcut, monkeypatch):
+    if shortcut == "none":
+        monkeypatch.setattr(internals, "dict_version", None)
+    watcher, original = Watcher(rich_net(), *inputs()), getattr(owner, name)
+    before = watcher.key()
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *args: original(*args))
+        assert watcher.key().module != before.module
+    assert watcher.key() == before
+
+
 SAME = {
     "weight values": lambda m: m.load_state_dict(models.unet(1).state_dict(), assign=True),
     "cast and back": lambda m: m.half().float(),

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals
+from warmpipe.graph import internals, packed
 from warmpipe.graph.faults import Unsupported
 from warmpipe.graph.fingerprint import bytecode, patches
 from warmpipe.graph.fingerprint.packages import (
@@ -92,9 +92,11 @@ class CodeWalker(ValueWalker):
             super().walk(value, path, place)
 
     def walk_mutable(self, value: Any, path: str, place: Place | None) -> None:
-        if internals.is_dynamo_wrapper(value):
+        if type(value) in packed.PLAIN:  # By far the commonest.
+            super().walk_mutable(value, path, place)
+        elif internals.is_dynamo_wrapper(value):
             raise Unsupported(f"{path} went through torch.compile. Use it or warmpipe, not both")
-        if isinstance(value, types.FunctionType):
+        elif isinstance(value, types.FunctionType):
             self._function(value, path)
         elif isinstance(value, patches.MEMOIZED):
             self.watched.reaches(value)

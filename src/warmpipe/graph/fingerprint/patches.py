@@ -29,7 +29,7 @@ def in_operators(packages: Packages, watched: Watchlist) -> Iterator[Finding]:
     """Finds replaced operators, such as `torch.cat`, but not the likes of `torch.load`."""
     for label, namespace, names in _operator_tables():
         read = functools.partial(operator.itemgetter(*names), namespace)
-        watched.measures.append(read)
+        watched.lookups.append((namespace, read))
         for name, value in zip(names, read(), strict=True):
             if packages.is_replaced(names[name], value, "torch"):
                 yield f"<{label}>.{name}", value

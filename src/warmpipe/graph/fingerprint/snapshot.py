@@ -1,10 +1,12 @@
 """Notices, cheaply enough for every call, that anything a fingerprint read has changed."""
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from itertools import chain
 from operator import attrgetter, call, is_
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -27,6 +29,8 @@ class Watchlist:
         """Each must go on returning the same object."""
         self.measures: list[Callable[[], object]] = []
         """Each must go on returning an equal value."""
+        self.lookups: list[tuple[Mapping[str, Any], Callable[[], object]]] = []
+        """Measures that read nothing but one namespace, each with that namespace."""
         self.scopes: dict[int, Any] = {}
         """The namespaces, classes and memoized functions in which its code could leave things."""
         self.variables: list[tuple[dict[str, Any], Set[str]]] = []
@@ -52,11 +56,14 @@ class Snapshot:
         self._attributes = [*map(_attributes_of, watched.owners)]
         self._measured = [*map(call, watched.measures)]
         self._empty = [container for container in watched.containers if not container]
-        filled = [container for container in watched.containers if container]
+        filled = [_unwrapped(container) for container in watched.containers if container]
         # Nearly everything is in plain dicts, which need reading only after a write.
-        self._dicts = [container for container in filled if type(container) is dict]
+        dicts = [container for container in filled if type(container) is dict]
+        namespaces = {id(each): each for each in (_unwrapped(n) for n, _ in watched.lookups)}
+        self._dicts = [*dicts, *namespaces.values()]
         self._versions = _versions(self._dicts)
-        self._in_dicts = _Contents(self._dicts)
+        self._in_dicts = _Contents(dicts)
+        self._looked_up = self._look_up()
         others = [container for container in filled if type(container) is not dict]
         self._elsewhere = _Contents(others, watched.readers)
 
@@ -77,10 +84,13 @@ class Snapshot:
     def _dicts_hold(self) -> bool:
         versions = _versions(self._dicts)
         if versions != self._versions:
-            if not self._in_dicts.are_same():
+            if not self._in_dicts.are_same() or self._look_up() != self._looked_up:
                 return False
             self._versions = versions
         return True
+
+    def _look_up(self) -> list[object]:
+        return [read() for _, read in self._watched.lookups]
 
 
 class _Contents:
@@ -107,6 +117,11 @@ class _Contents:
         return chain(*self._views, map(call, self._readers))
 
 
+def _unwrapped(container: Any) -> Any:
+    """The dict behind a class's namespace."""
+    return gc.get_referents(container)[0] if type(container) is MappingProxyType else container
+
+
 def _versions(dicts: list[dict[Any, Any]]) -> object:
     """A value that changes at every write to the dicts. Where nothing counts writes, always."""
     version = internals.dict_version
@@ -117,7 +132,8 @@ def _versions(dicts: list[dict[Any, Any]]) -> object:
 def _counts_writes(version: Callable[[object], object]) -> bool:
     """Whether it sees each kind of write to a dict, also after Python has specialized the code."""
     probe: Any = type("Probe", (), {})()
-    attributes, seen = vars(probe), []
+    attributes, members, seen = vars(probe), _unwrapped(vars(type(probe))), []
+    of_class = []
     for number in range(64):
         probe.value = object()
         seen.append(version(attributes))
@@ -129,4 +145,9 @@ def _counts_writes(version: Callable[[object], object]) -> bool:
         seen.append(version(attributes))
         del probe.value
         seen.append(version(attributes))
-    return len(set(seen)) == len(seen)
+    for _ in range(64):
+        type(probe).member = object()
+        of_class.append(version(members))
+        del type(probe).member
+        of_class.append(version(members))
+    return all(len(set(each)) == len(each) for each in (seen, of_class))
