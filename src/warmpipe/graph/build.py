@@ -26,6 +26,7 @@ from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs, Built
 from warmpipe.keys.matching import differences
 from warmpipe.keys.records import canonical
+from warmpipe.system import garbage
 
 Idle = Callable[[], AbstractContextManager[None]]
 
@@ -109,6 +110,7 @@ class GraphBuild:
         )
         try:
             with idle():
+                garbage.return_free_memory()  # The compiler is about to need it.
                 return client.compile_program(job, exported.program, cancelled)
         except ModelFault as fault:
             fault.conditions = exported.call.conditions

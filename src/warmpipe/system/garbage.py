@@ -1,6 +1,7 @@
-"""Frees what a trace leaves without a full garbage collection, which stops every thread."""
+"""Frees what a trace leaves, without a full garbage collection, which stops every thread."""
 
 import contextlib
+import ctypes
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
@@ -33,6 +34,12 @@ class Leftovers:
     def remain(self) -> bool:
         gc.collect(1)
         return self.have_aged or any(each() is not None for each in self._watched)
+
+
+def return_free_memory() -> None:
+    """Hands what the C library keeps of freed tensors back to the system. Only glibc can."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def _older_collections() -> list[int]:

@@ -6,6 +6,7 @@ import pytest
 from torch._export.serde import serialize
 from torch._inductor import sizevars
 from torch._inductor.codegen import cpp_wrapper_cpu
+from torch.fx.experimental import proxy_tensor
 
 import warmpipe
 from support.graphs import library_of
@@ -85,6 +86,11 @@ def test_kernels_that_are_compiled_in_pieces_make_one_library(tmp_path):
 def test_programs_are_still_saved_and_loaded_the_slow_way():
     assert "typing.get_type_hints(" in inspect.getsource(serialize._dict_to_dataclass)
     assert " canonicalize(" in inspect.getsource(serialize.ExportedProgramSerializer)
+
+
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it has no such setting")
+def test_stack_traces_can_still_be_turned_off():
+    assert "config.do_not_emit_stack_traces" in inspect.getsource(proxy_tensor)
 
 
 @pytest.mark.compiles

@@ -5,6 +5,7 @@ import typing
 from typing import Any
 
 import sympy
+import torch.fx.config
 from torch._export.serde import serialize
 from torch._inductor import dtype_propagation, sizevars, utils
 
@@ -13,6 +14,7 @@ def take() -> None:
     _expand_indexes()
     _read_the_schema_once()
     _set_up_dtype_rules_once()
+    _note_no_stack_traces()
 
 
 def _expand_indexes() -> None:
@@ -46,3 +48,9 @@ def _set_up_dtype_rules_once() -> None:
             rules.update(utils.op_dtype_propagation_rules)
 
     handler.__init__ = set_up_if_changed
+
+
+def _note_no_stack_traces() -> None:
+    """Each traced operation would note where it came from, which is nowhere in the model."""
+    settings: Any = torch.fx.config
+    settings.do_not_emit_stack_traces = True

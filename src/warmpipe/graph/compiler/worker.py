@@ -32,7 +32,7 @@ def main(parent: int, cpu_level: str, device: str, compiler: str) -> None:
 
     inductor = Inductor(cpu_level, device, Path.cwd(), compiler)
     gc.freeze()
-    gc.set_threshold(200_000)  # Compiling makes millions of objects and little garbage.
+    gc.set_threshold(5000, 20, 100)  # Compiling makes millions of objects, and few old ones die.
     for line in sys.stdin.buffer:
         try:
             job = msgspec.json.decode(line, type=CompileJob)
