@@ -16,6 +16,8 @@ from warmpipe.system import capacity, prebuilt
 Flags = tuple[str, ...]
 
 _PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
+# Inductor's assembly source does not say that it needs no executable stack.
+_LINKING = ("-s", "-Wl,-z,noexecstack")
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
 
@@ -87,7 +89,7 @@ class Cxx:
         words = self._words(cmd_line)
         if "-c" not in words:
             further = [name for done in self.wait() for name in done.result()]
-            self._execute(shlex.join([words[0], *further, *words[1:], "-s"]), cwd)
+            self._execute(shlex.join([words[0], *further, *words[1:], *_LINKING]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
             for piece in _split_off(Path(cwd, source), self._cores):
                 self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
