@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ from support.likeness import assert_same_outcome
 from support.modules import Labelled, inputs, labelled_inputs, net, with_body
 from support.twins import distance
 from support.versions import IS_OLDEST_TORCH, stray_output
-from warmpipe.serving import setbacks
+from warmpipe.graph.compiler import client
+from warmpipe.serving import builder, setbacks
 from warmpipe.store import Store
 
 pytestmark = pytest.mark.compiles
@@ -247,6 +249,25 @@ def test_a_dropped_module_is_freed_at_once(use, shared_cache, tmp_path, no_colle
     del module
     assert [part() for part in parts] == [None] * 4
     assert cached.stats.compiled_calls == (use != "fail")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_build_leaves_no_copy_of_the_module(dynamic, tmp_path, no_collector, monkeypatch):
+    """An exact build collects before it compiles, and not again."""
+    module, events, compile_program = net(), [], client.compile_program
+    module.conv.itself = [module.conv]  # So its copies are cycles.
+    monkeypatch.setattr(builder, "gc", SimpleNamespace(collect=lambda: events.append(gc.collect())))
+    monkeypatch.setattr(
+        client, "compile_program", lambda *job: events.append("compile") or compile_program(*job)
+    )
+    cached = warmpipe.attach(module, cache_dir=tmp_path, dynamic=dynamic)
+    module(*inputs())
+    assert cached.stats.compiled_calls == 1
+    assert [event == "compile" for event in events] == [dynamic, not dynamic]
+    memory = weakref.ref(module.conv.weight.untyped_storage())
+    cached.detach()
+    del module.conv.itself, module
+    assert memory() is None
 
 
 def test_a_dropped_pipeline_is_freed_at_once_after_warm(shared_cache, no_collector):

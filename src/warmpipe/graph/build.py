@@ -46,8 +46,10 @@ class GraphBuild:
         self._exported = attempts.trace(call, dynamic=dynamic)
         self._needed = needed or {}
         self._require_ranges(self.key())
-        self._shadow = Shadow(call)
-        self._example = Example(call, self._shadow)
+        shadow = Shadow(call)
+        self._example = Example(call, shadow)
+        self._shadow = shadow if self._exported.call.dynamic else None
+        """The module's copy, kept only to try other sizes."""
         if self._exported.sized_by_data & self._example.views_among(
             self._exported.interface.output
         ):
@@ -125,8 +127,8 @@ class GraphBuild:
         blobs = {"package": package, "interface": canonical(interface)}
         runner = Runner(key, blobs, call.device)
         call.known_results[package] = self._check(self._example, runner, keeps_evidence=True)
-        if key.call.dynamic:
-            key = self._within_edges(key, runner)
+        if self._shadow:
+            key = self._within_edges(key, runner, self._shadow)
         if not interface.borrows:
             blobs["interface"] = canonical(replace(interface, checked=self._checked))
         blobs["structure"] = call.fingerprint.structure
@@ -140,11 +142,11 @@ class GraphBuild:
         call = replace(call, conditions=ordered)
         return replace(self._call.request.key, call=call, machine=self._target)
 
-    def _within_edges(self, key: Key, runner: Runner) -> Key:
+    def _within_edges(self, key: Key, runner: Runner, shadow: Shadow) -> Key:
         """Tries the edges of the range. A graph gives up each at which it fails."""
         variables = self._call.request.variables
         # A pipeline may have cast or moved the module by now.
-        call = self._shadow.take_weights(self._call, self._example.weights())
+        call = shadow.take_weights(self._call, self._example.weights())
         tried: list[Sizes] = []
         edges = Edges(key.call, variables)
         trials = edges.trials()
@@ -155,7 +157,7 @@ class GraphBuild:
                     tensors = edges.resized(self._example.tensors, trial.sizes)
                     if self._call.layout_with(tensors) in self._checked:
                         continue
-                    example = Example(call, self._shadow, tensors)
+                    example = Example(call, shadow, tensors)
             except CompileError:
                 continue  # Eager code fails there, as a call of that size will when it is checked.
             try:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -67,6 +68,12 @@ class GraphBuilder:
         self._traced_by_caller: set[object] = set()
         """The lineages of the modules whose frozen calls did not keep."""
 
+    def collect_garbage(self) -> None:
+        """What tracing and checking leave holds every weight."""
+        if self.has_garbage:
+            self.has_garbage = False
+            gc.collect()
+
     def sizes(self, call: Call) -> Wanted:
         return self._sizing.wanted(call.request, exact=call.signature in self.needing_exact)
 
@@ -78,7 +85,14 @@ class GraphBuilder:
 
         def build() -> Built:
             self._setbacks.refuse_known(call.request, warming=warming)  # The last holder's.
-            return self._trace_here(call, miss)[1](None)
+            key, finish = self._trace_here(call, miss)
+            if not key.call.dynamic:  # An exact build is done with the module's copy by now.
+                self.collect_garbage()  # While the compiler starts.
+            try:
+                return finish(None)
+            except BaseException:
+                self.has_garbage = True
+                raise
 
         return lookup.build(build, wait=self._options.wait_for_others)
 

@@ -102,7 +102,7 @@ class ServedComponent:
         except Exception as raised:
             reason, is_divided, call = self._weigh(own_error(raised), call)
         finally:
-            self._supplier.collect_garbage()
+            self._supplier.builder.collect_garbage()
         run = functools.partial(forward, *args, **kwargs)
         if not is_divided:
             return self._once_in_rehearsal(call, lambda: self._run_eagerly(run, division))

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -88,12 +87,6 @@ class GraphSupplier:
             self.table.add(call.signature, Missing(CacheMiss(), call.steady_numbers, until))
         return ready
 
-    def collect_garbage(self) -> None:
-        """What tracing and checking leave holds every weight."""
-        if self.builder.has_garbage:
-            self.builder.has_garbage = False
-            gc.collect()
-
     def _get(self, call: Call, model: str, traits: Traits) -> Ready:
         rehearsal, builder = warmup.current(), self.builder
         if not rehearsal and (refusal := self.table.refusal_for(call)):
@@ -132,7 +125,7 @@ class GraphSupplier:
         try:
             return lookup.find() or self._build(call, lookup, None, warming=True)
         finally:
-            self.collect_garbage()
+            self.builder.collect_garbage()
 
     def pass_over(self, graph: Ready, call: Call, error: Disagreement) -> None:
         """Has only exact graphs serve a size at which a dynamic one is wrong."""
