@@ -130,5 +130,9 @@ def _stamps(paths: Iterable[str]) -> dict[str, tuple[int, int]]:
 
 
 def _digest(path: Path) -> str:
+    """In large reads: after each, this thread waits for Inductor to give up Python's lock."""
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(4 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,6 +1,7 @@
 """Each patch of Inductor that saves build time still takes effect under this torch."""
 
 import inspect
+import subprocess
 
 import pytest
 from torch._export.serde import serialize
@@ -9,6 +10,7 @@ from torch._inductor.codegen import cpp_wrapper_cpu
 from torch.fx.experimental import proxy_tensor
 
 import warmpipe
+from support import scripts
 from support.graphs import library_of
 from support.modules import inputs, net
 from support.twins import Twins
@@ -104,6 +106,55 @@ def test_headers_are_precompiled(build, source):
 def test_the_runtime_is_compiled_once_and_linked_in(build):
     (link,) = (line for line in build[1] if "wrapper.so" in line)
     assert "/common0.o" in link
+
+
+@pytest.mark.compiles
+def test_the_linker_gets_only_the_name_of_torchs_library(build, tmp_path):
+    (link,) = (line for line in build[1] if "wrapper.so" in line)
+    assert "-ltorch_cpu" not in link.split()
+    (tmp_path / "graph.so").write_bytes(build[0])
+    assert b"[libtorch_cpu.so]" in subprocess.check_output(["readelf", "-d", tmp_path / "graph.so"])
+
+
+@pytest.mark.compiles
+def test_only_the_wrapper_is_compiled_as_the_older_standard(build):
+    older = [line for line in build[1] if "-std=c++17 -include" in line]
+    assert ["wrapper.cpp" in line for line in older] == [True]
+
+
+@pytest.mark.compiles
+def test_a_wrapper_that_needs_the_newer_standard_gets_it(tmp_path, monkeypatch):
+    compiler, refused = tmp_path / "compiler", tmp_path / "refused"
+    compiler.write_text(
+        '#!/bin/sh\ncase "$*" in *wrapper.cpp*"-std=c++17 -include"*)\n'
+        f'touch {refused}; exit 1;; esac\nexec g++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("WARMPIPE_PREBUILT_DIR", "off")
+    Twins(net, lambda module: module(*inputs()), cache_dir=tmp_path / "cache").agree()
+    client._keeper.stop()
+    assert refused.exists()
+
+
+def test_importing_the_compiler_compiles_no_template_and_reads_no_source():
+    script = """
+        import inspect, jinja2
+        from warmpipe.graph.compiler import imports
+        compiled, compile = [], jinja2.Environment.compile
+        jinja2.Environment.compile = lambda *given: compiled.append(1) or compile(*given)
+        imports.shorten()
+        import warmpipe.graph.compiler.inductor
+        from torch._inductor.kernel.mm import mm_template
+        before = len(compiled)
+        rendered = jinja2.Environment().from_string("{{ 1 + x }}").render(x=2)
+        del inspect.findsource
+        source = torch._library.utils.get_source(1)
+        report(compiled=before, lazy=type(mm_template.template).__name__, got=[rendered, source])
+    """
+    found = scripts.run(script)
+    assert (found["compiled"], found["lazy"], found["got"][0]) == (0, "_LazyTemplate", "3")
+    assert found["got"][1].startswith("<string>:")
 
 
 @pytest.mark.compiles

@@ -1,5 +1,6 @@
 """Runs Inductor's C++ commands: for a named CPU level, without local paths, and side by side."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -10,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
+from torch._inductor import exc
+
 from warmpipe.graph.compiler import runtime
 from warmpipe.system import capacity, prebuilt
 
@@ -18,6 +21,7 @@ Flags = tuple[str, ...]
 _PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
 # Inductor's assembly source does not say that it needs no executable stack.
 _LINKING = ("-s", "-Wl,-z,noexecstack")
+_TORCH_LIBRARY = "torch_cpu"
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
 
@@ -25,6 +29,8 @@ class _Prepared(NamedTuple):
     path: Path
     sources: Future[list[str]]
     """Done once the file is there."""
+    flags: Flags = ()
+    """What a command needs to use it."""
 
 
 class Cxx:
@@ -55,22 +61,26 @@ class Cxx:
             (folder / "include" / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / "include" / name).write_text(text)
         self._cores = capacity.cores()
-        self._pool = ThreadPoolExecutor(self._cores)
+        self._pool = ThreadPoolExecutor(self._cores + 1)  # The wrapper may wait for its header.
         self._ahead = ThreadPoolExecutor(max(1, self._cores - 1))  # Inductor has one.
         self._turns = threading.Semaphore(self._cores)  # A further compiler only takes memory.
         self._compiling: list[Future[list[str]]] = []
         self._headers: dict[Flags, _Prepared] = {}
         self._common: dict[Flags, tuple[runtime.CommonCode, _Prepared]] = {}
+        self._empty_torch: Future[str] | None = None
 
-    def prepare_header(self, name: str, cmd_line: str) -> None:
-        """Precompiles a header, while Inductor is busy in Python."""
+    def prepare_header(self, name: str, cmd_line: str, *further: str) -> None:
+        """Precompiles a header, while Inductor is busy in Python.
+
+        The further flags only save time. What fails with them is compiled again without.
+        """
         flags = _flags(self._words(cmd_line))
         if flags not in self._headers:
             header = self._folder / f"common{len(self._headers)}.h"
             header.write_text(runtime.header_to_precompile(name))
-            words = [*flags, "-x", "c++-header"]
+            words = [*flags, *further, "-x", "c++-header"]
             making = self._ahead.submit(self._obtain, words, header, Path(f"{header}.gch"))
-            self._headers[flags] = _Prepared(header, making)
+            self._headers[flags] = _Prepared(header, making, (*further, "-include", str(header)))
 
     def prepare_code(self, code: runtime.CommonCode, cmd_line: str) -> None:
         """Compiles the common code once, for all graphs."""
@@ -78,18 +88,31 @@ class Cxx:
         source = self._folder / f"common{len(self._common)}.cpp"
         source.write_text(code.definition())
         target, header = source.with_suffix(".o"), self._headers[flags]
-        words = [*flags, "-c", "-include", str(header.path)]
+        words = [*flags, "-c", *header.flags]
         making = self._ahead.submit(
             lambda: self._obtain(words, source, target, header.sources.result())
         )
         self._common[flags] = code, _Prepared(target, making)
+
+    def prepare_linking(self, cmd_line: str) -> None:
+        """Makes an empty library with the name of torch's."""
+        name = f"lib{_TORCH_LIBRARY}.so"
+        target = str(self._folder / name)
+        words = ["-shared", "-nostdlib", f"-Wl,-soname,{name}", "-xc++", os.devnull, "-o", target]
+
+        def make() -> str:
+            self._run_words([self._words(cmd_line)[0], *words])
+            return target
+
+        self._empty_torch = self._pool.submit(make)
 
     def run(self, cmd_line: str, cwd: str) -> None:
         """Runs a command. Compiling C++ goes on in the background, and linking waits for it."""
         words = self._words(cmd_line)
         if "-c" not in words:
             further = [name for done in self.wait() for name in done.result()]
-            self._execute(shlex.join([words[0], *further, *words[1:], *_LINKING]), cwd)
+            rest = (part for word in words[1:] for part in self._quicker_to_link(word))
+            self._execute(shlex.join([words[0], *further, *rest, *_LINKING]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
             for piece in _split_off(Path(cwd, source), self._cores):
                 self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
@@ -101,6 +124,12 @@ class Cxx:
         compiling, self._compiling = self._compiling, []
         wait(compiling)
         return compiling
+
+    def _quicker_to_link(self, word: str) -> list[str]:
+        """A graph needs only the name of torch's library, whose symbols take long to read."""
+        if word != f"-l{_TORCH_LIBRARY}" or not self._empty_torch or self._empty_torch.exception():
+            return [word]
+        return ["-Wl,--push-state,--no-as-needed", self._empty_torch.result(), "-Wl,--pop-state"]
 
     def _obtain(
         self, words: list[str], source: Path, target: Path, further_sources: Iterable[str] = ()
@@ -142,7 +171,9 @@ class Cxx:
     def _run_with_headers(self, words: list[str]) -> None:
         header = self._headers.get(_flags(words))
         if header and not header.sources.exception():
-            words = [*words, "-include", str(header.path)]
+            with contextlib.suppress(exc.CppCompileError):
+                self._run_words([*words, *header.flags])
+                return
         self._run_words(words)
 
     def _run_words(self, words: list[str]) -> None:

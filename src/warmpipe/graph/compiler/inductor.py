@@ -114,7 +114,9 @@ class Inductor:
         if self._device.type == "cpu":
             self._cxx.prepare_header(runtime.KERNEL_HEADER, self._cxx_command(is_wrapper=False))
         wrapper = self._cxx_command(is_wrapper=True)
-        self._cxx.prepare_header(runtime.WRAPPER_HEADER.format(self._device.type), wrapper)
+        header = runtime.WRAPPER_HEADER.format(self._device.type)
+        self._cxx.prepare_header(header, wrapper, "-std=c++17")  # C++20's headers are larger.
+        self._cxx.prepare_linking(wrapper)
         if code := runtime.common_code():
             self._cxx.prepare_code(code, wrapper)
 

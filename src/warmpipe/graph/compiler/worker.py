@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from warmpipe.graph.compiler import imports
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 
 # Eager code's threads wait for each other at every operator. With one of them kept from its core,
@@ -27,6 +28,7 @@ def main(parent: int, cpu_level: str, device: str, compiler: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever torch prints goes to the log.
     gc.set_threshold(0)  # Importing leaves no garbage to speak of.
     sys.setswitchinterval(0.0002)  # For the threads that start C++ compilers.
+    imports.shorten()
 
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
 
