@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from report import spread
 
-ROUNDS = 3
+ROUNDS = 7
 
 
 @torch.no_grad()

@@ -2,11 +2,12 @@
 
 import sys
 import tempfile
-import time
+from functools import partial
 
 import setups
 import torch
 from report import quartiles
+from turns import in_turns, ratios
 
 import warmpipe
 from support.twins import distance
@@ -32,15 +33,10 @@ def measure(name, cache):
     for _ in range(3):
         expected, *others = map(setups.step, models)
         assert all(distance(output, expected) < 1e-3 for output in others)
-    times = {model: [] for model in models}
-    for number in range(ROUNDS):
-        for model in models[:: 1 if number % 2 else -1]:
-            started = time.perf_counter()
-            setups.step(model)
-            times[model].append((time.perf_counter() - started) * 1000)
+    times = in_turns({model: partial(setups.step, model) for model in models}, ROUNDS)
     assert (cached.stats.eager_calls, cached.report()[0].state) == (0, "parts")
-    ratios = [mine / other for mine, other in zip(times[ours], times[theirs], strict=True)]
-    cells = map(quartiles, (times[eager], times[theirs], times[ours], ratios))
+    shares = ratios(times[ours], times[theirs])
+    cells = map(quartiles, (times[eager], times[theirs], times[ours], shares))
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

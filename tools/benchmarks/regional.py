@@ -1,19 +1,23 @@
-"""Builds a transformer of Flux's 19 + 38 blocks, narrow, by its blocks and then whole."""
+"""Builds a transformer of Flux's 19 + 38 blocks, narrow, by its blocks and whole. Times steps."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
+from report import quartiles
+from turns import in_turns, ratios
 
 import warmpipe
 from support.models import WIDTH, flux_transformer
 
+WAYS = ("regional", "whole")
 
-@torch.no_grad()
-def build(regional):
+
+def attached(way, caches, on_miss):
+    """A step of a new transformer, and its attachment."""
     transformer = flux_transformer(double=19, single=38)
     arguments = {
         "hidden_states": torch.randn(1, 64, 16),
@@ -23,22 +27,37 @@ def build(regional):
         "img_ids": torch.rand(64, 3),
         "txt_ids": torch.zeros(16, 3),
     }
-    times = []
-    with tempfile.TemporaryDirectory() as cache:
-        cached = warmpipe.attach(transformer, cache_dir=cache, regional=regional)
-        for _ in range(22):
-            started = time.perf_counter()
-            transformer(**arguments)
-            times.append(time.perf_counter() - started)
+    cached = warmpipe.attach(
+        transformer, cache_dir=Path(caches, way), regional=way == "regional", on_miss=on_miss
+    )
+    return lambda: transformer(**arguments), cached
+
+
+@torch.no_grad()
+def build(way, caches):
+    step, cached = attached(way, caches, "compile")
+    started = time.perf_counter()
+    step()
+    seconds = time.perf_counter() - started
     assert cached.stats.eager_calls == 0
-    step = statistics.median(times[1:]) * 1000
-    built = f"{cached.stats.compiles} compiled, first output after {times[0]:.1f} s"
-    print(f"regional={regional}: {built}, step {step:.1f} ms")
+    print(f"{way}: {cached.stats.compiles} compiled, first output after {seconds:.1f} s")
+
+
+@torch.no_grad()
+def main(caches):
+    for way in WAYS:
+        subprocess.run([sys.executable, __file__, way, caches], check=True)
+    served = {way: attached(way, caches, "raise") for way in WAYS}
+    times = in_turns({way: step for way, (step, _) in served.items()})
+    for way, (_, cached) in served.items():
+        assert cached.stats.eager_calls == 0
+        over = quartiles(ratios(times[way], times["whole"]))
+        print(f"{way}: step {quartiles(times[way])} ms, {over} of the whole graph's")
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        build(sys.argv[1] == "blocks")
+        build(*sys.argv[1:])
     else:
-        for way in ("blocks", "whole"):
-            subprocess.run([sys.executable, __file__, way], check=True)
+        with tempfile.TemporaryDirectory() as folder:
+            main(folder)

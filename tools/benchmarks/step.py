@@ -1,15 +1,14 @@
 """Step times of the DDPM UNet, taken in turns in one process, so that drift hits all alike."""
 
 import tempfile
-import time
+from functools import partial
 
 import torch
 from report import quartiles
 from subjects import ddpm
+from turns import in_turns, ratios
 
 import warmpipe
-
-ROUNDS = 100
 
 
 @torch.no_grad()
@@ -23,19 +22,11 @@ def main(cache):
         "torch.compile": torch.compile(plain),
         "warmpipe": attached,
     }
-    for call in ways.values():
-        call(*args)
-    times = {name: [] for name in ways}
-    for number in range(ROUNDS):
-        for name in list(ways)[:: 1 if number % 2 else -1]:
-            started = time.perf_counter()
-            ways[name](*args)
-            times[name].append((time.perf_counter() - started) * 1000)
+    times = in_turns({name: partial(call, *args) for name, call in ways.items()})
     assert cached.stats.eager_calls == 0
     print("| way | step, ms | its time over warmpipe's |\n| --- | --- | --- |")
     for name, own in times.items():
-        ratios = [mine / ours for mine, ours in zip(own, times["warmpipe"], strict=True)]
-        print(f"| {name} | {quartiles(own)} | {quartiles(ratios)} |")
+        print(f"| {name} | {quartiles(own)} | {quartiles(ratios(own, times['warmpipe']))} |")
 
 
 if __name__ == "__main__":
