@@ -8,7 +8,7 @@ import time
 
 import torch
 from subjects import ddpm
-from trial import timed
+from timing import timed
 
 import warmpipe
 

@@ -7,7 +7,7 @@ from functools import partial
 import setups
 import torch
 from report import quartiles
-from turns import in_turns, ratios
+from timing import in_turns, ratios
 
 import warmpipe
 from support.twins import distance

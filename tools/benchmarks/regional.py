@@ -3,12 +3,11 @@
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from report import quartiles
-from turns import in_turns, ratios
+from timing import in_turns, ratios, timed
 
 import warmpipe
 from support.models import WIDTH, flux_transformer
@@ -36,9 +35,7 @@ def attached(way, caches, on_miss):
 @torch.no_grad()
 def build(way, caches):
     step, cached = attached(way, caches, "compile")
-    started = time.perf_counter()
-    step()
-    seconds = time.perf_counter() - started
+    seconds, _ = timed(step)
     assert cached.stats.eager_calls == 0
     print(f"{way}: {cached.stats.compiles} compiled, first output after {seconds:.1f} s")
 

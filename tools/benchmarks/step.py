@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from report import quartiles
 from subjects import ddpm
-from turns import in_turns, ratios
+from timing import in_turns, ratios
 
 import warmpipe
 

@@ -13,19 +13,12 @@ import torch
 from contenders import CONTENDERS, step
 from safetensors.torch import load_file, save_file
 from subjects import GPU_SUBJECTS, SUBJECTS, ddpm_picture
+from timing import timed
 
 STEP_SECONDS = 3
 FEWEST_STEPS = 3
 GPU_STEPS_IN_A_ROW = 5
 TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.1}
-
-
-def timed(action):
-    started = time.perf_counter()
-    result = action()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started, result
 
 
 @torch.no_grad()

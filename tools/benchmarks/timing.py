@@ -1,6 +1,16 @@
-"""Times calls in turns in one process, so that the machine's drift hits all alike."""
+"""Times a call, or several in turns in one process, so that the machine's drift hits all alike."""
 
 import time
+
+import torch
+
+
+def timed(action):
+    started = time.perf_counter()
+    result = action()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started, result
 
 
 def in_turns(calls, rounds=100):
@@ -10,9 +20,7 @@ def in_turns(calls, rounds=100):
     times = {name: [] for name in calls}
     for number in range(rounds):
         for name in list(calls)[:: 1 if number % 2 else -1]:
-            started = time.perf_counter()
-            calls[name]()
-            times[name].append((time.perf_counter() - started) * 1000)
+            times[name].append(timed(calls[name])[0] * 1000)
     return times
 
 
