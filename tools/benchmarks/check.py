@@ -1,11 +1,11 @@
 """The cost of the check before each call, on a UNet with all of SDXL's modules and weights."""
 
 import statistics
-import time
 
 import diffusers
 import torch
 from subjects import random_weights
+from timing import timed
 
 from warmpipe.graph.call import CallDescriber
 from warmpipe.integrations.conventions import CONVENTIONS
@@ -40,18 +40,16 @@ def main():
     describer, model = CallDescriber(unet, CONVENTIONS), ModelKey("r", "unet", None)
 
     def check():
-        started = time.perf_counter()
         call = describer.describe(model, unet.forward, args, {"added_cond_kwargs": added})
         hash(call.identity)
-        return (time.perf_counter() - started) * 1000
 
     print(f"{len([*unet.modules()])} modules, {len([*unet.parameters()])} weights")
-    print(f"the first call, and one after a change: {check():.0f} ms")
+    print(f"the first call, and one after a change: {timed(check)[0] * 1000:.0f} ms")
     for label, size in ("each other call", 0), ("with the CPU's caches emptied", EVICTING_BYTES):
         filler, times = torch.zeros(size, dtype=torch.uint8).numpy(), []
         for _ in range(CALLS):
             filler += 1
-            times.append(check())
+            times.append(timed(check)[0] * 1000)
         slow = statistics.quantiles(times, n=10)[-1]
         print(f"{label}: median {statistics.median(times):.2f} ms, 90th percentile {slow:.2f} ms")
 
