@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from report import spread
+from timing import timed
 
 ROUNDS = 7
 
@@ -39,10 +40,14 @@ def run(disk, *arguments):
     with tempfile.TemporaryDirectory() as cache:
         places = {"TMPDIR": disk, "TORCHINDUCTOR_CACHE_DIR": disk / "inductor"}
         environment = os.environ | places | {"WARMPIPE_CACHE_DIR": cache}
-        command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        command = [sys.executable, *map(str, arguments)]
+        seconds, done = timed(
+            lambda: subprocess.run(
+                command, env=environment, capture_output=True, text=True, check=False
+            )
+        )
     assert done.returncode == 0, done.stderr
-    return done.stdout, time.perf_counter() - started
+    return done.stdout, seconds
 
 
 def compare(title, ways, rounds, measure):
