@@ -100,8 +100,30 @@ def test_a_tuned_build_serves_every_mode(tmp_path):
         scripts.cachectl("check", *job, "--mode", mode, **scripts.NO_COMPILER)
 
 
+def first_line(process, *starts):
+    return next(line for line in process.stderr if line.startswith(starts))
+
+
+def overlapping_workers(options, jobs):
+    """Two workers that start at the second job, and each take one graph.
+
+    The first is frozen with its lock until the other has one. In a race, either may build both.
+    """
+    variables = {"RANK": 1, "WARMPIPE_LOCK_LEASE": 3600}
+    first = scripts.start_cachectl("build", *options, "-j", 1, **variables)
+    first_line(first, "tracing")
+    first.send_signal(signal.SIGSTOP)
+    try:
+        second = scripts.start_cachectl("build", *options, "-j", jobs, **variables)
+        assert first_line(second, "tracing", "waiting") == "tracing unet\n"
+    finally:
+        first.send_signal(signal.SIGCONT)
+    return first, second
+
+
 @pytest.mark.compiles
-def test_workers_share_a_plan_and_check_is_the_gate(tmp_path):
+@pytest.mark.parametrize("jobs", [2, pytest.param(1, marks=pytest.mark.wide)])
+def test_workers_share_a_plan_and_check_is_the_gate(jobs, tmp_path):
     models.ddpm().save_pretrained(tmp_path / "ddpm")
     plan, cache = tmp_path / "plan.toml", tmp_path / "cache"
     good = (
@@ -110,13 +132,15 @@ def test_workers_share_a_plan_and_check_is_the_gate(tmp_path):
     plan.write_text(good + '[[build]]\nmodel = "./absent"\n')
     options = "--plan", plan, "--cache-dir", cache, "--json"
 
-    workers = [scripts.start_cachectl("build", *options, "-j", 2 - n, RANK=n) for n in (0, 1)]
+    workers = overlapping_workers(options, jobs)
     reports = [json.loads(worker.communicate(timeout=900)[0]) for worker in workers]
     assert [worker.returncode for worker in workers] == [1, 1]
     compiled = [
         graph["id"] for report in reports for graph in report["graphs"] if graph["compiled"]
     ]
-    assert sorted(compiled) == sorted(entry.id for entry in warmpipe.Cache(cache).entries())
+    samples = {entry.id: entry.inputs["sample"] for entry in warmpipe.Cache(cache).entries()}
+    assert [*map(samples.pop, compiled)] == ["float32 [2, 3, 8, 8]", "float32 [1, 3, 8, 8]"]
+    assert samples == {}
     for report in reports:
         assert sorted(graph["compiled"] for graph in report["graphs"]) == [False, True]
         assert ["no folder ./absent" in problem["message"] for problem in report["problems"]] == [
@@ -153,7 +177,7 @@ def test_ctrl_c_during_a_build_leaves_nothing_behind(tmp_path):
     places = {"WARMPIPE_CACHE_DIR": tmp_path / "cache", "WARMPIPE_TMPDIR": tmp_path / "tmp"}
     arguments = "--factory", "support.models:ddpm", "--arg", "num_inference_steps=2"
     with scripts.start_cachectl("build", *arguments, **places) as builder:
-        next(line for line in builder.stderr if line.startswith("compiling unet"))
+        first_line(builder, "compiling unet")
         builder.send_signal(signal.SIGINT)
         assert "Traceback" not in builder.stderr.read()
     assert builder.returncode == 130
