@@ -100,10 +100,6 @@ def test_a_tuned_build_serves_every_mode(tmp_path):
         scripts.cachectl("check", *job, "--mode", mode, **scripts.NO_COMPILER)
 
 
-def first_line(process, *starts):
-    return next(line for line in process.stderr if line.startswith(starts))
-
-
 def overlapping_workers(options, jobs):
     """Two workers that start at the second job, and each take one graph.
 
@@ -111,11 +107,11 @@ def overlapping_workers(options, jobs):
     """
     variables = {"RANK": 1, "WARMPIPE_LOCK_LEASE": 3600}
     first = scripts.start_cachectl("build", *options, "-j", 1, **variables)
-    first_line(first, "tracing")
+    scripts.await_line(first, "tracing")
     first.send_signal(signal.SIGSTOP)
     try:
         second = scripts.start_cachectl("build", *options, "-j", jobs, **variables)
-        assert first_line(second, "tracing", "waiting") == "tracing unet\n"
+        assert scripts.await_line(second, "tracing", "waiting") == "tracing unet\n"
     finally:
         first.send_signal(signal.SIGCONT)
     return first, second
@@ -139,8 +135,8 @@ def test_workers_share_a_plan_and_check_is_the_gate(jobs, tmp_path):
         graph["id"] for report in reports for graph in report["graphs"] if graph["compiled"]
     ]
     samples = {entry.id: entry.inputs["sample"] for entry in warmpipe.Cache(cache).entries()}
-    assert [*map(samples.pop, compiled)] == ["float32 [2, 3, 8, 8]", "float32 [1, 3, 8, 8]"]
-    assert samples == {}
+    assert sorted(compiled) == sorted(samples)
+    assert [samples[each] for each in compiled] == ["float32 [2, 3, 8, 8]", "float32 [1, 3, 8, 8]"]
     for report in reports:
         assert sorted(graph["compiled"] for graph in report["graphs"]) == [False, True]
         assert ["no folder ./absent" in problem["message"] for problem in report["problems"]] == [
@@ -177,7 +173,7 @@ def test_ctrl_c_during_a_build_leaves_nothing_behind(tmp_path):
     places = {"WARMPIPE_CACHE_DIR": tmp_path / "cache", "WARMPIPE_TMPDIR": tmp_path / "tmp"}
     arguments = "--factory", "support.models:ddpm", "--arg", "num_inference_steps=2"
     with scripts.start_cachectl("build", *arguments, **places) as builder:
-        first_line(builder, "compiling unet")
+        scripts.await_line(builder, "compiling unet")
         builder.send_signal(signal.SIGINT)
         assert "Traceback" not in builder.stderr.read()
     assert builder.returncode == 130

@@ -69,14 +69,11 @@ def test_eight_cold_nodes_build_once(first, site, key, tmp_path):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, env=variables, stdin=stdin, **pipes)
 
-    def says(process, word):
-        assert any(line.startswith(word) for line in process.stderr)
-
     holder = start(0, subprocess.PIPE)
-    says(holder, "building")
+    scripts.await_line(holder, "building")
     others = [start(number, subprocess.DEVNULL) for number in range(1, 8)]
     for process in others:
-        says(process, "waiting")
+        scripts.await_line(process, "waiting")
     if first != "lives":
         os.kill(holder.pid, signal.SIGKILL if first == "is killed" else signal.SIGINT)
         holder.wait(60)

@@ -42,6 +42,13 @@ def start_cachectl(*args, **options):
     return _python("-m", "warmpipe", *args, **options)
 
 
+def await_line(process, *starts):
+    """Reads a running process's standard error up to a line with such a start, and returns it."""
+    line = next((line for line in process.stderr if line.startswith(starts)), None)
+    assert line, f"it ended without a line that starts with one of {starts}"
+    return line
+
+
 def finish(process):
     """What the script passed to `report`, and its standard error under `log`."""
     output, log = process.communicate(timeout=900)
