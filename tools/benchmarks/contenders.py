@@ -6,21 +6,21 @@ from typing import NamedTuple
 import torch
 
 
-def plain(module, args, kept, mode):
+def plain(module, args, kept):
     return module
 
 
-def compiled(module, args, kept, mode):
-    return torch.compile(module, mode=mode)
+def compiled(module, args, kept):
+    return torch.compile(module)
 
 
 def save_mega_cache(kept):
     (kept / "mega-cache").write_bytes(torch.compiler.save_cache_artifacts()[0])
 
 
-def from_mega_cache(module, args, kept, mode):
+def from_mega_cache(module, args, kept):
     torch.compiler.load_cache_artifacts((kept / "mega-cache").read_bytes())
-    return torch.compile(module, mode=mode)
+    return torch.compile(module)
 
 
 def step(module, *args):
@@ -28,7 +28,7 @@ def step(module, *args):
     return getattr(output, "sample", output)
 
 
-def build_aot_function(module, args, kept, mode):
+def build_aot_function(module, args, kept):
     """Without guards: those of a diffusers model can't be saved."""
     torch._dynamo.config.enable_aot_compile = True
     options = {"guard_filter_fn": lambda guards: [False] * len(guards)}
@@ -39,7 +39,7 @@ def build_aot_function(module, args, kept, mode):
     return lambda *args: function(module, *args)
 
 
-def from_aot_function(module, args, kept, mode):
+def from_aot_function(module, args, kept):
     with (kept / "function").open("rb") as file:
         function = torch.compiler.load_compiled_function(file)
     return lambda *args: function(module, *args)
@@ -54,23 +54,23 @@ class Step(torch.nn.Module):
         return step(self.module, *args)
 
 
-def build_package(module, args, kept, mode):
+def build_package(module, args, kept):
     program = torch.export.export(Step(module), args)
     torch._inductor.aoti_compile_and_package(program, package_path=str(kept / "model.pt2"))
-    return from_package(module, args, kept, mode)
+    return from_package(module, args, kept)
 
 
-def from_package(module, args, kept, mode):
+def from_package(module, args, kept):
     import torch._inductor
 
     return torch._inductor.aoti_load_package(str(kept / "model.pt2"))
 
 
 def attached(on_miss):
-    def start(module, args, kept, mode):
+    def start(module, args, kept):
         import warmpipe
 
-        cached = warmpipe.attach(module, cache_dir=kept / "warmpipe", on_miss=on_miss, mode=mode)
+        cached = warmpipe.attach(module, cache_dir=kept / "warmpipe", on_miss=on_miss)
 
         def call(*args):
             output = module(*args)

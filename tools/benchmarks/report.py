@@ -23,7 +23,7 @@ def table(results):
     if any("picture" in run for runs in results.values() for run in runs):
         times["picture"] = "process to picture, s"
     heading = ["start", "runs", *times.values(), "step, ms", "peak memory, MB", "size, MB"]
-    rows = [heading, ["---"] * len(heading)]
+    rows = [heading]
     for name, runs in results.items():
         if not runs:
             rows.append([name, "0", "failed", *[""] * (len(heading) - 3)])
@@ -39,7 +39,13 @@ def table(results):
                 digits(size) if size else "",
             ]
         )
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(rows)
+
+
+def markdown(rows):
+    """A table whose first row is its heading."""
+    ruled = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join(f"| {' | '.join(row)} |" for row in ruled)
 
 
 def chart(results, path):

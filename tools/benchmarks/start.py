@@ -31,7 +31,7 @@ def size_of(path):
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
-def run_trial(subject, name, kept, mode="default"):
+def run_trial(subject, name, kept):
     contender = CONTENDERS[name]
     disk = kept / (contender.disk or "fresh")
     if contender.builds or not contender.disk:
@@ -42,11 +42,11 @@ def run_trial(subject, name, kept, mode="default"):
     places = {"TMPDIR": str(disk), "TORCHINDUCTOR_CACHE_DIR": str(disk / "inductor")}
     places["TRITON_CACHE_DIR"] = str(disk / "triton")
     places |= {"TRIAL_STARTED": str(time.time()), "HF_HUB_OFFLINE": "1"}
-    command, peak = [sys.executable, TRIAL, subject, name, kept, mode], 0
+    command, peak = [sys.executable, TRIAL, subject, name, kept], 0
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(command, env=os.environ | places, stdout=output, stderr=output)
         while process.poll() is None:
-            if contender.slow and subject in SUBJECTS:  # Compilers run in child processes.
+            if contender.slow:  # Compilers run in child processes.
                 peak = max(peak, family_memory(process))
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 process.wait(0.5)

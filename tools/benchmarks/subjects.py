@@ -100,6 +100,7 @@ SUBJECTS = {"ddpm": ddpm, "sd-unet": sd_unet, "sd-vae": sd_vae}
 GPU_SUBJECTS = {
     "sdxl": sdxl,
     "flux": flux,
+    "short-flux": functools.partial(flux, 2, 2),
     "tiny-sdxl": functools.partial(sdxl, (32,), (1,), layers=1, side=4, text=8),
     "tiny-flux": functools.partial(flux, 1, 1, heads=1, patches=16, tokens=16, text=128),
 }

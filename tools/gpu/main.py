@@ -1,0 +1,144 @@
+"""Runs parts of the proof on a GPU. Each part stands alone, offline, within eight minutes."""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from report import digits, markdown
+from steps import Limits, Run, Step
+
+HERE = Path(__file__).absolute().parent
+ROOT = HERE.parents[1]
+IS_TINY = "CUDA_STAND_IN" in os.environ
+LIMITS = Limits(3600, 3000, 600) if IS_TINY else Limits(total=450, shared=330, alone=120)
+NO_COMPILER = {"CXX": "/bin/false", "CC": "/bin/false"}
+
+PIPELINE_CASES = {
+    "channels-last SD": "test_pipelines.py::test_channels_last_stable_diffusion",
+    "circular SD": "test_pipelines.py::test_circular_padding_under_cuda_graphs",
+    "offloaded ControlNet": "test_pipelines.py::test_controlnet_under_model_offload",
+    "upcasting SDXL": "test_upcasting.py::test_saved_and_loaded[sdxl-dtypes0]",
+    "upcasting SVD": "test_upcasting.py::test_saved_and_loaded[svd-dtypes1]",
+}
+# A file of the package, one of its texts, and what a copy of the package has in its place.
+COSTS = {
+    "no shared blocks": ("graph/build.py", "share_blocks=may_share", "share_blocks=False"),
+    "no emulated casts": ("keys/recipe.py", 'precision_casts": True', 'precision_casts": False'),
+}
+# A figure, the two starts whose ratio is taken, and the most that it should be.
+TARGETS = (
+    ("step", "warmpipe, warm", "torch.compile, warm", 1.0),
+    ("first", "warmpipe, warm", "eager, warm", 1.25),
+    ("memory", "warmpipe, warm", "torch.compile, warm", 1.1),
+    ("memory", "warmpipe, cold", "torch.compile, cold", 1.1),
+)
+
+Chains = list[list[Step]]
+
+
+class Parts:
+    """Each public method returns the chains of one part."""
+
+    def __init__(self, work: Path) -> None:
+        self._work = work
+
+    def first(self) -> Chains:
+        job = [
+            self._script("main job, cold", "main_job", self._work / "ddpm", "cold"),
+            self._script("main job, warm", "main_job", self._work / "ddpm", "warm", **NO_COMPILER),
+        ]
+        cases = [[self._tests(name, case)] for name, case in PIPELINE_CASES.items()]
+        return [job, *cases, *self._starts("sdxl", "reduce-overhead")]
+
+    def flux(self) -> Chains:
+        return self._starts("flux", "reduce-overhead")
+
+    def max_autotune(self) -> Chains:
+        return self._starts("short-flux", "max-autotune")
+
+    def costs(self) -> Chains:
+        chains = [[self._start("sdxl", "warmpipe", "cold", "reduce-overhead", "as it is")]]
+        for name, (file, old, new) in COSTS.items():
+            package = shutil.copytree(ROOT / "src/warmpipe", self._work / name / "warmpipe")
+            text = (package / file).read_text()
+            assert text.count(old) == 1, f"{file} no longer has {old}"
+            (package / file).write_text(text.replace(old, new))
+            step = self._start("sdxl", "warmpipe", "cold", "reduce-overhead", name)
+            step.variables["PYTHONPATH"] = f"{package.parent}:{os.environ['PYTHONPATH']}"
+            chains.append([step])
+        return chains
+
+    def tests(self) -> Chains:
+        elsewhere = {case.partition("::")[0] for case in PIPELINE_CASES.values()}
+        files = sorted({path.name for path in ROOT.glob("tests/gpu/test_*.py")} - elsewhere)
+        return [[self._tests(file, file)] for file in files]
+
+    def _starts(self, model: str, mode: str) -> Chains:
+        """Two chains, so that the device holds two copies of the model at most."""
+        ours, theirs = (
+            [self._start(model, way, start, mode) for start in ("cold", "warm")]
+            for way in ("warmpipe", "torch.compile")
+        )
+        return [[*ours, self._start(model, "eager", "warm", mode)], theirs]
+
+    def _start(self, model: str, way: str, start: str, mode: str, variant: str = "") -> Step:
+        """A cold start has an empty disk. torch.compile's warm start has what that left."""
+        kept = self._work / f"{model}-{way}-{variant}".replace(" ", "-")
+        disk = kept / ("disk" if way == "torch.compile" else start)
+        disk.mkdir(parents=True, exist_ok=True)
+        variables = {"TMPDIR": disk, "TORCHINDUCTOR_CACHE_DIR": disk / "inductor"}
+        variables |= {"TRITON_CACHE_DIR": disk / "triton"}
+        variables |= NO_COMPILER if (way, start) == ("warmpipe", "warm") else {}
+        subject = f"tiny-{model.removeprefix('short-')}" if IS_TINY else model
+        name = f"{model}: {way}, {variant or start}"
+        return self._script(name, "one_start", subject, way, start, mode, kept, **variables)
+
+    def _script(self, name: str, script: str, *arguments: object, **variables: object) -> Step:
+        command = [sys.executable, HERE / f"{script}.py", *arguments]
+        return Step(name, [*map(str, command)], {k: str(v) for k, v in variables.items()})
+
+    def _tests(self, name: str, selection: str) -> Step:
+        options = ["-v", "-rsf", "--tb=short"]
+        options += ["-p", "no:cacheprovider", f"--basetemp={tempfile.mkdtemp(dir=self._work)}"]
+        return Step(name, [sys.executable, "-m", "pytest", *options, f"tests/gpu/{selection}"])
+
+
+def summary(results: dict[str, dict]) -> str:
+    columns = {"first": 1, "step": 1e3, "memory": 1e-6, "error": 1}
+    rows = [["step", "status", "first output, s", "step, ms", "peak memory, MB", "error"]]
+    for name, found in results.items():
+        figures = (
+            digits(found[key] * unit) if key in found else "" for key, unit in columns.items()
+        )
+        rows.append([name, found["status"], *figures])
+    lines = [markdown(rows), ""]
+    for model in dict.fromkeys(name.partition(":")[0] for name in results):
+        for figure, ours, theirs, most in TARGETS:
+            own, other = (results.get(f"{model}: {n}", {}).get(figure) for n in (ours, theirs))
+            if own and other:
+                ratio = f"{own / other:.3f} of that of {theirs}"
+                lines.append(f"{model}, {figure} of {ours}: {ratio} (target {most})")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    names = [name.replace("_", "-") for name in vars(Parts) if name[0] != "_"]
+    parser = argparse.ArgumentParser(prog="tools/test-gpu", description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=names)
+    parser.add_argument("--out", type=Path, default=Path("build/gpu"), metavar="DIR")
+    parser.add_argument("--only", default="", metavar="TEXT", help="steps with this in their name")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as work:
+        parts, run = Parts(Path(work)), Run(options.out, Path(work), LIMITS)
+        chains = [c for name in options.parts for c in getattr(parts, name.replace("-", "_"))()]
+        run.run([[step for step in chain if options.only in step.name] for chain in chains])
+    print(f"\n{summary(run.results)}\nThe log and the results are in {options.out}.")
+    sys.exit({found["status"] for found in run.results.values()} != {"passed"})
+
+
+if __name__ == "__main__":
+    main()
