@@ -1,7 +1,12 @@
+import os
+
 import pytest
 import torch
 
 from warmpipe.system.toolchain import cuda_header_folders
+
+if "CUDA_STAND_IN" in os.environ:  # Each worker gets devices of its own, which it may fill.
+    os.environ["CUDA_STAND_IN_LEDGER"] += f"-{os.getpid()}"
 
 
 @pytest.fixture(scope="module", autouse=True)

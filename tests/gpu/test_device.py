@@ -43,3 +43,16 @@ def test_a_capture_must_not_wait():
 def test_a_blocking_copy_is_seen_to_wait():
     with pytest.raises(AssertionError, match="the host waited"), gpu.never_waiting():
         torch.ones(1).cuda()
+
+
+def test_a_bad_index_ends_the_context():
+    script = """
+        table, errors = torch.ones(4, 2, device="cuda"), []
+        for index in (9, 0):
+            try:
+                table.index_select(0, torch.tensor([index], device="cuda")).cpu()
+            except RuntimeError as error:
+                errors.append("device-side assert" in str(error))
+        report(errors=errors)
+    """
+    assert scripts.run(script)["errors"] == [True, True]

@@ -28,6 +28,7 @@ def prepare(folder: Path) -> dict[str, str]:
     (folder / HERE.name).symlink_to(HERE)
     return {
         "CUDA_STAND_IN": str(folder),
+        "CUDA_STAND_IN_LEDGER": str(folder / "ledger"),
         "LD_PRELOAD": str(library),
         "LD_LIBRARY_PATH": str(folder),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),

@@ -7,16 +7,22 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <math.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define DEVICES 2
-#define ADDRESS_SPACE (1ull << 38)
+#define MEMORY (80ll << 30)
+#define CONTEXT (512ll << 20)
+#define MOST_PROCESSES 1024
+#define ADDRESS_SPACE (1ull << 42)
 #define HEADER 4096
 #define SUCCEEDS(name) int name##_stub(void) __asm__(#name); int name##_stub(void) { return 0; }
 
@@ -31,11 +37,50 @@ struct {
 static __thread int device;
 static __thread int last_error;
 static int in_use[DEVICES];
+int stand_in_lasting_error;  // What a kernel's failure leaves. Every later call returns it.
 
 static int fail(int error) { return last_error = error; }
-cudaError_t cudaPeekAtLastError(void) { return last_error; }
-cudaError_t cudaGetLastError(void) { int error = last_error; last_error = 0; return error; }
+cudaError_t cudaPeekAtLastError(void) { return stand_in_lasting_error ?: last_error; }
+cudaError_t cudaGetLastError(void) { int error = cudaPeekAtLastError(); last_error = 0; return error; }
 CUresult cuGetErrorString(CUresult error, const char **text) { *text = cudaGetErrorString((int)error); return 0; }
+
+// Processes share the devices through a ledger, in the file that CUDA_STAND_IN_LEDGER names. Each
+// has a row with the memory that it holds, which counts for as long as it lives.
+
+static struct Row { atomic_int process; atomic_llong bytes[DEVICES]; } *ledger, *own_row;
+
+static int is_alive(int process) { return process && !kill(process, 0); }
+
+static long long held_by_all(void) {
+  if (!ledger) {
+    int file = open(getenv("CUDA_STAND_IN_LEDGER"), O_RDWR | O_CREAT, 0600);
+    if (ftruncate(file, MOST_PROCESSES * sizeof *ledger)) abort();
+    ledger = mmap(NULL, MOST_PROCESSES * sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+  }
+  long long total = 0;
+  for (struct Row *row = ledger; row < ledger + MOST_PROCESSES; row++) {
+    int process = row->process;
+    if (is_alive(process)) total += row->bytes[device];
+    else if (!own_row && atomic_compare_exchange_strong(&row->process, &process, getpid()))
+      memset((own_row = row)->bytes, 0, sizeof row->bytes);
+  }
+  return total;
+}
+
+static int take(long long bytes) {
+  if (held_by_all() + bytes > MEMORY) return fail(cudaErrorMemoryAllocation);
+  own_row->bytes[device] += bytes;
+  return 0;
+}
+
+static int need_context(void) {
+  if (stand_in_lasting_error || in_use[device]) return stand_in_lasting_error;
+  if (getenv("CUDA_STAND_IN_EXCLUSIVE") && held_by_all()) return fail(cudaErrorDevicesUnavailable);
+  int error = take(CONTEXT);
+  in_use[device] = !error;
+  return error;
+}
 
 // Devices. The runtime and the driver number their attributes alike.
 
@@ -73,7 +118,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int index
       .maxBlocksPerMultiProcessor = 32,
       .maxThreadsDim = {1024, 1024, 64},
       .maxGridSize = {INT32_MAX, 65535, 65535},
-      .totalGlobalMem = 80ull << 30,
+      .totalGlobalMem = MEMORY,
       .l2CacheSize = 1 << 16,  // Autotuning overwrites this much before each timing.
   };
   return 0;
@@ -96,8 +141,8 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice index, unsigned *flags, int *active
 
 cudaError_t cudaSetDevice(int index) {
   if (index < 0 || index >= DEVICES) return fail(cudaErrorInvalidDevice);
-  in_use[device = index] = 1;
-  return 0;
+  device = index;
+  return need_context();
 }
 
 static int unsupported(void) { return CUDA_ERROR_NOT_SUPPORTED; }
@@ -127,25 +172,38 @@ static int is_on_device(const void *pointer) {
   return 0;
 }
 
+struct Header { size_t extent, size; int device; };
+
 cudaError_t cudaMalloc(void **pointer, size_t size) {
-  size = (size / HEADER + 2) * HEADER;
-  char *block = spaces[device] + atomic_fetch_add(&used[device], size);
-  if (mprotect(block, size, PROT_READ | PROT_WRITE)) return fail(cudaErrorMemoryAllocation);
-  in_use[device] = 1;
-  *(size_t *)block = size;
+  int error = need_context() ?: take(size);
+  if (error) return error;
+  struct Header header = {(size / HEADER + 2) * HEADER, size, device};
+  char *block = spaces[device] + atomic_fetch_add(&used[device], header.extent);
+  if (mprotect(block, header.extent, PROT_READ | PROT_WRITE)) abort();
+  *(struct Header *)block = header;
   *pointer = block + HEADER;
   return 0;
 }
 
 cudaError_t cudaFree(void *pointer) {
-  char *block = (char *)pointer - HEADER;
-  if (pointer) madvise(block, *(size_t *)block, MADV_DONTNEED);
+  if (!pointer) return need_context();
+  struct Header *header = (struct Header *)((char *)pointer - HEADER);
+  own_row->bytes[header->device] -= header->size;
+  madvise(header, header->extent, MADV_DONTNEED);
   return 0;
 }
 
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) { return (int)cudaMalloc((void **)pointer, size); }
+CUresult cuMemFree(CUdeviceptr pointer) { return (int)cudaFree((void *)pointer); }
+
 cudaError_t cudaHostAlloc(void **pointer, size_t size, unsigned flags) { *pointer = malloc(size); return 0; }
 cudaError_t cudaFreeHost(void *pointer) { free(pointer); return 0; }
-cudaError_t cudaMemGetInfo(size_t *available, size_t *total) { *available = *total = 80ull << 30; return 0; }
+
+cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
+  int error = need_context();
+  *available = (*total = MEMORY) - held_by_all();
+  return error;
+}
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const void *pointer) {
   *found = (struct cudaPointerAttributes){.type = is_on_device(pointer) ? cudaMemoryTypeDevice : 0};
@@ -184,7 +242,7 @@ static int host_waits(long busy_in) {
     return fail(cudaErrorStreamCaptureUnsupported);
   }
   if (busy_in == period) period++;
-  return 0;
+  return stand_in_lasting_error;
 }
 
 cudaError_t cudaStreamCreate(cudaStream_t *stream) { *stream = calloc(1, sizeof **stream); return 0; }
@@ -255,7 +313,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) { return
 cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
   if (stand_in_capture(stream)) return stand_in_hooks.copy(target, source, size, stream);
   memmove(target, source, size);
-  return 0;
+  return stand_in_lasting_error;
 }
 
 cudaError_t cudaMemcpy(void *target, const void *source, size_t size, enum cudaMemcpyKind kind) {
@@ -284,6 +342,7 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute name, CUfunction fu
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads_x, unsigned threads_y,
     unsigned threads_z, unsigned shared, CUstream stream, void **arguments, void **extra) {
   CUmodule module = (CUmodule)function;
+  if (stand_in_lasting_error) return stand_in_lasting_error;
   if (module->device != device) return CUDA_ERROR_INVALID_HANDLE;
   return stand_in_hooks.launch(module->number, x, y, z, arguments, stream) ? CUDA_ERROR_LAUNCH_FAILED : 0;
 }

@@ -13,6 +13,9 @@ library.stand_in_memory.restype = c_void_p
 clock = ctypes.c_long.in_dll(library, "stand_in_clock")
 """What events measure, in made-up milliseconds."""
 
+lasting_error = ctypes.c_int.in_dll(library, "stand_in_lasting_error")
+"""Once it is set, the process can't use a device again."""
+
 _HOOKS = {
     "load": (c_void_p, c_char_p),
     "launch": (c_int, c_uint, c_uint, c_uint, POINTER(c_void_p), c_void_p),

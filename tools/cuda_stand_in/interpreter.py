@@ -164,7 +164,7 @@ class Program:
             case "store":
                 return self._store(_pointee(operation), *operands)
             case "assert":
-                assert np.all(operands[0]), text
+                assert np.all(operands[0]), f"assertion failed: {text}"
                 return None
             case "if":
                 chosen = operation.regions[0 if operands[0] else 1 :]

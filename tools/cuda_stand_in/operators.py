@@ -65,11 +65,13 @@ def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     device = _device_of(args, kwargs)
     stream = streams.current(device)
     args, kwargs = tree_map(on_host, (args, kwargs))
-    found = function(*args, **kwargs)  # In a capture, this only tells the shapes.
+    work = partial(function, *args, **kwargs)
+    # In a capture, this only tells the shapes.
+    found = work() if streams.capture_of(stream) else streams.execute(work)
     results = tree_map_only(torch.Tensor, partial(torch.empty_like, device=device), found)
     targets = tree_map(on_host, results)
     if streams.capture_of(stream):
-        streams.submit(stream, lambda: _fill(targets, function(*args, **kwargs)))
+        streams.submit(stream, lambda: _fill(targets, work()))
     else:
         _fill(targets, found)
     return results

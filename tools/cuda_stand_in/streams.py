@@ -5,6 +5,7 @@ lies there by then.
 """
 
 import ctypes
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,10 @@ import torch
 from cuda_stand_in import driver
 
 Work = Callable[[], object]
+
+_ASSERT = 710  # CUDA's code for a failed assertion in a kernel.
+# torch's CPU kernels and the interpreter raise these where a kernel on a device would abort.
+_ABORTS = re.compile(r"index.* out of (range|bounds)|assertion failed|not in this device", re.I)
 
 _graphs: defaultdict[int, list[Work]] = defaultdict(list)
 
@@ -38,7 +43,19 @@ def submit(stream: int | None, work: Work) -> None:
     if graph := capture_of(stream):
         _graphs[graph].append(work)
     else:
-        work()
+        execute(work)
+
+
+def execute(work: Work) -> object:
+    """A bad index ends the context. Unlike a device, this says so at once."""
+    try:
+        if not driver.lasting_error.value:
+            return work()
+    except (AssertionError, IndexError, RuntimeError) as error:
+        if not _ABORTS.search(str(error)):
+            raise
+        driver.lasting_error.value = _ASSERT
+    return torch.cuda.synchronize()  # Raises that error.
 
 
 def host_waits_for(device: torch.device) -> None:
