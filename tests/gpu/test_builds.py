@@ -1,9 +1,11 @@
 """Building for a GPU: what it needs, what it leaves behind, and what is in the entry."""
 
+import contextlib
 import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,19 +20,42 @@ from support.modules import Net
 from support.repeats import blocks_spared, chain, chain_inputs
 from support.twins import distance
 from warmpipe.graph.compiler import client
+from warmpipe.graph.compiler.protocol import PACKAGE_FILE
 from warmpipe.system import forks, prebuilt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
 
+@contextlib.contextmanager
+def children_at_their_end():
+    """Lists what each compiler child that has built a graph had, just before it was ended."""
+    ends, stop = [], client._Child.stop
+
+    def note_and_stop(child):
+        if (child.folder / PACKAGE_FILE).exists():
+            helpers = psutil.Process(child.process.pid).children(recursive=True)
+            end = SimpleNamespace(helpers=[" ".join(helper.cmdline()) for helper in helpers])
+            end.headers = "".join(path.read_text() for path in child.folder.glob("common*.h"))
+            end.kernels = [json.loads(f.read_text()) for f in child.folder.rglob("triton_*.json")]
+            end.timed = list(child.folder.rglob("*.best_config"))
+            ends.append(end)
+        stop(child)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client._Child, "stop", note_and_stop)
+        yield ends
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     cache = warmpipe.Cache(tmp_path_factory.mktemp("built"))
-    return cache, cache.compile(gpu.net(), gpu.inputs())
+    with children_at_their_end() as ends:
+        entry = cache.compile(gpu.net(), gpu.inputs())
+    return cache, entry, ends[0]
 
 
 def test_no_toolkit_is_needed_and_the_library_names_the_driver(built, tmp_path):
-    cache, entry = built
+    cache, entry, _ = built
     assert {check.name: check.status for check in cache.doctor()}["gpu builds"] == "ok"
     (tmp_path / "graph.so").write_bytes(library_of(cache, entry))
     linked = subprocess.check_output(["readelf", "-d", tmp_path / "graph.so"], text=True)
@@ -45,37 +70,47 @@ def test_an_entry_holds_no_local_paths(built):
 
 
 def test_the_child_prepares_no_cpu_headers(built):
-    prepared = "".join(
-        path.read_text() for path in client._keeper.children[0].folder.glob("common*.h")
-    )
+    prepared = built[2].headers
     assert "aoti_include/cuda.h" in prepared
     assert "cpu.h" not in prepared
     assert "cpp_prefix.h" not in prepared
 
 
 def test_kernels_are_compiled_side_by_side(built):
-    helpers = psutil.Process(client._keeper.children[0].process.pid).children(recursive=True)
-    assert any("compile_worker" in " ".join(helper.cmdline()) for helper in helpers)
+    assert any("compile_worker" in helper for helper in built[2].helpers)
 
 
 def test_kernels_fuse_multiplies_and_adds(built):
-    files = client._keeper.children[0].folder.rglob("triton_*.json")
-    assert {json.loads(path.read_text())["enable_fp_fusion"] for path in files} == {True}
+    assert {kernel["enable_fp_fusion"] for kernel in built[2].kernels} == {True}
+
+
+def test_the_library_leaves_alignment_to_the_runner(built):
+    assert b"not aligned at run time" not in library_of(*built[:2])
+
+
+def test_a_plain_graph_names_no_multiprocessors(built):
+    (manifest,) = built[0].dir.glob("v1/entries/**/*.json")
+    named = json.loads(manifest.read_text())["key"]["machine"]["gpu_capability"]
+    assert named == "{}.{}".format(*torch.cuda.get_device_capability())
+
+
+def test_kernels_are_timed_only_with_the_device_alone(built, tmp_path):
+    twins = gpu.twins(tmp_path, on_miss="background")
+    with children_at_their_end() as ends:
+        twins.agree(eager=True)
+        assert twins.cached.wait()
+    twins.same_graph(scale=0.5)
+    assert (ends[0].timed, built[2].timed != []) == ([], True)
 
 
 def test_a_host_with_an_older_cpu_serves_the_graph(built, monkeypatch, tmp_path):
-    cache, entry = built
+    cache, entry, _ = built
     (tmp_path / "graph.so").write_bytes(library_of(cache, entry))
     assert "%ymm" not in subprocess.check_output(
         ["objdump", "-d", tmp_path / "graph.so"], text=True
     )
     monkeypatch.setenv("WARMPIPE_CPU_LEVEL", "x86-64-v2")
     assert gpu.twins(cache.dir, run=lambda net: net(*gpu.inputs()), on_miss="raise").agree().loads
-
-
-def test_a_second_graph_shares_a_kernel_with_the_first(tmp_path):
-    twins = gpu.twins(tmp_path, gpu.convolutions, lambda net, size: net(gpu.inputs(size=size)[0]))
-    assert twins.agree(size=6).compiles == twins.agree(size=4).compiles == 1
 
 
 def test_equal_blocks_share_their_kernels_and_not_their_weights(tmp_path):
@@ -89,32 +124,29 @@ def test_equal_blocks_share_their_kernels_and_not_their_weights(tmp_path):
     twins.same_graph()
 
 
-def test_the_child_keeps_nothing_on_the_gpu(tmp_path):
-    script = """
-        from pathlib import Path
-        from support import gpu
-        from support.keys import Watcher
-        from warmpipe.graph.compiler.protocol import CompileJob
-        from warmpipe.graph.tracing.export import export
+class Positions(torch.nn.Module):
+    """Its table has no row for a longer input. Nothing but an index says so."""
 
-        call = Watcher(gpu.net(), *gpu.inputs(size=1024)).call()
-        exported, key = export(call, dynamic=False, lift=False), call.request.key
-        Path("program.pt2").write_bytes(exported.program)
-        names = exported.interface.tensors
-        job = CompileJob("cuda:0", "x86-64", key.recipe, key.call.switches, names, False, True)
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = torch.nn.Embedding(8, 4)
 
-        from warmpipe.graph.compiler.inductor import Inductor
+    def forward(self, hidden, timestep):
+        # As a float, the timestep is one past the table's end.
+        row = timestep.long() - 1 if timestep.is_floating_point() else timestep
+        places = torch.arange(hidden.shape[1], device=hidden.device)
+        return hidden + self.table(places) * self.table(row)
 
-        inductor = Inductor(job.cpu_level, job.device, Path.cwd(), "")
-        inductor.compile(job, Path("program.pt2"))
-        during = torch.cuda.memory_reserved()
-        inductor.clean_up()
-        report(before=before, during=during, after=torch.cuda.memory_reserved())
-    """
-    reserved = scripts.run(script, cwd=tmp_path, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
-    assert reserved["after"] <= reserved["before"] < reserved["during"]
+
+def test_no_trial_input_ends_the_context(tmp_path):
+    def run(module, length):
+        return module(torch.ones(2, length, 4).cuda(), torch.tensor(8.0).cuda())
+
+    twins = gpu.twins(tmp_path, lambda: Positions().eval().cuda(), run, dynamic=True)
+    assert twins.agree(length=6).compiles == 1
+    rise = twins.agree(length=8)
+    assert (rise.compiles, rise.checks) == (0, 1)
 
 
 def test_a_background_build_lets_offloaded_weights_go(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support import gpu, models
+from support.gpu import way
 from support.modules import Net
 from support.twins import Twins, distance
 from warmpipe.graph import cuda_graphs
@@ -14,14 +15,6 @@ from warmpipe.graph import cuda_graphs
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
 MODE = "reduce-overhead"
-
-
-def way(rise):
-    counts = {
-        name: getattr(rise, name) for name in ("captures", "replayed_calls", "uncaptured_calls")
-    }
-    assert sum(counts.values()) == rise.compiled_calls
-    return " and ".join(name for name, count in counts.items() if count)
 
 
 @pytest.fixture
@@ -188,7 +181,7 @@ def test_a_capture_that_fails_leaves_the_device_usable(twins, shared_cache):
     assert "captur" in graphs.failure
     assert torch.randn(64, device="cuda").std() > 0
     torch.cuda.empty_cache()
-    assert way(twins.agree(scale=0.5)) == "replayed_calls"
+    assert [way(twins.agree(scale=n)) for n in (0.5, 2.0)] == ["captures", "replayed_calls"]
     later = gpu.twins(shared_cache, mode=MODE)
     assert [way(later.agree()), way(later.agree(scale=0.5))] == ["captures", "replayed_calls"]
 

@@ -7,7 +7,7 @@ import warmpipe
 from support import gpu, modules, scripts
 from support.threads import while_another_thread_traces
 from support.twins import distance
-from warmpipe.graph import switches
+from warmpipe.graph import machine, switches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
@@ -115,6 +115,14 @@ def test_a_model_that_tells_a_cpu_timestep_from_another(shared_cache):
         return module(gpu.inputs()[0], torch.tensor(2))
 
     gpu.twins(shared_cache, lambda: gpu.net(cls=Telling), run).agree()
+
+
+def test_a_torch_for_rocm_runs_eagerly(tmp_path, monkeypatch, warnings_logged):
+    twins = gpu.twins(tmp_path)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    machine._machine_key.cache_clear()
+    twins.agree(eager=True)
+    assert "this torch is for AMD's (ROCm)" in warnings_logged()[0]
 
 
 def test_a_cpu_model_leaves_cuda_alone_so_that_workers_can_fork(shared_cache, tmp_path):

@@ -19,6 +19,7 @@ SKYLAKE = HASWELL | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 A100 = replace(
     CPU, torch_version="2.13.0+cu130", device="cuda", gpu_capability="8.0", cuda_version="13.0"
 )
+TUNED_ON_A100 = replace(A100, gpu_capability="8.0 with 108 multiprocessors")
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,10 @@ def test_unknown_levels_and_machines_are_named():
         (replace(A100, cpu_level="x86-64"), {"cpu_level": "x86-64-v2"}, []),
         (A100, {"cpu_level": "x86-64"}, ["cpu level"]),
         (A100, {"gpu_capability": "9.0"}, ["gpu capability"]),
+        (A100, {"gpu_capability": "8.0 with 108 multiprocessors"}, []),
+        (A100, {"gpu_capability": "9.0 with 132 multiprocessors"}, ["gpu capability"]),
+        (TUNED_ON_A100, {}, []),
+        (TUNED_ON_A100, {"gpu_capability": "8.0 with 14 multiprocessors"}, ["gpu capability"]),
         (A100, {"cuda_version": "13.2"}, ["cuda version"]),
         (A100, {"device": "cpu", "gpu_capability": None}, ["device", "gpu capability"]),
     ],

@@ -1,6 +1,7 @@
 """Operators that the compiler child has never heard of."""
 
 import concurrent.futures
+import time
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support import operators, scripts
 from support.keys import Watcher
 from support.twins import Twins, distance
 from support.versions import IS_OLDEST_TORCH, stray_output
+from warmpipe.graph.library import Library
 
 pytestmark = pytest.mark.compiles
 
@@ -47,6 +49,18 @@ def test_a_result_that_was_not_declared_is_named(twins, monkeypatch, warnings_lo
     monkeypatch.setitem(operators.behaviour, "shape", (-1, 1))
     twins.agree(eager=True, moved=False)
     assert "example::attend" in warnings_logged()[0]
+
+
+def test_a_graph_that_failed_is_not_run_again_at_each_step(twins, monkeypatch):
+    runs, run = [], Library.__call__
+    monkeypatch.setattr(Library, "__call__", lambda *given: runs.append(1) or run(*given))
+    with monkeypatch.context() as patch:
+        patch.setitem(operators.behaviour, "shape", (-1, 1))
+        for _ in range(3):
+            twins.agree(eager=True, moved=False)
+    assert len(runs) == 1
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 61)
+    twins.same_graph(moved=False)
 
 
 @pytest.mark.parametrize("error", [ValueError("no kernel for this"), KeyboardInterrupt()])

@@ -30,6 +30,15 @@ def twins(cache_dir, make=net, run=run, **options):
     return Twins(make, run, tolerance=2e-3, cache_dir=cache_dir, **options)
 
 
+def way(rise):
+    """How the calls in a rise of the counters were run."""
+    counts = {
+        name: getattr(rise, name) for name in ("captures", "replayed_calls", "uncaptured_calls")
+    }
+    assert sum(counts.values()) == rise.compiled_calls
+    return " and ".join(name for name, count in counts.items() if count)
+
+
 def convolutions():
     """Wide enough for Inductor to lay them out channels-last."""
     torch.manual_seed(0)

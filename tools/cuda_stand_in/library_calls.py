@@ -48,7 +48,10 @@ def _tensor(handle: int | None) -> torch.Tensor | None:
         return None
     own = ctypes.c_void_p()
     _shims.aoti_torch_new_tensor_handle(ctypes.c_void_p(handle), ctypes.byref(own))
-    return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_to_capsule(own, None, None))
+    # The function for one tensor would not free the handle.
+    return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs([_to_capsule(own, None, None)])[
+        0
+    ]
 
 
 def _handle(tensor: torch.Tensor) -> int:

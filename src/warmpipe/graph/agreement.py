@@ -1,10 +1,10 @@
 """Compares a new graph's output with the eager one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from warmpipe.graph import evidence
+from warmpipe.graph import evidence, pieces
 from warmpipe.graph.faults import BadMoment, Disagreement
 from warmpipe.graph.switches import dtype_name
 
@@ -36,12 +36,9 @@ def tolerance(
 def require_comparable(eager: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor]) -> None:
     """Raises `BadMoment` if these values could not show whether a graph is right."""
     spoiled = [t for t in eager if t.is_floating_point() and t.layout == torch.strided]
-    spoiled = [t for t in spoiled if not _widened(t).isfinite().all()]
-    if not spoiled:
-        return
-    if any(not _widened(t).isfinite().any() for t in spoiled) or (
-        any(t.isnan().any() for t in spoiled)
-        and not all(_widened(t).isfinite().all() for t in inputs)
+    spoiled = [t for t in spoiled if not _is_finite(t)]
+    if any(not _has(t, torch.isfinite) for t in spoiled) or (
+        any(_has(t, torch.isnan) for t in spoiled) and not all(map(_is_finite, inputs))
     ):
         raise BadMoment("the eager output is NaN or infinite, so there is nothing to compare with")
 
@@ -52,7 +49,10 @@ def require_agreement(
     allowed: float,
     inputs: Mapping[str, torch.Tensor] | None = None,
 ) -> None:
-    """Raises `Disagreement`. Given the inputs, it keeps them and both outputs in a file."""
+    """Raises `Disagreement`. Given the inputs, it keeps them and both outputs in a file.
+
+    The eager outputs may lie on another device. It works in pieces, and so takes little memory.
+    """
     if len(compiled) != len(eager):
         raise Disagreement(f"the graph gave {len(compiled)} outputs, and eager code {len(eager)}")
     for index, (actual, expected) in enumerate(zip(compiled, eager, strict=True)):
@@ -73,24 +73,43 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
+def _has(tensor: torch.Tensor, test: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    return any(test(_widened(piece)).any() for (piece,) in pieces.of(tensor))
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return not _has(tensor, lambda piece: ~piece.isfinite())
+
+
 def _problem(actual: torch.Tensor, expected: torch.Tensor, allowed: float) -> str | None:
-    got, wanted = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (actual, expected))
+    got, wanted = (f"{t.dtype} {list(t.shape)}" for t in (actual, expected))
     if got != wanted:
         return f"it is {got}, not {wanted}"
-    actual, expected = _widened(actual), _widened(expected)
-    if torch.equal(actual, expected):
+    if all(torch.equal(*pair) for pair in _pairs(actual, expected)):
         return None
     if not (expected.is_floating_point() or expected.is_complex()):
         return "its integers differ"
-    finite = expected.isfinite()
-    if not finite.any():
+    if not _has(expected, torch.isfinite):
         return "the eager output is all NaN or infinite, so there is nothing to compare with"
-    if not torch.equal(actual.isfinite(), finite):
-        return "they have NaN or infinite values in different places"
-    wide = torch.promote_types(expected.dtype, torch.float64)
-    reference = expected[finite].to(wide)
-    error, size = (actual[finite].to(wide) - reference).abs(), reference.abs()
-    overall, worst = float(error.norm() / size.norm()), float(error.max() / size.max())
+    norms, peaks = [], []
+    for piece, reference in _pairs(actual, expected):
+        finite = reference.isfinite()
+        if not torch.equal(piece.isfinite(), finite):
+            return "they have NaN or infinite values in different places"
+        wide = torch.promote_types(reference.dtype, torch.float64)
+        piece, reference = (each.where(finite, 0).to(wide) for each in (piece, reference))
+        error, size = (piece - reference).abs(), reference.abs()
+        norms.append(torch.stack([error.norm(), size.norm()]))
+        peaks.append(torch.stack([error.max(), size.max()]))
+    overall = float(torch.div(*torch.stack(norms).norm(dim=0)))
+    worst = float(torch.div(*torch.stack(peaks).amax(dim=0)))
     if overall > allowed or worst > allowed * _WORST_ELEMENT_FACTOR:
         return f"the relative error is {overall:.2g} (worst element {worst:.2g}), over {allowed:g}"
     return None
+
+
+def _pairs(
+    actual: torch.Tensor, expected: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    for piece, reference in pieces.of(actual, expected):
+        yield _widened(piece), _widened(reference.to(piece.device))

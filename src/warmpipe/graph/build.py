@@ -1,19 +1,22 @@
 """Builds a graph for a call: trace it here, compile it in the child, check it against eager."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Literal
 
+import torch
 from msgspec.structs import replace
 
 from warmpipe.errors import CompileError
-from warmpipe.graph import switches
+from warmpipe.graph import gpu_memory, switches
 from warmpipe.graph.call import Call
 from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.example import Example
-from warmpipe.graph.faults import BadMoment, DynamicFault, ModelFault, RangeNotCovered
+from warmpipe.graph.faults import BadMoment, DynamicFault, ModelFault, OutOfMemory, RangeNotCovered
 from warmpipe.graph.interface import Form, Tensors
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
@@ -29,6 +32,8 @@ from warmpipe.keys.records import canonical
 from warmpipe.system import garbage
 
 Idle = Callable[[], AbstractContextManager[None]]
+Company = Literal["none", "builds", "requests", "offloading"]
+"""What else uses the device while a graph is compiled. The last is requests that move weights."""
 
 
 class GraphBuild:
@@ -39,23 +44,36 @@ class GraphBuild:
     the two steps raises `RangeNotCovered`.
     """
 
-    def __init__(self, call: Call, *, dynamic: bool, needed: ranges.Needed | None = None) -> None:
+    def __init__(
+        self,
+        call: Call,
+        *,
+        dynamic: bool,
+        needed: ranges.Needed | None = None,
+        company: Company = "none",
+    ) -> None:
         started = time.monotonic()
-        self._call, self._target = call, build_target(call.request.key.machine)
+        self._company = company
+        self._is_beside_requests = company in ("requests", "offloading")
+        self._call, self._target = call, build_target(call.request.key)
         client.prepare(self._target, str(call.device))  # It imports torch while we trace.
         self._exported = attempts.trace(call, dynamic=dynamic)
         self._needed = needed or {}
         self._require_ranges(self.key())
         shadow = Shadow(call)
-        self._example = Example(call, shadow)
-        self._shadow = shadow if self._exported.call.dynamic else None
+        example = Example(call, shadow)
+        self._example: Example | None = example
+        self._bytes_of_a_call = gpu_memory.needed_by_a_call(call.device)
+        # A made-up size can lead to a bad index, which on a GPU ends the process's context.
+        tries_edges = self._exported.call.dynamic and call.device.type == "cpu"
+        self._shadow = shadow if tries_edges else None
         """The module's copy, kept only to try other sizes."""
-        if self._exported.sized_by_data & self._example.views_among(
-            self._exported.interface.output
-        ):
+        if self._exported.sized_by_data & example.views_among(self._exported.interface.output):
             raise ModelFault("it returns a view that depends on data", try_blocks=True)
         if not call.fingerprint.still_describes_module():
             raise BadMoment("the module was changed while it was being traced")
+        if company == "offloading":  # A check would have to keep the weights there, or upload them.
+            self._call, self._example = dataclasses.replace(call, weights=[]), None
         self._checked: dict[str, Form] = {}
         self._seconds = time.monotonic() - started
 
@@ -66,6 +84,8 @@ class GraphBuild:
         """
         try:
             built = self._compiled(cancelled, idle)
+        except OutOfMemory:
+            raise
         except CompileError as error:
             if not self._exported.call.dynamic or (cancelled and cancelled.is_set()):
                 raise
@@ -91,8 +111,8 @@ class GraphBuild:
         package, reply = self._package(cancelled, idle, share_blocks=may_share)
         try:
             key, blobs = self._checked_entry(package, reply)
-        except CompileError:
-            if not reply.blocks_spared:
+        except CompileError as error:
+            if not reply.blocks_spared or isinstance(error, OutOfMemory):
                 raise
             key, blobs = self._checked_entry(*self._package(cancelled, idle, share_blocks=False))
         return Built(key, blobs, self._seconds + time.monotonic() - started)
@@ -109,26 +129,47 @@ class GraphBuild:
             tensors=exported.interface.tensors,
             dynamic=exported.call.dynamic,
             share_blocks=share_blocks,
+            has_device_alone=self._company == "none",
         )
         try:
             with idle():
-                garbage.return_free_memory()  # The compiler is about to need it.
+                job = replace(job, leave_free=self._make_room())
                 return client.compile_program(job, exported.program, cancelled)
         except ModelFault as fault:
             fault.conditions = exported.call.conditions
             raise
 
+    def _make_room(self) -> int:
+        """Frees memory for the compiler. Returns how many bytes of a GPU it must leave free."""
+        garbage.return_free_memory()
+        if (device := self._call.device).type != "cuda":
+            return 0
+        if not self._is_beside_requests:
+            torch.cuda.empty_cache()
+            return 0
+        if not gpu_memory.can_spare(device, gpu_memory.CONTEXT_BYTES):
+            raise OutOfMemory.of("compiling it beside the requests")
+        return gpu_memory.needed_again(device)
+
+    def _has_room_for(self, example: Example) -> bool:
+        needed = self._bytes_of_a_call + example.bytes_moved()
+        return not self._is_beside_requests or gpu_memory.can_spare(self._call.device, needed)
+
     def _checked_entry(self, package: bytes, reply: CompileReply) -> tuple[Key, Blobs]:
-        """Its key is as wide as the graph agrees with eager code."""
+        """Its key is as wide as the graph agrees with eager code.
+
+        Where a check would take a request's memory, it is left to the first call that is served.
+        """
         call, key = self._call, self.key(reply.conditions)
         if found := differences(key, call.request):
             raise CompileError(f"the graph would not serve the call that it was built for: {found}")
         interface = replace(self._exported.interface, capturable=reply.capturable)
         blobs = {"package": package, "interface": canonical(interface)}
         runner = Runner(key, blobs, call.device)
-        call.known_results[package] = self._check(self._example, runner, keeps_evidence=True)
-        if self._shadow:
-            key = self._within_edges(key, runner, self._shadow)
+        if (example := self._example) and self._has_room_for(example):
+            call.known_results[package] = self._check(example, runner, keeps_evidence=True)
+            if self._shadow:
+                key = self._within_edges(key, runner, self._shadow, example)
         if not interface.borrows:
             blobs["interface"] = canonical(replace(interface, checked=self._checked))
         blobs["structure"] = call.fingerprint.structure
@@ -142,11 +183,11 @@ class GraphBuild:
         call = replace(call, conditions=ordered)
         return replace(self._call.request.key, call=call, machine=self._target)
 
-    def _within_edges(self, key: Key, runner: Runner, shadow: Shadow) -> Key:
+    def _within_edges(self, key: Key, runner: Runner, shadow: Shadow, traced: Example) -> Key:
         """Tries the edges of the range. A graph gives up each at which it fails."""
         variables = self._call.request.variables
         # A pipeline may have cast or moved the module by now.
-        call = shadow.take_weights(self._call, self._example.weights())
+        call = shadow.take_weights(self._call, traced.weights())
         tried: list[Sizes] = []
         edges = Edges(key.call, variables)
         trials = edges.trials()
@@ -154,7 +195,7 @@ class GraphBuild:
             tried.append(trial.sizes)
             try:
                 with switches.applied_to_thread(key.call.switches, self._call.device.type):
-                    tensors = edges.resized(self._example.tensors, trial.sizes)
+                    tensors = edges.resized(traced.tensors, trial.sizes)
                     if self._call.layout_with(tensors) in self._checked:
                         continue
                     example = Example(call, shadow, tensors)
@@ -162,6 +203,8 @@ class GraphBuild:
                 continue  # Eager code fails there, as a call of that size will when it is checked.
             try:
                 self._check(example, runner, keeps_evidence=False)
+            except OutOfMemory:
+                continue  # A call of that size will be checked.
             except CompileError:
                 key = self.key([*key.call.conditions, *trial.retreat])
                 trials = Edges(key.call, variables).trials()

@@ -6,28 +6,42 @@ and outputs are copied out, so between calls a capture needs no memory of its ow
 """
 
 import ctypes
+import math
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from warmpipe.graph import internals, switches
+from warmpipe.graph import gpu_memory, internals, operators, switches
+from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.kernel_watch import KernelWatch
 
 MAX_CAPTURES = 128
 """For each library. The blocks of a regional graph need one each."""
 
+# No other code can use the pool's memory. With this share, whatever fits with 15% to spare still
+# fits. A model that needs more has large kernels, and gains little from a capture.
+_SHARE_OF_MEMORY = 1 / 8
+_SECONDS_AFTER_NO_ROOM = 600
 _NON_BLOCKING_STREAM = 1
 
 Way = Literal["captures", "replayed_calls", "uncaptured_calls"]
+Tensors = list[torch.Tensor]
 
 
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
+    inputs: Tensors
+    outputs: Tensors
+
+
+class _Refusal(NamedTuple):
+    reason: str
+    until: float = math.inf
 
 
 class _Pool:
@@ -35,13 +49,14 @@ class _Pool:
 
     def __init__(self, device: torch.device) -> None:
         self.lock = threading.Lock()
+        self.users: weakref.WeakSet[CudaGraphs] = weakref.WeakSet()
         self._device = device
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._size = 0
         self._failed: list[torch.cuda.CUDAGraph] = []
         self._capture_stream: torch.cuda.Stream | None = None
         self._last_stream: torch.cuda.Stream | None = None
 
-    def replay(self, capture: _Capture, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def replay(self, capture: _Capture, inputs: Tensors) -> Tensors:
         stream = torch.cuda.current_stream(self._device)
         if self._last_stream is not None and self._last_stream != stream:
             stream.wait_stream(self._last_stream)
@@ -51,72 +66,144 @@ class _Pool:
         capture.graph.replay()
         return [output.clone() for output in capture.outputs]
 
-    def capture(
-        self, run: internals.Run, inputs: list[torch.Tensor], weights: list[torch.Tensor]
-    ) -> _Capture:
+    def capture(self, run: internals.Run, inputs: Tensors, weights: Tensors) -> _Capture:
+        """Raises `MemoryError` if there is no room. After any error, the pool must be emptied."""
         # torch frees a pool with its last graph. cuBLAS keeps a workspace there for the stream.
-        sibling = next(iter(self._graphs), None)
+        sibling = next((each for user in self.users for each in user.captures.values()), None)
         if sibling is None:
-            self._capture_stream = _private_stream(self._device)
-        pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
+            self._capture_stream, self._size = _private_stream(self._device), 0
+        pool = sibling.graph.pool() if sibling else torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()  # The pool can't take what earlier runs have left there.
+        most = gpu_memory.within_reach(self._device) * _SHARE_OF_MEMORY
+        before = torch.cuda.memory_reserved(self._device)
+        try:
+            capture = self._record(run, inputs, weights, pool)
+        except RuntimeError as error:
+            if gpu_memory.has_run_out(self._device) or gpu_memory.is_lacking(error):
+                raise MemoryError("a capture ran out of memory") from None
+            raise
+        self._size += torch.cuda.memory_reserved(self._device) - before
+        if self._size > most:
+            raise MemoryError("a capture would keep over an eighth of the GPU's usable memory")
+        return capture
+
+    def empty(self) -> None:
+        """Drops every capture, which is the only way to free any of the pool."""
+        for user in self.users:
+            user.captures.clear()
+        torch.cuda.empty_cache()
+
+    def _record(self, run: internals.Run, inputs: Tensors, weights: Tensors, pool: Any) -> _Capture:
         graph = torch.cuda.CUDAGraph()
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._capture_stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    copies = [torch.empty_like(tensor) for tensor in inputs]
-                    outputs = run(copies + weights)
-                finally:
-                    graph.capture_end()
-            except RuntimeError:
-                # torch goes on recording into that pool, and reading that graph.
-                self._graphs.clear()
-                self._failed.append(graph)
-                internals.recover_from_capture(self._device, pool)
-                raise
-            self._graphs.add(graph)
+                copies = [torch.empty_like(tensor) for tensor in inputs]
+                outputs = run(copies + weights)
+            finally:
+                self._end(graph, pool)
             return _Capture(graph, *([*map(internals.unowned, ts)] for ts in (copies, outputs)))
+
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            self._failed.append(graph)  # torch goes on reading it.
+            internals.recover_from_capture(self._device, pool)
+            raise
 
 
 _pools: dict[torch.device, _Pool] = {}
+
+
+def make_room(device: torch.device) -> bool:
+    """Frees the device's captures, and makes no new ones for a while. False if it had none."""
+    if (pool := _pools.get(device)) is None:
+        return False
+    with pool.lock:
+        holders = [user for user in pool.users if user.captures]
+        for user in holders:
+            user.pause("other work needed the memory of its capture")
+        pool.empty()
+    return bool(holders)
 
 
 class CudaGraphs:
     """The captures of one library. Its device must be the current one."""
 
     def __init__(self, run: internals.Run, device: torch.device) -> None:
-        self.failure: str | None = None
-        """Why a capture failed. No other is tried."""
+        self.captures: OrderedDict[Hashable, _Capture] = OrderedDict()
         self._run = run
-        self._pool = _pools.setdefault(device, _Pool(device))
-        self._captures: OrderedDict[Hashable, _Capture] = OrderedDict()
+        self._refusal = _Refusal("", until=0)
+        self._kernels: KernelWatch | None = None
         self._turned_away: set[int] = set()
+        self._pool = _pools.setdefault(device, _Pool(device))
+        with self._pool.lock:
+            self._pool.users.add(self)
 
-    def run(
-        self, inputs: list[torch.Tensor], weights: list[torch.Tensor]
-    ) -> tuple[list[torch.Tensor], Way]:
+    @property
+    def failure(self) -> str | None:
+        """Why no capture is tried for now."""
+        return self._refusal.reason if time.monotonic() < self._refusal.until else None
+
+    def pause(self, reason: str) -> None:
+        self._refusal = _Refusal(reason, time.monotonic() + _SECONDS_AFTER_NO_ROOM)
+
+    def run(self, inputs: Tensors, weights: Tensors) -> tuple[Tensors, Way]:
         addresses = tuple(map(torch.Tensor.data_ptr, weights))
         key = tuple(tensor.shape for tensor in inputs), addresses, switches.read_by_libraries()
         with self._pool.lock:
-            if capture := self._captures.get(key):
-                self._captures.move_to_end(key)
+            self._drop_if_kernels_changed()
+            if capture := self.captures.get(key):
+                self.captures.move_to_end(key)
                 return self._pool.replay(capture, inputs), "replayed_calls"
             # This run also loads the kernels and makes cuDNN's plans, which a capture can't.
-            outputs = self._run(inputs + weights)
+            with operators.noting_calls() as called:
+                outputs = self._run(inputs + weights)
             if self.failure is None and self._has_room_for(key):
-                try:
-                    self._captures[key] = self._pool.capture(self._run, inputs, weights)
-                except (RuntimeError, OSError) as error:
-                    self.failure = str(error).strip().partition("\n")[0]
-                else:
-                    if len(self._captures) > MAX_CAPTURES:
-                        self._captures.popitem(last=False)
-                    return outputs, "captures"
-            return outputs, "uncaptured_calls"
+                self._try_capture(key, inputs, weights, outputs, called)
+            return outputs, "captures" if key in self.captures else "uncaptured_calls"
+
+    def _try_capture(
+        self, key: Hashable, inputs: Tensors, weights: Tensors, outputs: Tensors, called: set[Any]
+    ) -> None:
+        try:
+            self._kernels = self._kernels or (KernelWatch(called) if called else None)
+        except (Unsupported, RecursionError) as error:
+            self._refusal = _Refusal(f"it calls a custom operator, and {error}")
+            return
+        try:
+            self.captures[key] = self._pool.capture(self._run, inputs, weights)
+            if called:
+                self._require_replay(key, inputs, outputs)
+        except (MemoryError, RuntimeError, OSError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            if gpu_memory.is_lacking(error):
+                self.pause(reason)
+            else:
+                self._refusal = _Refusal(reason)
+        if self.failure:  # Only here, where no traceback holds the capture any more.
+            self._pool.empty()
+        elif len(self.captures) > MAX_CAPTURES:
+            self.captures.popitem(last=False)
+        self._drop_if_kernels_changed()
+
+    def _require_replay(self, key: Hashable, inputs: Tensors, expected: Tensors) -> None:
+        """A kernel that is launched on another stream is left out of a capture, with no error."""
+        if not all(map(torch.equal, self._pool.replay(self.captures[key], inputs), expected)):
+            raise RuntimeError(
+                "a replay gave another result. A custom operator may not use the current stream"
+            )
+
+    def _drop_if_kernels_changed(self) -> None:
+        if self._kernels and not self._kernels.holds():
+            self._kernels = None
+            self._refusal = _Refusal("it calls a custom operator whose Python reads changing data")
+            self.captures.clear()
 
     def _has_room_for(self, key: Hashable) -> bool:
         """Whether to capture. Once full, only a call that comes again displaces another."""
-        if len(self._captures) < MAX_CAPTURES or hash(key) in self._turned_away:
+        if len(self.captures) < MAX_CAPTURES or hash(key) in self._turned_away:
             return True
         if len(self._turned_away) >= MAX_CAPTURES:
             self._turned_away.clear()

@@ -37,7 +37,9 @@ class Example:
         self.output, expected = outputs.flatten(output)
         self._placements = placement.describe(expected, [*self.tensors.values(), *call.weights])
         agreement.require_comparable(expected, self.tensors.values())
-        self._expected = [tensor.detach().clone() for tensor in expected]
+        # On the host, so that the graph and the compiler have all the room that eager code had.
+        self._expected = [tensor.detach().to("cpu", copy=True) for tensor in expected]
+        self._devices = [tensor.device for tensor in expected]
         dtypes = call.fingerprint.dtypes | {t.dtype for t in (*expected, *self.tensors.values())}
         self._tolerance = agreement.tolerance(
             dtypes, call.request.key.call.switches, call.fingerprint.activation_dtypes
@@ -46,6 +48,10 @@ class Example:
     def weights(self) -> Tensors:
         """The weights, laid out as they were, whatever has been done to the module since."""
         return [weight.as_traced() for weight in self._weights]
+
+    def bytes_moved(self) -> int:
+        """What `weights` would have to copy, as the module has been cast or offloaded since."""
+        return sum(weight.bytes_moved() for weight in self._weights)
 
     def sources_in(self, traced: outputs.Node) -> list[int]:
         """For each output tensor, the graph's result that has its values."""
@@ -71,6 +77,8 @@ class Example:
         inputs = [*self.tensors.values(), *weights]
         evidence = self.tensors if keeps_evidence else None
         agreement.require_agreement(chosen, self._expected, self._tolerance, evidence)
+        if [tensor.device for tensor in chosen] != self._devices:
+            raise Disagreement("the graph leaves an output on another device than eager code does")
         form = Form(self.output, placement.simplified(self._placements, chosen, inputs), sources)
         output, received = outputs.flatten(form.filled(results, inputs))
         if output != self.output:
@@ -85,6 +93,10 @@ class _Weight:
     def __init__(self, weight: torch.Tensor) -> None:
         self._tensor = weight if weight.is_cuda else weight.detach()
         self._layout = _layout(weight)
+
+    def bytes_moved(self) -> int:
+        shape, _, dtype, _ = self._layout
+        return 0 if _layout(self._tensor) == self._layout else shape.numel() * dtype.itemsize
 
     def as_traced(self) -> torch.Tensor:
         tensor = self._tensor.detach()

@@ -1,5 +1,7 @@
 """The ways in which a call can't be compiled, which callers treat differently."""
 
+from typing import Self
+
 from warmpipe.errors import CompileError
 from warmpipe.keys.conditions import Expression
 
@@ -28,6 +30,20 @@ class Disagreement(CompileError):
 
 class TooManyVariants(CompileError):
     """A component has had its share of builds."""
+
+
+class OutOfMemory(CompileError):
+    """Memory ran out, or would have. That says nothing of the model, and may pass."""
+
+    @classmethod
+    def of(cls, work: str) -> Self:
+        return cls(
+            f"{work} ran out of memory. Free some, or use `cachectl build` where there is more"
+        )
+
+
+class RunFailure(CompileError):
+    """A graph raised an error while it ran."""
 
 
 class BadMoment(CompileError):

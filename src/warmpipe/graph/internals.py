@@ -37,6 +37,8 @@ TENSOR_METHODS = frozenset(vars(torch._C.TensorBase))
 TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "export", "profiler"})
 """The operators that every process with torch has."""
 
+_KEYS_OF_A_GPU = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
+
 _is_dynamos_global = re.compile(r"__.*_[0-9]+(_|$)|.*_[0-9]{6,}_c[0-9]+$").match
 
 map_leaves = _pytree.tree_map
@@ -215,6 +217,21 @@ def fake_of(operator: Any) -> Any:
     return inspect.getclosurevars(kernel.func).nonlocals.get("func", kernel.func)
 
 
+def python_kernels(operator: Any) -> tuple[object, ...]:
+    """What decides which Python a `custom_op` runs. Nothing, for any other operator."""
+    if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
+        return definition._backend_fns, definition._init_fn, definition._disabled_kernel
+    return ()
+
+
+def has_hidden_kernel(operator: Any) -> bool:
+    """Whether a GPU runs Python that `Library.impl` registered, which torch doesn't hand back."""
+    prefix = operator.name().replace("::", "/")
+    return not python_kernels(operator) and any(
+        f"{prefix}/{key}" in torch.library._impls for key in _KEYS_OF_A_GPU
+    )
+
+
 def recording_mode() -> Any:
     """The mode that writes this thread's operations into the program that is being exported."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -310,6 +327,7 @@ def recover_from_capture(device: torch.device, pool: Any) -> None:
     """A failed capture leaves the allocator and the random generator in their capturing state."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+    torch._C._cuda_releasePool(device.index, pool)
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     torch.zeros(1, device=device)  # torch warns of a graph that is empty.

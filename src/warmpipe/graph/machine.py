@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from warmpipe.errors import UsageError
 from warmpipe.graph.faults import Unsupported
-from warmpipe.keys.key import MachineKey
+from warmpipe.keys.key import Key, MachineKey
 from warmpipe.system import settings
 
 # The x86-64 psABI levels, by the flags that each adds, as /proc/cpuinfo spells them.
@@ -31,14 +31,21 @@ def machine_key(device: torch.device) -> MachineKey:
 
 def local_machines() -> list[MachineKey]:
     """A key for the CPU and for each GPU."""
-    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    count = 0 if torch.version.hip else torch.cuda.device_count()
+    gpus = (torch.device("cuda", index) for index in range(count))
     return [machine_key(device) for device in (torch.device("cpu"), *gpus)]
 
 
-def build_target(machine: MachineKey) -> MachineKey:
-    """What to build for here. A GPU graph's host code only launches kernels, so any CPU will do."""
-    baseline = _BASELINES[platform.machine()]
-    return replace(machine, cpu_level=baseline) if machine.device == "cuda" else machine
+def build_target(key: Key) -> MachineKey:
+    """What to build for here. A GPU graph's host code only launches kernels, so any CPU will do.
+
+    Only tuning chooses kernels for a number of multiprocessors.
+    """
+    machine = key.machine
+    if machine.device != "cuda":
+        return machine
+    gpu = machine.gpu_generation if key.recipe.mode == "default" else machine.gpu_capability
+    return replace(machine, cpu_level=_BASELINES[platform.machine()], gpu_capability=gpu)
 
 
 def cpu_level(architecture: str, flags: Collection[str], cap: str | None = None) -> str:
@@ -64,7 +71,8 @@ def _machine_key(device: torch.device, cap: str | None) -> MachineKey:
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"warmpipe compiles for cpu and cuda devices, not for {device.type}")
     on_gpu = device.type == "cuda"
-    capability = torch.cuda.get_device_capability(device) if on_gpu else ()
+    if on_gpu and torch.version.hip:
+        raise Unsupported("warmpipe compiles for NVIDIA's GPUs, and this torch is for AMD's (ROCm)")
     return MachineKey(
         torch_version=str(torch.__version__),
         device=device.type,
@@ -72,9 +80,14 @@ def _machine_key(device: torch.device, cap: str | None) -> MachineKey:
         cpu_level=cpu_level(platform.machine(), _cpu_flags(), cap),
         libc=_libc(),
         libstdcxx=_libstdcxx(),
-        gpu_capability=".".join(map(str, capability)) or None,
-        cuda_version=(torch.version.cuda or torch.version.hip) if on_gpu else None,
+        gpu_capability=_gpu(device) if on_gpu else None,
+        cuda_version=torch.version.cuda if on_gpu else None,
     )
+
+
+def _gpu(device: torch.device) -> str:
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.major}.{gpu.minor} with {gpu.multi_processor_count} multiprocessors"
 
 
 def _cpu_flags() -> list[str]:

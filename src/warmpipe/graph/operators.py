@@ -59,19 +59,29 @@ class _Layout(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
-class _Failure(threading.local):
-    """What an operator raised in this thread. A library passes on only that there was an error."""
-
+class _Thread(threading.local):
     error: BaseException | None = None
+    """What an operator raised. A library passes on only that there was an error."""
+    called: set[Any] | None = None
 
 
-_failure = _Failure()
+_thread = _Thread()
 
 
 def take_failure() -> BaseException | None:
     """The error of an operator that ended this thread's last run, if one did."""
-    error, _failure.error = _failure.error, None
+    error, _thread.error = _thread.error, None
     return error
+
+
+@contextlib.contextmanager
+def noting_calls() -> Iterator[set[Any]]:
+    """Collects the operators that graphs call in this thread."""
+    outer, _thread.called = _thread.called, set()
+    try:
+        yield _thread.called
+    finally:
+        _thread.called = outer
 
 
 def _run(text: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
@@ -79,10 +89,10 @@ def _run(text: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch
     try:
         return _results(call, tensors, sizes)
     except Exception as error:
-        _failure.error = RuntimeError(f"the operator {call.name} raised {summary(error)}")
+        _thread.error = RuntimeError(f"the operator {call.name} raised {summary(error)}")
         raise
     except BaseException as interrupt:
-        _failure.error = interrupt
+        _thread.error = interrupt
         raise
 
 
@@ -92,6 +102,8 @@ def _results(
     operator = internals.find_operator(call.name, call.overload)
     if internals.schema_of(operator) != call.schema:
         raise TypeError(f"its graph was built for {call.schema}")
+    if _thread.called is not None:
+        _thread.called.add(operator)
     for index in call.written:
         tensors[index] = internals.clone_with_strides(tensors[index])
     read = functools.partial(_value, tensors=tensors, sizes=sizes)
@@ -166,8 +178,7 @@ def _autocasting(dtypes: dict[str, str]) -> Iterator[None]:
 _library = torch.library.Library("warmpipe", "DEF")
 _library.define(
     "call(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
-    # A replay would not run the operator's Python.
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe),
+    tags=(torch.Tag.needs_exact_strides,),
 )
 _library.impl("call", _run, "CompositeExplicitAutograd")
 

@@ -12,10 +12,10 @@ import msgspec
 import torch
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.graph import internals, library, outputs, state
+from warmpipe.graph import cuda_graphs, gpu_memory, internals, library, outputs, state
 from warmpipe.graph.call import Call
 from warmpipe.graph.cuda_graphs import CudaGraphs, Way
-from warmpipe.graph.faults import BadMoment, Disagreement, ModelFault, summary
+from warmpipe.graph.faults import Disagreement, ModelFault, OutOfMemory, RunFailure, summary
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint, row_major_strides
 from warmpipe.graph.interface import Form, Interface, Tensors
 from warmpipe.keys.key import Key
@@ -89,7 +89,7 @@ class Runner:
         if results is None or capture:
             try:
                 results, way = self._launch(tensors, call.request.numbers, call.weights, capture)
-            except BadMoment:
+            except RunFailure:
                 _example(call)  # Nearly always, the call is at fault.
                 raise
             results = self._constructed(results) if verdict.constructs else results
@@ -172,7 +172,11 @@ class Runner:
                     return self._cuda_graphs.run(inputs, weights)
                 return self._run(inputs + weights), _UNCAPTURED
         except RuntimeError as error:
-            raise BadMoment(f"its graph failed to run: {summary(error)}") from error
+            if not (gpu_memory.has_run_out(self.device) or gpu_memory.is_lacking(error)):
+                raise RunFailure(f"its graph failed to run: {summary(error)}") from error
+        if not cuda_graphs.make_room(self.device):
+            raise OutOfMemory("its graph ran out of memory")
+        return self._launch(tensors, numbers, weights, False)
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         """A library loads on the current device, and runs on that device's current stream."""

@@ -63,7 +63,13 @@ class MachineKey(Record, frozen=True):
     libc: str
     libstdcxx: str
     gpu_capability: str | None = None
+    """Such as `9.0`. A machine's, and a tuned graph's, go on: `9.0 with 132 multiprocessors`."""
     cuda_version: str | None = None
+
+    @property
+    def gpu_generation(self) -> str | None:
+        """The capability alone."""
+        return self.gpu_capability and self.gpu_capability.partition(" ")[0]
 
 
 class Key(Record, frozen=True):

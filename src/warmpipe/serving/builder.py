@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, WarmpipeError
+from warmpipe.graph import gpu_memory
 from warmpipe.graph.call import Call, Signature
 from warmpipe.graph.faults import (
     BadCall,
@@ -18,6 +19,7 @@ from warmpipe.graph.faults import (
     Disagreement,
     DynamicFault,
     ModelFault,
+    OutOfMemory,
     summary,
 )
 from warmpipe.graph.machine import build_target
@@ -35,6 +37,7 @@ from warmpipe.serving.sizing import Sizing, Wanted
 from warmpipe.system import forks, signals
 
 if TYPE_CHECKING:
+    from warmpipe.graph.build import Company
     from warmpipe.graph.tracing.frozen import FrozenCall
 
 Finish = Callable[[threading.Event | None], Built]
@@ -85,7 +88,7 @@ class GraphBuilder:
 
         def build() -> Built:
             self._setbacks.refuse_known(call.request, warming=warming)  # The last holder's.
-            key, finish = self._trace_here(call, miss)
+            key, finish = self._trace_here(call, miss, "none")
             if not key.call.dynamic:  # An exact build is done with the module's copy by now.
                 self.collect_garbage()  # While the compiler starts.
             try:
@@ -127,7 +130,7 @@ class GraphBuilder:
             crew.start(signature, work)
             if ready := turn.result():
                 return ready
-            row.key, finish = self._trace_here(call, miss)
+            row.key, finish = self._trace_here(call, miss, "builds")
             self._table.add(signature, row)
             traced.set_result(finish)
         finally:
@@ -192,7 +195,8 @@ class GraphBuilder:
                 self.background.start_after_call(work, await_parent)
             else:
                 with forks.postponed():
-                    row.key, finish = self._trace_here(call, miss)
+                    company: Company = "requests" if may_freeze else "offloading"
+                    row.key, finish = self._trace_here(call, miss, company)
                     self.background.start(work, await_parent)
         except BaseException:
             self._table.remove(signature, row)
@@ -215,7 +219,7 @@ class GraphBuilder:
             return None
         with signals.deferred():
             client = forks.imported("warmpipe.graph.compiler.client")
-            client.prepare(build_target(call.request.key.machine), str(call.device))
+            client.prepare(build_target(call.request.key), str(call.device))
             frozen: FrozenCall = forks.imported("warmpipe.graph.tracing.frozen").FrozenCall(call)
         return frozen
 
@@ -233,20 +237,26 @@ class GraphBuilder:
                 with frozen.thawed() as call:
                     self.refuse_second_build(call, own=row)
                     self._setbacks.require_buildable(call, warming=False)
-                    key, finish = self._trace(call, miss, frozen)
+                    key, finish = self._trace(call, miss, "requests", frozen)
             except NotTheSame:
                 self._traced_by_caller.add(frozen.lineage)
                 raise StillBuilding from None
             row.key = key
         return finish
 
-    def _trace_here(self, call: Call, miss: WarmpipeError | None) -> tuple[Key, Finish]:
+    def _trace_here(
+        self, call: Call, miss: WarmpipeError | None, company: "Company"
+    ) -> tuple[Key, Finish]:
         self.has_garbage = True
         with signals.deferred(), forks.postponed():
-            return self._trace(call, miss, None)
+            return self._trace(call, miss, company, None)
 
     def _trace(
-        self, call: Call, miss: WarmpipeError | None, frozen: "FrozenCall | None"
+        self,
+        call: Call,
+        miss: WarmpipeError | None,
+        company: "Company",
+        frozen: "FrozenCall | None",
     ) -> tuple[Key, Finish]:
         """Traces a call. Returns the graph's key so far, and the function that compiles it."""
         from warmpipe.graph.build import GraphBuild  # A hit needs none of the tracer.
@@ -261,7 +271,7 @@ class GraphBuilder:
         idle = frozen.off_the_gpu if frozen else contextlib.nullcontext
         logger.info("tracing %s", kind)
         with remembering(), self._sizing.learning(sizes), unchanged():
-            build = GraphBuild(call, dynamic=sizes.dynamic, needed=sizes.needed)
+            build = GraphBuild(call, dynamic=sizes.dynamic, needed=sizes.needed, company=company)
         traced.append(variant := (wanted, structure))
         if isinstance(miss, ArtifactMismatch) and not self._is_sibling(wanted):
             self._reporter.warn_once(str(miss), str(miss))
@@ -297,6 +307,8 @@ def own_error(error: Exception) -> WarmpipeError:
     signals.raise_interruption(error)
     if isinstance(error, WarmpipeError):
         return error
+    if gpu_memory.is_lacking(error):
+        return OutOfMemory.of("checking its graph")
     wrapped = CompileError(f"warmpipe failed on it: {summary(error)}")
     wrapped.__cause__ = error
     return wrapped

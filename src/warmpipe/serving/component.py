@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,17 @@ from typing import Any
 import torch
 
 from warmpipe.errors import CacheMiss, CompileError, WarmpipeError
+from warmpipe.graph import cuda_graphs
 from warmpipe.graph.call import Call, CallDescriber
-from warmpipe.graph.faults import BadCall, Disagreement, ModelFault, Opaque, Unsupported
+from warmpipe.graph.faults import (
+    BadCall,
+    Disagreement,
+    ModelFault,
+    Opaque,
+    OutOfMemory,
+    RunFailure,
+    Unsupported,
+)
 from warmpipe.graph.passthrough import Forward
 from warmpipe.integrations.components import Component, parts_of
 from warmpipe.integrations.conventions import CONVENTIONS
@@ -166,6 +176,8 @@ class ServedComponent:
 
     def _run(self, graph: Ready, call: Call, division: Division | None) -> Any:
         entry_id, rehearsal = graph.entry.manifest.id, warmup.current()
+        if graph.failure and not rehearsal and time.monotonic() < graph.failure.until:
+            raise copy.copy(graph.failure.error)
         launch = functools.partial(self._launch, graph, call, division)
         try:
             if rehearsal and not (self._is_part or graph.runner.leaves_state):
@@ -191,7 +203,14 @@ class ServedComponent:
         reporter = self._supplier.reporter
         wants_capture = uses_cuda_graphs(self._supplier.options.mode)
         offloaded = division.is_offloaded if division else self._is_offloaded(anywhere=False)
-        output, way, was_checked = graph.runner(call, capture=wants_capture and not offloaded)
+        try:
+            output, way, was_checked = graph.runner(call, capture=wants_capture and not offloaded)
+        except Exception as raised:
+            if isinstance(error := own_error(raised), OutOfMemory | RunFailure):
+                self._supplier.setbacks.note_run(graph, error)
+                self._supplier.builder.has_garbage = True
+            raise
+        graph.failure = None
         if was_checked:
             self._supplier.builder.has_garbage = True
         reporter.add(compiled_calls=1, checks=was_checked, **({way: 1} if wants_capture else {}))
@@ -216,6 +235,8 @@ class ServedComponent:
     ) -> tuple[WarmpipeError, bool, Call | None]:
         """The reason to keep, whether to serve the parts, and the call unless it may keep state."""
         reason = copy.copy(error)  # A traceback would hold the module.
+        if call and isinstance(error, OutOfMemory):
+            cuda_graphs.make_room(call.device)  # For the eager run.
         is_divided = isinstance(error, _IN_THE_MODULE) and self._has_parts()
         if not isinstance(error, BadCall):
             self._fate, self._is_divided = reason, is_divided

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.call import Call, Signature
+from warmpipe.graph.faults import OutOfMemory
 from warmpipe.graph.runner import Runner
 from warmpipe.keys import conditions
 from warmpipe.keys.key import Key
@@ -25,6 +26,8 @@ class Ready:
 
     entry: Found
     runner: Runner
+    failure: "Failed | None" = None
+    """Why its last run failed. It is not run again before that expires."""
 
 
 @dataclass(eq=False)
@@ -92,7 +95,8 @@ class GraphTable:
     def refusal_for(self, call: Call) -> WarmpipeError | None:
         """Why the same call had no graph, while that still stands."""
         for row in self.rows(Missing, call.signature) + self.rows(Failed, call.signature):
-            if row.numbers == call.steady_numbers and time.monotonic() < row.until:
+            applies = row.numbers == call.steady_numbers or isinstance(row.error, OutOfMemory)
+            if applies and time.monotonic() < row.until:
                 return copy.copy(row.error)
         return None
 

@@ -59,8 +59,8 @@ class GraphSupplier:
         self.table = GraphTable()
         self.reporter = Reporter()
         self.sizing = Sizing(options)
-        self._setbacks = Setbacks(self.table, caches.store, options)
-        self.builder = GraphBuilder(self.table, options, self._setbacks, self.sizing, self.reporter)
+        self.setbacks = Setbacks(self.table, caches.store, options)
+        self.builder = GraphBuilder(self.table, options, self.setbacks, self.sizing, self.reporter)
 
     def find_or_build(self, call: Call, model: str, traits: Traits) -> Ready:
         """Gets the call's graph, or raises why there is none. A rehearsal ignores past refusals.
@@ -104,7 +104,7 @@ class GraphSupplier:
                 return ready
             miss = self._count(lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE)))
             if policy not in _ADVICE:
-                self._setbacks.refuse_known(call.request, warming=True)
+                self.setbacks.refuse_known(call.request, warming=True)
                 raise miss
             # Another thread would keep on a GPU, or bring back, what was to make room there.
             stays = call.device.type == "cpu" or not traits.is_offloaded()
@@ -166,7 +166,7 @@ class GraphSupplier:
     def _divide(self, call: Call, model: str, error: ModelFault | Disagreement) -> Divided:
         """A fault holds for every size. A disagreement may be that of one."""
         is_fault = isinstance(error, ModelFault)
-        key = replace(call.request.key, machine=build_target(call.request.key.machine))
+        key = replace(call.request.key, machine=build_target(call.request.key))
         key = divisions.covering(key, getattr(error, "conditions", ()), any_size=is_fault)
         reason = str(error).partition(EVIDENCE_NOTE)[0]  # Entries get published.
         blobs = divisions.blobs_for(reason, call.fingerprint.structure)
@@ -239,7 +239,7 @@ class GraphSupplier:
             ):
                 raise
             if isinstance(error, CompileError | StoreError):
-                self._setbacks.note(call.signature, error, call.steady_numbers, None)
+                self.setbacks.note(call.signature, error, call.steady_numbers, None)
             else:
                 until = time.monotonic() + _MISS_SECONDS
                 self.table.add(

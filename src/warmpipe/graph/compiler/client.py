@@ -1,7 +1,7 @@
 """Runs the compiler in child processes, which are kept for a while for the next graph.
 
 Inductor patches process-wide state, takes gigabytes and can crash. None of that should touch a
-process that is serving.
+process that is serving. A child that has used a GPU is not kept: only its end frees its context.
 """
 
 import atexit
@@ -20,7 +20,7 @@ import msgspec
 
 from warmpipe.errors import CompileError
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
-from warmpipe.graph.faults import ModelFault
+from warmpipe.graph.faults import ModelFault, OutOfMemory
 from warmpipe.keys.key import MachineKey
 from warmpipe.system import prebuilt, scratch
 from warmpipe.system.toolchain import (
@@ -157,6 +157,8 @@ class _Keeper:
             self._busy.add(child)
         try:
             yield child
+            if setup.device.startswith("cuda"):
+                self._stop(child)
         except BaseException:
             self._stop(child)
             raise
@@ -240,6 +242,8 @@ def compile_program(
         raise ModelFault(reply.reason, try_blocks=True)
     if reply.fault == "disk":
         raise scratch.unusable(reply.reason)
+    if reply.fault == "memory":
+        raise OutOfMemory.of("compiling it")
     if reply.fault:
         raise CompileError(reply.reason)
     return package, reply

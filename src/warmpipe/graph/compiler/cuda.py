@@ -1,6 +1,5 @@
 """Sets the compiler child up for GPU graphs, with no CUDA toolkit."""
 
-import gc
 import re
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,12 @@ from typing import Any
 import torch
 from torch._inductor import utils
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
 from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.virtualized import V
 from torch.utils import cpp_extension
 
+from warmpipe.errors import CompileError
 from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor includes these for CUTLASS kernels, which we don't build. They need a wheel that torch
@@ -21,11 +23,15 @@ _READ_BY_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 
 
 def prepare(home: Path) -> list[str]:
-    """Makes `home` serve as the toolkit. Returns the further flags of each C++ command."""
+    """Makes `home` serve as the toolkit. Returns the further flags of each C++ command.
+
+    It takes no memory of the GPU, which the parent needs while it traces.
+    """
     # Inductor stops fusing multiplies and adds when it rounds as eager code does, which fuses them.
     kernel: Any = TritonKernel
     common = kernel.triton_meta_common
     kernel.triton_meta_common = staticmethod(lambda: {**common(), "enable_fp_fusion": True})
+    _check_no_alignment()
     AsyncCompile.use_process_pool()  # Its workers start while the parent is tracing.
 
     (home / "include").mkdir(parents=True)
@@ -38,6 +44,33 @@ def prepare(home: Path) -> list[str]:
         for name in _UNUSED_HEADERS:
             (home / "include" / name).touch()
     return [f"-L{home}", *(f"-isystem{folder}" for folder in folders)]
+
+
+def claim(device: torch.device, leave_free: int) -> None:
+    """Makes this process's context, and limits what it takes of the rest."""
+    try:
+        torch.cuda.set_device(device)
+        free, total = torch.cuda.mem_get_info(device)
+    except RuntimeError as error:
+        if "busy or unavailable" not in str(error):
+            raise
+        raise CompileError(
+            "the GPU is in exclusive-process mode, and a build needs a second process on it. "
+            "Use `cachectl build` on a GPU in the default mode"
+        ) from error
+    torch.cuda.set_per_process_memory_fraction(max(0, free - leave_free) / total, device)
+
+
+def _check_no_alignment() -> None:
+    """The library would check each weight's address on each call, as the runner just has."""
+    wrapper: Any = CppWrapperGpu
+    write_inputs = wrapper.codegen_inputs
+
+    def unchecked(own: Any) -> None:
+        V.graph.inputs_to_check = []
+        write_inputs(own)
+
+    wrapper.codegen_inputs = unchecked
 
 
 def stays_on_device(graph: Any) -> bool:
@@ -59,8 +92,5 @@ def _is_read_by_host(operator: Any) -> bool:
 
 
 def forget_job() -> None:
-    """Frees tuning's tensors, and Inductor's notes of kernel files that are now deleted."""
+    """Drops Inductor's notes of kernel files that are now deleted."""
     utils.clear_caches()
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()

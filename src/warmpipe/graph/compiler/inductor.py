@@ -26,14 +26,14 @@ from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
 
 from warmpipe.errors import CompileError
-from warmpipe.graph import internals, operators, switches, torch_versions
+from warmpipe.graph import gpu_memory, internals, operators, switches, torch_versions
 from warmpipe.graph.compiler import checks, cuda, functions, repeats, runtime, shortcuts, strides
 from warmpipe.graph.compiler.cxx import Cxx
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault
 from warmpipe.graph.tracing import backends, shapes
 from warmpipe.keys import package
-from warmpipe.keys.recipe import SHORTCUTS, recipe_for
+from warmpipe.keys.recipe import SHORTCUTS, UNTIMED, recipe_for
 from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor would probe the builder's CPU, and use extensions that no level names.
@@ -81,7 +81,6 @@ class Inductor:
         _configure(SHORTCUTS | recipe_for("default").inductor_options())
         cuda_flags = []
         if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
             cuda_flags = cuda.prepare(folder / "cuda")
         else:
             config.compile_threads = 1  # Only Triton's kernels are compiled one by one.
@@ -134,10 +133,14 @@ class Inductor:
     def compile(self, job: CompileJob, program_file: Path) -> tuple[bytes, CompileReply]:
         """Where equal blocks can't be compiled as one, each is compiled on its own."""
         self._blocks_spared = None
+        if self._device.type == "cuda":
+            cuda.claim(self._device, job.leave_free)
+            if job.recipe.mode == "default" and not job.has_device_alone:
+                _configure(UNTIMED)
         try:
             return self._compile(job, program_file)
-        except Exception:
-            if not job.share_blocks or self._blocks_spared == 0:
+        except Exception as error:
+            if not job.share_blocks or self._blocks_spared == 0 or gpu_memory.is_lacking(error):
                 raise
             traceback.print_exc()
         self.clean_up()
@@ -157,6 +160,8 @@ class Inductor:
             self._blocks_spared = spared = repeats.share(module) if job.share_blocks else 0
             checks.insert(module)
             files: Any = aot_compile(module, tuple(inputs), options=options)
+        if gpu_memory.has_run_out(self._device):
+            raise MemoryError  # Inductor has passed over a kernel that may be the best.
         conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))
         return self._package(files), CompileReply(conditions, self._capturable, spared)
 

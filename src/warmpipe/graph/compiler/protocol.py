@@ -18,6 +18,10 @@ class CompileJob(Record, frozen=True):
     tensors: list[str]
     dynamic: bool
     share_blocks: bool
+    has_device_alone: bool = True
+    """Whether timings of kernels can be trusted."""
+    leave_free: int = 0
+    """The bytes of a GPU that the compiler must not take."""
 
 
 class CompileReply(Record, frozen=True):
@@ -26,5 +30,5 @@ class CompileReply(Record, frozen=True):
     capturable: bool = False
     blocks_spared: int = 0
     """How many blocks call the code of an equal one."""
-    fault: Literal["model", "machine", "disk"] | None = None
+    fault: Literal["model", "machine", "disk", "memory"] | None = None
     reason: str = ""

@@ -31,6 +31,7 @@ def main(parent: int, cpu_level: str, device: str, compiler: str) -> None:
     imports.shorten()
 
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
+    from warmpipe.graph.gpu_memory import is_lacking
 
     inductor = Inductor(cpu_level, device, Path.cwd(), compiler)
     gc.freeze()
@@ -42,7 +43,12 @@ def main(parent: int, cpu_level: str, device: str, compiler: str) -> None:
             Path(PACKAGE_FILE).write_bytes(package)
         except Exception as error:
             traceback.print_exc()
-            reply = _failure(error, is_model_fault(error))
+            is_memory = is_lacking(error)
+            reply = (
+                CompileReply(fault="memory")
+                if is_memory
+                else _failure(error, is_model_fault(error))
+            )
         inductor.clean_up()
         replies.write(msgspec.json.encode(reply) + b"\n")
     threading.Event().wait()  # The parent is gone, and the other thread is about to clean up.

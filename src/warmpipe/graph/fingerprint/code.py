@@ -107,7 +107,7 @@ class CodeWalker(ValueWalker):
             self._native_callable(value, path)
         elif operators := internals.operators_behind(value):
             self.facts[path] = str(value)
-            self._operators(operators)
+            self.walk_operators(operators)
         elif type(value).__module__ in ("torch._ops", "typing") or type(value).__name__ == "ufunc":
             self.facts[path] = str(value)
         elif isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
@@ -252,7 +252,7 @@ class CodeWalker(ValueWalker):
         self.facts[path] = f"code {code.digest}"
         self.mentioned |= code.names | code.strings
         if "ops" in code.names:
-            self._operators(internals.foreign_operators(code.names | code.strings))
+            self.walk_operators(internals.foreign_operators(code.names | code.strings))
         self.watched.reaches(function.__globals__)
         self.watched.owners.append(function)
         self.watched.containers.append(vars(function))
@@ -268,7 +268,7 @@ class CodeWalker(ValueWalker):
                 raise Unsupported(f"{path} imports {name} while it runs. Import it at the top")
             _refuse_impure(name, path)
 
-    def _operators(self, operators: list[Any]) -> None:
+    def walk_operators(self, operators: list[Any]) -> None:
         """Describes what a trace takes from custom operators. A graph calls their live kernels."""
         for operator_ in operators:
             if operator_.namespace not in internals.TORCH_NAMESPACES:
@@ -291,7 +291,7 @@ class CodeWalker(ValueWalker):
         """A user's module counts for the names that the code reads, or whole if it is handed on."""
         if user and module.__name__.startswith("torch.ops"):
             names = {*user.names, *user.strings, module.__name__.rpartition(".")[2]}
-            self._operators(internals.foreign_operators(names))
+            self.walk_operators(internals.foreign_operators(names))
         namespace = vars(module)
         used: Set[str] = user.names if user else namespace.keys()
         if self.packages.is_library(module.__name__):

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from torch.overrides import TorchFunctionMode
 
 from warmpipe.errors import CompileError, WarmpipeError
-from warmpipe.graph import internals, operators, outputs, packed
+from warmpipe.graph import gpu_memory, internals, operators, outputs, packed
 from warmpipe.graph.call import Call
-from warmpipe.graph.faults import ModelFault, summary
+from warmpipe.graph.faults import ModelFault, OutOfMemory, summary
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.interface import Interface
 from warmpipe.graph.passthrough import bypassed, is_class_forward
@@ -232,9 +232,11 @@ def _export(traced: _Traced, dynamic: bool) -> torch.export.ExportedProgram:
                 return torch.export.export(module, inputs, dynamic_shapes=(sizes,), strict=False)
         except WarmpipeError:
             raise
-        except (MemoryError, OSError, ImportError, RecursionError, torch.OutOfMemoryError) as error:
+        except (OSError, ImportError, RecursionError) as error:
             raise CompileError(f"tracing it failed on this machine: {error!r}") from error
         except Exception as error:
+            if gpu_memory.is_lacking(error):
+                raise OutOfMemory.of("tracing it") from error
             place = _locate(error, traced.shadow.module)
             reason = f"it can't be exported{place}: {summary(error)}"
             raise ModelFault(reason, try_blocks=True) from error

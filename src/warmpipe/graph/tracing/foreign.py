@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 import torch
 
-from warmpipe.graph import internals, operators, packed
+from warmpipe.graph import gpu_memory, internals, operators, packed
 from warmpipe.graph.faults import ModelFault, summary
 from warmpipe.graph.operators import Declared, Operand, OperatorCall
 from warmpipe.graph.switches import dtype_name
 
+_MACHINE_ERRORS = (OSError, ImportError, RecursionError)
 _NAMED_BY_TORCH = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -93,9 +94,9 @@ def _declared_results(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise refusal(operator, "returns a view of an argument")
     try:
         return operator(*args, **kwargs)
-    except (MemoryError, OSError, ImportError, RecursionError):
-        raise  # This machine's trouble.
     except Exception as error:
+        if isinstance(error, _MACHINE_ERRORS) or gpu_memory.is_lacking(error):
+            raise
         if internals.fake_of(operator) is None:  # And its kernel can't stand in for one.
             advice = "Give it one with torch.library.register_fake"
             raise refusal(operator, f"has no fake implementation. {advice}") from error

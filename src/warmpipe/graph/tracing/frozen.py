@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from warmpipe.graph import internals, switches
+from warmpipe.graph import gpu_memory, internals, switches
 from warmpipe.graph.call import Call, CallDescriber
 from warmpipe.graph.faults import BadMoment, Unsupported
 from warmpipe.graph.tracing.shadow import Shadow, alias
@@ -15,7 +15,7 @@ from warmpipe.system.garbage import Leftovers
 
 
 class NotTheSame(BadMoment):
-    """The copy, in this thread and at this time, is not the call that was made."""
+    """The copy, in this thread and at this time, can't stand for the call that was made."""
 
 
 class FrozenCall:
@@ -38,6 +38,8 @@ class FrozenCall:
     @contextlib.contextmanager
     def thawed(self) -> Iterator[Call]:
         """The call, with this thread set up as the caller's was. Raises `NotTheSame` otherwise."""
+        if not gpu_memory.can_spare(self._device, gpu_memory.needed_by_a_call(self._device)):
+            raise NotTheSame("the GPU has no room for a run beside a request")
         with contextlib.ExitStack() as stack:
             if self._stream is not None:
                 stack.enter_context(torch.cuda.device(self._device))

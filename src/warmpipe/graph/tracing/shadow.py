@@ -18,9 +18,9 @@ from typing import Any
 import torch
 
 from warmpipe.errors import WarmpipeError
-from warmpipe.graph import internals, packed, state
+from warmpipe.graph import gpu_memory, internals, packed, state
 from warmpipe.graph.call import Arguments, Call
-from warmpipe.graph.faults import BadCall, BadMoment, ModelFault, Unsupported, summary
+from warmpipe.graph.faults import BadCall, ModelFault, OutOfMemory, Unsupported, summary
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.values import Place, slot_names
 from warmpipe.graph.outputs import Changed
@@ -175,9 +175,9 @@ def run_eagerly(run: Callable[[], object]) -> object:
             return run()
     except WarmpipeError:
         raise
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise BadMoment(f"there was no memory to compare it with: {summary(error)}") from error
     except Exception as error:
+        if gpu_memory.is_lacking(error):
+            raise OutOfMemory.of("the eager run that checks its graph") from error
         raise BadCall(f"the call fails in eager code: {summary(error)}") from error
 
 

@@ -9,14 +9,17 @@ from torch.overrides import TorchFunctionMode
 
 from warmpipe.graph import internals, outputs
 from warmpipe.graph.call import Call
-from warmpipe.graph.passthrough import bypassed
-from warmpipe.graph.tracing.shadow import Shadow
+from warmpipe.graph.faults import BadCall, ModelFault
+from warmpipe.graph.tracing.shadow import Shadow, run_eagerly
 
 _KEEP_VALUES = frozenset(
     {"__getitem__", "broadcast_to", "clone", "contiguous", "expand", "flatten", "repeat"}
     | {"repeat_interleave", "reshape", "squeeze", "to", "unsqueeze", "view"}
 )
 _CASTS = frozenset({"to", "float", "half", "bfloat16", "type", "type_as"})
+_READ_SIZES = frozenset({"__get__", "__len__", "dim", "numel", "size"})
+_PRODUCTS = frozenset({"mul", "__mul__"})
+_HARMLESS = _KEEP_VALUES | _CASTS | _READ_SIZES | _PRODUCTS
 
 
 def shareable(call: Call) -> str | None:
@@ -36,12 +39,17 @@ def converts_exactly(call: Call, name: str, trial: "Recorder | None" = None) -> 
     """
     given = call.arguments.tensors[name]
     integers, floats = given.long(), given.long().float()
-    if trial and trial.call is call and torch.equal(floats, given.float()):
-        other = _recorded(call, name, integers if given.is_floating_point() else floats)
+    is_whole = torch.equal(floats, given.float())
+    if not is_whole and call.device.type != "cpu":
+        return False  # Another value could become a bad index, which ends a CUDA context.
+    if trial and trial.call is call and is_whole:
+        if not trial.only_converted:
+            return False
+        other = _converted(call, name, integers if given.is_floating_point() else floats)
         if _are_same(trial, other):  # They are not, if the trial made something on first use.
-            return trial.only_converted and other.only_converted
-    first = _recorded(call, name, integers)
-    return first.only_converted and _are_same(first, _recorded(call, name, floats))
+            return other.only_converted
+    first = _converted(call, name, integers)
+    return first.only_converted and _are_same(first, _converted(call, name, floats))
 
 
 def uploadable(call: Call) -> str | None:
@@ -54,13 +62,22 @@ def uploadable(call: Call) -> str | None:
     return None
 
 
-def _recorded(call: Call, name: str, timestep: torch.Tensor) -> "Recorder":
-    recorder = Recorder(call.with_arguments({name: timestep}), name)
+def _converted(call: Call, name: str, timestep: torch.Tensor) -> "Recorder":
+    """A run that stops before an integer timestep is put to any use, such as that of an index."""
+    return _recorded(call, name, timestep, stops=True)
+
+
+def _recorded(call: Call, name: str, timestep: torch.Tensor, *, stops: bool = False) -> "Recorder":
+    recorder = Recorder(call.with_arguments({name: timestep}), name, stops=stops)
     shadow = Shadow(recorder.call)
     # The model may take only one of the two.
-    with contextlib.suppress(Exception), bypassed(), torch.no_grad():
-        recorder.record(shadow.run)
+    with contextlib.suppress(BadCall, ModelFault, _Used), torch.no_grad():
+        run_eagerly(lambda: recorder.record(shadow.run))
     return recorder
+
+
+class _Used(BaseException):
+    """Ends a run. No `except Exception` in the model may catch this."""
 
 
 def _are_same(first: "Recorder", second: "Recorder") -> bool:
@@ -78,8 +95,9 @@ def _are_same(first: "Recorder", second: "Recorder") -> bool:
 class Recorder(TorchFunctionMode):
     """Lists the operations of a run, and follows an integer timestep until it is cast."""
 
-    def __init__(self, call: Call, name: str) -> None:
+    def __init__(self, call: Call, name: str, *, stops: bool = False) -> None:
         super().__init__()
+        self._stops = stops
         self.call = call
         self.steps: list[str] = []
         self.results: list[torch.Tensor] | None = None
@@ -94,25 +112,28 @@ class Recorder(TorchFunctionMode):
         return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         operands = internals.leaves((args, kwargs))
+        has_integers = any(id(operand) in self._integers for operand in operands)
+        if has_integers and not (name in _HARMLESS and args and id(args[0]) in self._integers):
+            self.only_converted = False
+        if self._stops and not self.only_converted:
+            raise _Used
+        result = func(*args, **(kwargs or {}))
         self.steps.append(f"{name}{[n for n in operands if type(n) in (int, float, bool)]}")
-        if any(id(operand) in self._integers for operand in operands):
+        if has_integers and self.only_converted:
             self._follow(name, args, result)
         return result
 
     def _follow(self, name: str, args: Any, result: Any) -> None:
         if not isinstance(result, torch.Tensor):
-            self.only_converted &= name in ("__get__", "__len__", "dim", "numel", "size")
-        elif id(args[0]) not in self._integers:
-            self.only_converted = False
+            self.only_converted &= name in _READ_SIZES
         elif result.is_floating_point():
             self.only_converted &= name in _CASTS and result.dtype != torch.float64
         else:
             # Some models broadcast by multiplying with ones.
             by_ones = (
-                name in ("mul", "__mul__")
+                name in _PRODUCTS
                 and id(args[1]) not in self._integers
                 and bool((torch.as_tensor(args[1]) == 1).all())
             )

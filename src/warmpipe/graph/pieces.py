@@ -1,0 +1,21 @@
+"""Cuts tensors into views that are small enough to compute with when memory is nearly full."""
+
+from collections.abc import Iterator
+
+import torch
+
+MOST_ELEMENTS = 1 << 18
+"""A comparison takes up to about 130 bytes for each element of a piece, if it is complex."""
+
+
+def of(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Matching views of tensors of one shape. Together they hold each element once."""
+    first = tensors[0]
+    if first.numel() <= MOST_ELEMENTS:
+        yield tensors
+    elif len(first) == 1:
+        yield from of(*(tensor[0] for tensor in tensors))
+    else:
+        rows = max(1, MOST_ELEMENTS // first[0].numel())
+        for start in range(0, len(first), rows):
+            yield from of(*(tensor[start : start + rows] for tensor in tensors))
