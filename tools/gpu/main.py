@@ -13,7 +13,7 @@ from steps import Limits, Run, Step
 HERE = Path(__file__).absolute().parent
 ROOT = HERE.parents[1]
 IS_TINY = "CUDA_STAND_IN" in os.environ
-LIMITS = Limits(3600, 3000, 600) if IS_TINY else Limits(total=450, shared=330, alone=120)
+LIMITS = Limits(total=3600, shared=3000) if IS_TINY else Limits(total=450, shared=330)
 NO_COMPILER = {"CXX": "/bin/false", "CC": "/bin/false"}
 
 PIPELINE_CASES = {
@@ -23,6 +23,7 @@ PIPELINE_CASES = {
     "upcasting SDXL": "test_upcasting.py::test_saved_and_loaded[sdxl-dtypes0]",
     "upcasting SVD": "test_upcasting.py::test_saved_and_loaded[svd-dtypes1]",
 }
+FILLS = "test_full_device.py"
 # A file of the package, one of its texts, and what a copy of the package has in its place.
 COSTS = {
     "no shared blocks": ("graph/build.py", "share_blocks=may_share", "share_blocks=False"),
@@ -59,6 +60,15 @@ class Parts:
     def max_autotune(self) -> Chains:
         return self._starts("short-flux", "max-autotune")
 
+    def memory(self) -> Chains:
+        return [[self._situation("full_device")], [self._tests(FILLS, FILLS, alone=True)]]
+
+    def offload(self) -> Chains:
+        return [[self._situation(name)] for name in ("model_offload", "group_offload")]
+
+    def threads(self) -> Chains:
+        return [[self._situation("threads")]]
+
     def costs(self) -> Chains:
         chains = [[self._start("sdxl", "warmpipe", "cold", "reduce-overhead", "as it is")]]
         for name, (file, old, new) in COSTS.items():
@@ -72,7 +82,7 @@ class Parts:
         return chains
 
     def tests(self) -> Chains:
-        elsewhere = {case.partition("::")[0] for case in PIPELINE_CASES.values()}
+        elsewhere = {case.partition("::")[0] for case in (*PIPELINE_CASES.values(), FILLS)}
         files = sorted({path.name for path in ROOT.glob("tests/gpu/test_*.py")} - elsewhere)
         return [[self._tests(file, file)] for file in files]
 
@@ -96,14 +106,21 @@ class Parts:
         name = f"{model}: {way}, {variant or start}"
         return self._script(name, "one_start", subject, way, start, mode, kept, **variables)
 
+    def _situation(self, name: str) -> Step:
+        return self._script(name.replace("_", " "), "situations", name, self._work / name)
+
     def _script(self, name: str, script: str, *arguments: object, **variables: object) -> Step:
         command = [sys.executable, HERE / f"{script}.py", *arguments]
+        if IS_TINY:  # Devices of its own, which it may fill.
+            variables["CUDA_STAND_IN_LEDGER"] = self._work / f"{name}.ledger"
         return Step(name, [*map(str, command)], {k: str(v) for k, v in variables.items()})
 
-    def _tests(self, name: str, selection: str) -> Step:
-        options = ["-v", "-rsf", "--tb=short"]
-        options += ["-p", "no:cacheprovider", f"--basetemp={tempfile.mkdtemp(dir=self._work)}"]
-        return Step(name, [sys.executable, "-m", "pytest", *options, f"tests/gpu/{selection}"])
+    def _tests(self, name: str, selection: str, *, alone: bool = False) -> Step:
+        waiting = "import steps; steps.have_machine_alone(300); " if alone else ""
+        command = [sys.executable, "-c", f"{waiting}import pytest; exit(pytest.main())"]
+        options = ["-v", "-rsf", "--tb=short", "-p", "no:cacheprovider"]
+        options.append(f"--basetemp={tempfile.mkdtemp(dir=self._work)}")
+        return Step(name, [*command, *options, f"tests/gpu/{selection}"])
 
 
 def summary(results: dict[str, dict]) -> str:

@@ -1,10 +1,11 @@
 """`main_job.py CACHE cold|warm`: the DDPM pipeline in float16, attached, beside eager code."""
 
 import sys
+from contextlib import nullcontext
 
 import diffusers
 import torch
-from checks import IS_TINY, TOLERANCES, require_whole, show_progress
+from checks import IS_TINY, TOLERANCES, nearly_full, require_whole, show_progress
 from steps import report
 from subjects import random_weights
 from timing import timed
@@ -57,11 +58,13 @@ def main(cache: str, start: str) -> None:
     show_progress()
     pipe, weights = pipeline()
     pipe.to("cuda", torch.float16).set_progress_bar_config(disable=True)
-    expected = picture(pipe)
     on_miss = "compile" if start == "cold" else "raise"
-    cached = warmpipe.attach(pipe, cache_dir=cache, mode="reduce-overhead", on_miss=on_miss)
-    first, _ = timed(lambda: cached.warm(num_inference_steps=1))
-    error = distance(picture(pipe), expected)
+    # A real device is shared with the other steps, so it can't be filled.
+    limit = nearly_full(lambda: picture(pipe)) if IS_TINY else nullcontext((0, picture(pipe)))
+    with limit as (_, expected):
+        cached = warmpipe.attach(pipe, cache_dir=cache, mode="reduce-overhead", on_miss=on_miss)
+        first, _ = timed(lambda: cached.warm(num_inference_steps=1))
+        error = distance(picture(pipe), expected)
     report(weights=weights, first=first, error=error)
     require_whole(cached, compiles=start == "cold", replayed=True)
     assert error < TOLERANCES[torch.float16]

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-_RESULT, _WAITING, _ALONE = "RESULT ", "WAITING\n", "ALONE\n"
+_RESULT, _WAITING, _ALONE = "RESULT ", "WAITING", "ALONE "
 _LOCK_VARIABLE = "STEPS_LOCK"
 
 
@@ -24,11 +24,11 @@ def report(**figures: object) -> None:
     print(_RESULT + json.dumps(figures), flush=True)
 
 
-def have_machine_alone() -> None:
-    """Waits until each other step has ended or is waiting too. It lasts until this one ends."""
-    print(_WAITING, end="", flush=True)
+def have_machine_alone(seconds: float = 100) -> None:
+    """Waits until each other step has ended or is waiting too. This one then has that long."""
+    print(_WAITING, flush=True)
     fcntl.flock(int(os.environ[_LOCK_VARIABLE]), fcntl.LOCK_EX)
-    print(_ALONE, end="", flush=True)
+    print(f"{_ALONE}{seconds}", flush=True)
 
 
 class Step(NamedTuple):
@@ -43,7 +43,6 @@ class Limits(NamedTuple):
     total: float
     shared: float
     """For each step, while it shares the machine."""
-    alone: float
 
 
 class Run:
@@ -103,9 +102,10 @@ class Run:
                 self._append("log.txt", f"{self._now():4.0f} {step.name} | {line.rstrip()}")
                 if line.startswith(_RESULT):
                     self._record(step, json.loads(line.removeprefix(_RESULT)))
-                elif line in (_WAITING, _ALONE):
-                    limit = self._limits.alone if line == _ALONE else self._limits.total
-                    deadlines.append(self._now() + limit)
+                elif line.startswith(_WAITING):
+                    deadlines.append(self._limits.total)
+                elif line.startswith(_ALONE):
+                    deadlines.append(self._now() + float(line.removeprefix(_ALONE)))
 
     def _record(self, step: Step, figures: dict) -> None:
         self.results[step.name] |= figures
