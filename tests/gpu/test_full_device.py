@@ -108,13 +108,20 @@ def test_a_capture_that_would_crowd_out_other_code_is_let_go(built, warnings_log
     assert "without a CUDA graph: a capture would keep" in warnings_logged()[0]
 
 
-def test_a_capture_that_runs_out_leaves_no_pool(built, monkeypatch, warnings_logged):
+@pytest.mark.parametrize(
+    ("trouble", "reason"),
+    [
+        (lambda: torch.empty(4 * WORK, dtype=torch.uint8, device="cuda"), "out of memory"),
+        (lambda: torch.ones(1, device="cuda").item(), "during capture"),
+    ],
+)
+def test_a_capture_that_fails_leaves_no_pool(trouble, reason, built, monkeypatch, warnings_logged):
     run = library.Library.__call__
 
     def greedy(self, inputs):
         results = run(self, inputs)
         if torch.cuda.is_current_stream_capturing():
-            torch.empty(4 * WORK, dtype=torch.uint8, device="cuda")
+            trouble()
         return results
 
     monkeypatch.setattr(library.Library, "__call__", greedy)
@@ -123,7 +130,7 @@ def test_a_capture_that_runs_out_leaves_no_pool(built, monkeypatch, warnings_log
         model.agree(2)
         assert settle() - model.at_rest < WORKSPACES
         assert cached.stats.uncaptured_calls == 2
-    assert "out of memory" in warnings_logged()[0]
+    assert reason in warnings_logged()[0]
 
 
 def test_captures_give_way_to_a_graph_that_needs_their_memory(built):

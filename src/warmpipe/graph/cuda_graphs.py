@@ -109,7 +109,7 @@ class _Pool:
             graph.capture_end()
         except RuntimeError:
             self._failed.append(graph)  # torch goes on reading it.
-            internals.recover_from_capture(self._device, pool)
+            internals.recover_from_capture(graph, self._device, pool)
             raise
 
 

@@ -13,6 +13,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
+from warmpipe.graph import torch_versions
+
 Run = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 CALL_SLOT = "_compiled_call_impl"
@@ -323,15 +325,18 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def recover_from_capture(device: torch.device, pool: Any) -> None:
-    """A failed capture leaves the allocator and the random generator in their capturing state."""
+def recover_from_capture(failed: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    """A failed capture keeps its pool, and leaves the allocator and the generator capturing."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
-    torch._C._cuda_releasePool(device.index, pool)
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     torch.zeros(1, device=device)  # torch warns of a graph that is empty.
     graph.capture_end()
+    if torch_versions.FORGETS_FAILED_CAPTURES:
+        torch._C._cuda_releasePool(device.index, pool)
+    else:
+        failed.reset()
 
 
 def load_library(library: Path, device: torch.device, instances: int) -> Run | None:

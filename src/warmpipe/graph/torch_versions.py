@@ -11,6 +11,8 @@ _backends: Any = torch.backends
 _HAS_PRECISIONS = hasattr(_backends, "fp32_precision")  # Since 2.9.
 _MATMUL_PRECISIONS = {"highest": "none", "high": "tf32", "medium": "bf16"}
 
+FORGETS_FAILED_CAPTURES = torch.__version__ < "2.12"
+"""Whether a CUDA graph whose capture failed never gives up its share of the memory pool."""
 
 # Inductor 2.8 declares kernels that take float8 in a source which lacks these.
 MISSING_INCLUDES = "".join(
