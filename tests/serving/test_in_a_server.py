@@ -79,7 +79,7 @@ def test_calls_that_fail_or_are_nan_cost_no_variant(tmp_path, caplog, warnings_l
 def test_a_machines_trouble_is_tried_again_later(tmp_path, monkeypatch):
     module = net()
     cached = warmpipe.attach(module, cache_dir=tmp_path, max_variants=1)
-    monkeypatch.setattr(setbacks, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(setbacks, "RETRY_SECONDS", 0)
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "/bin/false")
         module(*inputs())

@@ -19,7 +19,6 @@ from warmpipe.graph.faults import (
     ModelFault,
     Opaque,
     OutOfMemory,
-    RunFailure,
     Unsupported,
 )
 from warmpipe.graph.passthrough import Forward
@@ -205,10 +204,8 @@ class ServedComponent:
         offloaded = division.is_offloaded if division else self._is_offloaded(anywhere=False)
         try:
             output, way, was_checked = graph.runner(call, capture=wants_capture and not offloaded)
-        except Exception as raised:
-            if isinstance(error := own_error(raised), OutOfMemory | RunFailure):
-                self._supplier.setbacks.note_run(graph, error)
-                self._supplier.builder.has_garbage = True
+        except Exception as error:
+            self._supplier.note_failed_run(graph, own_error(error))
             raise
         graph.failure = None
         if was_checked:

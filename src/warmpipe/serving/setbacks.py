@@ -15,11 +15,11 @@ from warmpipe.keys import explain
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Failure
 from warmpipe.keys.matching import differences
-from warmpipe.serving.graphs import Failed, GraphTable, Ready
+from warmpipe.serving.graphs import Failed, GraphTable
 from warmpipe.serving.options import AttachOptions
 from warmpipe.store import Store
 
-_RETRIES, _RETRY_SECONDS = 2, 60
+_RETRIES, RETRY_SECONDS = 2, 60
 
 Variants = list[tuple[Key, bytes]]
 """The key and structure of each build that counts towards `max_variants`."""
@@ -46,13 +46,8 @@ class Setbacks:
         row = Failed(copy.copy(error), numbers, key)  # The error's traceback holds the module.
         earlier = [each for each in self._table.rows(Failed, signature) if each.numbers == numbers]
         if not isinstance(error, ModelFault | Disagreement) and len(earlier) < _RETRIES:
-            row.until = time.monotonic() + _RETRY_SECONDS
+            row.until = time.monotonic() + RETRY_SECONDS
         self._table.add(signature, row)
-
-    def note_run(self, graph: Ready, error: WarmpipeError) -> None:
-        """Has calls run eagerly for a while, where the graph would fail at each step."""
-        if self._options.on_miss != "raise":
-            graph.failure = Failed(copy.copy(error), None, until=time.monotonic() + _RETRY_SECONDS)
 
     def require_buildable(self, call: Call, *, warming: bool) -> None:
         request, most = call.request, self._options.max_variants

@@ -13,7 +13,14 @@ from msgspec.structs import replace
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, StoreError, WarmpipeError
 from warmpipe.graph.agreement import EVIDENCE_NOTE
 from warmpipe.graph.call import Call, Signature
-from warmpipe.graph.faults import BadMoment, Disagreement, DynamicFault, ModelFault
+from warmpipe.graph.faults import (
+    BadMoment,
+    Disagreement,
+    DynamicFault,
+    ModelFault,
+    OutOfMemory,
+    RunFailure,
+)
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
 from warmpipe.keys import divisions, explain
@@ -22,10 +29,10 @@ from warmpipe.lookup import Caches, Loaded, Lookup
 from warmpipe.remote import ReadThrough
 from warmpipe.serving import warmup
 from warmpipe.serving.builder import GraphBuilder, StillBuilding, own_error
-from warmpipe.serving.graphs import Divided, GraphTable, Missing, Ready
+from warmpipe.serving.graphs import Divided, Failed, GraphTable, Missing, Ready
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.reporting import Reporter, logger
-from warmpipe.serving.setbacks import Setbacks
+from warmpipe.serving.setbacks import RETRY_SECONDS, Setbacks
 from warmpipe.serving.sizing import Sizing
 
 _MISS_SECONDS = 30
@@ -59,8 +66,8 @@ class GraphSupplier:
         self.table = GraphTable()
         self.reporter = Reporter()
         self.sizing = Sizing(options)
-        self.setbacks = Setbacks(self.table, caches.store, options)
-        self.builder = GraphBuilder(self.table, options, self.setbacks, self.sizing, self.reporter)
+        self._setbacks = Setbacks(self.table, caches.store, options)
+        self.builder = GraphBuilder(self.table, options, self._setbacks, self.sizing, self.reporter)
 
     def find_or_build(self, call: Call, model: str, traits: Traits) -> Ready:
         """Gets the call's graph, or raises why there is none. A rehearsal ignores past refusals.
@@ -104,7 +111,7 @@ class GraphSupplier:
                 return ready
             miss = self._count(lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE)))
             if policy not in _ADVICE:
-                self.setbacks.refuse_known(call.request, warming=True)
+                self._setbacks.refuse_known(call.request, warming=True)
                 raise miss
             # Another thread would keep on a GPU, or bring back, what was to make room there.
             stays = call.device.type == "cpu" or not traits.is_offloaded()
@@ -134,6 +141,15 @@ class GraphSupplier:
         manifest = graph.entry.manifest
         message = f"graph {manifest.id[:8]} is not used for {manifest.key.model.component}"
         self.reporter.warn_once(manifest.id, f"{message} at this size: {error}")
+
+    def note_failed_run(self, graph: Ready, error: WarmpipeError) -> None:
+        """Has calls run eagerly for a while, where the graph would fail at each step."""
+        if isinstance(error, OutOfMemory | RunFailure):
+            self.builder.has_garbage = True
+            if self.options.on_miss != "raise":
+                graph.failure = Failed(
+                    copy.copy(error), None, until=time.monotonic() + RETRY_SECONDS
+                )
 
     def close(self) -> None:
         self.builder.background.cancelled.set()
@@ -239,7 +255,7 @@ class GraphSupplier:
             ):
                 raise
             if isinstance(error, CompileError | StoreError):
-                self.setbacks.note(call.signature, error, call.steady_numbers, None)
+                self._setbacks.note(call.signature, error, call.steady_numbers, None)
             else:
                 until = time.monotonic() + _MISS_SECONDS
                 self.table.add(
