@@ -1,5 +1,7 @@
 """Offload by blocks, layerwise casting and quantized weights, on a GPU."""
 
+import tempfile
+
 import diffusers
 import pytest
 import torch
@@ -34,6 +36,16 @@ def test_blocks_run_compiled_and_leave_the_device(way, shared_cache, tmp_path):
     for gain in (1, 2, 3):  # With a stream, the first call finds out the order of the blocks.
         assert twins.agree(gain=gain).compiled_calls == 3
     assert {weight.device.type for weight in twins.target.blocks.parameters()} == {"cpu"}
+
+
+def test_blocks_on_disk_are_built_in_the_background(tmp_path):
+    def make():
+        return offloaded(offload_to_disk_path=tempfile.mkdtemp(dir=tmp_path))
+
+    twins = gpu.twins(tmp_path / "cache", make, run_stack, on_miss="background")
+    twins.agree(eager=True)
+    assert twins.cached.wait()
+    assert twins.agree(gain=2).compiled_calls == 3
 
 
 def test_offloaded_blocks_are_not_captured(shared_cache, warnings_logged):

@@ -33,7 +33,7 @@ class Interface(Record, frozen=True, omit_defaults=True):
     uploads: list[str] = []  # noqa: RUF012
     """The tensors that come on the CPU, and that the library takes on its GPU."""
     capturable: bool = False
-    """Whether the library only launches GPU kernels."""
+    """Whether the library only launches GPU kernels and calls custom operators."""
     checked: dict[str, Form] = {}  # noqa: RUF012
     """The layouts of inputs on which the graph agreed with eager code when it was built."""
     borrows: bool = False
