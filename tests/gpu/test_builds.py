@@ -1,9 +1,13 @@
 """Building for a GPU: what it needs, what it leaves behind, and what is in the entry."""
 
 import contextlib
+import fcntl
 import json
+import os
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -94,7 +98,21 @@ def test_a_plain_graph_names_no_multiprocessors(built):
     assert named == "{}.{}".format(*torch.cuda.get_device_capability())
 
 
-def test_kernels_are_timed_only_with_the_device_alone(built, tmp_path):
+def test_jobs_take_turns_at_timing_kernels(tmp_path):
+    lock, cache = client._keeper.timing_lock, warmpipe.Cache(tmp_path)
+    waiter = re.compile(rf"-> POSIX .*:{os.fstat(lock).st_ino} ")
+    with ThreadPoolExecutor() as pool:
+        fcntl.lockf(lock, fcntl.LOCK_EX)  # As another job would.
+        try:
+            building = pool.submit(cache.compile, gpu.net(), gpu.inputs())
+            while not waiter.search(Path("/proc/locks").read_text()):
+                assert not wait([building], 0.1).done, "it did not wait for its turn"
+        finally:
+            fcntl.lockf(lock, fcntl.LOCK_UN)
+    assert building.result().device == "cuda"
+
+
+def test_no_kernel_is_timed_beside_requests(built, tmp_path):
     twins = gpu.twins(tmp_path, on_miss="background")
     with children_at_their_end() as ends:
         twins.agree(eager=True)

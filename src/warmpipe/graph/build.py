@@ -32,8 +32,8 @@ from warmpipe.keys.records import canonical
 from warmpipe.system import garbage
 
 Idle = Callable[[], AbstractContextManager[None]]
-Company = Literal["none", "builds", "requests", "offloading"]
-"""What else uses the device while a graph is compiled. The last is requests that move weights."""
+Company = Literal["none", "requests", "offloading"]
+"""What else uses the device meanwhile. The last is requests that move the weights on and off it."""
 
 
 class GraphBuild:
@@ -53,8 +53,7 @@ class GraphBuild:
         company: Company = "none",
     ) -> None:
         started = time.monotonic()
-        self._company = company
-        self._is_beside_requests = company in ("requests", "offloading")
+        self._is_beside_requests = company != "none"
         self._call, self._target = call, build_target(call.request.key)
         client.prepare(self._target, str(call.device))  # It imports torch while we trace.
         self._exported = attempts.trace(call, dynamic=dynamic)
@@ -129,7 +128,7 @@ class GraphBuild:
             tensors=exported.interface.tensors,
             dynamic=exported.call.dynamic,
             share_blocks=share_blocks,
-            has_device_alone=self._company == "none",
+            is_beside_requests=self._is_beside_requests,
         )
         try:
             with idle():

@@ -37,7 +37,7 @@ SHORTCUTS: dict[str, object] = {
 """Options that no result depends on. They are not in the key, and a torch may lack them."""
 
 UNTIMED: dict[str, object] = {"triton.autotune_pointwise": False, "deterministic": True}
-"""With these, the default mode chooses kernels by rule. Timings on a busy GPU would be noise."""
+"""With these, the default mode chooses kernels by rule. Requests would disturb its timings."""
 
 
 class RecipeKey(Record, frozen=True):

@@ -88,7 +88,7 @@ class GraphBuilder:
 
         def build() -> Built:
             self._setbacks.refuse_known(call.request, warming=warming)  # The last holder's.
-            key, finish = self._trace_here(call, miss, "none")
+            key, finish = self._trace_here(call, miss)
             if not key.call.dynamic:  # An exact build is done with the module's copy by now.
                 self.collect_garbage()  # While the compiler starts.
             try:
@@ -130,7 +130,7 @@ class GraphBuilder:
             crew.start(signature, work)
             if ready := turn.result():
                 return ready
-            row.key, finish = self._trace_here(call, miss, "builds")
+            row.key, finish = self._trace_here(call, miss)
             self._table.add(signature, row)
             traced.set_result(finish)
         finally:
@@ -245,7 +245,7 @@ class GraphBuilder:
         return finish
 
     def _trace_here(
-        self, call: Call, miss: WarmpipeError | None, company: "Company"
+        self, call: Call, miss: WarmpipeError | None, company: "Company" = "none"
     ) -> tuple[Key, Finish]:
         self.has_garbage = True
         with signals.deferred(), forks.postponed():

@@ -6,12 +6,14 @@ process that is serving. A child that has used a GPU is not kept: only its end f
 
 import atexit
 import contextlib
+import functools
 import os
 import re
 import select
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,7 +24,7 @@ from warmpipe.errors import CompileError
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault, OutOfMemory
 from warmpipe.keys.key import MachineKey
-from warmpipe.system import prebuilt, scratch
+from warmpipe.system import prebuilt, scratch, settings
 from warmpipe.system.toolchain import (
     Compiler,
     require_c_compiler,
@@ -50,7 +52,7 @@ class _Setup(NamedTuple):
 class _Child:
     """A compiler process, and its folder."""
 
-    def __init__(self, setup: _Setup) -> None:
+    def __init__(self, setup: _Setup, timing_lock: int) -> None:
         self.setup = setup
         self.owner = os.getpid()
         scratch.remove_abandoned()
@@ -76,7 +78,7 @@ class _Child:
             environment["CC"] = str(self.folder / "cc")
         # Only GCC takes a precompiled header from another folder than it was made in.
         identity = setup.compiler.identity if setup.compiler.name == "g++" else ""
-        arguments = str(self.owner), setup.cpu_level, setup.device, identity
+        arguments = str(self.owner), setup.cpu_level, setup.device, identity, str(timing_lock)
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.worker", *arguments],
@@ -85,6 +87,7 @@ class _Child:
                 stderr=log,
                 cwd=self.folder,
                 env=environment,
+                pass_fds=[timing_lock],
                 # One signal then ends the C++ compilers too. In a session of their own, Linux would
                 # give them half of the cores, whatever their priority.
                 process_group=0,
@@ -130,6 +133,12 @@ class _Keeper:
         self._allowed = [1]
         self._changed = threading.Condition()
         self._timer: threading.Timer | None = None
+
+    @functools.cached_property
+    def timing_lock(self) -> int:
+        """A nameless file, which a child locks while it times a kernel."""
+        with tempfile.TemporaryFile(dir=settings.temp_dir()) as file:
+            return os.dup(file.fileno())
 
     @contextlib.contextmanager
     def allowing(self, count: int) -> Iterator[None]:
@@ -179,7 +188,7 @@ class _Keeper:
             if child not in self._busy and child.setup == setup and child.process.poll() is None:
                 return child
         self._stop_idle()
-        self.children.append(_Child(setup))
+        self.children.append(_Child(setup, self.timing_lock))
         return self.children[-1]
 
     def _stop_when_idle(self) -> None:

@@ -1,5 +1,6 @@
 """Sets the compiler child up for GPU graphs, with no CUDA toolkit."""
 
+import fcntl
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torch._inductor import utils
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
 from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.virtualized import V
 from torch.utils import cpp_extension
 
@@ -59,6 +61,21 @@ def claim(device: torch.device, leave_free: int) -> None:
             "Use `cachectl build` on a GPU in the default mode"
         ) from error
     torch.cuda.set_per_process_memory_fraction(max(0, free - leave_free) / total, device)
+
+
+def take_turns_at_timing(lock: int) -> None:
+    """Keeps children that compile side by side from disturbing each other's timings."""
+    timer: Any = benchmarker
+    time_kernel = timer.benchmark_gpu
+
+    def in_turn(*args: Any, **kwargs: Any) -> Any:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        try:
+            return time_kernel(*args, **kwargs)
+        finally:
+            fcntl.lockf(lock, fcntl.LOCK_UN)
+
+    timer.benchmark_gpu = in_turn
 
 
 def _check_no_alignment() -> None:

@@ -135,7 +135,7 @@ class Inductor:
         self._blocks_spared = None
         if self._device.type == "cuda":
             cuda.claim(self._device, job.leave_free)
-            if job.recipe.mode == "default" and not job.has_device_alone:
+            if job.recipe.mode == "default" and job.is_beside_requests:
                 _configure(UNTIMED)
         try:
             return self._compile(job, program_file)

@@ -18,8 +18,8 @@ class CompileJob(Record, frozen=True):
     tensors: list[str]
     dynamic: bool
     share_blocks: bool
-    has_device_alone: bool = True
-    """Whether timings of kernels can be trusted."""
+    is_beside_requests: bool = False
+    """Whether the device is serving, which would disturb the timings of kernels."""
     leave_free: int = 0
     """The bytes of a GPU that the compiler must not take."""
 

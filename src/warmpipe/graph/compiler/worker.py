@@ -21,7 +21,7 @@ from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, Compile
 _NICENESS = 10
 
 
-def main(parent: int, cpu_level: str, device: str, compiler: str) -> None:
+def main(parent: int, cpu_level: str, device: str, compiler: str, timing_lock: str) -> None:
     os.nice(_NICENESS)
     threading.Thread(target=_end_with, args=(parent, Path.cwd()), daemon=True).start()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
@@ -30,10 +30,13 @@ def main(parent: int, cpu_level: str, device: str, compiler: str) -> None:
     sys.setswitchinterval(0.0002)  # For the threads that start C++ compilers.
     imports.shorten()
 
+    from warmpipe.graph.compiler.cuda import take_turns_at_timing
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
     from warmpipe.graph.gpu_memory import is_lacking
 
     inductor = Inductor(cpu_level, device, Path.cwd(), compiler)
+    if device.startswith("cuda"):
+        take_turns_at_timing(int(timing_lock))
     gc.freeze()
     gc.set_threshold(5000, 20, 100)  # Compiling makes millions of objects, and few old ones die.
     for line in sys.stdin.buffer:
