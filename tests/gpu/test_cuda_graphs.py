@@ -8,7 +8,6 @@ import torch
 
 from support import gpu, models
 from support.gpu import way
-from support.gpu_memory import settle
 from support.modules import Net
 from support.twins import Twins, distance
 from warmpipe.graph import cuda_graphs
@@ -97,12 +96,12 @@ def test_captures_are_bounded_and_share_their_memory(twins, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MAX_CAPTURES", 4)
     weight = twins.target.conv.weight
     places = [weight.data.clone() for _ in range(8)]
-    reserved, ways = settle(), []
+    reserved, ways = torch.cuda.memory_reserved(), []
     for place in [*places, places[-1], places[-1]]:
         weight.data = place
         ways.append(way(twins.agree(moved=False)))
     assert ways == [*["captures"] * 3, *["uncaptured_calls"] * 5, "captures", "replayed_calls"]
-    assert torch.cuda.memory_reserved() <= reserved
+    assert torch.cuda.memory_reserved() == reserved
     gc.collect()
     before = sum(type(item) is torch.cuda.CUDAGraph for item in gc.get_objects())
     twins.cached.detach()

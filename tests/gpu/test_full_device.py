@@ -36,6 +36,11 @@ class Wide(nn.Module):
         return self.down(self.up(sample)).sin()
 
 
+class Reducing(Wide):
+    def forward(self, sample):
+        return self.up(sample).amax(-1)
+
+
 @pytest.fixture(autouse=True)
 def fresh_allocator():
     settle()
@@ -45,10 +50,10 @@ def fresh_allocator():
 class Filled:
     """A model beside `others` gigabytes of other weights, and what it takes and gives eagerly."""
 
-    def __init__(self, others):
+    def __init__(self, others, cls=Wide):
         settle()
         self.others = torch.empty(others << 30, dtype=torch.uint8, device="cuda")
-        self.module, self.sample = Wide().eval().cuda(), torch.randn(ROWS, 8).cuda()
+        self.module, self.sample = cls().eval().cuda(), torch.randn(ROWS, 8).cuda()
         self.peak, self.expected = peak_of(lambda: self.module(self.sample))
         self.at_rest = settle()
 
@@ -79,13 +84,14 @@ def test_a_cold_start(built):
     assert (built[1].compiles, built[1].compiled_calls, built[1].eager_calls) == (1, 2, 0)
 
 
-@pytest.mark.wide
-def test_a_tuned_cold_start(tmp_path):
+def test_tuning_that_does_not_fit(tmp_path, warnings_logged):
+    """To time the matrix products, the compiler needs their results beside its context."""
     model = Filled(others=1)
     with model.attached(tmp_path, mode="max-autotune") as cached:
         model.agree(2)
-        assert cached.stats.compiled_calls + cached.stats.eager_calls == 2
-    assert not list(tmp_path.glob("v1/failures/**/*.json"))
+        assert (cached.stats.compiles, cached.stats.eager_calls) == (0, 2)
+    assert "compiling it ran out of memory" in warnings_logged()[0]
+    assert not list(tmp_path.glob("v1/*/**/*.json"))
 
 
 def test_a_capture_takes_the_place_of_the_cache(built):
@@ -106,6 +112,17 @@ def test_a_capture_that_would_crowd_out_other_code_is_let_go(built, warnings_log
         assert torch.cuda.memory_stats()["num_device_free"] == freed  # It was not tried again.
         assert (cached.stats.uncaptured_calls, cached.stats.eager_calls) == (3, 0)
     assert "without a CUDA graph: a capture would keep" in warnings_logged()[0]
+
+
+def test_a_limit_that_is_set_in_torch_counts(built):
+    model, total = Filled(others=1), torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(model.peak * MARGIN / total)
+    try:
+        with warmpipe.attach(model.module, cache_dir=built[0], mode="reduce-overhead") as cached:
+            model.agree()
+            assert cached.stats.uncaptured_calls == 1
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.parametrize(
@@ -200,9 +217,12 @@ def test_a_background_build_keeps_out_of_the_way(tmp_path, caplog):
         assert cached.stats.checks == 1
 
 
-def test_a_background_build_leaves_a_request_its_memory(tmp_path, warnings_logged):
-    """There is room for the compiler only between the requests."""
-    model = Filled(others=1)
+@pytest.mark.parametrize(
+    ("others", "cls"), [(1, Wide), (4, Reducing)], ids=["its context", "a kernel's arguments"]
+)
+def test_a_background_build_leaves_a_request_its_memory(others, cls, tmp_path, warnings_logged):
+    """What the compiler needs would fit only between the requests."""
+    model = Filled(others, cls)
     with model.attached(tmp_path, on_miss="background") as cached:
         for _ in range(4):
             model.agree()

@@ -11,7 +11,6 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -31,6 +30,12 @@ _NON_BLOCKING_STREAM = 1
 
 Way = Literal["captures", "replayed_calls", "uncaptured_calls"]
 Tensors = list[torch.Tensor]
+
+
+class _Key(NamedTuple):
+    shapes: tuple[torch.Size, ...]
+    addresses: tuple[int, ...]
+    switches: tuple[bool, ...]
 
 
 class _Capture(NamedTuple):
@@ -73,7 +78,6 @@ class _Pool:
         if sibling is None:
             self._capture_stream, self._size = _private_stream(self._device), 0
         pool = sibling.graph.pool() if sibling else torch.cuda.graph_pool_handle()
-        torch.cuda.empty_cache()  # The pool can't take what earlier runs have left there.
         most = gpu_memory.within_reach(self._device) * _SHARE_OF_MEMORY
         before = torch.cuda.memory_reserved(self._device)
         try:
@@ -132,7 +136,7 @@ class CudaGraphs:
     """The captures of one library. Its device must be the current one."""
 
     def __init__(self, run: internals.Run, device: torch.device) -> None:
-        self.captures: OrderedDict[Hashable, _Capture] = OrderedDict()
+        self.captures: OrderedDict[_Key, _Capture] = OrderedDict()
         self._run = run
         self._refusal = _Refusal("", until=0)
         self._kernels: KernelWatch | None = None
@@ -151,7 +155,7 @@ class CudaGraphs:
 
     def run(self, inputs: Tensors, weights: Tensors) -> tuple[Tensors, Way]:
         addresses = tuple(map(torch.Tensor.data_ptr, weights))
-        key = tuple(tensor.shape for tensor in inputs), addresses, switches.read_by_libraries()
+        key = _Key(tuple(each.shape for each in inputs), addresses, switches.read_by_libraries())
         with self._pool.lock:
             self._drop_if_kernels_changed()
             if capture := self.captures.get(key):
@@ -165,7 +169,7 @@ class CudaGraphs:
             return outputs, "captures" if key in self.captures else "uncaptured_calls"
 
     def _try_capture(
-        self, key: Hashable, inputs: Tensors, weights: Tensors, outputs: Tensors, called: set[Any]
+        self, key: _Key, inputs: Tensors, weights: Tensors, outputs: Tensors, called: set[Any]
     ) -> None:
         try:
             self._kernels = self._kernels or (KernelWatch(called) if called else None)
@@ -173,6 +177,8 @@ class CudaGraphs:
             self._refusal = _Refusal(f"it calls a custom operator, and {error}")
             return
         try:
+            if all(other.shapes != key.shapes for other in self.captures):
+                torch.cuda.empty_cache()  # The pool may grow, and can't take what is cached.
             self.captures[key] = self._pool.capture(self._run, inputs, weights)
             if called:
                 self._require_replay(key, inputs, outputs)
@@ -188,7 +194,7 @@ class CudaGraphs:
             self.captures.popitem(last=False)
         self._drop_if_kernels_changed()
 
-    def _require_replay(self, key: Hashable, inputs: Tensors, expected: Tensors) -> None:
+    def _require_replay(self, key: _Key, inputs: Tensors, expected: Tensors) -> None:
         """A kernel that is launched on another stream is left out of a capture, with no error."""
         if not all(map(torch.equal, self._pool.replay(self.captures[key], inputs), expected)):
             raise RuntimeError(
@@ -201,7 +207,7 @@ class CudaGraphs:
             self._refusal = _Refusal("it calls a custom operator whose Python reads changing data")
             self.captures.clear()
 
-    def _has_room_for(self, key: Hashable) -> bool:
+    def _has_room_for(self, key: _Key) -> bool:
         """Whether to capture. Once full, only a call that comes again displaces another."""
         if len(self.captures) < MAX_CAPTURES or hash(key) in self._turned_away:
             return True

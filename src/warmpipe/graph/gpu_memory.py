@@ -34,7 +34,9 @@ def has_run_out(device: torch.device) -> bool:
 
 def within_reach(device: torch.device) -> int:
     """The bytes that this process holds or could get."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed)
 
 
 def needed_again(device: torch.device) -> int:

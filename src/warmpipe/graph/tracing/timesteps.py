@@ -1,15 +1,15 @@
 """Eager runs that show whether a timestep's dtype or device changes what a model does."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from warmpipe.errors import WarmpipeError
 from warmpipe.graph import internals, outputs
 from warmpipe.graph.call import Call
-from warmpipe.graph.faults import BadCall, ModelFault
+from warmpipe.graph.faults import OutOfMemory
 from warmpipe.graph.tracing.shadow import Shadow, run_eagerly
 
 _KEEP_VALUES = frozenset(
@@ -70,9 +70,13 @@ def _converted(call: Call, name: str, timestep: torch.Tensor) -> "Recorder":
 def _recorded(call: Call, name: str, timestep: torch.Tensor, *, stops: bool = False) -> "Recorder":
     recorder = Recorder(call.with_arguments({name: timestep}), name, stops=stops)
     shadow = Shadow(recorder.call)
-    # The model may take only one of the two.
-    with contextlib.suppress(BadCall, ModelFault, _Used), torch.no_grad():
-        run_eagerly(lambda: recorder.record(shadow.run))
+    try:
+        with torch.no_grad():
+            run_eagerly(lambda: recorder.record(shadow.run))
+    except OutOfMemory:
+        raise  # The graph's key must not get narrower for that.
+    except (WarmpipeError, _Used):
+        pass  # The model may take only one of the two.
     return recorder
 
 
