@@ -14,7 +14,9 @@ from support import gpu, scripts
 from support.gpu_memory import MARGIN, MEGABYTE, limited_to, peak_of, settle, taken
 from support.twins import distance
 from warmpipe.graph import agreement, gpu_memory, library
+from warmpipe.graph.compiler import client
 from warmpipe.graph.faults import Disagreement
+from warmpipe.graph.machine import machine_key
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
@@ -39,6 +41,10 @@ class Wide(nn.Module):
 class Reducing(Wide):
     def forward(self, sample):
         return self.up(sample).amax(-1)
+
+
+def remembered(cache_dir):
+    return [*cache_dir.glob("v1/entries/**/*.json"), *cache_dir.glob("v1/failures/**/*.json")]
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +97,7 @@ def test_tuning_that_does_not_fit(tmp_path, warnings_logged):
         model.agree(2)
         assert (cached.stats.compiles, cached.stats.eager_calls) == (0, 2)
     assert "compiling it ran out of memory" in warnings_logged()[0]
-    assert not list(tmp_path.glob("v1/*/**/*.json"))
+    assert remembered(tmp_path) == []
 
 
 def test_a_capture_takes_the_place_of_the_cache(built):
@@ -182,12 +188,27 @@ def test_a_graph_that_needs_more_than_eager_code(on_miss, built, monkeypatch, wa
                 with pytest.raises(warmpipe.CompileError, match="out of memory"):
                     model.agree()
             else:
-                model.agree(3)
+                model.agree()
+                freed = torch.cuda.memory_stats()["num_device_free"]
+                model.agree(2)
+                assert torch.cuda.memory_stats()["num_device_free"] == freed
                 assert (len(runs), cached.stats.eager_calls) == (1, 3)
                 assert "out of memory" in warnings_logged()[0]
                 monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 61)
         model.agree()
         assert cached.stats.compiled_calls == 1
+
+
+def test_a_compiler_that_waits_for_its_job_takes_nothing():
+    client._keeper.stop()
+    free = torch.cuda.mem_get_info()[0]
+    client.prepare(machine_key(DEVICE), str(DEVICE))
+    (child,) = client._keeper.children
+    while not (child.folder / "common0.h").exists():  # It is written once CUDA is set up.
+        assert child.process.poll() is None
+        time.sleep(0.1)
+    assert free - torch.cuda.mem_get_info()[0] < WORKSPACES
+    client._keeper.stop()
 
 
 def test_no_room_for_the_compiler(tmp_path, caplog, warnings_logged):
@@ -198,7 +219,7 @@ def test_no_room_for_the_compiler(tmp_path, caplog, warnings_logged):
     assert len([r for r in caplog.records if r.message.startswith("tracing")]) == 1
     (warning,) = warnings_logged()
     assert "out of memory" in warning
-    assert not list(tmp_path.glob("v1/*/**/*.json"))
+    assert remembered(tmp_path) == []
     twins.cached.warm(*gpu.inputs(), scale=1.0)
     assert twins.agree(batch=2, size=12).compiles == 0
 

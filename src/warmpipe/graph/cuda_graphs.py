@@ -128,7 +128,8 @@ def make_room(device: torch.device) -> bool:
         holders = [user for user in pool.users if user.captures]
         for user in holders:
             user.pause("other work needed the memory of its capture")
-        pool.empty()
+        if holders:
+            pool.empty()
     return bool(holders)
 
 
