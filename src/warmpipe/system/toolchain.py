@@ -1,5 +1,6 @@
 """Finds what builds need: a C++ compiler, and more for a GPU. Loading a graph needs none of it."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -119,7 +120,9 @@ def _find(variable: str, default: str, language: str, install: str) -> Compiler:
     # The compiler runs in other folders.
     rest = (os.path.abspath(w) if os.sep in w and os.path.exists(w) else w for w in given[1:])
     words = (os.path.abspath(program), *rest) if program else ()
-    version = _version(words) if words else None
+    version = None
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        version = _version(words) if words else None
     if version is None:
         problem = f"{command} does not run" if program else f"{given[0]} was not found"
         raise CompileError(
@@ -132,10 +135,7 @@ def _find(variable: str, default: str, language: str, install: str) -> Compiler:
 
 
 @functools.cache
-def _version(words: tuple[str, ...]) -> bytes | None:
-    """The first line of `--version`, or `None` if the command does not run."""
-    try:
-        done = subprocess.run([*words, "--version"], capture_output=True, check=True, timeout=60)
-    except (OSError, subprocess.SubprocessError):
-        return None
+def _version(words: tuple[str, ...]) -> bytes:
+    """The first line of `--version`. A failure is raised, and so is not cached."""
+    done = subprocess.run([*words, "--version"], capture_output=True, check=True, timeout=60)
     return done.stdout.partition(b"\n")[0]

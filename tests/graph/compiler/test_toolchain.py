@@ -95,3 +95,30 @@ def test_a_temporary_folder_that_the_loader_would_rename_is_refused(tmp_path, mo
     monkeypatch.setenv("WARMPIPE_TMPDIR", str(tmp_path / "my $LIB"))
     with pytest.raises(StoreError, match=r"replace \$LIB .*WARMPIPE_TMPDIR"):
         Scratch()
+
+
+def test_a_compiler_that_failed_once_is_asked_again(tmp_path, monkeypatch):
+    compiler = tmp_path / "g++"
+    compiler.write_text(f'#!/bin/sh\ntest -e {tmp_path}/mended && exec g++ "$@"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    with pytest.raises(CompileError, match="does not run"):
+        require_compiler()
+    (tmp_path / "mended").touch()
+    assert require_compiler().words == (str(compiler),)
+
+
+@pytest.mark.compiles
+def test_a_build_in_a_process_with_many_open_files(tmp_path):
+    script = """
+        import os, resource
+        from support.modules import inputs, net
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        while os.open(os.devnull, os.O_RDONLY) < 1100:
+            pass
+        cached = warmpipe.attach(module := net(), cache_dir=sys.argv[1])
+        module(*inputs())
+        report(cached)
+    """
+    built = scripts.run(script, tmp_path)
+    assert (built["compiles"], built["compiled_calls"]) == (1, 1), built["log"]

@@ -98,7 +98,9 @@ class _Child:
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(msgspec.json.encode(job) + b"\n")
             self.process.stdin.flush()
-        while not select.select([self.process.stdout], [], [], _POLL_SECONDS)[0]:
+        replies = select.poll()  # `select.select` refuses a descriptor over 1,023.
+        replies.register(self.process.stdout, select.POLLIN)
+        while not replies.poll(_POLL_SECONDS * 1000):
             _check(cancelled)
         if line := self.process.stdout.readline():
             return msgspec.json.decode(line, type=CompileReply)
