@@ -13,7 +13,6 @@ import select
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,7 +23,7 @@ from warmpipe.errors import CompileError
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault, OutOfMemory
 from warmpipe.keys.key import MachineKey
-from warmpipe.system import prebuilt, scratch, settings
+from warmpipe.system import prebuilt, scratch
 from warmpipe.system.toolchain import (
     Compiler,
     require_c_compiler,
@@ -139,8 +138,11 @@ class _Keeper:
     @functools.cached_property
     def timing_lock(self) -> int:
         """A nameless file, which a child locks while it times a kernel."""
-        with tempfile.TemporaryFile(dir=settings.temp_dir()) as file:
-            return os.dup(file.fileno())
+        folder = scratch.Scratch()
+        try:
+            return os.open(folder.path / "timing", os.O_RDWR | os.O_CREAT, 0o600)
+        finally:
+            folder.remove()
 
     @contextlib.contextmanager
     def allowing(self, count: int) -> Iterator[None]:
