@@ -138,11 +138,8 @@ class _Keeper:
     @functools.cached_property
     def timing_lock(self) -> int:
         """A nameless file, which a child locks while it times a kernel."""
-        folder = scratch.Scratch()
-        try:
-            return os.open(folder.path / "timing", os.O_RDWR | os.O_CREAT, 0o600)
-        finally:
-            folder.remove()
+        with scratch.Scratch() as folder:
+            return os.open(folder / "timing", os.O_RDWR | os.O_CREAT, 0o600)
 
     @contextlib.contextmanager
     def allowing(self, count: int) -> Iterator[None]:
