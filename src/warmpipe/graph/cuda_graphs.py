@@ -17,6 +17,7 @@ import torch
 
 from warmpipe.graph import gpu_memory, internals, operators, switches
 from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.interface import Tensors
 from warmpipe.graph.kernel_watch import KernelWatch
 
 MAX_CAPTURES = 128
@@ -29,7 +30,6 @@ _SECONDS_AFTER_NO_ROOM = 600
 _NON_BLOCKING_STREAM = 1
 
 Way = Literal["captures", "replayed_calls", "uncaptured_calls"]
-Tensors = list[torch.Tensor]
 
 
 class _Key(NamedTuple):
