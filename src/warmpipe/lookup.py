@@ -21,7 +21,7 @@ from warmpipe.errors import (
 )
 from warmpipe.keys import divisions, explain
 from warmpipe.keys.key import Key, Request
-from warmpipe.keys.manifest import Built, Found, Manifest
+from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry
 from warmpipe.keys.matching import differences
 from warmpipe.remote import ReadThrough
 from warmpipe.remote.addresses import Paths
@@ -149,7 +149,7 @@ class Lookup(Generic[Loaded]):
                 return UntrustedArtifact(str(problem))
         inputs = explain.inputs(self.request.key.call)
         if self._damage:
-            cause = f"the cached graph for {component} is damaged: {self._damage[0]}"
+            cause = f"the cached graph for {component} is {self._damage[0]}"
             return CacheMiss(f"{cause}\n{inputs}\n{advice}")
         advice = "\n".join(
             [*(f"A remote failed: {each}" for each in self._remote_problems), advice]
@@ -256,12 +256,13 @@ class Lookup(Generic[Loaded]):
             yield
         except CorruptArtifact as error:
             self._note_damage(error)
-            if manifest:
+            if manifest and not isinstance(error, NewerEntry):
                 self.caches.store.set_aside(manifest)
 
     def _note_damage(self, error: CorruptArtifact) -> None:
-        self._damage.append(explain.printable(error))
-        message = f"passing over a damaged cache entry: {self._damage[-1]}"
+        state = "too new" if isinstance(error, NewerEntry) else "damaged"
+        self._damage.append(f"{state}: {explain.printable(error)}")
+        message = f"passing over a {state} cache entry: {explain.printable(error)}"
         self.warn_once(self.request.key.folder, message)
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from support import scripts
 from support.graphs import library_of
 from support.modules import Net, inputs, net
 from support.twins import Twins, distance
-from warmpipe.graph import elf, internals
+from warmpipe.graph import internals
 from warmpipe.graph.machine import machine_key
 from warmpipe.keys import package
 from warmpipe.keys.manifest import Manifest
@@ -115,36 +115,6 @@ def test_a_library_asks_for_no_executable_stack(shared_cache, tmp_path):
     cache = warmpipe.Cache(shared_cache)
     library = library_of(cache, cache.compile(net(), inputs()))
     assert stack_flags(library, tmp_path) == "RW"
-    for data in (library, library[:70], b"", b"\xff" * 64):
-        assert elf.without_executable_stack(data) == data
-
-
-@pytest.mark.parametrize("loader", ["private", "public"])
-def test_an_earlier_releases_library_gets_no_executable_stack(loader, shared_cache, tmp_path):
-    """glibc 2.41 refuses a library that asks for one, and an older glibc grants it."""
-    cache = warmpipe.Cache(shared_cache)
-    entry = cache.compile(net(), inputs())
-    blobs, library = blobs_of(cache, entry), library_of(cache, entry)
-    earlier = library.replace(b"Q\xe5td\x06", b"Q\xe5td\x07", 1)
-    assert stack_flags(earlier, tmp_path) == "RWE"
-    assert elf.without_executable_stack(earlier) == library
-    members = package.unpack(blobs["package"])
-    blobs["package"] = package.pack({n: earlier if d == library else d for n, d in members.items()})
-    key = Store(cache.dir).get(entry.id).key
-    Store(tmp_path / "old").publish(Manifest.create(key, blobs, model="", build_seconds=1), blobs)
-    script = """
-        from support.modules import inputs, net
-        if sys.argv[2] == "public":
-            del torch._C._aoti.AOTIModelContainerRunnerCpu
-        module = net()
-        cached = warmpipe.attach(module, cache_dir=sys.argv[1], on_miss="raise")
-        error = distance(module(*inputs()), net()(*inputs()))
-        stack = [line.split()[1] for line in open("/proc/self/maps") if "[stack]" in line]
-        report(cached, error=error, stack=stack)
-    """
-    served = scripts.run(script, tmp_path / "old", loader)
-    assert (served["compiled_calls"], served["stack"]) == (1, ["rw-p"])
-    assert served["error"] < 1e-5
 
 
 def test_autocast(shared_cache):

@@ -86,26 +86,6 @@ def test_one_graph_serves_every_rank_subset_weight_and_scale(shared_cache):
 
 
 @compiles
-def test_a_graph_under_the_first_releases_key_still_serves(tmp_path, monkeypatch):
-    def make():
-        module = stack()
-        peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["up"]), module)
-        prepare_model_for_compiled_hotswap(module, target_rank=8)
-        return module.eval().requires_grad_(False)
-
-    cache = warmpipe.Cache(tmp_path)
-    with monkeypatch.context() as patch:
-        patch.setattr(single_graph, "CONVENTIONS", CONVENTIONS.earlier)
-        entry = cache.compile(make(), (stack_input(),))
-    twins = Twins(make, lambda module: module(stack_input()), cache_dir=tmp_path, on_miss="raise")
-    assert twins.agree().loads == 1
-    assert distance(cache.load(entry.id, make())(stack_input()), twins.output) < 1e-4
-    with warmpipe.load_pipe(module := make(), tmp_path) as loaded:
-        module(stack_input())
-    assert loaded.stats.compiled_calls == 1
-
-
-@compiles
 @pytest.mark.wide
 def test_requests_with_no_scale_and_a_start_with_no_compiler(shared_cache, tmp_path):
     twins = Twins(swappable, models.picture, cache_dir=shared_cache)

@@ -68,24 +68,13 @@ class Extended:
 
 @compiles
 @pytest.mark.parametrize("cls", [Halved, Extended])
-def test_an_output_is_as_eager_code_left_it_also_from_a_graph_of_the_first_release(cls, tmp_path):
+def test_an_output_is_as_eager_code_left_it(cls, tmp_path):
     make = functools.partial(with_body, lambda self, x: cls(x + 7))
-    store, arguments = Store(tmp_path / "new"), inputs()[:1]
-    manifest = store.get(warmpipe.Cache(store.root).compile(make(), arguments).id)
-    blobs = store.read(manifest)
-    interface = msgspec.json.decode(blobs["interface"])
-    output = interface["output"]
-    output |= {"kind": "record", "names": output["names"][:1], "items": output["items"][:1]}
-    del interface["checked"]
-    blobs["interface"] = msgspec.json.encode(interface)
-    old = Manifest.create(manifest.key, blobs, model="net", build_seconds=1)
-    Store(tmp_path / "old").publish(old, blobs)
-    for folder, checks in [("new", 0), ("old", 1)]:
-        module = make()
-        cached = warmpipe.attach(module, cache_dir=tmp_path / folder, on_miss="raise")
-        for _ in range(2):
-            assert_same_outcome(module, make(), arguments)
-        assert (cached.stats.compiled_calls, cached.stats.checks) == (2, checks)
+    module = make()
+    cached = warmpipe.attach(module, cache_dir=tmp_path)
+    for _ in range(2):
+        assert_same_outcome(module, make(), inputs()[:1])
+    assert (cached.stats.compiled_calls, cached.stats.checks) == (2, 0)
 
 
 def replica(module):

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Literal
 
 import torch
@@ -16,7 +16,7 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.example import Example
-from warmpipe.graph.faults import BadMoment, DynamicFault, ModelFault, OutOfMemory, RangeNotCovered
+from warmpipe.graph.faults import BadMoment, DynamicFault, ModelFault, OutOfMemory, RangeNotCovered, WeightsChanged
 from warmpipe.graph.interface import Form, Tensors
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
@@ -60,7 +60,7 @@ class GraphBuild:
         self._needed = needed or {}
         self._require_ranges(self.key())
         shadow = Shadow(call)
-        example = Example(call, shadow)
+        example = Example(call, self._exported.call.conditions, shadow)
         self._example: Example | None = example
         self._bytes_of_a_call = gpu_memory.needed_by_a_call(call.device)
         # A made-up size can lead to a bad index, which on a GPU ends the process's context.
@@ -151,13 +151,14 @@ class GraphBuild:
         return gpu_memory.needed_again(device)
 
     def _has_room_for(self, example: Example) -> bool:
-        needed = self._bytes_of_a_call + example.bytes_moved()
+        needed = self._bytes_of_a_call + example.bytes_needed()
         return not self._is_beside_requests or gpu_memory.can_spare(self._call.device, needed)
 
     def _checked_entry(self, package: bytes, reply: CompileReply) -> tuple[Key, Blobs]:
         """Its key is as wide as the graph agrees with eager code.
 
-        Where a check would take a request's memory, it is left to the first call that is served.
+        Where a check would take a request's memory, or the weights have changed since the eager
+        run, the check is left to the first call that is served.
         """
         call, key = self._call, self.key(reply.conditions)
         if found := differences(key, call.request):
@@ -166,9 +167,10 @@ class GraphBuild:
         blobs = {"package": package, "interface": canonical(interface)}
         runner = Runner(key, blobs, call.device)
         if (example := self._example) and self._has_room_for(example):
-            call.known_results[package] = self._check(example, runner, keeps_evidence=True)
-            if self._shadow:
-                key = self._within_edges(key, runner, self._shadow, example)
+            with suppress(WeightsChanged):
+                call.known_results[package] = self._check(example, runner, keeps_evidence=True)
+                if self._shadow:
+                    key = self._within_edges(key, runner, self._shadow, example)
         if not interface.borrows:
             blobs["interface"] = canonical(replace(interface, checked=self._checked))
         blobs["structure"] = call.fingerprint.structure
@@ -197,12 +199,12 @@ class GraphBuild:
                     tensors = edges.resized(traced.tensors, trial.sizes)
                     if self._call.layout_with(tensors) in self._checked:
                         continue
-                    example = Example(call, shadow, tensors)
+                    example = Example(call, key.call.conditions, shadow, tensors)
             except CompileError:
                 continue  # Eager code fails there, as a call of that size will when it is checked.
             try:
                 self._check(example, runner, keeps_evidence=False)
-            except OutOfMemory:
+            except (OutOfMemory, WeightsChanged):
                 continue  # A call of that size will be checked.
             except CompileError:
                 key = self.key([*key.call.conditions, *trial.retreat])
@@ -213,6 +215,8 @@ class GraphBuild:
         try:
             traced = self._exported.interface.output
             form, results = example.form_for(runner.run, traced, keeps_evidence=keeps_evidence)
+        except WeightsChanged:
+            raise
         except BadMoment as error:
             raise CompileError(str(error)) from error.__cause__
         if runner.holds_for_all_dtypes(form):

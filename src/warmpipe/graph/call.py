@@ -27,6 +27,7 @@ Signature = tuple[bytes, torch.device]
 
 _CPU = torch.device("cpu")
 _EXACT_IN_FLOAT64 = 2**53
+_BEFORE_STRIDES = "strides"
 _MODES = ("is_grad_enabled", "is_inference_mode_enabled")
 
 
@@ -114,10 +115,11 @@ class Call:
         return {}
 
     def layout_with(self, tensors: Mapping[str, torch.Tensor]) -> str:
-        parts = [f"{list(tensor.shape)} {list(tensor.stride())}" for tensor in tensors.values()]
+        sizes = [str(list(tensor.shape)) for tensor in tensors.values()]
+        strides = [str(list(tensor.stride())) for tensor in tensors.values()]
         mentioned = self.arguments.walker.mentioned
-        parts += [mode for mode in _MODES if mode in mentioned and getattr(torch, mode)()]
-        return "; ".join(parts)
+        modes = [mode for mode in _MODES if mode in mentioned and getattr(torch, mode)()]
+        return " ".join([*sizes, *modes, _BEFORE_STRIDES, *strides])
 
     def named_inputs(self) -> list[tuple[str, torch.Tensor]]:
         """The arguments' tensors and the weights, each with its name in messages."""
@@ -216,6 +218,11 @@ class CallDescriber:
             raise Opaque(str(error)) from None
         self._latest = patch, fingerprint
         return fingerprint, fingerprint.weights()
+
+
+def sizes_in(layout: str) -> str:
+    """A call's layout, less the strides."""
+    return layout.partition(_BEFORE_STRIDES)[0]
 
 
 def _main_device(devices: set[torch.device]) -> torch.device:

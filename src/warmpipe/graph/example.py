@@ -1,14 +1,17 @@
-"""An eager run of a call: what a graph must match, and the form that its output must take."""
+"""Eager runs of a call: what a graph must match, and the form that its output must take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from warmpipe.graph import agreement, internals, outputs, placement
+from warmpipe.graph import agreement, internals, made_up, outputs, placement, reference
 from warmpipe.graph.call import Call
-from warmpipe.graph.faults import Disagreement
+from warmpipe.graph.faults import Disagreement, WeightsChanged
 from warmpipe.graph.interface import Form, Tensors
 from warmpipe.graph.tracing.shadow import Shadow, run_eagerly
+from warmpipe.keys.conditions import Expression
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Run = Callable[[Mapping[str, torch.Tensor], Mapping[str, float], Tensors], Tensors]
 
@@ -19,10 +22,14 @@ class Example:
     def __init__(
         self,
         call: Call,
+        conditions: Sequence[Expression] | None,
         shadow: Shadow | None = None,
         tensors: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        """Runs the shadow on the call's tensors, or on others. Raises `BadCall` if that fails."""
+        """Runs the shadow on the call's tensors, or on others. Raises `BadCall` if that fails.
+
+        Given the graph's `conditions`, it also runs on made-up values that meet them.
+        """
         shadow = shadow or Shadow(call)
         # Copies, so that an output is a view of one at most.
         self.tensors = {
@@ -30,33 +37,32 @@ class Example:
             for name, tensor in (tensors or call.arguments.tensors).items()
         }
         self.layout = call.layout_with(self.tensors)
-        self.numbers = call.request.numbers
         self._weights = [_Weight(weight) for weight in call.weights]
+        self._marks = self._marks_of(call.weights)
         output = run_eagerly(lambda: shadow.run_on(self.tensors))
         shadow.require_settling(output, self.tensors)
         self.output, expected = outputs.flatten(output)
         self._placements = placement.describe(expected, [*self.tensors.values(), *call.weights])
         agreement.require_comparable(expected, self.tensors.values())
-        # On the host, so that the graph and the compiler have all the room that eager code had.
-        self._expected = [tensor.detach().to("cpu", copy=True) for tensor in expected]
         self._devices = [tensor.device for tensor in expected]
-        dtypes = call.fingerprint.dtypes | {t.dtype for t in (*expected, *self.tensors.values())}
-        self._tolerance = agreement.tolerance(
-            dtypes, call.request.key.call.switches, call.fingerprint.activation_dtypes
-        )
+        real = self._real = reference.Reference(call, shadow, self.tensors, made_up.Values(), output)
+        del output, expected
+        real.measure_noise(call, shadow)
+        self._made_up = None
+        if conditions is not None:
+            self._made_up = reference.on_made_up_values(call, shadow, self.tensors, conditions, real)
 
     def weights(self) -> Tensors:
         """The weights, laid out as they were, whatever has been done to the module since."""
         return [weight.as_traced() for weight in self._weights]
 
-    def bytes_moved(self) -> int:
-        """What `weights` would have to copy, as the module has been cast or offloaded since."""
-        return sum(weight.bytes_moved() for weight in self._weights)
+    def bytes_needed(self) -> int:
+        """For made-up weights, and for those that have been cast or offloaded since."""
+        moved = sum(weight.bytes_moved() for weight in self._weights)
+        return moved + (self._made_up.bytes if self._made_up else 0)
 
     def sources_in(self, traced: outputs.Node) -> list[int]:
         """For each output tensor, the graph's result that has its values."""
-        if outputs.has_records(traced):
-            return list(range(len(self._expected)))
         sources = outputs.sources(self.output, traced)
         if sources is None:
             raise Disagreement("traced and eager code return different things")
@@ -70,21 +76,43 @@ class Example:
     def form_for(
         self, run: Run, traced: outputs.Node, *, keeps_evidence: bool = True
     ) -> tuple[Form, Tensors]:
-        """Runs a graph. Returns the form and the results, if together they are what eager gave."""
-        sources, weights = self.sources_in(traced), self.weights()
-        results = run(self.tensors, self.numbers, weights)
+        """Runs a graph. Returns the form and the results, if together they are what eager gave.
+
+        Raises `WeightsChanged` if the two may not have run on the same weights.
+        """
+        weights = self.weights()
+        try:
+            if made := self._made_up:
+                tensors, own = made.inputs(weights)
+                results = run(tensors, made.numbers, own)
+                chosen = [results[i] for i in self.sources_in(traced) if i < len(results)]
+                made.require_agreement(chosen, tensors if keeps_evidence else None)
+                del tensors, own, results, chosen
+            return self._real_form(run, traced, weights, keeps_evidence)
+        finally:
+            if self._marks_of(weights) != self._marks:
+                raise WeightsChanged("its weights were changed while its graph was checked")
+
+    def _real_form(
+        self, run: Run, traced: outputs.Node, weights: Tensors, keeps_evidence: bool
+    ) -> tuple[Form, Tensors]:
+        sources, results = self.sources_in(traced), run(self.tensors, self._real.numbers, weights)
         chosen = [results[index] for index in sources if index < len(results)]
         inputs = [*self.tensors.values(), *weights]
         evidence = self.tensors if keeps_evidence else None
-        agreement.require_agreement(chosen, self._expected, self._tolerance, evidence)
+        self._real.require_agreement(chosen, evidence)
         if [tensor.device for tensor in chosen] != self._devices:
             raise Disagreement("the graph leaves an output on another device than eager code does")
         form = Form(self.output, placement.simplified(self._placements, chosen, inputs), sources)
         output, received = outputs.flatten(form.filled(results, inputs))
         if output != self.output:
             raise Disagreement("the graph's output can't be put together as eager code's is")
-        agreement.require_agreement(received, self._expected, self._tolerance, evidence)
+        self._real.require_agreement(received, evidence)
         return form, results
+
+    def _marks_of(self, weights: Tensors) -> list[object]:
+        """They change with the values. A count of writes alone would miss those to `.data`."""
+        return [*map(_checksum, weights), *(weight.writes() for weight in self._weights)]
 
 
 class _Weight:
@@ -98,6 +126,9 @@ class _Weight:
         shape, _, dtype, _ = self._layout
         return 0 if _layout(self._tensor) == self._layout else shape.numel() * dtype.itemsize
 
+    def writes(self) -> int:
+        return 0 if self._tensor.is_inference() else internals.version(self._tensor)
+
     def as_traced(self) -> torch.Tensor:
         tensor = self._tensor.detach()
         if _layout(tensor) == self._layout:
@@ -106,6 +137,12 @@ class _Weight:
         if tensor.shape != shape:
             raise Disagreement("a weight was resized while its graph was being built")
         return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(tensor)
+
+
+def _checksum(weight: torch.Tensor) -> int:
+    real = torch.view_as_real(weight.detach()) if weight.is_complex() else weight.detach()
+    integers = _INTEGERS[real.element_size()]
+    return int(real.view(integers).sum(dtype=integers))
 
 
 def _layout(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]:

@@ -54,6 +54,10 @@ class BadCall(BadMoment):
     """Eager code fails on this call, with the error that is the cause of this one."""
 
 
+class WeightsChanged(BadMoment):
+    """Another thread wrote to the weights during a comparison, which then shows nothing."""
+
+
 class DynamicFault(BadMoment):
     """No dynamic graph came of the call. An exact one may."""
 

@@ -306,14 +306,22 @@ def settle_attention_priority() -> None:
         torch._fused_sdp_choice(query, query, query)
 
 
+def position(tensor: torch.Tensor) -> object:
+    """Equal for two tensors that are the same elements of the same memory."""
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """How many elements of memory lie between its first and its last."""
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     """A copy at the start of its own memory, with the same strides even where they leave gaps."""
     if not tensor.numel():
         return tensor.new_empty_strided(tensor.shape, tensor.stride())
-    extent = 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.as_strided([extent], [1]).clone().as_strided(tensor.shape, tensor.stride())
+    flat = tensor.as_strided([extent(tensor)], [1])
+    return flat.clone().as_strided(tensor.shape, tensor.stride())
 
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,7 @@ class KernelWatch:
             if not place.read().is_cuda:
                 raise Unsupported(f"{path} is a tensor on the CPU, which a replay would not read")
         places = walker.tensors.values()
-        walker.watched.measures.append(lambda: [_position(place.read()) for place in places])
+        walker.watched.measures.append(lambda: [internals.position(at.read()) for at in places])
         self._snapshots = Snapshot(walker.watched), Snapshot(walker.library_code)
 
     def holds(self) -> bool:
@@ -51,7 +51,3 @@ class _KernelWalker(CodeWalker):
                 )
             self.watched.measures.append(hidden)
             self.walk(internals.python_kernels(operator), name)
-
-
-def _position(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import CorruptArtifact, StoreError
-from warmpipe.graph import elf, internals, operators
+from warmpipe.graph import internals, operators
 from warmpipe.keys import package
 from warmpipe.keys.records import sha256
 from warmpipe.system import forks, scratch
@@ -66,8 +66,6 @@ class Library:
         libraries = [name for name in members if name.endswith(".so")]
         if len(libraries) != 1:
             raise CorruptArtifact(f"the package holds {len(libraries)} libraries, not one")
-        # Those of earlier releases ask for one.
-        members[libraries[0]] = elf.without_executable_stack(members[libraries[0]])
         try:
             for name, data in members.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

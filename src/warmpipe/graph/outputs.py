@@ -20,7 +20,6 @@ Kind = Literal[
     "dict",
     "ordered",
     "object",
-    "record",
     "changed",
     "named",
     "again",
@@ -150,7 +149,7 @@ def _rebuilt_compound(node: Node, tensors: Sequence[torch.Tensor], complete: lis
     cls = _find_class(str(node.value))
     if cls is None or not _is_plain(cls):
         raise Unsupported(f"the output class {node.value} is not imported")
-    return cls(**fields) if node.kind == "record" else _as_left(cls, fields, contents)
+    return _as_left(cls, fields, contents)
 
 
 def sources(wanted: Node, traced: Node) -> list[int] | None:
@@ -171,11 +170,6 @@ def sources(wanted: Node, traced: Node) -> list[int] | None:
         return shapes[0] == shapes[1] and all(match(*pair) for pair in parts)
 
     return [found[index] for index in sorted(found)] if match(wanted, traced) else None
-
-
-def has_records(node: Node) -> bool:
-    """Whether a part is rebuilt by calling its class, as those of older graphs are."""
-    return node.kind == "record" or any(map(has_records, node.items))
 
 
 def _as_left(cls: type, attributes: dict[str, Any], contents: Any) -> Any:

@@ -8,18 +8,18 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
 import torch
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.graph import cuda_graphs, gpu_memory, internals, library, outputs, state
-from warmpipe.graph.call import Call
+from warmpipe.graph import cuda_graphs, gpu_memory, internals, library, state
+from warmpipe.graph.call import Call, sizes_in
 from warmpipe.graph.cuda_graphs import CudaGraphs, Way
 from warmpipe.graph.faults import Disagreement, ModelFault, OutOfMemory, RunFailure, summary
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint, row_major_strides
 from warmpipe.graph.interface import Form, Interface, Tensors
+from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Blobs
+from warmpipe.keys.manifest import Blobs, read_blob
 from warmpipe.system import forks
 
 if TYPE_CHECKING:
@@ -38,14 +38,6 @@ class Outcome(NamedTuple):
     was_checked: bool
 
 
-class _Verdict(NamedTuple):
-    """How a graph that agreed with eager code is run on one layout of its inputs."""
-
-    form: Form
-    constructs: bool = False
-    """Whether the results go through the constructor of an output's `record` first."""
-
-
 class Runner:
     """A loaded graph. A call gets here only if the graph's key serves it.
 
@@ -54,20 +46,15 @@ class Runner:
     """
 
     def __init__(self, key: Key, blobs: Blobs, device: torch.device) -> None:
-        try:
-            self._interface = msgspec.json.decode(blobs["interface"], type=Interface)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise CorruptArtifact(f"the graph's interface is malformed: {error}") from error
+        self._interface = read_blob(blobs["interface"], Interface)
         if self._interface.tensors != sorted(key.call.tensors):
             raise CorruptArtifact("the graph's interface does not match its key")
         self._tensors = {name: key.call.tensors[name] for name in self._interface.tensors}
         self._dtypes = {name: getattr(torch, t.dtypes[0]) for name, t in self._tensors.items()}
-        self.device = device
+        self.device, self._conditions = device, key.call.conditions
         self._numbers: tuple[object, torch.Tensor] | None = None
-        self._verdicts: dict[str, _Verdict | Exception] = {
-            layout: _Verdict(form) for layout, form in self._interface.checked.items()
-        }
-        self._borrowers: weakref.WeakKeyDictionary[Fingerprint, dict[str, _Verdict | Exception]] = (
+        self._verdicts: dict[str, Form | Exception] = dict(self._interface.checked)
+        self._borrowers: weakref.WeakKeyDictionary[Fingerprint, dict[str, Form | Exception]] = (
             weakref.WeakKeyDictionary()
         )
         self._package = blobs["package"]
@@ -82,18 +69,17 @@ class Runner:
         verdict, results, way = verdicts.get(call.layout), None, _UNCAPTURED
         if was_checked := verdict is None:
             verdict, results = self._check(call, verdicts)
-        if not isinstance(verdict, _Verdict):
+        if not isinstance(verdict, Form):
             raise copy.copy(verdict)
-        if results is None and call.known_results and not verdict.constructs:
+        if results is None and call.known_results:
             results = call.known_results.pop(self._package, None)
         if results is None or capture:
             try:
                 results, way = self._launch(tensors, call.request.numbers, call.weights, capture)
             except RunFailure:
-                _example(call)  # Nearly always, the call is at fault.
+                _example(call, None)  # Nearly always, the call is at fault.
                 raise
-            results = self._constructed(results) if verdict.constructs else results
-        output = verdict.form.filled(results, [*tensors.values(), *call.weights])
+        output = verdict.filled(results, [*tensors.values(), *call.weights])
         return Outcome(state.write_back(output, call), way, was_checked)
 
     def run(
@@ -117,38 +103,28 @@ class Runner:
             return "part of it runs on the CPU, or has sizes that depend on data"
         return self._cuda_graphs.failure or "its sizes or its weights' addresses keep changing"
 
-    def _verdicts_for(self, call: Call) -> dict[str, _Verdict | Exception]:
+    def _verdicts_for(self, call: Call) -> dict[str, Form | Exception]:
         if self._interface.borrows:  # Another module, or process, may have found other values.
             return self._borrowers.setdefault(call.fingerprint, {})
         return self._verdicts
 
     def _check(
-        self, call: Call, verdicts: dict[str, _Verdict | Exception]
-    ) -> tuple[_Verdict, Tensors]:
+        self, call: Call, verdicts: dict[str, Form | Exception]
+    ) -> tuple[Form, Tensors]:
         if len(verdicts) >= _MAX_LAYOUTS:
             verdicts.clear()
+        # The graph gets inputs of any strides in one layout, so made-up values show nothing new.
+        sizes = sizes_in(call.layout)
+        is_seen = any(type(v) is Form and sizes_in(at) == sizes for at, v in [*verdicts.items()])
         try:
-            verdict, results = self._judge(_example(call))
+            example = _example(call, None if is_seen else self._conditions)
+            verdict, results = example.form_for(self.run, self._interface.output)
         except (Disagreement, ModelFault) as error:
             verdicts[call.layout] = Disagreement(str(error))
             raise Disagreement(str(error)) from None
-        if self.holds_for_all_dtypes(verdict.form):
+        if self.holds_for_all_dtypes(verdict):
             verdicts[call.layout] = verdict
         return verdict, results
-
-    def _judge(self, example: "Example") -> tuple[_Verdict, Tensors]:
-        traced = self._interface.output
-        if outputs.has_records(traced):
-            with contextlib.suppress(Disagreement):
-                form, results = example.form_for(
-                    lambda *given: self._constructed(self.run(*given)), traced, keeps_evidence=False
-                )
-                return _Verdict(form, constructs=True), results
-        form, results = example.form_for(self.run, traced)
-        return _Verdict(form), results
-
-    def _constructed(self, results: Tensors) -> Tensors:
-        return outputs.flatten(outputs.rebuild(self._interface.output, results))[1]
 
     def _launch(
         self,
@@ -208,9 +184,9 @@ class Runner:
         return staged.to(self.device, non_blocking=True)
 
 
-def _example(call: Call) -> "Example":
+def _example(call: Call, conditions: list[Expression] | None) -> "Example":
     module = forks.imported("warmpipe.graph.example")  # Most starts compare nothing.
-    example: Example = module.Example(call)
+    example: Example = module.Example(call, conditions)
     return example
 
 

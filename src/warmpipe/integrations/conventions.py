@@ -93,6 +93,9 @@ class DiffusersWalker(QuantizedWalker):
         super().walk_object(value, path)
 
     def walk_attribute(self, owner: object, name: str, path: str) -> None:
+        """An adapter that is prepared for hot swaps is described as one of its padded rank."""
+        if self.renames is not None and name == "scaling":
+            self._scalings.expect(owner, name)
         if self.renames is not None and name in _ADAPTER_LISTS:
             self.watch(names := vars(owner)[name])
             self.facts[path] = f"[{', '.join(filter(None, map(self.renames.get, names)))}]"
@@ -103,6 +106,18 @@ class DiffusersWalker(QuantizedWalker):
                 super().walk_attribute(owner, name, path)
         else:
             super().walk_attribute(owner, name, path)
+        if self.renames and name in adapters.RANK_ATTRIBUTES and adapters.is_pefts(owner):
+            for adapter, value in adapters.at_padded_rank(owner, name).items():
+                if label := self.renames.get(adapter):
+                    self.walk(value, f"{path}[{label}]")
+
+    def walk_mutable(self, value: Any, path: str, place: Place | None) -> None:
+        if not (place and self._scalings.add(self, place, path)):
+            super().walk_mutable(value, path, place)
+
+    @functools.cached_property
+    def _scalings(self) -> adapters.TensorScalings:
+        return adapters.TensorScalings()
 
     def is_interchangeable(self, value: object) -> bool:
         """Layers may share a processor or have one each: `set_attn_processor` does both."""
@@ -149,30 +164,6 @@ class DiffusersWalker(QuantizedWalker):
         before, self.floats_are_inputs = self.floats_are_inputs, True
         yield
         self.floats_are_inputs = before
-
-
-class HotSwapWalker(DiffusersWalker):
-    """Describes an adapter that is prepared for hot swaps as a plain one of its padded rank."""
-
-    def walk_attribute(self, owner: object, name: str, path: str) -> None:
-        if self.renames is not None and name == "scaling":
-            self._scalings.expect(owner, name)
-        super().walk_attribute(owner, name, path)
-        if self.renames and name in adapters.RANK_ATTRIBUTES and adapters.is_pefts(owner):
-            for adapter, value in adapters.at_padded_rank(owner, name).items():
-                if label := self.renames.get(adapter):
-                    self.walk(value, f"{path}[{label}]")
-                    self.has_earlier_key = True
-
-    def walk_mutable(self, value: Any, path: str, place: Place | None) -> None:
-        if place and self._scalings.add(self, place, path):
-            self.has_earlier_key = True
-        else:
-            super().walk_mutable(value, path, place)
-
-    @functools.cached_property
-    def _scalings(self) -> adapters.TensorScalings:
-        return adapters.TensorScalings()
 
 
 def _is_collecting() -> bool:
@@ -229,7 +220,6 @@ def _switches() -> dict[str, str]:
     return {} if backend == "native" else {"attention backend": backend}
 
 
-_EARLIER = Conventions(DiffusersWalker, ("timestep", "timesteps"), _switches)
-CONVENTIONS = _EARLIER._replace(
-    walker=HotSwapWalker, skips_scaling_by_one=adapters.skips_scaling_by_one, earlier=_EARLIER
+CONVENTIONS = Conventions(
+    DiffusersWalker, ("timestep", "timesteps"), _switches, adapters.skips_scaling_by_one
 )

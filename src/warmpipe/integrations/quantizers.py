@@ -36,8 +36,6 @@ class QuantizedWalker(ModuleWalker):
                 skipped = skipped | {"quant_state"}  # A spare, for a weight that has lost its own.
             if "weight_qtype" in attributes:
                 skipped = skipped | {"name"}  # quanto's note of the layer's path.
-            if isinstance(dtype := attributes.get("compute_dtype"), torch.dtype):
-                self.working_dtypes.add(dtype)
             if bnb_layers.is_llm_int8(module):
                 skipped = skipped | {"state"}
                 self._llm_int8_state(module.state, f"{path}.state" if path else "state")

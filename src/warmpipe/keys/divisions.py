@@ -6,15 +6,13 @@ take the lack of a whole one for a miss, and traces nothing to find out.
 
 from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
-from warmpipe.errors import CorruptArtifact
 from warmpipe.keys import package
 from warmpipe.keys.conditions import Expression
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Blobs
+from warmpipe.keys.manifest import Blobs, read_blob
 from warmpipe.keys.records import Record, canonical
 
 SUFFIX = " in parts"
@@ -44,7 +42,4 @@ def blobs_for(reason: str, structure: bytes) -> Blobs:
 
 
 def reason_in(blobs: Blobs) -> str:
-    try:
-        return printable(msgspec.json.decode(blobs["interface"], type=_Division).reason)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise CorruptArtifact(f"the entry's interface is malformed: {error}") from error
+    return printable(read_blob(blobs["interface"], _Division).reason)

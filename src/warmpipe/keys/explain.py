@@ -10,9 +10,15 @@ from warmpipe.errors import ArtifactMismatch, Difference
 from warmpipe.keys.key import CallKey
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.matching import describe, mapping_differences
+from warmpipe.keys.recipe import FINGERPRINT_VERSION
 from warmpipe.keys.summary import STORAGE_FACTS, FactDifference, summarized
 
 BUILD_ADVICE = 'Build it with attach(on_miss="compile") or `cachectl build`.'
+_EARLIER = (
+    "An earlier release of warmpipe built it, and such a graph may give wrong results. "
+    "Rebuild it with `cachectl build MODEL` or `cachectl build --plan FILE`."
+)
+_NEWER = "A newer release of warmpipe built it. Upgrade warmpipe to use it."
 _MAX_LINES = 12
 _MAX_INPUTS = 8
 
@@ -107,4 +113,8 @@ def refusal(
 ) -> ArtifactMismatch:
     component = printable(manifest.key.model.component)
     heading = f"refusing cached graph {manifest.id[:8]} for {component}:"
+    if (version := manifest.key.recipe.fingerprint) != FINGERPRINT_VERSION:
+        # The two releases describe a model in different ways, so other fields would mislead.
+        found = [Difference("fingerprint version", version, FINGERPRINT_VERSION)]
+        advice = f"{_EARLIER if version < FINGERPRINT_VERSION else _NEWER}\n{advice}"
     return ArtifactMismatch(f"{heading}\n{table(found)}\n{advice}", found)

@@ -1,8 +1,9 @@
 """An entry's manifest: its key, and the blobs that hold its graph."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec.structs import force_setattr, replace
@@ -27,6 +28,26 @@ Blobs = Mapping[str, bytes]
 class BlobRef(Record, frozen=True):
     digest: Digest
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOB_BYTES)]
+
+
+class Claims(msgspec.Struct, frozen=True):
+    """The fields of any release's manifest that say which other files it needs."""
+
+    blobs: dict[str, BlobRef]
+    id: Digest
+    checksum: Digest
+
+
+class NewerEntry(CorruptArtifact):
+    """An entry is whole, and has fields that this release does not know. It is left alone."""
+
+    def __init__(self, message: str, claims: Claims | None = None) -> None:
+        super().__init__(message)
+        self.claims = claims or Claims({}, "", "")
+
+    @classmethod
+    def among(cls, problems: Iterable[Exception]) -> list[Claims]:
+        return [problem.claims for problem in problems if isinstance(problem, cls)]
 
 
 class Manifest(Record, frozen=True):
@@ -55,6 +76,8 @@ class Manifest(Record, frozen=True):
         try:
             manifest = _DECODER.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            if _is_unknown(error):
+                _refuse_if_sealed(data)
             raise CorruptArtifact(f"the manifest is malformed: {error}") from error
         if manifest.format != FORMAT_VERSION:
             raise CorruptArtifact(
@@ -67,6 +90,8 @@ class Manifest(Record, frozen=True):
             raise CorruptArtifact("the manifest's id is not the digest of its key")
         if manifest.checksum != replace(manifest, key=msgspec.Raw(key))._digest():
             raise CorruptArtifact("the manifest does not match its checksum")
+        if manifest.blobs.keys() > {*BLOB_ROLES}:
+            _refuse_if_sealed(data)
         if sorted(manifest.blobs) != sorted(BLOB_ROLES):
             raise CorruptArtifact(f"the manifest must name the blobs {', '.join(BLOB_ROLES)}")
         return manifest
@@ -126,6 +151,8 @@ class _BlobsOnly(msgspec.Struct):
 
 _DECODER = msgspec.json.Decoder(Manifest)
 _BLOBS_DECODER = msgspec.json.Decoder(_BlobsOnly)
+_Contents = TypeVar("_Contents")
+_NEWER = "was written by a newer release, and is left alone. Upgrade warmpipe to use it"
 
 
 def named_blobs(data: bytes) -> Collection[BlobRef]:
@@ -134,6 +161,28 @@ def named_blobs(data: bytes) -> Collection[BlobRef]:
         return _BLOBS_DECODER.decode(data).blobs.values()
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return ()
+
+
+def read_blob(data: bytes, kind: type[_Contents]) -> _Contents:
+    """Parses an `interface` blob, whose digest has been checked."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if _is_unknown(error):
+            raise NewerEntry(f"an entry {_NEWER}") from error
+        raise CorruptArtifact(f"the entry's interface is malformed: {error}") from error
+
+
+def _is_unknown(error: Exception) -> bool:
+    return str(error).startswith(("Object contains unknown field", "Invalid enum value"))
+
+
+def _refuse_if_sealed(data: bytes) -> None:
+    """Damage would not have left the checksum right."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        claims, fields = msgspec.json.decode(data, type=Claims), msgspec.json.decode(data)
+        if claims.checksum == sha256(canonical(fields | {"checksum": ""})):
+            raise NewerEntry(f"entry {claims.id[:8]} {_NEWER}", claims)
 
 
 def _now() -> datetime:

@@ -9,7 +9,8 @@ from warmpipe.keys.records import Record
 
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
-FINGERPRINT_VERSION = 1
+FINGERPRINT_VERSION = 2
+"""A graph serves only the release whose version it has. One of version 1 may be wrong."""
 
 _COMPILER = {"compiler": "aotinductor", "weights": "inputs"}
 

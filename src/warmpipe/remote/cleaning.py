@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from warmpipe.errors import UsageError
+from warmpipe.keys.manifest import NewerEntry
 from warmpipe.remote import remote_paths
 from warmpipe.remote.addresses import parse_address
 from warmpipe.remote.contract import Remote
@@ -51,9 +52,8 @@ class RemoteUpkeep:
                 self._check_without_uses(rules)
             ids = choose(rules, [(survey.describe(each), each) for each in survey.manifests])
             if rules.records_older_than == 0:  # Everything, so damaged manifests too.
-                ids |= (
-                    {*map(id_of, survey.catalog.listed)} - {m.id for m in survey.manifests} - pins
-                )
+                whole = {each.id for each in (*survey.manifests, *NewerEntry.among(survey.damage))}
+                ids |= {*map(id_of, survey.catalog.listed)} - whole - pins
             return ids
 
         return Removal(chosen, dry_run=dry_run).run(self._connect)

@@ -6,7 +6,7 @@ from functools import partial
 from warmpipe.errors import CorruptArtifact, WarmpipeError
 from warmpipe.keys import package
 from warmpipe.keys.explain import printable
-from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest
+from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest, NewerEntry
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Remote
 from warmpipe.store import blobs as stored_blobs
@@ -74,6 +74,8 @@ def manifest_at(remote: Remote, path: str) -> Manifest | CorruptArtifact | None:
         if (data := remote.read(path, MAX_MANIFEST_BYTES)) is None:
             return None
         return parsed(path, data)
+    except NewerEntry as error:
+        return error
     except CorruptArtifact as error:
         return _damaged(remote, path.rpartition("/")[2], f"{path}: {error}")
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import BlobRef, Manifest
+from warmpipe.keys.manifest import BlobRef, Claims, Manifest
 from warmpipe.keys.records import sha256
 from warmpipe.remote.contract import Upload
 from warmpipe.store.blobs import DOOMED
@@ -37,7 +37,7 @@ def blob(ref: BlobRef) -> str:
     return str(_STORE.blob(ref.digest))
 
 
-def signatures(signed: Manifest) -> str:
+def signatures(signed: Manifest | Claims) -> str:
     return str(_STORE.signatures_of(signed))
 
 

@@ -1,11 +1,12 @@
 """Removes entries from a Hub repo or an object store, and then the files that nothing needs."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
+from warmpipe.errors import WarmpipeError
 from warmpipe.keys.entry import Entry
-from warmpipe.keys.manifest import BlobRef, Manifest
+from warmpipe.keys.manifest import BlobRef, Claims, Manifest, NewerEntry
 from warmpipe.remote import remote_paths
 from warmpipe.remote.catalog import Catalog
 from warmpipe.remote.contract import Listed, Remote, Server
@@ -47,7 +48,7 @@ class Removal:
             remote.change({p: each.encode() for p, each in victims.items() if each.id in pinned})
             self._forget(pinned)
         kept = [each for each in survey.manifests if each.id not in self._removed]
-        self._sweep(remote, survey, kept)
+        self._sweep(remote, survey, kept, going)
         return PruneReport(
             removed=sorted(
                 (e for e, _ in self._removed.values()), key=lambda e: (e.last_used, e.id)
@@ -62,9 +63,10 @@ class Removal:
         """These entries are there after all."""
         self._removed = {each: pair for each, pair in self._removed.items() if each not in ids}
 
-    def _sweep(self, remote: Server, survey: Survey, kept: list[Manifest]) -> None:
+    def _sweep(self, remote: Server, survey: Survey, kept: list[Manifest], going: set[str]) -> None:
         removed = [manifest for _, manifest in self._removed.values()]
-        needed, released = ({*map(remote_paths.blob, _refs(each))} for each in (kept, removed))
+        staying = [*kept, *(c for c in NewerEntry.among(survey.damage) if c.id not in going)]
+        needed, released = ({*map(remote_paths.blob, _refs(each))} for each in (staying, removed))
         blobs = {
             path: file.size
             for path, file in remote.files(remote_paths.BLOBS).items()
@@ -72,7 +74,7 @@ class Removal:
             and path not in needed
             and (path in released or path.endswith(DOOMED) or _is_idle(remote, file))
         }
-        signed, unsigned = ({*map(remote_paths.signatures, each)} for each in (kept, removed))
+        signed, unsigned = ({*map(remote_paths.signatures, each)} for each in (staying, removed))
         signatures = {
             path: folder in unsigned
             for path, file in remote.files(remote_paths.SIGNATURES).items()
@@ -90,8 +92,9 @@ class Removal:
         known = {remote_paths.manifest(each.key): each for each in kept}
 
         def needed_now() -> set[str]:
-            manifests = Catalog(remote, known.get).manifests(None, [])
-            return {*map(remote_paths.blob, _refs(manifests))}
+            problems: list[WarmpipeError] = []
+            manifests = Catalog(remote, known.get).manifests(None, problems)
+            return {*map(remote_paths.blob, _refs([*manifests, *NewerEntry.among(problems)]))}
 
         remote.change(dict.fromkeys([*signatures, *_stale_records(remote, survey, kept)]))
         if blobs:
@@ -118,5 +121,5 @@ def _is_idle(remote: Remote, file: Listed) -> bool:
     return bool(remote.commit) or time.time() - (file.modified or time.time()) >= GRACE_SECONDS
 
 
-def _refs(manifests: list[Manifest]) -> set[BlobRef]:
+def _refs(manifests: Sequence[Manifest | Claims]) -> set[BlobRef]:
     return {ref for manifest in manifests for ref in manifest.blobs.values()}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.keys.manifest import BlobRef, Manifest
+from warmpipe.keys.manifest import BlobRef, Manifest, NewerEntry
 from warmpipe.remote import download, remote_paths, threads
 from warmpipe.remote.catalog import Catalog
 from warmpipe.remote.contract import Remote
@@ -52,7 +52,7 @@ class _Check:
             if isinstance(manifest, Manifest):
                 for ref in set(manifest.blobs.values()):
                     users[ref].append(manifest)
-            elif manifest:
+            elif manifest and not isinstance(manifest, NewerEntry):
                 self._note_manifest(path, manifest)
         # A push takes a blob that has the right name and size for whole, even an unused one.
         named = {*map(remote_paths.blob, users)}

@@ -166,10 +166,7 @@ class GraphBuilder:
                 pass  # The next call builds what is needed then.
             except Exception as raised:
                 error = own_error(raised)
-                # Weights edited in place since the trace would explain a disagreement.
-                if isinstance(error, Disagreement) and not self._table.rows(Failed, signature):
-                    self._table.add(signature, Failed(copy.copy(error), numbers, row.key, until=0))
-                elif not stop.is_set():
+                if not stop.is_set():
                     if not (isinstance(error, ModelFault) and is_divisible()):
                         self._reporter.warn_eager(request.key.model.component, error)
                     if not isinstance(error, BadMoment):

@@ -103,10 +103,6 @@ class ServedComponent:
             self._restlessness.raise_standing_reason()
             call = self._observe(forward, args, kwargs)
             graph = self._supplier.table.ready_for(call)
-            if not graph and call.fingerprint.has_earlier_key:
-                earlier = self._earlier.describe(self._model_key, forward, args, kwargs)
-                if graph := self._supplier.find_only(earlier, self._origin.name):
-                    call = earlier
             return self._run(graph or self._find_or_build(call), call, division)
         except Exception as raised:
             reason, is_divided, call = self._weigh(own_error(raised), call)
@@ -143,9 +139,7 @@ class ServedComponent:
         self._router.remove(self)
 
     def _describe(self, module: torch.nn.Module) -> None:
-        mode = self._supplier.options.mode
-        self._describer = CallDescriber(module, CONVENTIONS, mode)
-        self._earlier = CallDescriber(module, CONVENTIONS.earlier or CONVENTIONS, mode)
+        self._describer = CallDescriber(module, CONVENTIONS, self._supplier.options.mode)
 
     def _observe(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if self._regional:

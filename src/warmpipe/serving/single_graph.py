@@ -104,7 +104,7 @@ def load_graph(store: Store, entry_id: str, module: torch.nn.Module) -> Graph:
         raise _unsupported(store.get(entry_id), error) from None
     if mismatch:
         raise mismatch
-    graph = Graph(store, manifest, fingerprint.for_key(manifest.key.module))
+    graph = Graph(store, manifest, fingerprint)
     store.touch(manifest)
     store.count("hit", seconds=manifest.build_seconds)
     return graph
@@ -119,7 +119,7 @@ def module_mismatch(
 ) -> ArtifactMismatch | None:
     """The refusal of an entry, for what can be judged before a call: module, machine and mode."""
     key = manifest.key
-    found = [*module_differences(key.module, fingerprint.for_key(key.module).key)]
+    found = [*module_differences(key.module, fingerprint.key)]
     # Asking about a GPU starts CUDA, after which a process can't fork workers.
     about_gpu = torch.cuda.is_initialized() or (key.machine.device == "cuda" and not found)
     machines = local_machines() if about_gpu else [machine_key(torch.device("cpu"))]

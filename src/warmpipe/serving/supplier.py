@@ -84,16 +84,6 @@ class GraphSupplier:
             divided = self._divide(call, model, error)
         raise InParts(divided)
 
-    def find_only(self, call: Call, model: str) -> Ready | None:
-        """The call's graph, if a cache has it. A miss is not told, and stands for a while."""
-        if (ready := self.table.ready_for(call)) or self.table.refusal_for(call):
-            return ready
-        load = functools.partial(self._load, call.signature, time.monotonic())
-        if not (ready := self._lookup(call, model, load).find()):
-            until = time.monotonic() + _MISS_SECONDS
-            self.table.add(call.signature, Missing(CacheMiss(), call.steady_numbers, until))
-        return ready
-
     def _get(self, call: Call, model: str, traits: Traits) -> Ready:
         rehearsal, builder = warmup.current(), self.builder
         if not rehearsal and (refusal := self.table.refusal_for(call)):

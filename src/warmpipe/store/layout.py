@@ -11,7 +11,7 @@ from pathlib import Path
 
 from warmpipe.errors import StoreError
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import FORMAT_VERSION, Manifest
+from warmpipe.keys.manifest import FORMAT_VERSION, Claims, Manifest
 from warmpipe.store import files
 from warmpipe.system import settings, signals
 
@@ -61,7 +61,7 @@ class Layout:
     def blob(self, digest: str) -> Path:
         return self.blobs / digest[:2] / digest
 
-    def signatures_of(self, manifest: Manifest) -> Path:
+    def signatures_of(self, manifest: Manifest | Claims) -> Path:
         return self.signatures / manifest.checksum[:2] / manifest.checksum
 
     def write(

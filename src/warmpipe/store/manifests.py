@@ -9,7 +9,7 @@ from itertools import chain, islice
 from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Request
-from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Manifest, named_blobs
+from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Manifest, NewerEntry, named_blobs
 from warmpipe.keys.matching import differences
 from warmpipe.store import files
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, Layout, id_of, key_files, key_folders
@@ -152,6 +152,8 @@ def _contents(path: str) -> bytes | None:
 def _parse(path: str, data: bytes) -> Manifest:
     try:
         manifest = Manifest.decode(data)
+    except NewerEntry:
+        raise
     except CorruptArtifact as error:
         raise _damaged(path, str(error)) from None
     if not path.endswith(f"/{manifest.key.folder}/{manifest.id}.json"):

@@ -13,7 +13,7 @@ import msgspec
 
 from warmpipe.errors import CorruptArtifact, UsageError
 from warmpipe.keys.entry import Entry
-from warmpipe.keys.manifest import BlobRef, Manifest
+from warmpipe.keys.manifest import BlobRef, Claims, Manifest, NewerEntry
 from warmpipe.store import blobs, files, manifests, marks, sweep
 from warmpipe.store.filters import Predicate, fields_tested, parse_filters
 from warmpipe.store.layout import DIGEST, Layout, id_of
@@ -118,11 +118,13 @@ def _plan_for_ids(layout: Layout, ids: Collection[str], paths: list[str]) -> Pla
 
 def _plan(layout: Layout, rules: Rules) -> Plan:
     pins = marks.pinned(layout)
-    live, damaged = [], []
+    live, newer, damaged = [], [], []
     for path in manifests.all_paths(layout):
         try:
             if manifest := manifests.read(path):
                 live.append(manifest)
+        except NewerEntry as entry:
+            newer.append(entry.claims)
         except CorruptArtifact:
             is_old = sweep.is_older(files.status(path), rules.records_older_than)
             if id_of(path) not in pins and is_old:
@@ -130,8 +132,9 @@ def _plan(layout: Layout, rules: Rules) -> Plan:
     described = [(marks.describe(layout, each, each.id in pins), each) for each in live]
     going = choose(rules, described)
     victims = sorted((pair for pair in described if pair[0].id in going), key=_by_last_use)
-    kept = _refs(each for each in live if each.id not in going)
-    return Plan(victims, kept, damaged, sweep.leftovers(layout, live, rules.records_older_than))
+    kept = _refs(each for each in live if each.id not in going) | _refs(newer)
+    leftovers = sweep.leftovers(layout, [*live, *newer], rules.records_older_than)
+    return Plan(victims, kept, damaged, leftovers)
 
 
 def choose(rules: Rules, described: list[tuple[Entry, Manifest]]) -> set[str]:
@@ -235,7 +238,9 @@ def _collect_blobs(layout: Layout, plan: Plan) -> None:
         for path in manifests.all_paths(layout)
         if any(ref.digest in doomed for ref in manifests.blobs_of(path))
     )
-    needed = _digests(manifests.read_each(naming))
+    problems: list[CorruptArtifact] = []
+    needed = {*_digests(manifests.read_each(naming, problems.append))}
+    needed.update(_digests(NewerEntry.among(problems)))
     for digest, path in doomed.items():
         if digest in needed:
             files.move(path, layout.blob(digest))
@@ -244,9 +249,9 @@ def _collect_blobs(layout: Layout, plan: Plan) -> None:
     sweep.clear_emptied(layout.blobs, doomed.values())
 
 
-def _refs(entries: Iterable[Manifest]) -> set[BlobRef]:
+def _refs(entries: Iterable[Manifest | Claims]) -> set[BlobRef]:
     return {ref for manifest in entries for ref in manifest.blobs.values()}
 
 
-def _digests(entries: Iterable[Manifest]) -> Collection[str]:
+def _digests(entries: Iterable[Manifest | Claims]) -> Collection[str]:
     return {ref.digest for ref in _refs(entries)}

@@ -14,7 +14,7 @@ from warmpipe.errors import CorruptArtifact, StoreError, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key, Request
-from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest
+from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest, NewerEntry
 from warmpipe.keys.records import canonical, sha256
 from warmpipe.store import blobs as blob_files
 from warmpipe.store import counters, files, manifests, marks, sweep
@@ -215,10 +215,14 @@ class Store:
             counters.count(self.layout, event, reason, seconds)
 
     def _whole(self, key: Key) -> Manifest | None:
-        with suppress(CorruptArtifact):
+        try:
             if manifest := self.at(key, fresh=True):
                 self.read(manifest)
                 return manifest
+        except NewerEntry:
+            raise
+        except CorruptArtifact:
+            pass
         return None
 
     def _contents(self, manifest: Manifest, blobs: Blobs) -> dict[BlobRef, bytes]:

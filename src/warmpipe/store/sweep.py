@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.manifest import Claims, Manifest
 from warmpipe.store import files
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FOLDER, SHARD, Layout, key_files
 from warmpipe.store.locks import TURN_FILE
@@ -28,7 +28,7 @@ def abandoned(folder: files.AnyPath) -> list[str]:
     return _older(files.children(folder, files.TEMPORARY), GRACE_SECONDS)
 
 
-def leftovers(layout: Layout, live: Collection[Manifest], max_age: float) -> list[str]:
+def leftovers(layout: Layout, live: Collection[Manifest | Claims], max_age: float) -> list[str]:
     """Paths to remove, in order. Failures and damaged files go at `max_age` at the latest."""
     ids, checksums = {each.id for each in live}, {each.checksum for each in live}
     found = [path for top in (layout.root, layout.top, layout.staging) for path in abandoned(top)]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import suggestion
-from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.manifest import Manifest, NewerEntry
 from warmpipe.store import files, manifests, marks
 from warmpipe.store.layout import Layout, id_of
 from warmpipe.store.prune import PruneReport, Rules, prune, prune_ids, upkeep_lock
@@ -129,5 +129,7 @@ def refuse_pinned(ids: Collection[str], remote: object = None) -> None:
 def _warn(path: str, error: CorruptArtifact | PermissionError) -> None:
     if isinstance(error, PermissionError):
         logger.warning("entry %s can't be read: %s", id_of(path)[:8], error.strerror)
+    elif isinstance(error, NewerEntry):
+        logger.warning("%s.", error)
     else:
         logger.warning("%s. `cachectl verify --repair` sets it aside.", error)

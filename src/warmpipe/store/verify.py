@@ -5,7 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.keys.manifest import MAX_BLOB_BYTES, BlobRef, Manifest
+from warmpipe.keys.manifest import MAX_BLOB_BYTES, BlobRef, Manifest, NewerEntry
 from warmpipe.keys.records import sha256
 from warmpipe.store import blobs, files, manifests
 from warmpipe.store.layout import Layout, id_of, key_files
@@ -45,6 +45,8 @@ def _verify(layout: Layout, repair: bool) -> VerifyReport:
                 for ref in set(manifest.blobs.values()) - sound:
                     blobs.read(layout, ref)
                     sound.add(ref)
+        except NewerEntry:
+            pass  # Its blobs are checked below, against their names.
         except CorruptArtifact as error:
             if manifest and not _is_current(layout, manifest):
                 continue  # It was pruned or rebuilt while we read.

@@ -48,7 +48,6 @@ class Fingerprint:
         self.conventions = conventions
         self.parameters = Parameters(forward, walker.packages)
         self.shares_state = walker.shares_state
-        self.has_earlier_key = walker.has_earlier_key
         self.mentioned = walker.mentioned
         # By their names in conditions.
         self.number_places = {f"self.{path}": place for path, place in walker.numbers.items()}
@@ -60,6 +59,8 @@ class Fingerprint:
         found: list[Any] = [*map(getitem, self._holders, self._keys)]
         self.with_own_bytes = [i for i, t in enumerate(found) if type(t) not in packed.PLAIN]
         """The places among the weights of those that are the memory of a packed weight."""
+        inside = (i for i, holder in enumerate(self._holders) if is_inside_weight(holder))
+        self.in_packed_weights = {*self.with_own_bytes, *inside}
         trees = [place.read() for place in walker.packed.values()]
         schemes = {*map(walker.scheme, trees)}
         if schemes:
@@ -74,7 +75,6 @@ class Fingerprint:
         self._same_layouts = internals.layout_check(weights)
         self.needs_gradients = any(weight.requires_grad for weight in (*weights, *trees))
         self.devices = {weight.device for weight in weights}
-        self.dtypes = {weight.dtype for weight in weights} | walker.working_dtypes
         for name, weight in zip(self.weight_names, weights, strict=True):
             walker.facts[f"{name} dtype"] = dtype_name(weight.dtype)
             walker.facts[f"{name} layout"] = _layout(weight, len(self.devices) > 1)
@@ -91,13 +91,6 @@ class Fingerprint:
         module = self._module()
         assert module is not None
         return module
-
-    def for_key(self, key: ModuleKey) -> "Fingerprint":
-        """The module's earlier fingerprint, if the key is of that. Otherwise this one."""
-        if self.has_earlier_key and self.conventions.earlier and key != self.key:
-            earlier = Fingerprint(self.module, self.forward, self.conventions.earlier)
-            return earlier if earlier.key == key else self
-        return self
 
     @property
     def forward(self) -> Forward:
@@ -146,7 +139,7 @@ def row_major_strides(shape: torch.Size) -> tuple[int, ...]:
 def _as_loaded(walker: ModuleWalker) -> list[torch.Tensor]:
     """The weights that tell a quantized module's dtype. The bytes of packed ones would not."""
     trees = [place.read() for place in walker.packed.values()]
-    whole = [place.read() for place in walker.tensors.values() if not is_inside_weight(place)]
+    whole = [at.read() for at in walker.tensors.values() if not is_inside_weight(at.holder)]
     return [t for t in (*trees, *whole) if t.is_floating_point()] or whole
 
 

@@ -19,9 +19,6 @@ class ModuleWalker(CodeWalker):
 
     bookkeeping = internals.MODULE_BOOKKEEPING | {"forward"}
 
-    has_earlier_key = False
-    """Whether `Conventions.earlier` describes the module in another way."""
-
     def __init__(self) -> None:
         super().__init__()
         self.holders: dict[str, Any] = {}
@@ -123,5 +120,3 @@ class Conventions(NamedTuple):
     """Reads those of their global settings that are off their default."""
     skips_scaling_by_one: Callable[[FrameType], bool] = lambda frame: False
     """Whether code compares a factor with 1 only to save work. A graph does that work anyway."""
-    earlier: "Conventions | None" = None
-    """Those of an earlier release, under whose keys graphs are found, and never built."""

@@ -47,8 +47,8 @@ class _Parts(NamedTuple):
         return (packed.parts(self.place.read()) or {})[name]
 
 
-def is_inside_weight(place: Place) -> bool:
-    return type(place.holder) is _Parts
+def is_inside_weight(holder: object) -> bool:
+    return type(holder) is _Parts
 
 
 class ValueWalker:
@@ -67,8 +67,6 @@ class ValueWalker:
         """Numbers that a graph takes as inputs. The facts hold only their types."""
         self.packed: dict[str, Place] = {}
         """Weights that are trees of tensors."""
-        self.working_dtypes: set[torch.dtype] = set()
-        """What packed weights are expanded to."""
         self.watched = Watchlist()
         self.floats_are_inputs = False
         self.renames: dict[object, str | None] | None = None
@@ -238,7 +236,6 @@ class ValueWalker:
             layout = internals.outer_layout(value)
             self.facts[f"{path} dtype"] = str(layout["dtype"]).removeprefix("torch.")
             self.facts[f"{path} layout"] = f"{[*layout['size']]} strides {[*layout['strides']]}"
-            self.working_dtypes.add(layout["dtype"])
         elif isinstance(value, torch.Tensor):
             self._input(packed.own_bytes(value), path, place)
 

@@ -215,8 +215,7 @@ def _holds_real(value: object) -> bool:
 
 
 def _extent(tensor: torch.Tensor) -> object:
-    plain = packed.own_bytes(tensor)
-    return plain.data_ptr(), plain.dtype, plain.shape, plain.stride()
+    return internals.position(packed.own_bytes(tensor))
 
 
 def _export(traced: _Traced, dynamic: bool) -> torch.export.ExportedProgram:

@@ -97,6 +97,27 @@ class Shadow:
         self._copier.replace(dict(zip(map(id, call.weights), weights, strict=True)))
         return dataclasses.replace(call, weights=weights)
 
+    @contextlib.contextmanager
+    def having(
+        self, weights: list[tuple[torch.Tensor, torch.Tensor]], numbers: Mapping[str, float]
+    ) -> Iterator[None]:
+        """Meanwhile it has these numbers, and the second of each pair in the first's place."""
+        twins = [(real, alias(real, values)) for real, values in weights]
+        places = {name: self._own(self._number_places[name]) for name in numbers}
+        before = {name: at.read() for name, at in places.items() if at.read() != numbers[name]}
+        self._copier.replace({id(real): twin for real, twin in twins})
+        try:
+            for name in before:
+                places[name].holder[places[name].key] = numbers[name]
+            yield
+        finally:
+            self._copier.replace({id(twin): real for real, twin in twins})
+            for name, value in before.items():
+                places[name].holder[places[name].key] = value
+
+    def _own(self, place: Place) -> Place:
+        return Place(self._copier.copy(place.holder), place.key)
+
     def lift(self, ledger: Ledger, names: list[str]) -> None:
         """Puts stand-ins in the place of those numbers, and pins all others."""
         ledger.skips_scaling_by_one = self._skips_scaling_by_one

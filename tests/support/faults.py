@@ -1,0 +1,155 @@
+"""Spoils traced graphs at random, to find out what the comparison with eager code catches."""
+
+import copy
+import io
+import random
+from typing import NamedTuple
+
+import torch
+
+from support.keys import Watcher
+from warmpipe.graph import agreement, outputs, torch_versions
+from warmpipe.graph.example import Example
+from warmpipe.graph.faults import Disagreement
+from warmpipe.graph.tracing.export import export
+
+aten = torch.ops.aten
+TIMES_THE_NOISE = 5
+_PAIRS = [
+    (aten.add.Tensor, aten.sub.Tensor),
+    (aten.mul.Tensor, aten.div.Tensor),
+    (aten.sin.default, aten.cos.default),
+    (aten.silu.default, aten.gelu.default),
+    (aten.exp.default, aten.sigmoid.default),
+    (aten.rsqrt.default, aten.reciprocal.default),
+    (aten.neg.default, aten.abs.default),
+]
+_SWAPS = {**dict(_PAIRS), **{second: first for first, second in _PAIRS}}
+
+
+def _layout(node):
+    value = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
+    return (value.shape, value.dtype) if torch.is_tensor(value) else None
+
+
+def _drop(nodes, weights, rng):
+    def can_go(node):
+        is_view = getattr(node.target, "is_view", False)
+        return node.args and _layout(node) and _layout(node) == _layout(node.args[0]) and not is_view
+
+    node = rng.choice([node for node in nodes if can_go(node)])
+    node.replace_all_uses_with(node.args[0])
+    return f"{node.name} dropped"
+
+
+def _swap(nodes, weights, rng):
+    node = rng.choice([node for node in nodes if node.target in _SWAPS])
+    node.target = _SWAPS[node.target]
+    return f"{node.name} swapped"
+
+
+def _exchange(nodes, weights, rng):
+    first = rng.choice(weights)
+    second = rng.choice([each for each in weights if _layout(each) == _layout(first)])
+    users = list(second.users)
+    first.replace_all_uses_with(second, lambda user: user not in users)
+    second.replace_all_uses_with(first, lambda user: user in users)
+    return f"{first.name} and {second.name} exchanged"
+
+
+def _change_a_constant(nodes, weights, rng):
+    def places(node):
+        is_arithmetic = node.target in _SWAPS or node.target is aten.pow.Tensor_Scalar
+        kinds = (float, int) if is_arithmetic else (float,)
+        return [(node, i) for i, value in enumerate(node.args) if type(value) in kinds and value]
+
+    node, place = rng.choice([each for node in nodes for each in places(node)])
+    factor = rng.choice([0.5, 1.1, 2, 10])
+    node.update_arg(place, node.args[place] * factor)
+    return f"a constant of {node.name} times {factor}"
+
+
+KINDS = (_drop, _swap, _exchange, _change_a_constant)
+
+
+class Outcome(NamedTuple):
+    """Of a fault that matters."""
+
+    fault: str
+    is_caught: bool
+    first_error: agreement.Distance
+    """On the call that the graph was built for."""
+
+
+class Subject:
+    """A model, and the arguments of its steps. The graph is built for the first."""
+
+    def __init__(self, model, steps, dtype):
+        def cast(args, dtype):
+            return [a.to(dtype) if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
+
+        wider = torch.float64 if dtype == torch.float32 else torch.float32
+        model, steps = torch.nn.Module.to(model, dtype), [cast(args, dtype) for args in steps]
+        exact = torch.nn.Module.to(copy.deepcopy(model), wider)
+        self._calls = [Watcher(model, *args).call() for args in steps]
+        with torch.no_grad():
+            self._expected = [_first(model(*args)) for args in steps]
+            truths = (_first(exact(*cast(args, wider))) for args in steps)
+            self.noise = [*map(_error, self._expected, truths)]
+            self._exported = export(self._calls[0], dynamic=False, lift=False)
+            self._example = Example(self._calls[0], self._exported.call.conditions)
+        print("noise", self.noise, self._example._real.noise, self._example._made_up.noise)  # DEBUG
+        program = torch.export.load(io.BytesIO(self._exported.program))
+        self._graph = torch_versions.unguarded_module(program)
+        assert not self._is_refused(self._graph), "the sound graph was refused"
+
+    def outcomes(self, count, seed=0):
+        """Plants that many faults. One matters if it moves a step by five times its noise."""
+        rng = random.Random(seed)
+        for number in range(count):
+            graph = torch.fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph))
+            given = graph.graph.find_nodes(op="placeholder")[-len(self._calls[0].weights) :]
+            nodes = [node for node in graph.graph.nodes if node.op == "call_function"]
+            fault = KINDS[number % len(KINDS)](nodes, given, rng)
+            graph.recompile()
+            try:
+                first = self._moved(graph, 0)
+            except RuntimeError:
+                continue  # It fails by itself.
+            later = (self._moved(graph, step) for step in range(1, len(self._calls)))
+            errors = (error for errors in ([first], later) for error in errors)
+            if any(e.overall > TIMES_THE_NOISE * n for e, n in zip(errors, self.noise, strict=True)):
+                yield Outcome(fault, self._is_refused(graph), first)
+
+    def _moved(self, graph, step):
+        call = self._calls[step]
+        found = _run(graph, call.arguments.tensors, {}, call.weights)[0]
+        is_finite = agreement.is_finite(found)
+        return agreement.distance(found, self._expected[step]) if is_finite else _NOT_FINITE
+
+    def _is_refused(self, graph):
+        try:
+            self._example.form_for(
+                lambda *given: _run(graph, *given),
+                self._exported.interface.output,
+                keeps_evidence=False,
+            )
+        except Disagreement:
+            return True
+        return False
+
+
+_NOT_FINITE = agreement.Distance(float("inf"), float("inf"))
+
+
+@torch.no_grad()
+def _run(graph, tensors, numbers, weights):
+    return list(graph(*(tensor.contiguous() for tensor in tensors.values()), *weights))
+
+
+def _first(output):
+    return outputs.flatten(output)[1][0]
+
+
+def _error(actual, expected):
+    return agreement.distance(actual, expected).overall
