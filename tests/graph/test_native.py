@@ -15,8 +15,6 @@ from support.modules import Net, inputs, net
 from support.twins import Twins, distance
 from warmpipe.graph import internals
 from warmpipe.graph.machine import machine_key
-from warmpipe.keys import package
-from warmpipe.keys.manifest import Manifest
 from warmpipe.store import Store
 
 pytestmark = pytest.mark.compiles

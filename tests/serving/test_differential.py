@@ -1,6 +1,7 @@
 """Random modules, attached and plain, on random inputs and through random changes."""
 
 import copy
+import itertools
 import random
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import warmpipe
 from support import programs
+from support.extremes import EXTREMES
 from support.likeness import assert_same_outcome
 from support.versions import IS_OLDEST_TORCH
 
@@ -28,7 +30,16 @@ def test_an_attached_module_does_what_the_plain_one_does(program_seed, tmp_path,
 
     with torch.no_grad():
         assert_same_outcome(attached, plain, first)
-    assert cached.stats.compiled_calls == 1 or is_inductors_fault(warnings_logged())
+    assert cached.stats.compiled_calls == 1 or is_refused_by_the_oldest(warnings_logged())
+    plainly = [tensor.contiguous() for tensor in first[:2]]
+    with torch.no_grad():
+        assert_same_outcome(attached, plain, (*plainly, *first[2:]))
+        served = cached.stats.compiled_calls
+        for (name, spoil), place in itertools.product(EXTREMES.items(), (0, 1)):
+            print(name, place)
+            given = [spoil(t) if i == place else t for i, t in enumerate(plainly)]
+            assert_same_outcome(attached, plain, (*given, *first[2:]), may_overflow=name == "large")
+    assert cached.stats.compiled_calls > served or not served
     for call in range(CALLS):
         changes = programs.NEEDING_ANOTHER if call == CALLS - 5 else programs.KEEPING_THE_GRAPH
         change = rng.choice(changes if program_seed % 2 == 0 else programs.KEEPING_THE_GRAPH)
@@ -44,10 +55,6 @@ def test_an_attached_module_does_what_the_plain_one_does(program_seed, tmp_path,
     assert not any("warmpipe failed" in text for text in warnings_logged())
 
 
-def is_inductors_fault(warnings):
-    """Inductor resizes by a scale where eager code sees that the size stays.
-
-    That of torch 2.8 also refuses a size of 1 that depends on data.
-    """
-    faults = ["disagrees with eager code", *["failed to run"] * IS_OLDEST_TORCH]
-    return any(fault in text for text in warnings for fault in faults)
+def is_refused_by_the_oldest(warnings):
+    """Inductor of torch 2.8 refuses a size of 1 that depends on data."""
+    return IS_OLDEST_TORCH and any("failed to run" in text for text in warnings)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import warmpipe
-from support import models
+from support import models, scripts
 from support.modules import inputs, net
 from support.twins import Twins, distance
 
@@ -151,3 +151,30 @@ def test_torch_compile_around_the_whole_call(sd):
         )
         < 1e-4
     )
+
+
+def test_the_last_detach_leaves_the_class_of_pipelines_as_it_was(tmp_path):
+    script = """
+        import diffusers
+        from support import models
+        plain = diffusers.DiffusionPipeline.__setattr__
+        pipes, found = [models.ddpm(), models.ddpm()], []
+        for cached in [warmpipe.attach(pipe, cache_dir=sys.argv[1]) for pipe in pipes]:
+            cached.detach()
+            found.append(diffusers.DiffusionPipeline.__setattr__ is plain)
+        report(found=found)
+    """
+    assert scripts.run(script, tmp_path)["found"] == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_normed_layers_weight_is_renewed_by_each_call(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.utils.weight_norm(torch.nn.Conv2d(3, 2, 1))).eval()
+
+    twins = Twins(make, lambda module: module(inputs()[0]), cache_dir=tmp_path)
+    twins.agree()
+    twins.do(lambda module: module[0].weight_g.data.mul_(2))
+    twins.same_graph()
+    torch.testing.assert_close(twins.target[0].weight, twins.plain[0].weight)

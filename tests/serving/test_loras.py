@@ -2,19 +2,14 @@
 
 from copy import deepcopy
 
-import peft
 import pytest
 import torch
-from peft.utils.hotswap import prepare_model_for_compiled_hotswap
 from safetensors.torch import save_file
 
-import warmpipe
 from support import models, scripts
-from support.modules import stack, stack_input
-from support.twins import Twins, distance
+from support.twins import Twins
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.integrations.conventions import CONVENTIONS
-from warmpipe.serving import single_graph
 
 compiles = pytest.mark.compiles
 

@@ -12,8 +12,8 @@ import warmpipe
 from support import quantized, scripts
 from support.quantized import branches, denoise, hidden, load_flux
 from support.twins import Twins
-from warmpipe.graph import agreement
 from warmpipe.graph.call import CallDescriber
+from warmpipe.graph.example import Example
 from warmpipe.graph.faults import Unsupported
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.keys.key import ModelKey
@@ -199,14 +199,13 @@ def test_a_quantized_argument_is_refused():
         describe(nn.Identity().eval(), argument=branches("int8").layers[0].weight)
 
 
-def test_only_quantized_activations_widen_the_tolerance():
-    def tolerance(scheme):
-        fingerprint = describe(branches(scheme)).fingerprint
-        return agreement.tolerance(fingerprint.dtypes, {}, fingerprint.activation_dtypes)
+def test_only_quantized_activations_add_to_the_noise():
+    def noise(scheme):
+        with torch.no_grad():
+            return Example(describe(branches(scheme)), None)._real.noise[0].overall
 
-    plain = agreement.tolerance([torch.float32], {})
-    assert {tolerance(scheme) for scheme in ("int8", "float8", "Q4_0", "qint8")} == {plain}
-    assert plain < tolerance("int8 activations") < tolerance("float8 activations")
+    assert max(map(noise, ("int8", "float8", "Q4_0", "qint8"))) < 1e-5
+    assert min(map(noise, ("int8 activations", "float8 activations"))) > 1e-3
 
 
 @pytest.mark.wide

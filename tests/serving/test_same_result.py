@@ -7,7 +7,6 @@ import functools
 import os
 import re
 
-import msgspec
 import pytest
 import torch
 from safetensors import safe_open
@@ -23,8 +22,6 @@ from support.modules import Net, inputs, net, with_body
 from support.twins import Twins
 from warmpipe.graph import evidence
 from warmpipe.graph.tracing import trial
-from warmpipe.keys.manifest import Manifest
-from warmpipe.store import Store
 
 compiles = pytest.mark.compiles
 

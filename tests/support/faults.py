@@ -35,7 +35,9 @@ def _layout(node):
 def _drop(nodes, weights, rng):
     def can_go(node):
         is_view = getattr(node.target, "is_view", False)
-        return node.args and _layout(node) and _layout(node) == _layout(node.args[0]) and not is_view
+        return (
+            node.args and _layout(node) and _layout(node) == _layout(node.args[0]) and not is_view
+        )
 
     node = rng.choice([node for node in nodes if can_go(node)])
     node.replace_all_uses_with(node.args[0])
@@ -86,7 +88,9 @@ class Subject:
 
     def __init__(self, model, steps, dtype):
         def cast(args, dtype):
-            return [a.to(dtype) if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
+            return [
+                a.to(dtype) if torch.is_tensor(a) and a.is_floating_point() else a for a in args
+            ]
 
         wider = torch.float64 if dtype == torch.float32 else torch.float32
         model, steps = torch.nn.Module.to(model, dtype), [cast(args, dtype) for args in steps]
@@ -98,7 +102,6 @@ class Subject:
             self.noise = [*map(_error, self._expected, truths)]
             self._exported = export(self._calls[0], dynamic=False, lift=False)
             self._example = Example(self._calls[0], self._exported.call.conditions)
-        print("noise", self.noise, self._example._real.noise, self._example._made_up.noise)  # DEBUG
         program = torch.export.load(io.BytesIO(self._exported.program))
         self._graph = torch_versions.unguarded_module(program)
         assert not self._is_refused(self._graph), "the sound graph was refused"
@@ -118,7 +121,9 @@ class Subject:
                 continue  # It fails by itself.
             later = (self._moved(graph, step) for step in range(1, len(self._calls)))
             errors = (error for errors in ([first], later) for error in errors)
-            if any(e.overall > TIMES_THE_NOISE * n for e, n in zip(errors, self.noise, strict=True)):
+            if any(
+                e.overall > TIMES_THE_NOISE * n for e, n in zip(errors, self.noise, strict=True)
+            ):
                 yield Outcome(fault, self._is_refused(graph), first)
 
     def _moved(self, graph, step):

@@ -5,13 +5,18 @@ import itertools
 import torch
 
 
-def assert_same_outcome(attached, plain, arguments):
-    """Values, strides, aliasing, types and exceptions."""
+def assert_same_outcome(attached, plain, arguments, *, may_overflow=False):
+    """Values, strides, aliasing, types and exceptions.
+
+    Whether a sum of values near the dtype's limit overflows depends on the order of its terms.
+    """
     (actual, actual_tensors), (expected, expected_tensors) = (
         _outcome(module, arguments) for module in (attached, plain)
     )
     assert actual == expected
     for got, wanted in zip(actual_tensors, expected_tensors, strict=True):
+        if may_overflow:
+            got = got.where(got.isfinite() & wanted.isfinite(), wanted)
         scale = float(wanted.nan_to_num(0, 0, 0).abs().max()) if wanted.numel() else 0
         torch.testing.assert_close(got, wanted, atol=2e-4 * scale + 1e-5, rtol=0, equal_nan=True)
 

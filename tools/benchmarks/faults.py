@@ -9,7 +9,7 @@ from report import digits, markdown
 from support.fault_subjects import SUBJECTS
 from support.faults import Subject
 
-# What a fixed limit for each dtype would allow on the real call, and five times that for an element.
+# For comparison: a fixed limit on the real call alone, and five times that for an element.
 FIXED_LIMITS = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
 

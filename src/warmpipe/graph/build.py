@@ -16,16 +16,25 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.example import Example
-from warmpipe.graph.faults import BadMoment, DynamicFault, ModelFault, OutOfMemory, RangeNotCovered, WeightsChanged
+from warmpipe.graph.faults import (
+    BadMoment,
+    DynamicFault,
+    ModelFault,
+    OutOfMemory,
+    RangeNotCovered,
+    WeightsChanged,
+)
 from warmpipe.graph.interface import Form, Tensors
 from warmpipe.graph.machine import build_target
 from warmpipe.graph.runner import Runner
 from warmpipe.graph.tracing import attempts
 from warmpipe.graph.tracing.edges import Edges, Sizes
+from warmpipe.graph.tracing.export import Exported
+from warmpipe.graph.tracing.recording import Recording
 from warmpipe.graph.tracing.shadow import Shadow
 from warmpipe.keys import ranges
-from warmpipe.keys.conditions import Expression
-from warmpipe.keys.key import Key
+from warmpipe.keys.conditions import Expression, is_reading
+from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Blobs, Built
 from warmpipe.keys.matching import differences
 from warmpipe.keys.records import canonical
@@ -58,9 +67,13 @@ class GraphBuild:
         client.prepare(self._target, str(call.device))  # It imports torch while we trace.
         self._exported = attempts.trace(call, dynamic=dynamic)
         self._needed = needed or {}
+        self._readings: dict[str, int] = {}
         self._require_ranges(self.key())
         shadow = Shadow(call)
-        example = Example(call, self._exported.call.conditions, shadow)
+        recording = Recording(call)
+        example = Example(call, self._exported.call.conditions, shadow, watching=recording.of_run())
+        self._readings = recording.settled(shadow)
+        self._exported = _reading(self._exported, self._readings, recording.uses_memoized)
         self._example: Example | None = example
         self._bytes_of_a_call = gpu_memory.needed_by_a_call(call.device)
         # A made-up size can lead to a bad index, which on a GPU ends the process's context.
@@ -94,8 +107,12 @@ class GraphBuild:
         self._require_ranges(built.key)
         return built
 
+    def _request(self) -> Request:
+        """With what the call read when it was traced, whatever has become of that."""
+        return replace(self._call.request, readings=self._readings)
+
     def _require_ranges(self, key: Key) -> None:
-        for gap in ranges.gaps(key.call, self._call.request.variables, self._needed):
+        for gap in ranges.gaps(key.call, self._request().variables, self._needed):
             raise RangeNotCovered(
                 f"no one graph covers the ranges in dynamic: this one needs {gap.cached}, and they "
                 f"include {gap.field} = {gap.requested}. Narrow the range, or give it a step, "
@@ -135,7 +152,7 @@ class GraphBuild:
                 job = replace(job, leave_free=self._make_room())
                 return client.compile_program(job, exported.program, cancelled)
         except ModelFault as fault:
-            fault.conditions = exported.call.conditions
+            fault.conditions = [c for c in exported.call.conditions if not is_reading(c)]
             raise
 
     def _make_room(self) -> int:
@@ -161,7 +178,7 @@ class GraphBuild:
         run, the check is left to the first call that is served.
         """
         call, key = self._call, self.key(reply.conditions)
-        if found := differences(key, call.request):
+        if found := differences(key, self._request()):
             raise CompileError(f"the graph would not serve the call that it was built for: {found}")
         interface = replace(self._exported.interface, capturable=reply.capturable)
         blobs = {"package": package, "interface": canonical(interface)}
@@ -186,7 +203,7 @@ class GraphBuild:
 
     def _within_edges(self, key: Key, runner: Runner, shadow: Shadow, traced: Example) -> Key:
         """Tries the edges of the range. A graph gives up each at which it fails."""
-        variables = self._call.request.variables
+        variables = self._request().variables
         # A pipeline may have cast or moved the module by now.
         call = shadow.take_weights(self._call, traced.weights())
         tried: list[Sizes] = []
@@ -222,3 +239,12 @@ class GraphBuild:
         if runner.holds_for_all_dtypes(form):
             self._checked[example.layout] = form
         return results
+
+
+def _reading(exported: Exported, readings: dict[str, int], uses_memoized: bool) -> Exported:
+    """The program, for as long as what the call has read stays as it was."""
+    conditions = [*exported.call.conditions, *(["==", *each] for each in readings.items())]
+    interface = replace(exported.interface, borrows=exported.interface.borrows or uses_memoized)
+    return exported._replace(
+        call=replace(exported.call, conditions=conditions), interface=interface
+    )

@@ -132,7 +132,7 @@ class Call:
         arguments = Arguments(self.fingerprint, named, self.arguments.positional)
         key = self.request.key
         key = replace(key, call=replace(key.call, tensors=arguments.tensor_keys()))
-        request = Request(key, self.request.numbers)
+        request = replace(self.request, key=key)
         return dataclasses.replace(self, request=request, arguments=arguments)
 
 
@@ -191,7 +191,7 @@ class CallDescriber:
             conditions=[],
         )
         key = Key(model, fingerprint.key, call, machine_key(device), self._recipe)
-        request = Request(key, fingerprint.numbers | arguments.numbers)
+        request = Request(key, fingerprint.numbers | arguments.numbers, fingerprint.readings)
         self._lineage = self._lineage or canonical(key)
         return Call(request, fingerprint, arguments, weights, device, module, self._lineage)
 

@@ -1,6 +1,7 @@
 """Eager runs of a call: what a graph must match, and the form that its output must take."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -11,6 +12,7 @@ from warmpipe.graph.interface import Form, Tensors
 from warmpipe.graph.tracing.shadow import Shadow, run_eagerly
 from warmpipe.keys.conditions import Expression
 
+_NOBODY = nullcontext()
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Run = Callable[[Mapping[str, torch.Tensor], Mapping[str, float], Tensors], Tensors]
@@ -25,10 +27,12 @@ class Example:
         conditions: Sequence[Expression] | None,
         shadow: Shadow | None = None,
         tensors: Mapping[str, torch.Tensor] | None = None,
+        watching: AbstractContextManager[object] = _NOBODY,
     ) -> None:
         """Runs the shadow on the call's tensors, or on others. Raises `BadCall` if that fails.
 
-        Given the graph's `conditions`, it also runs on made-up values that meet them.
+        Given the graph's `conditions`, it also runs on made-up values that meet them. The first
+        run is made in the context of `watching`.
         """
         shadow = shadow or Shadow(call)
         # Copies, so that an output is a view of one at most.
@@ -39,18 +43,23 @@ class Example:
         self.layout = call.layout_with(self.tensors)
         self._weights = [_Weight(weight) for weight in call.weights]
         self._marks = self._marks_of(call.weights)
-        output = run_eagerly(lambda: shadow.run_on(self.tensors))
+        with watching:
+            output = run_eagerly(lambda: shadow.run_on(self.tensors))
         shadow.require_settling(output, self.tensors)
         self.output, expected = outputs.flatten(output)
         self._placements = placement.describe(expected, [*self.tensors.values(), *call.weights])
         agreement.require_comparable(expected, self.tensors.values())
         self._devices = [tensor.device for tensor in expected]
-        real = self._real = reference.Reference(call, shadow, self.tensors, made_up.Values(), output)
+        real = self._real = reference.Reference(
+            call, shadow, self.tensors, made_up.Values(), output
+        )
         del output, expected
         real.measure_noise(call, shadow)
         self._made_up = None
         if conditions is not None:
-            self._made_up = reference.on_made_up_values(call, shadow, self.tensors, conditions, real)
+            self._made_up = reference.on_made_up_values(
+                call, shadow, self.tensors, conditions, real
+            )
 
     def weights(self) -> Tensors:
         """The weights, laid out as they were, whatever has been done to the module since."""

@@ -7,6 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -38,6 +39,9 @@ TENSOR_METHODS = frozenset(vars(torch._C.TensorBase))
 
 TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "export", "profiler"})
 """The operators that every process with torch has."""
+
+COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._logging")
+"""Where `torch.compile` works, which flex attention and `torch.cond` call even in eager code."""
 
 _KEYS_OF_A_GPU = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 
@@ -162,6 +166,15 @@ def is_operator(value: object) -> bool:
     return isinstance(value, torch._ops.OpOverload)
 
 
+def calls_custom_operator(frame: FrameType) -> bool:
+    """Whether the frame is torch's own, for the call of an operator that is not."""
+    if frame.f_code.co_name != "__call__" or frame.f_globals is not vars(torch._ops):
+        return False
+    operator = frame.f_locals.get("self")
+    name = getattr(operator, "_qualified_op_name", None) or getattr(operator, "_name", "")
+    return "::" in name and name.partition("::")[0] not in TORCH_NAMESPACES
+
+
 def operator_name(operator: Any) -> tuple[str, str]:
     """The name with its namespace, and the overload."""
     return operator._schema.name, operator._overloadname
@@ -200,6 +213,11 @@ def schema_of(operator: Any) -> str:
 
 def returns_views(operator: Any) -> bool:
     return any(r.alias_info and not r.alias_info.is_write for r in operator._schema.returns)
+
+
+def returns_tensors(operator: Any) -> bool:
+    returned = [str(result.type) for result in operator._schema.returns]
+    return bool(returned) and all("Tensor" in kind for kind in returned)
 
 
 def is_composite(operator: Any) -> bool:

@@ -19,7 +19,7 @@ from warmpipe.keys.conditions import Expression
 
 _SPACING = 64  # Elements between the starts of two weights. It keeps each one aligned.
 _LARGE_BYTES, _LARGE_SHARE = 8 << 20, 1 / 100
-_TIMESTEP = 370
+_TIMESTEP = 90  # The sine of a larger one is mostly noise.
 
 
 class Spread(NamedTuple):
@@ -71,7 +71,7 @@ class MadeUpWeights:
     def among(self, real: Tensors) -> Tensors:
         """The weights, with the real ones where none is made up."""
         pools = {pool: values.to(pool[2]) for pool, values in self._pools.items()}
-        made = {index: pools[pool].as_strided(*at) for index, (pool, *at) in self._views.items()}
+        made = {index: pools[at.pool].as_strided(*at[1:]) for index, at in self._views.items()}
         return [made.get(index, weight) for index, weight in enumerate(real)]
 
 
@@ -122,7 +122,7 @@ def _numbers(call: Call, needed: Sequence[Expression]) -> dict[str, float]:
 
 
 def _timestep(given: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """One from the middle of a schedule, which runs to 1,000 or to 1."""
+    """One from within a schedule, which runs to 1,000 or to 1."""
     values = Spread(0.8, 1.2).draw(given.numel(), generator).view(given.shape) * _TIMESTEP
     is_fraction = given.is_floating_point() and bool(given.max() <= 1)
     return (values / 1000 if is_fraction else values.round()).to(given.dtype)

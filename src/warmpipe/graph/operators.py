@@ -87,7 +87,7 @@ def noting_calls() -> Iterator[set[Any]]:
 def _run(text: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
     call = _decoded(text)
     try:
-        return _results(call, tensors, sizes)
+        return _results(call, tensors or [], sizes or [])  # A library passes `None` for no items.
     except Exception as error:
         _thread.error = RuntimeError(f"the operator {call.name} raised {summary(error)}")
         raise

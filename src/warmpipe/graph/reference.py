@@ -71,7 +71,9 @@ class Reference:
 
     def _run(self, call: Call, shadow: Shadow, dice: rounding.Dice | None = None) -> object:
         tensors, weights = self.inputs(call.weights)
-        pairs = [(real, own) for real, own in zip(call.weights, weights, strict=True) if own is not real]
+        pairs = [
+            (real, own) for real, own in zip(call.weights, weights, strict=True) if own is not real
+        ]
         with shadow.having(pairs, self._values.numbers), rounding.OtherValues(pairs, dice):
             return run_eagerly(lambda: shadow.run_on(tensors))
 

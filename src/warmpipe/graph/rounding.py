@@ -1,6 +1,7 @@
 """Eager runs on other weights, and with other rounding errors than torch's own."""
 
 import functools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,13 +14,14 @@ from warmpipe.system import signals
 
 # Fast `exp` and `tanh`, and sums in another order, are off by a few steps of float32. In a narrower
 # dtype, all of that is lost in the last rounding.
-_STEPS_OF_WIDE, _STEPS_OF_NARROW = 4, 0.6
+_STEPS_OF_WIDE, _STEPS_OF_NARROW = 2, 0.6
 _PRODUCT_STEPS = {"tf32": 2**-11, "bf16": 2**-8}
 _PRODUCTS = ("mm", "conv", "linear", "attention")
 # Where a layer quantizes its input, the least difference can round an element to the next step.
 _QUANTIZED_STEP = 2**-8
-_CHECKED_ON_DEVICE = ("index", "embedding", "gather", "scatter", "take", "put", "assert", "loss")
-_CHECKED_ON_DEVICE += ("entropy", "unpool")
+_CHECKED_ON_DEVICE = re.compile(
+    "index|embedding|gather|scatter|take|put|assert|loss|entropy|unpool"
+)
 
 
 class OtherValues(ModeBesideCompile):
@@ -100,7 +102,7 @@ class Dice:
 @functools.cache
 def _checks_values(func: Any) -> bool:
     is_own = internals.is_operator(func) and func.namespace == "aten"
-    return is_own and any(name in func.name() for name in _CHECKED_ON_DEVICE)
+    return is_own and bool(_CHECKED_ON_DEVICE.search(func.name()))
 
 
 def _on_host(value: Any) -> Any:

@@ -79,6 +79,7 @@ class Runner:
             except RunFailure:
                 _example(call, None)  # Nearly always, the call is at fault.
                 raise
+        call.fingerprint.renew_normed_weights()
         output = verdict.filled(results, [*tensors.values(), *call.weights])
         return Outcome(state.write_back(output, call), way, was_checked)
 
@@ -108,9 +109,7 @@ class Runner:
             return self._borrowers.setdefault(call.fingerprint, {})
         return self._verdicts
 
-    def _check(
-        self, call: Call, verdicts: dict[str, Form | Exception]
-    ) -> tuple[Form, Tensors]:
+    def _check(self, call: Call, verdicts: dict[str, Form | Exception]) -> tuple[Form, Tensors]:
         if len(verdicts) >= _MAX_LAYOUTS:
             verdicts.clear()
         # The graph gets inputs of any strides in one layout, so made-up values show nothing new.

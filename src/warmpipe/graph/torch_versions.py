@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from warmpipe.graph.patching import Patch, original
+
 _backends: Any = torch.backends
 
 _HAS_PRECISIONS = hasattr(_backends, "fp32_precision")  # Since 2.9.
@@ -79,13 +81,11 @@ def mend_inductor() -> None:
     """For the compiler child. Inductor 2.8 fails to round where eager code does, on a CPU."""
     from torch._inductor.codegen import cpp
 
-    vectors: Any = cpp.CppVecOverrides
-    convert = vectors.to_dtype
+    convert = original(cpp.CppVecOverrides, "to_dtype")
 
-    def to_dtype(x: Any, dtype: Any, src_dtype: Any = None, use_compute_types: bool = True) -> Any:
+    def to_dtype(x: Any, dtype: Any, src_dtype: Any = None, *_: object, **__: object) -> Any:
         return convert(x, dtype, src_dtype)
 
     if "use_compute_types" not in inspect.signature(convert).parameters:
-        vectors.to_dtype = staticmethod(to_dtype)
-        kernel: Any = cpp.CppKernel
-        kernel.cache_dtype_convert = lambda *_: None  # It would skip the rounding.
+        Patch(cpp.CppVecOverrides, "to_dtype", staticmethod(to_dtype))
+        Patch(cpp.CppKernel, "cache_dtype_convert", lambda *_: None)  # It would skip the rounding.

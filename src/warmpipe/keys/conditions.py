@@ -12,6 +12,9 @@ from typing import Any
 
 Expression = Any
 
+CODE, VALUE, ENVIRONMENT = "code of ", "value of ", "environment variable "
+"""How the variables begin that are digests of what a call reads outside its module."""
+
 MAX_DEPTH = 100
 """Of lists in one condition. The functions here recurse, and must stay within Python's stack."""
 
@@ -80,6 +83,10 @@ def variables(expression: Expression) -> list[str]:
     if not isinstance(expression, list):
         return []
     return list(dict.fromkeys(name for part in expression[1:] for name in variables(part)))
+
+
+def is_reading(condition: Expression) -> bool:
+    return any(name.startswith((CODE, VALUE, ENVIRONMENT)) for name in variables(condition))
 
 
 def render(expression: Expression, *, nested: bool = False) -> str:

@@ -1,7 +1,9 @@
 """The key of a graph: everything that its code depends on, as named fields."""
 
 import functools
-from typing import Self
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Self, cast
 
 from msgspec.structs import replace
 
@@ -119,6 +121,8 @@ class Request(Record, frozen=True):
 
     key: Key
     numbers: dict[str, float] = {}  # noqa: RUF012
+    readings: Mapping[str, float] = {}
+    """Digests of what the call may read outside its module, worked out when they are asked for."""
 
     def folders(self, *, only_dynamic: bool = False, only_own_mode: bool = False) -> list[str]:
         """Where a graph for this call may lie, best first: exact before dynamic, then tuned."""
@@ -127,7 +131,7 @@ class Request(Record, frozen=True):
         return [*dict.fromkeys(key.slot_folder(dynamic=kind) for kind in kinds for key in keys)]
 
     @property
-    def variables(self) -> dict[str, float]:
+    def variables(self) -> Mapping[str, float]:
         """The values that conditions name."""
         sizes = {
             size_variable(name, axis): size
@@ -135,7 +139,7 @@ class Request(Record, frozen=True):
             for axis, size in enumerate(tensor.shape)
             if size is not None
         }
-        return {**self.numbers, **sizes}
+        return ChainMap({**self.numbers, **sizes}, cast(dict[str, float], self.readings))
 
 
 def size_variable(tensor: str, axis: int) -> str:

@@ -91,8 +91,16 @@ def _tensor_differences(name: str, cached: TensorKey, wanted: TensorKey) -> Iter
 
 def _broken_conditions(cached: CallKey, values: Mapping[str, float]) -> Iterator[Difference]:
     for condition in cached.conditions:
-        if not conditions.holds(condition, values):
-            names = conditions.variables(condition)
+        if conditions.holds(condition, values):
+            continue
+        names = conditions.variables(condition)
+        if conditions.is_reading(condition):
+            yield Difference(
+                names[0].partition(":")[0] if len(names[0]) > 80 else names[0],
+                "as at the build",
+                "changed",
+            )
+        else:
             asked = ", ".join(str(values.get(name, ABSENT)) for name in names)
             yield Difference(", ".join(names), conditions.render(condition), asked)
 

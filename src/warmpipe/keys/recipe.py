@@ -19,6 +19,10 @@ _REQUIRED: dict[str, object] = {
     "aot_inductor.package": True,
     # Round where eager code rounds: a bfloat16 timestep must not be more exact than it was.
     "emulate_precision_casts": True,
+    # These rewrite `x * 0` and hand-written attention in ways that hold only for ordinary values.
+    "joint_graph_constant_folding": False,
+    "pattern_matcher": False,
+    "cpp.enable_unsafe_math_opt_flag": False,
     # Use as many threads as the caller has, with loops split finely enough for many.
     "cpp.dynamic_threads": True,
     "cpp.threads": 32,

@@ -52,7 +52,8 @@ class RemoteUpkeep:
                 self._check_without_uses(rules)
             ids = choose(rules, [(survey.describe(each), each) for each in survey.manifests])
             if rules.records_older_than == 0:  # Everything, so damaged manifests too.
-                whole = {each.id for each in (*survey.manifests, *NewerEntry.among(survey.damage))}
+                whole = {each.id for each in survey.manifests}
+                whole |= {each.id for each in NewerEntry.among(survey.damage)}
                 ids |= {*map(id_of, survey.catalog.listed)} - whole - pins
             return ids
 

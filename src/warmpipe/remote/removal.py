@@ -65,7 +65,10 @@ class Removal:
 
     def _sweep(self, remote: Server, survey: Survey, kept: list[Manifest], going: set[str]) -> None:
         removed = [manifest for _, manifest in self._removed.values()]
-        staying = [*kept, *(c for c in NewerEntry.among(survey.damage) if c.id not in going)]
+        staying: list[Manifest | Claims] = [
+            *kept,
+            *(c for c in NewerEntry.among(survey.damage) if c.id not in going),
+        ]
         needed, released = ({*map(remote_paths.blob, _refs(each))} for each in (staying, removed))
         blobs = {
             path: file.size

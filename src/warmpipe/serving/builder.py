@@ -1,7 +1,6 @@
 """Builds the graph that no cache has: at once, beside a rehearsal, or behind the requests."""
 
 import contextlib
-import copy
 import functools
 import gc
 import sys
@@ -16,7 +15,6 @@ from warmpipe.graph.call import Call, Signature
 from warmpipe.graph.faults import (
     BadCall,
     BadMoment,
-    Disagreement,
     DynamicFault,
     ModelFault,
     OutOfMemory,
@@ -29,7 +27,7 @@ from warmpipe.keys.matching import differences
 from warmpipe.lookup import Loaded, Lookup
 from warmpipe.serving.background import Background
 from warmpipe.serving.crew import Crew
-from warmpipe.serving.graphs import Building, Divided, Failed, GraphTable, Ready
+from warmpipe.serving.graphs import Building, Divided, GraphTable, Ready
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.reporting import Reporter, logger
 from warmpipe.serving.setbacks import Setbacks
@@ -68,6 +66,7 @@ class GraphBuilder:
         self.has_garbage = False
         self._table, self._options, self._setbacks = table, options, setbacks
         self._sizing, self._reporter = sizing, reporter
+        self._tried: set[Signature] = set()
         self._traced_by_caller: set[object] = set()
         """The lineages of the modules whose frozen calls did not keep."""
 
@@ -76,6 +75,14 @@ class GraphBuilder:
         if self.has_garbage:
             self.has_garbage = False
             gc.collect()
+
+    def has_settled(self, call: Call) -> bool:
+        """Whether a graph may fit after an eager trial. Each signature gets one."""
+        if not call.fingerprint.readings or call.signature in self._tried:
+            return False
+        self._tried.add(call.signature)
+        self.has_garbage = True
+        return bool(forks.imported("warmpipe.graph.tracing.trial").settles(call))
 
     def sizes(self, call: Call) -> Wanted:
         return self._sizing.wanted(call.request, exact=call.signature in self.needing_exact)

@@ -30,6 +30,7 @@ from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.reporting import with_advice
 from warmpipe.serving.supplier import GraphSupplier
 from warmpipe.store import Store
+from warmpipe.system import forks
 
 
 class Graph:
@@ -56,7 +57,10 @@ class Graph:
                 call = self._describer.describe(key.model, own_forward(self._module), args, kwargs)
         except Unsupported as error:
             raise _unsupported(self._manifest, error) from None
-        if found := differences(key, call.request):
+        if (found := differences(key, call.request)) and call.fingerprint.readings:
+            forks.imported("warmpipe.graph.tracing.trial").settles(call)
+            found = differences(key, call.request)
+        if found:
             raise refusal(self._store, self._manifest, found, call.fingerprint.structure)
         if call.device not in self._runners:
             self._runners[call.device] = Runner(key, self._blobs, call.device)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, StoreError, WarmpipeError
+from warmpipe.errors import ArtifactMismatch, CompileError, StoreError, WarmpipeError
 from warmpipe.graph.agreement import EVIDENCE_NOTE
 from warmpipe.graph.call import Call, Signature
 from warmpipe.graph.faults import (
@@ -99,6 +99,10 @@ class GraphSupplier:
         with self._noting_refusal(call):
             if ready := self._find(call, lookup, traits.is_divisible):
                 return ready
+            if self.builder.has_settled(call) and (
+                ready := self._find(call, lookup, traits.is_divisible)
+            ):
+                return ready
             miss = self._count(lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE)))
             if policy not in _ADVICE:
                 self._setbacks.refuse_known(call.request, warming=True)
@@ -120,7 +124,8 @@ class GraphSupplier:
         """Finds or builds the call's entry, and loads nothing."""
         lookup = self._lookup(call, model, lambda found: found.manifest)
         try:
-            return lookup.find() or self._build(call, lookup, None, warming=True)
+            found = lookup.find() or (self.builder.has_settled(call) and lookup.find())
+            return found or self._build(call, lookup, None, warming=True)
         finally:
             self.builder.collect_garbage()
 

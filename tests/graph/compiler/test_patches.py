@@ -4,10 +4,7 @@ import inspect
 import subprocess
 
 import pytest
-from torch._export.serde import serialize
-from torch._inductor import sizevars
 from torch._inductor.codegen import cpp_wrapper_cpu
-from torch.fx.experimental import proxy_tensor
 
 import warmpipe
 from support import scripts
@@ -84,15 +81,54 @@ def test_kernels_that_are_compiled_in_pieces_make_one_library(tmp_path):
     assert (tmp_path / "split").exists()
 
 
-@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it has nothing to save there")
-def test_programs_are_still_saved_and_loaded_the_slow_way():
-    assert "typing.get_type_hints(" in inspect.getsource(serialize._dict_to_dataclass)
-    assert " canonicalize(" in inspect.getsource(serialize.ExportedProgramSerializer)
+SHORTCUTS = """
+    import cProfile, io, sympy
+    from torch._inductor import dtype_propagation, lowering, sizevars
+    from warmpipe.graph.compiler import shortcuts
+    from warmpipe.graph.tracing.isolation import confined_to_this_thread
+
+    def calls(name, action):
+        with cProfile.Profile() as profile:
+            action()
+        return sum(e.callcount for e in profile.getstats() if name in str(e.code))
+
+    def export():
+        return torch.export.export(torch.nn.SiLU(), (torch.ones(2),), strict=False)
+
+    def traces():
+        return sum(bool(node.meta.get("stack_trace")) for node in export().graph.nodes)
+
+    def in_the_parent():
+        saving = calls("object canonicalize", lambda: torch.export.save(export(), io.BytesIO()))
+        return {"saving": saving, "stack traces in the parent": traces()}
+
+    def in_the_child():
+        i, n = sympy.Dummy(integer=True), sympy.Dummy(integer=True)
+        rules = dtype_propagation.DtypePropagationOpsHandler
+        rules()
+        return {
+            "loading": calls("get_type_hints", lambda: torch.export.load(io.BytesIO(saved))),
+            "indexes": calls("simplify/simplify.py", lambda: sizevars.stride_at(i * n, i)),
+            "dtype rules": calls("builtins.setattr", rules),
+            "stack traces in the child": traces(),
+        }
+
+    torch.export.save(export(), file := io.BytesIO())
+    saved = file.getvalue()
+    before = in_the_parent() | in_the_child()
+    with confined_to_this_thread():
+        after = in_the_parent()
+    shortcuts.take()
+    in_the_child()
+    report(before=before, after=after | in_the_child())
+"""
 
 
-@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it has no such setting")
-def test_stack_traces_can_still_be_turned_off():
-    assert "config.do_not_emit_stack_traces" in inspect.getsource(proxy_tensor)
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it has less to save there")
+def test_each_shortcut_spares_work_that_torch_would_do():
+    found = scripts.run(SHORTCUTS)
+    assert all(found["before"].values()), found["before"]
+    assert not any(found["after"].values()), found["after"]
 
 
 @pytest.mark.compiles
@@ -161,8 +197,3 @@ def test_importing_the_compiler_compiles_no_template_and_reads_no_source():
 def test_the_library_has_no_checks_of_its_inputs(build):
     assert b"unmatched dtype" not in build[0]
     assert "unmatched dtype" in inspect.getsource(cpp_wrapper_cpu)
-
-
-@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it has nothing to save there")
-def test_strides_are_still_found_by_simplifying():
-    assert "sympy.simplify(" in inspect.getsource(sizevars)

@@ -171,11 +171,6 @@ NAN = float("nan")
     ],
 )
 def test_outputs_that_disagree(compiled, eager):
+    noise = agreement.Distance(*[5e-4 * eager.is_floating_point()] * 2)
     with pytest.raises(Disagreement):
-        agreement.require_agreement([compiled], [eager], agreement.tolerance([torch.float32], {}))
-
-
-def test_the_tolerance_is_that_of_the_least_precise_part():
-    assert agreement.tolerance([torch.float32, torch.int64], {}) == 1e-3
-    assert agreement.tolerance([torch.float32, torch.float16], {}) == 2e-2
-    assert agreement.tolerance([torch.float32], {"autocast": "bfloat16"}) == 1e-1
+        agreement.require_agreement([compiled], [eager], [noise])

@@ -4,10 +4,13 @@ Inductor's kernels throw inside a parallel region, which ends the process. They 
 index from the end, where an embedding refuses it.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch._inductor import decomposition, lowering
+
+from warmpipe.graph.patching import original, refuse
 
 _aten: Any = torch.ops.aten
 
@@ -22,12 +25,37 @@ _WRITES = ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"
 _DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
 
 
-def leave_to_torch(device_type: str) -> None:
-    """Stops Inductor from generating the operators that read by an index."""
-    for operator in _LOOK_UPS + (_ON_CPU if device_type == "cpu" else ()):
-        for table in (decomposition.decompositions, decomposition.fast_random_decomps()):
-            table.pop(operator, None)
-        lowering.lowerings[operator] = lowering.fallback_handler(operator, False)
+class LookUps:
+    """Stops Inductor from generating the operators that read by an index, and proves that."""
+
+    def __init__(self, device_type: str) -> None:
+        self._operators = _LOOK_UPS + (_ON_CPU if device_type == "cpu" else ())
+        self.left: set[object] = set()
+        tables = (
+            original(decomposition, "decompositions"),
+            original(decomposition, "fast_random_decomps")(),
+        )
+        for operator in self._operators:
+            for table in tables:
+                table.pop(operator, None)
+            original(lowering, "lowerings")[operator] = self._fallback(operator)
+
+    def prove(self, graph: Any) -> None:
+        lowered = {node.target for node in graph.module.graph.nodes}
+        decomposed = decomposition.select_decomp_table()
+        for operator in self._operators:
+            if operator in decomposed or (operator in lowered and operator not in self.left):
+                refuse(f"generates {operator} by itself")
+
+    def _fallback(self, operator: Any) -> Any:
+        handler = lowering.fallback_handler(operator, False)
+
+        @functools.wraps(handler)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            self.left.add(operator)
+            return handler(*args, **kwargs)
+
+        return noting
 
 
 def insert(program: torch.fx.GraphModule) -> None:

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import msgspec
 
 from warmpipe.errors import CompileError
+from warmpipe.graph.compiler.limits import Limits
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault, OutOfMemory
 from warmpipe.keys.key import MachineKey
@@ -94,6 +95,7 @@ class _Child:
 
     def ask(self, job: CompileJob, cancelled: threading.Event | None) -> CompileReply:
         assert self.process.stdin and self.process.stdout
+        limits = Limits(self.process.pid)
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(msgspec.json.encode(job) + b"\n")
             self.process.stdin.flush()
@@ -101,6 +103,7 @@ class _Child:
         replies.register(self.process.stdout, select.POLLIN)
         while not replies.poll(_POLL_SECONDS * 1000):
             _check(cancelled)
+            limits.check()
         if line := self.process.stdout.readline():
             return msgspec.json.decode(line, type=CompileReply)
         raise CompileError(self._cause_of_death())
@@ -196,7 +199,7 @@ class _Keeper:
         if self._timer:
             self._timer.cancel()
         self._timer = threading.Timer(_IDLE_SECONDS, self._stop_idle)
-        self._timer.daemon = True
+        self._timer.daemon, self._timer.name = True, "warmpipe-idle"
         self._timer.start()
 
     def _stop_idle(self, keep: int = 0) -> None:

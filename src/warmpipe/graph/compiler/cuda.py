@@ -1,6 +1,7 @@
 """Sets the compiler child up for GPU graphs, with no CUDA toolkit."""
 
 import fcntl
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch._inductor.virtualized import V
 from torch.utils import cpp_extension
 
 from warmpipe.errors import CompileError
+from warmpipe.graph.patching import Patch, for_speed
 from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor includes these for CUTLASS kernels, which we don't build. They need a wheel that torch
@@ -30,9 +32,11 @@ def prepare(home: Path) -> list[str]:
     It takes no memory of the GPU, which the parent needs while it traces.
     """
     # Inductor stops fusing multiplies and adds when it rounds as eager code does, which fuses them.
-    kernel: Any = TritonKernel
-    common = kernel.triton_meta_common
-    kernel.triton_meta_common = staticmethod(lambda: {**common(), "enable_fp_fusion": True})
+    for_speed(
+        TritonKernel,
+        "triton_meta_common",
+        lambda common: staticmethod(lambda: {**common(), "enable_fp_fusion": True}),
+    )
     _check_no_alignment()
     AsyncCompile.use_process_pool()  # Its workers start while the parent is tracing.
 
@@ -42,7 +46,7 @@ def prepare(home: Path) -> list[str]:
     if driver := re.search(r"/.*/libcuda\.so[.0-9]*$", Path("/proc/self/maps").read_text(), re.M):
         (home / "libcuda.so").symlink_to(driver[0])
     if folders := cuda_header_folders():
-        cpp_extension.CUDA_HOME = str(home)
+        Patch(cpp_extension, "CUDA_HOME", str(home))
         for name in _UNUSED_HEADERS:
             (home / "include" / name).touch()
     return [f"-L{home}", *(f"-isystem{folder}" for folder in folders)]
@@ -65,29 +69,25 @@ def claim(device: torch.device, leave_free: int) -> None:
 
 def take_turns_at_timing(lock: int) -> None:
     """Keeps children that compile side by side from disturbing each other's timings."""
-    timer: Any = benchmarker
-    time_kernel = timer.benchmark_gpu
 
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
+    def in_turn(time_kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         try:
             return time_kernel(*args, **kwargs)
         finally:
             fcntl.lockf(lock, fcntl.LOCK_UN)
 
-    timer.benchmark_gpu = in_turn
+    for_speed(benchmarker, "benchmark_gpu", lambda timer: functools.partial(in_turn, timer))
 
 
 def _check_no_alignment() -> None:
     """The library would check each weight's address on each call, as the runner just has."""
-    wrapper: Any = CppWrapperGpu
-    write_inputs = wrapper.codegen_inputs
 
-    def unchecked(own: Any) -> None:
+    def unchecked(write_inputs: Any, self: Any) -> None:
         V.graph.inputs_to_check = []
-        write_inputs(own)
+        write_inputs(self)
 
-    wrapper.codegen_inputs = unchecked
+    for_speed(CppWrapperGpu, "codegen_inputs", lambda write: lambda self: unchecked(write, self))
 
 
 def stays_on_device(graph: Any) -> bool:

@@ -11,8 +11,9 @@ from warmpipe.graph import torch_versions
 _ALIGNMENT = 16  # In bytes. GPU kernels assume it of every input.
 
 
-def emit_call(wrapper: Any, call: Any) -> None:
+def emit_call(self: Any, invoke_subgraph: Any) -> None:
     """Takes the place of `codegen_invoke_subgraph`. The first call also defines the function."""
+    wrapper, call = self, invoke_subgraph
     subgraph, name = call.subgraph, f"call_{call.subgraph.name}"
     parameters = list(subgraph.graph.graph_inputs.values())
     is_tensor = [isinstance(each, ir.TensorBox) for each in parameters]

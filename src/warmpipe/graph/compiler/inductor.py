@@ -7,6 +7,7 @@ import shutil
 import sys
 import traceback
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +19,18 @@ from torch._inductor import (
     cpp_builder,
     cpu_vec_isa,
     exc,
-    ir,
     sizevars,
 )
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
 
-from warmpipe.errors import CompileError
 from warmpipe.graph import gpu_memory, internals, operators, switches, torch_versions
 from warmpipe.graph.compiler import checks, cuda, functions, repeats, runtime, shortcuts, strides
 from warmpipe.graph.compiler.cxx import Cxx
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.faults import ModelFault
+from warmpipe.graph.patching import Patch, original, refuse
 from warmpipe.graph.tracing import backends, shapes
 from warmpipe.keys import package
 from warmpipe.keys.recipe import SHORTCUTS, UNTIMED, recipe_for
@@ -84,30 +84,42 @@ class Inductor:
             cuda_flags = cuda.prepare(folder / "cuda")
         else:
             config.compile_threads = 1  # Only Triton's kernels are compiled one by one.
-        _use_isa(cpu_level)
-        checks.leave_to_torch(self._device.type)
-        wrapper: Any = CppWrapperCpu
-        wrapper.generate_input_output_runtime_checks = lambda own: self._write_preamble(own)
-        wrapper.codegen_invoke_subgraph = functions.emit_call
-        kernel: Any = ir.ExternKernel
-        kernel.codegen_size_asserts = strides.emit_check
-        for owner, name, replacement in backends.unconditional_choices():
-            setattr(owner, name, replacement)
+        self._isa = _use_isa(cpu_level)
+        self._look_ups = checks.LookUps(self._device.type)
+        self._strides = strides.Checks()
+        self._graph: Any = None
+        preamble = Patch.counted(
+            CppWrapperCpu, "generate_input_output_runtime_checks", _as_method(self._write_preamble)
+        )
+        Patch(CppWrapperCpu, "codegen_invoke_subgraph", functions.emit_call)
+        for choice in backends.unconditional_choices():
+            Patch(*choice)
         shortcuts.take()
         _know_that_slices_end()
         torch_versions.mend_inductor()
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
-        execute = cpp_builder.run_compile_cmd
+        execute = original(cpp_builder, "run_compile_cmd")
         self._cxx = Cxx(cpu_level, folder, local_paths, cuda_flags, execute, compiler)
-        cpp_builder.run_compile_cmd = self._cxx.run
+        self._called = preamble, Patch.counted(cpp_builder, "run_compile_cmd", self._cxx.run)
         self._prepare_cxx()
         operators.make_traceable()
         importlib.import_module("torch._inductor.compile_fx")  # While the parent is tracing.
 
     def _write_preamble(self, wrapper: Any) -> None:
+        self._graph = V.graph
         self._capturable = cuda.stays_on_device(V.graph)
         wrapper.header.splice(torch_versions.MISSING_INCLUDES)
         wrapper.prefix.splice(_START_OF_A_RUN + strides.HELPER)
+
+    def _prove_patches(self) -> None:
+        """Raises `CompileError` unless each that results depend on has shaped the last graph."""
+        graph, self._graph = self._graph, None
+        for patch in self._called:
+            patch.require_called()
+        if (chosen := cpu_vec_isa.pick_vec_isa() or None) is not self._isa:
+            refuse(f"chooses the instruction set {chosen} by itself")
+        self._look_ups.prove(graph)
+        self._strides.prove(graph)
 
     def _prepare_cxx(self) -> None:
         if self._device.type == "cpu":
@@ -159,11 +171,25 @@ class Inductor:
             module = torch_versions.unguarded_module(program)
             self._blocks_spared = spared = repeats.share(module) if job.share_blocks else 0
             checks.insert(module)
-            files: Any = aot_compile(module, tuple(inputs), options=options)
+            files: Any = self._generate(module, inputs, options)
         if gpu_memory.has_run_out(self._device):
             raise MemoryError  # Inductor has passed over a kernel that may be the best.
         conditions = shapes.size_conditions(dict(zip(job.tensors, inputs, strict=False)))
         return self._package(files), CompileReply(conditions, self._capturable, spared)
+
+    def _generate(self, module: Any, inputs: list[torch.Tensor], options: dict[str, str]) -> Any:
+        for patch in self._called:
+            patch.calls = 0
+        self._look_ups.left.clear()
+        self._strides.seen.clear()
+        try:
+            files = aot_compile(module, tuple(inputs), options=options)
+        except Exception as error:
+            if "warmpipe_conform" in str(error) and not self._called[0].calls:
+                self._called[0].require_called()  # The model is not to blame.
+            raise
+        self._prove_patches()
+        return files
 
     def clean_up(self) -> None:
         """Leaves nothing of the last job for the next."""
@@ -206,23 +232,28 @@ def _configure(options: dict[str, object], *, required: bool = False) -> None:
         if hasattr(owner, option):
             setattr(owner, option, value)
         elif required:
-            raise CompileError(
-                f"torch {torch.__version__} lacks the Inductor option {name}, which results "
-                "depend on. Use a version of torch that warmpipe is tested with."
-            )
+            refuse(f"lacks the Inductor option {name}")
+
+
+def _as_method(function: Callable[[Any], None]) -> Callable[[Any], None]:
+    return lambda self: function(self)
 
 
 def _know_that_slices_end() -> None:
     """Where `x[1:]` is written to, Inductor can't tell that a dynamic size is below its end."""
-    allocator: Any = sizevars.SizeVarAllocator
-    smaller = allocator.evaluate_min
-    allocator.evaluate_min = lambda own, a, b: b if a == sys.maxsize else smaller(own, a, b)
+    smaller = original(sizevars.SizeVarAllocator, "evaluate_min")
+
+    def evaluate_min(self: Any, left: Any, right: Any) -> Any:
+        return right if left == sys.maxsize else smaller(self, left, right)
+
+    Patch(sizevars.SizeVarAllocator, "evaluate_min", evaluate_min)
 
 
-def _use_isa(cpu_level: str) -> None:
+def _use_isa(cpu_level: str) -> object:
     os.environ.pop("ATEN_CPU_CAPABILITY", None)
-    kind: Any = _VECTOR_ISAS.get(cpu_level)
+    kind = _VECTOR_ISAS.get(cpu_level)
     isas = [kind()] if kind else []
     if kind:
-        kind.__bool__ = lambda _: True
-    cpu_vec_isa.valid_vec_isa_list = lambda: isas  # type: ignore[assignment]
+        Patch(kind, "__bool__", lambda self: True)
+    Patch(cpu_vec_isa, "valid_vec_isa_list", lambda: isas)
+    return next(iter(isas), None)

@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from warmpipe.graph import internals
+from warmpipe.graph.patching import Patch, original
 from warmpipe.graph.tracing import submodules
 
 FEWEST_OPERATIONS = 12
@@ -56,11 +57,13 @@ def _trace_each_once() -> None:
     It would also trace a block again, to learn that it writes to none of its inputs.
     """
     traces, pure = InvokeSubgraphCache(), torch._C.parse_schema("block() -> ()")
-    home: Any = sys.modules[type(_invoke).__module__]
-    home.get_invoke_subgraph_cache = lambda: traces
-    _invoke.gen_schema = lambda body, name, *given: (
-        pure if _PREFIX in str(name) else type(_invoke).gen_schema(_invoke, body, name, *given)
-    )
+    home, schema_of = sys.modules[type(_invoke).__module__], original(type(_invoke), "gen_schema")
+
+    def gen_schema(body: Any, name: str, *given: Any) -> Any:
+        return pure if _PREFIX in str(name) else schema_of(_invoke, body, name, *given)
+
+    Patch(home, "get_invoke_subgraph_cache", lambda: traces)
+    Patch(_invoke, "gen_schema", gen_schema)
 
 
 def _equal_blocks(graph: Graph) -> list[list[list[Node]]]:

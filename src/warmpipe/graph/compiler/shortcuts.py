@@ -9,6 +9,8 @@ import torch.fx.config
 from torch._export.serde import serialize
 from torch._inductor import dtype_propagation, sizevars, utils
 
+from warmpipe.graph.patching import for_speed
+
 
 def take() -> None:
     _expand_indexes()
@@ -19,8 +21,7 @@ def take() -> None:
 
 def _expand_indexes() -> None:
     """Finding strides is much of a dynamic build. Indexes need no more than expanding."""
-    indexes: Any = sizevars
-    indexes.sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
+    for_speed(sizevars, "sympy", lambda module: _with(module, simplify=sympy.expand))
 
 
 def _read_the_schema_once() -> None:
@@ -32,25 +33,26 @@ def _read_the_schema_once() -> None:
             known[cls] = typing.get_type_hints(cls, **options)
         return known[cls]
 
-    loader: Any = serialize
-    loader.typing = types.SimpleNamespace(**vars(typing) | {"get_type_hints": hints})
+    for_speed(serialize, "typing", lambda module: _with(module, get_type_hints=hints))
 
 
 def _set_up_dtype_rules_once() -> None:
     """Their one handler would be set up again for each operation of each kernel."""
-    handler: Any = dtype_propagation.DtypePropagationOpsHandler
-    set_up = handler.__init__
     rules: dict[str, object] = {}
 
-    def set_up_if_changed(own: object) -> None:
+    def set_up_if_changed(set_up: Any, self: object) -> None:
         if not rules or rules != utils.op_dtype_propagation_rules:
-            set_up(own)
+            set_up(self)
             rules.update(utils.op_dtype_propagation_rules)
 
-    handler.__init__ = set_up_if_changed
+    handler = dtype_propagation.DtypePropagationOpsHandler
+    for_speed(handler, "__init__", lambda set_up: lambda self: set_up_if_changed(set_up, self))
 
 
 def _note_no_stack_traces() -> None:
     """Each traced operation would note where it came from, which is nowhere in the model."""
-    settings: Any = torch.fx.config
-    settings.do_not_emit_stack_traces = True
+    for_speed(torch.fx.config, "do_not_emit_stack_traces", lambda _: True)
+
+
+def _with(module: object, **changes: object) -> object:
+    return types.SimpleNamespace(**vars(module) | changes)

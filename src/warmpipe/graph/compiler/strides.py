@@ -10,6 +10,8 @@ from typing import Any
 from torch._inductor import ir
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from warmpipe.graph.patching import Patch, refuse
+
 HELPER = """
 static void warmpipe_conform(
     RAIIAtenTensorHandle& tensor,
@@ -40,6 +42,28 @@ static void warmpipe_conform(
   tensor = std::move(copy);
 }
 """
+
+
+class Checks:
+    """Has Inductor write the checks, and proves that it has."""
+
+    def __init__(self) -> None:
+        seen = self.seen = set[str]()
+
+        def codegen_size_asserts(self: Any, wrapper: Any) -> None:
+            seen.add(self.get_name())
+            emit_check(self, wrapper)
+
+        Patch(ir.ExternKernel, "codegen_size_asserts", codegen_size_asserts)
+
+    def prove(self, graph: Any) -> None:
+        checked = {*self.seen, *graph.removed_buffers}
+        for each in graph.operations:
+            is_result = isinstance(each, ir.ExternKernelAlloc | ir.MultiOutput)
+            is_own = getattr(each, "skip_size_stride_alignment_checks", False)  # Of a subgraph.
+            is_tensor = is_result and isinstance(each.layout, ir.Layout) and not is_own
+            if is_tensor and each.get_name() not in checked:
+                refuse(f"does not let the strides of {each.op_overload or 'a result'} be checked")
 
 
 def emit_check(kernel: Any, wrapper: Any) -> None:

@@ -1,5 +1,6 @@
 """The compiler child. It works in its current folder, and ends with its parent."""
 
+import contextlib
 import errno
 import gc
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from warmpipe.errors import CompileError
 from warmpipe.graph.compiler import imports
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 
@@ -23,6 +25,8 @@ _NICENESS = 10
 
 def main(parent: int, cpu_level: str, device: str, compiler: str, timing_lock: str) -> None:
     os.nice(_NICENESS)
+    with contextlib.suppress(OSError):  # If memory runs out, Linux ends this and not the server.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     threading.Thread(target=_end_with, args=(parent, Path.cwd()), daemon=True).start()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever torch prints goes to the log.
@@ -34,7 +38,12 @@ def main(parent: int, cpu_level: str, device: str, compiler: str, timing_lock: s
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
     from warmpipe.graph.gpu_memory import is_lacking
 
-    inductor = Inductor(cpu_level, device, Path.cwd(), compiler)
+    try:
+        inductor = Inductor(cpu_level, device, Path.cwd(), compiler)
+    except CompileError as error:  # A patch does not fit this torch.
+        for _ in sys.stdin.buffer:
+            replies.write(msgspec.json.encode(_failure(error, False)) + b"\n")
+        return
     if device.startswith("cuda"):
         take_turns_at_timing(int(timing_lock))
     gc.freeze()

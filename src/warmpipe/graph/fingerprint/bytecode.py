@@ -4,7 +4,7 @@ import dis
 import functools
 import itertools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from warmpipe.keys.records import sha256
@@ -30,7 +30,16 @@ class Code(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def read(code: types.CodeType) -> Code:
-    steps = [step for block in _blocks(code) for step in dis.get_instructions(block)]
+    return _summary(code, [step for block in blocks(code) for step in dis.get_instructions(block)])
+
+
+def on_lines(code: types.CodeType, lines: Container[int | None]) -> Code:
+    """What those lines use, less the functions that they define."""
+    steps = dis.get_instructions(code)
+    return _summary(code, [s for s in steps if s.positions and s.positions.lineno in lines])
+
+
+def _summary(code: types.CodeType, steps: list[dis.Instruction]) -> Code:
     steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
 
     def operands(*opnames: str) -> list[str]:
@@ -38,9 +47,9 @@ def read(code: types.CodeType) -> Code:
 
     enclosing = [name for name in operands("STORE_DEREF") if name in code.co_freevars]
     return Code(
-        digest=sha256(_text(code).encode())[:16],
+        digest=digest(code),
         globals=tuple(operands("LOAD_GLOBAL", "LOAD_NAME")),
-        names=frozenset(names(code)),
+        names=frozenset(step.argval for step in steps if step.opcode in dis.hasname),
         strings=frozenset(_strings(step.argval for step in steps if step.opcode in dis.hasconst)),
         handed_on=frozenset(
             step.argval
@@ -52,9 +61,13 @@ def read(code: types.CodeType) -> Code:
     )
 
 
+def digest(code: types.CodeType) -> str:
+    return sha256(_text(code).encode())[:16]
+
+
 def names(code: types.CodeType) -> set[str]:
     """The same as `read(code).names`, without the cost of reading the instructions."""
-    return {name for block in _blocks(code) for name in block.co_names}
+    return {name for block in blocks(code) for name in block.co_names}
 
 
 def _strings(constants: Iterable[object]) -> Iterator[str]:
@@ -69,11 +82,11 @@ def _reads_attribute(step: dis.Instruction) -> bool:
     return step.opname in _ATTRIBUTE_LOADS and not step.argval.startswith("__")
 
 
-def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
+def blocks(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _blocks(constant)
+            yield from blocks(constant)
 
 
 def _text(value: object) -> str:

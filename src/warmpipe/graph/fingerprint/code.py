@@ -71,6 +71,8 @@ class CodeWalker(ValueWalker):
         """Whether code reaches mutable data by its own route, which no copy of the module cuts."""
         self.mentioned: set[str] = set()
         """The attribute names that the user's code may read."""
+        self.described_code: set[types.CodeType] = set()
+        """The user's functions whose code and globals are in the facts."""
         self._classes: dict[type, str] = {}
         self._modules: set[str] = set()
         self._submodules: set[tuple[types.ModuleType, bytecode.Code | None, str]] = set()
@@ -100,6 +102,7 @@ class CodeWalker(ValueWalker):
             self._function(value, path)
         elif isinstance(value, patches.MEMOIZED):
             self.watched.reaches(value)
+            self.watched.follow_clearing(value)
             self.walk(value.__wrapped__, path)
         elif isinstance(value, types.ModuleType):
             self._python_module(value, path, None)
@@ -250,6 +253,7 @@ class CodeWalker(ValueWalker):
         if code.assigns:
             raise Unsupported(f"{path} has a side effect: it assigns to {code.assigns[0]}")
         self.facts[path] = f"code {code.digest}"
+        self.described_code.update(bytecode.blocks(function.__code__))
         self.mentioned |= code.names | code.strings
         if "ops" in code.names:
             self.walk_operators(internals.foreign_operators(code.names | code.strings))
@@ -298,8 +302,6 @@ class CodeWalker(ValueWalker):
             _refuse_impure(module.__name__, path)
             if module.__name__ == "numpy" and "random" in used:
                 _refuse_impure("numpy.random", path)
-            if module.__name__ == "os" and {"environ", "getenv"} & {*used}:
-                raise Unsupported(f"{path} reads the environment while it runs")
             self.facts[path] = f"module {module.__name__}"
             if self.packages.version(self._note_library(module.__name__)) and user:
                 self._helpers.add_names(module, user.names)

@@ -14,6 +14,8 @@ from warmpipe.graph.faults import Unsupported
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.fingerprint.parameters import Parameters
+from warmpipe.graph.fingerprint.patches import MEMOIZED
+from warmpipe.graph.fingerprint.readings import Readings
 from warmpipe.graph.fingerprint.snapshot import Snapshot
 from warmpipe.graph.fingerprint.values import is_inside_weight
 from warmpipe.graph.passthrough import Forward, patch_of, patched
@@ -49,6 +51,11 @@ class Fingerprint:
         self.parameters = Parameters(forward, walker.packages)
         self.shares_state = walker.shares_state
         self.mentioned = walker.mentioned
+        self.described_code = {*walker.described_code, *walker.user_classes}
+        """The user's functions and classes that are in the key."""
+        self.readings = Readings(walker.packages)
+        self.has_memoized_helper = any(type(s) is MEMOIZED for s in walker.watched.scopes.values())
+        self._weight_norms = walker.weight_norms
         # By their names in conditions.
         self.number_places = {f"self.{path}": place for path, place in walker.numbers.items()}
         self.numbers = {name: place.read() for name, place in self.number_places.items()}
@@ -105,10 +112,20 @@ class Fingerprint:
 
     def live_weights(self) -> list[torch.Tensor] | None:
         """The weights, or `None` if anything but their values has changed."""
-        if not all(snapshot.holds() for snapshot in self._snapshots):
+        if not (all(snapshot.holds() for snapshot in self._snapshots) and self.readings.hold()):
             return None
         weights = self.weights()
         return weights if self._same_layouts(*weights) else None
+
+    def renew_normed_weights(self) -> None:
+        """Sets each `weight_norm` layer's `weight`, as its hook would have in an eager call."""
+        for layer, hook in self._weight_norms:
+            with torch.inference_mode(False), torch.no_grad():
+                # In place, since another tensor would look like a change of the module.
+                getattr(layer, hook.name).data = hook.compute_weight(layer)
+
+    def normed_weights(self) -> list[torch.Tensor]:
+        return [getattr(layer, hook.name) for layer, hook in self._weight_norms]
 
     def still_describes_module(self) -> bool:
         """Whether the key holds. Unlike `live_weights`, it takes an equal value for the same."""

@@ -25,6 +25,7 @@ class ModuleWalker(CodeWalker):
         """By path, the dicts and lists in which a call may leave state."""
         self.stand_ins: dict[int, Forward] = {}
         """By its id, a `forward` that would change the weights, and what a copy runs instead."""
+        self.weight_norms: list[tuple[torch.nn.Module, WeightNorm]] = []
 
     def is_new(self, value: object, path: str) -> bool:
         if not super().is_new(value, path):
@@ -95,6 +96,7 @@ class ModuleWalker(CodeWalker):
             self.watched.containers.append(attributes[kind])
             for hook in list(attributes[kind].values()):
                 recomputed += self.walk_hook(hook, path)
+                self.weight_norms += [(module, hook)] if type(hook) is WeightNorm else []
         if internals.is_dynamo_wrapper(attributes.get(internals.CALL_SLOT)):
             raise Unsupported(f"{path} went through torch.compile. Use it or warmpipe, not both")
         return recomputed

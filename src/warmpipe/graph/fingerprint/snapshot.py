@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from itertools import chain
@@ -39,6 +40,17 @@ class Watchlist:
     def reaches(self, scope: object) -> None:
         self.scopes[id(scope)] = scope
 
+    def follow_clearing(self, memoized: Any) -> None:
+        """After `cache_clear`, a memoized function may give another value."""
+        latest = [0]
+
+        def was_cleared() -> bool:
+            calls = sum(memoized.cache_info()[:2])
+            latest[0] = calls if calls >= latest[0] else sys.maxsize
+            return latest[0] == sys.maxsize
+
+        self.measures.append(was_cleared)
+
     def hold_weakly(self, root: object) -> None:
         """Goes on watching an object's class and `__dict__`, without keeping it alive."""
         self.objects = [each for each in self.objects if each is not root]
@@ -66,6 +78,15 @@ class Snapshot:
         self._looked_up = self._look_up()
         others = [container for container in filled if type(container) is not dict]
         self._elsewhere = _Contents(others, watched.readers)
+
+    @classmethod
+    def of_all(cls, snapshots: Sequence["Snapshot"]) -> "Snapshot":
+        """The present state of all that these watch."""
+        merged = Watchlist()
+        for snapshot in snapshots:
+            for name in ("objects", "owners", "containers", "readers", "measures", "lookups"):
+                getattr(merged, name).extend(getattr(snapshot._watched, name))
+        return cls(merged)
 
     def holds(self) -> bool:
         watched = self._watched

@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import operator
+import os
 import threading
 import types
 from collections.abc import Collection, Mapping
@@ -21,8 +22,8 @@ from warmpipe.keys.records import sha256
 
 MAX_FACTS = 1_000_000
 
-# They can't change a result.
-_INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
+# They can't change a result. What a call takes from the environment is recorded by name.
+_INERT = (type(os.environ), logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
@@ -159,11 +160,15 @@ class ValueWalker:
             if self.renames and key in self.renames:
                 if (label := self.renames[key]) is None:
                     continue
-            elif (label := literal(key)) is None:
+            elif (label := self.label(key)) is None:
                 raise Unsupported(f"{path} has a {type(key).__name__} as a key")
             labels.append(label)
             self.walk(value, f"{path}[{label}]", Place(mapping, key))
         return labels
+
+    def label(self, key: object) -> str | None:
+        """The text of a key, or of an item of a set."""
+        return literal(key)
 
     def walk_tensor_attributes(self, names: set[str]) -> None:
         """Describes these attributes of tensors. The others are libraries' bookkeeping."""
@@ -260,7 +265,7 @@ class ValueWalker:
 
     def _set(self, items: Any, path: str) -> None:
         self.watch(items)
-        texts = [literal(item) for item in items]
+        texts = [self.label(item) for item in list(items)]
         if None in texts:
             raise Unsupported(f"{path} is a set of objects, which have no fixed order")
         self.facts[path] = f"{{{', '.join(sorted(map(str, texts)))}}}"

@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
+from warmpipe.graph.patching import original
+
 _CHOICES = ("_select_conv_backend", "_conv_determine_backend_memory_format")
 
 
 def unconditional_choices() -> Iterator[tuple[object, str, Callable[..., Any]]]:
     """The owner and name of each such function of torch's, and what to put in its place."""
     for name in _CHOICES:
-        yield torch._C, name, _unconditional(getattr(torch._C, name))
+        yield torch._C, name, _unconditional(original(torch._C, name))
 
 
 def _unconditional(choose: Callable[..., Any]) -> Callable[..., Any]:

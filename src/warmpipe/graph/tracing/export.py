@@ -3,7 +3,6 @@
 import io
 import traceback
 import types
-import warnings
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from warmpipe.graph.interface import Interface
 from warmpipe.graph.passthrough import bypassed, is_class_forward
 from warmpipe.graph.switches import dtype_name
 from warmpipe.graph.tracing import foreign, numbers, shapes, submodules
-from warmpipe.graph.tracing.isolation import confined_to_this_thread
+from warmpipe.graph.tracing.isolation import confined_to_this_thread, require_confined
 from warmpipe.graph.tracing.shadow import Shadow, side_effect
 from warmpipe.keys.key import CallKey, TensorKey
 from warmpipe.system import signals
@@ -62,6 +61,8 @@ def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] 
         _refuse_baked_weights(program, call)
         if any(memory in derived for memory in traced.borrowed):
             raise side_effect("a table of what it has computed from its weights or arguments")
+        if any(w.untyped_storage() in traced.borrowed for w in call.fingerprint.normed_weights()):
+            raise ModelFault("it reads a weight that weight_norm has left from an earlier call")
         return _describe(program, traced, call)
     except ModelFault as fault:
         fault.conditions = ledger.conditions
@@ -122,6 +123,7 @@ class _Traced:
         )
         for index in self.call.fingerprint.with_own_bytes:
             mode.follow_memory(weights[index])
+        require_confined()
         foreign.intercept(self.call.fingerprint.packing_libraries)
         with bypassed(), mode:
             result = self.shadow.run()
@@ -219,8 +221,7 @@ def _extent(tensor: torch.Tensor) -> object:
 
 
 def _export(traced: _Traced, dynamic: bool) -> torch.export.ExportedProgram:
-    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with torch.inference_mode(False), torch.no_grad():
         module, inputs = traced.as_module(), tuple(traced.examples())
         try:
             if not dynamic:
@@ -276,7 +277,7 @@ def _refuse_randomness(program: torch.export.ExportedProgram) -> None:
 
 def _refuse_foreign_operators(program: torch.export.ExportedProgram) -> None:
     for node in _operations(program):
-        if foreign.is_foreign(node.target):
+        if foreign.must_be_called(node.target, node.args, node.kwargs):
             raise foreign.refusal(node.target, "is called inside an operator for control flow")
 
 

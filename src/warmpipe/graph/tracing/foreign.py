@@ -1,4 +1,4 @@
-"""Traces what the compiler child could not read: wrappers of tensors, and others' operators."""
+"""Traces what the compiler must not get: wrappers of tensors, and operators that it can't do."""
 
 from collections.abc import Container
 from typing import Any
@@ -9,7 +9,9 @@ import torch
 from warmpipe.graph import gpu_memory, internals, operators, packed
 from warmpipe.graph.faults import ModelFault, summary
 from warmpipe.graph.operators import Declared, Operand, OperatorCall
+from warmpipe.graph.patching import Patch, original
 from warmpipe.graph.switches import dtype_name
+from warmpipe.graph.tracing import generated
 
 _MACHINE_ERRORS = (OSError, ImportError, RecursionError)
 _NAMED_BY_TORCH = (torch.dtype, torch.layout, torch.memory_format)
@@ -21,12 +23,12 @@ def intercept(inlined: Container[str]) -> None:
     Composite operators of the `inlined` namespaces are traced through: the key must cover them.
     """
     recorder = internals.recording_mode()
-    record = recorder.__torch_dispatch__
+    record = original(recorder, "__torch_dispatch__")
 
-    def dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = func, kwargs or {}
         wrappers = [leaf for leaf in internals.leaves((args, kwargs)) if packed.is_wrapper(leaf)]
-        if not wrappers and not is_foreign(operator):
+        if not wrappers and not must_be_called(operator, args, kwargs):
             return record(operator, types, args, kwargs)
         if (wrappers or operator.namespace in inlined) and internals.is_composite(operator):
             with recorder:
@@ -37,14 +39,15 @@ def intercept(inlined: Container[str]) -> None:
                 return classes[0].__torch_dispatch__(operator, classes, args, kwargs)
         return _call_back(operator, args, kwargs, recorder)
 
-    recorder.__torch_dispatch__ = dispatch
+    Patch(recorder, "__torch_dispatch__", dispatch)
 
 
-def is_foreign(operator: Any) -> bool:
-    """Whether it is an operator that only this process may know."""
-    return internals.is_operator(operator) and not (
-        operator.namespace in internals.TORCH_NAMESPACES or operator is operators.CALL
-    )
+def must_be_called(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Whether it is an operator that only this process may know, or that Inductor may get wrong."""
+    if not internals.is_operator(operator) or operator is operators.CALL:
+        return False
+    is_foreign = operator.namespace not in internals.TORCH_NAMESPACES
+    return is_foreign or generated.is_left_to_torch(operator, args, kwargs)
 
 
 def refusal(operator: Any, reason: str) -> ModelFault:

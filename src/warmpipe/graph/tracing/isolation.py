@@ -12,6 +12,7 @@ import logging
 import math
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from torch._export.serde import serialize
 from torch.export import _trace
 from torch.fx import _symbolic_trace
 
+from warmpipe.graph.patching import Patch, original, refuse
 from warmpipe.graph.tracing import backends, shapes
 
 _Function = Callable[..., Any]
@@ -36,27 +38,63 @@ class _InTracingThread:
         return threading.get_ident() == self.thread
 
     def __eq__(self, other: object) -> bool:
-        return bool(self) == other
+        return other is self or bool(self) == other
+
+    def match(self, message: str) -> bool:
+        """As the pattern of a warnings filter."""
+        return bool(self)
 
 
 _is_tracing = _InTracingThread()
+_outside: dict[str, object] = {}
 
 
 @contextlib.contextmanager
 def confined_to_this_thread() -> Iterator[None]:
     """Sets up for an export in this thread. Other exports of ours, and `torch.compile`, wait."""
     with compile_lock, contextlib.ExitStack() as undo:
-
-        def assign(owner: object, name: str, value: object) -> None:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
-        assign(_is_tracing, "thread", threading.get_ident())
+        undo.callback(setattr, _is_tracing, "thread", _is_tracing.thread)
+        _is_tracing.thread = threading.get_ident()
+        undo.enter_context(_ignoring_warnings())
         for owner, name in _flags():
-            assign(owner, name, _is_tracing)
+            undo.callback(Patch(owner, name, _is_tracing).undo)
         for owner, name, replacement in _functions():
-            assign(owner, name, _by_thread(replacement, getattr(owner, name)))
+            undo.callback(Patch(owner, name, _by_thread(replacement, original(owner, name))).undo)
+        _outside.clear()
+        _outside.update(_seen_by_other_threads())
         yield
+
+
+def require_confined() -> None:
+    """For the middle of an export. Raises `CompileError` if that has changed what others see."""
+    for name, value in _seen_by_other_threads().items():
+        if value is not _outside[name]:
+            refuse(f"changes {name} for all threads while it exports")
+    if not shapes.notes_questions():
+        refuse("does not call SymBool.__bool__")
+
+
+def _seen_by_other_threads() -> dict[str, object]:
+    return {
+        "cuDNN's switch": torch.backends.cudnn.enabled,
+        "oneDNN's switch": torch.backends.mkldnn.enabled,
+        "max": builtins.max,
+        "Module.__call__": torch.nn.Module.__call__,
+        "is_compiling": torch.compiler._is_compiling_flag,
+    }
+
+
+@contextlib.contextmanager
+def _ignoring_warnings() -> Iterator[None]:
+    """`catch_warnings` would silence every thread, and undo the filters that those add."""
+    rule: Any = ("ignore", _is_tracing, Warning, None, 0)
+    filters: Any = warnings.filters
+    filters.insert(0, rule)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(rule)
 
 
 def _flags() -> Iterator[tuple[object, str]]:
@@ -72,15 +110,21 @@ def _functions() -> Iterator[tuple[object, str, _Function]]:
     # Export prints the partial graph of a failure, and logs more. Our one warning says it all.
     yield builtins, "print", lambda *args, **kwargs: None
     yield logging.Logger, "isEnabledFor", lambda logger, level: False
+    yield warnings.catch_warnings, "__enter__", lambda *_: []
+    yield warnings.catch_warnings, "__exit__", lambda *_: None
+    for name in ("simplefilter", "filterwarnings"):
+        yield warnings, name, lambda *args, **kwargs: None
     # Saving makes a second form of the program, only to see that it can.
     yield serialize, "canonicalize", lambda program, *args, **kwargs: program
-    trace = _with_own_globals(_symbolic_trace.Tracer.trace, _new_patcher=_NoPatches)
+    trace = _with_own_globals(original(_symbolic_trace.Tracer, "trace"), _new_patcher=_NoPatches)
     yield _symbolic_trace.Tracer, "trace", _without_stack_traces(trace)
     yield from backends.unconditional_choices()
     yield torch.SymBool, "__bool__", shapes.noting_truth
 
     copies: Any = types.SimpleNamespace(max=max, min=min, pow=math.pow)
-    own = _with_own_globals(non_strict_utils._override_builtin_ops, builtins=copies, math=copies)
+    own = _with_own_globals(
+        original(non_strict_utils, "_override_builtin_ops"), builtins=copies, math=copies
+    )
     with contextlib.contextmanager(own)():
         yield from ((builtins, "max", copies.max), (builtins, "min", copies.min))
         yield math, "pow", copies.pow

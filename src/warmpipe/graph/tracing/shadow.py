@@ -20,13 +20,14 @@ import torch
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph import gpu_memory, internals, packed, state
 from warmpipe.graph.call import Arguments, Call
-from warmpipe.graph.faults import BadCall, ModelFault, OutOfMemory, Unsupported, summary
+from warmpipe.graph.faults import BadCall, ModelFault, Opaque, OutOfMemory, Unsupported, summary
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.values import Place, slot_names
 from warmpipe.graph.outputs import Changed
 from warmpipe.graph.passthrough import Forward, bypassed, is_class_forward, see_through
+from warmpipe.graph.tracing import writes
 from warmpipe.graph.tracing.numbers import Ledger, RuntimeNumber, pinned
-from warmpipe.graph.tracing.surroundings import Surroundings
+from warmpipe.graph.tracing.surroundings import Surroundings, holds_stand_in
 from warmpipe.keys.matching import mapping_differences
 
 
@@ -131,23 +132,38 @@ class Shadow:
 
     @contextlib.contextmanager
     def forbidding_side_effects(self, ledger: Ledger) -> Iterator[None]:
-        """Raises `ModelFault` if state changes, and undoes what reached shared objects."""
+        """Raises `ModelFault` if state changes, and undoes what this thread wrote."""
         before = self._describe()
         numbers = {path: place.read() for path, place in before.numbers.items()}
         tensors = {path: id(place.read()) for path, place in before.tensors.items()}
-        contents = [(box, _contents(box)) for box in before.watched.containers]
-        members = [(cls, dict(vars(cls))) for cls in before.user_classes]
+        boxes = [*before.user_classes, *filter(_is_writable, before.watched.containers)]
+        saved = [(box, writes.contents(box)) for box in boxes]
+        is_alone = not writes.has_other_threads()
+        shared = (
+            {} if is_alone else {id(box): box for box in boxes if not self._copier.has_made(box)}
+        )
+        modules = [] if is_alone else [namespace for namespace, _ in before.watched.variables]
+        own = writes.OwnWrites([*shared.values(), *modules])
         surroundings = Surroundings(before.watched, before.library_code)
         self.held = {*map(id, before.watched.containers), *map(id, before.watched.objects)}
         try:
-            yield
+            with own.watched():
+                yield
             changed = self._first_change(before, numbers, tensors, ledger)
         finally:
-            left = surroundings.clean()
-            for container, saved in contents:
-                _restore(container, saved)
-            for cls, namespace in members:
-                _restore_class(cls, namespace)
+            for change in reversed(own.changes):
+                change.undo()
+            left = surroundings.clean(with_variables=is_alone)
+            is_disturbed = False
+            for box, old in saved:
+                if writes.are_same(old, now := writes.contents(box)):
+                    continue
+                if id(box) in shared and not holds_stand_in(now):
+                    is_disturbed = True
+                else:
+                    writes.Change(box, old, now).undo()
+        if changed and is_disturbed and not own.changes:
+            raise Opaque(f"another thread changed {changed} while the module was being traced")
         if target := changed or left:
             raise side_effect(target)
 
@@ -224,30 +240,8 @@ def _is_unchanged(now: Any, before: float, name: str | None, ledger: Ledger) -> 
     return type(value) is type(before) and math.isclose(value, before, rel_tol=1e-12)
 
 
-def _contents(container: Any) -> list[Any]:
-    if isinstance(container, Mapping):
-        return [part for item in container.items() for part in item]
-    return list(container)
-
-
-def _restore(container: Any, saved: list[Any]) -> None:
-    if isinstance(container, types.MappingProxyType):
-        return
-    if [*map(id, _contents(container))] == [*map(id, saved)]:
-        return
-    container.clear()
-    if isinstance(container, dict):
-        _fill(container, zip(saved[::2], saved[1::2], strict=True))
-    else:
-        (container.update if isinstance(container, set) else container.extend)(saved)
-
-
-def _restore_class(cls: type, saved: Mapping[str, Any]) -> None:
-    for name in vars(cls).keys() - saved.keys():
-        delattr(cls, name)
-    for name, value in saved.items():
-        if vars(cls).get(name, ...) is not value:
-            setattr(cls, name, value)
+def _is_writable(container: object) -> bool:
+    return not isinstance(container, types.MappingProxyType | frozenset)
 
 
 def _fill(mapping: dict[Any, Any], items: Any) -> None:
@@ -264,6 +258,7 @@ class _Copier:
         self._instances = instances
         self._stand_ins = stand_ins
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._made: set[int] = set()
 
     def copy(self, value: Any) -> Any:
         value = see_through(value)
@@ -329,12 +324,16 @@ class _Copier:
             if isinstance(made, dict):
                 _fill(made, [(k, values[id(v)]) for k, v in dict.items(made) if id(v) in values])
 
+    def has_made(self, value: object) -> bool:
+        return id(value) in self._made
+
     def copies_among(self, originals: Mapping[str, Any]) -> dict[str, Any]:
         known = self._copies
         return {name: known[id(each)][1] for name, each in originals.items() if id(each) in known}
 
     def remember(self, original: Any, duplicate: Any) -> Any:
         self._copies[id(original)] = original, duplicate
+        self._made.add(id(duplicate))
         return duplicate
 
 

@@ -11,6 +11,7 @@ of a size is always kept.
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import sympy
@@ -45,12 +46,23 @@ def noting_truth(question: Any) -> bool:
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    if str(frame.f_globals.get("__name__")).partition(".")[0] != "torch":
-        node = question.node
-        if getattr(node, "shape_env", None) is not None:
-            truth = node.expr if answer else sympy.Not(node.expr)
-            _asked_by_model.setdefault(node.shape_env, {})[truth] = None
+    node = question.node
+    if getattr(node, "shape_env", None) is not None:
+        asked = _asked_by_model.setdefault(node.shape_env, {})
+        if str(frame.f_globals.get("__name__")).partition(".")[0] != "torch":
+            asked[node.expr if answer else sympy.Not(node.expr)] = None
     return answer
+
+
+def notes_questions() -> bool:
+    """Whether a question about a size gets to `noting_truth`."""
+    question, environment = object.__new__(torch.SymBool), _Probe()
+    question.node = SimpleNamespace(bool_=lambda: True, expr=sympy.true, shape_env=environment)
+    return bool(question) and environment in _asked_by_model
+
+
+class _Probe:
+    """Stands for a shape environment."""
 
 
 def user_inputs(program: torch.export.ExportedProgram) -> list[torch.Tensor]:

@@ -16,6 +16,7 @@ import torch
 from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.snapshot import Watchlist
 from warmpipe.graph.tracing.numbers import RuntimeNumber
+from warmpipe.graph.tracing.writes import put_back
 
 _MAX_ITEMS = 10_000
 _ABSENT = object()
@@ -38,10 +39,15 @@ class Surroundings:
         boxes = {id(box): (label, box) for scope in scopes for label, box in _boxes(scope)}
         self._saved = [(label, box, _items(box)) for label, box in boxes.values()]
 
-    def clean(self) -> str | None:
-        """Puts back what stand-ins displaced, and names the first place. Real values may stay."""
+    def clean(self, *, with_variables: bool) -> str | None:
+        """Puts back what stand-ins displaced, and names the first place. Real values may stay.
+
+        `with_variables` also takes back assignments to the variables of the user's modules.
+        """
+        if not with_variables:
+            self._assignable.clear()
         for function, misses in self._memoized:
-            if function.cache_info().misses != misses and _holds_stand_in(function):
+            if function.cache_info().misses != misses and holds_stand_in(function):
                 function.cache_clear()
         changed = [name for saved in self._saved for name in self._clean(*saved)]
         return next(iter(changed), None)
@@ -50,7 +56,7 @@ class Surroundings:
         for key, value in _items(box).items():
             if saved.get(key, _ABSENT) is value:
                 continue
-            if (id(box), key) in self._assignable or _holds_stand_in((key, value)):
+            if (id(box), key) in self._assignable or holds_stand_in((key, value)):
                 _put_back(box, key, saved)
                 yield label or str(key)
 
@@ -80,16 +86,16 @@ def _items(box: Any) -> dict[Any, Any]:
 
 
 def _put_back(box: Any, key: Any, saved: Mapping[Any, Any]) -> None:
-    if isinstance(box, type):
-        setattr(box, key, saved[key]) if key in saved else delattr(box, key)
-    elif isinstance(box, dict):
-        box.update({key: saved[key]}) if key in saved else box.pop(key, None)
+    if isinstance(box, type | dict):
+        put_back(box, key, saved)
+    elif isinstance(box, set):
+        box.difference_update([item for item in [*box] if id(item) == key])
     else:
-        box.clear()
-        (box.update if isinstance(box, set) else box.extend)(saved.values())
+        for index in reversed([index for index, item in enumerate([*box]) if id(item) == key]):
+            del box[index]
 
 
-def _holds_stand_in(value: object) -> bool:
+def holds_stand_in(value: object) -> bool:
     """Searches what the value refers to, nearest first."""
     found, seen = [value], set()
     for item in itertools.islice(found, _MAX_ITEMS):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from warmpipe.errors import CompileError
 from warmpipe.graph import agreement, internals, outputs, packed
 from warmpipe.graph.call import Call
 from warmpipe.graph.faults import ModelFault
@@ -46,6 +47,18 @@ def attempt(call: Call, recorder: Recorder | None = None) -> Memories:
     if guard.unseen_by_export:
         raise side_effect(guard.unseen_by_export)
     return guard.derived
+
+
+def settles(call: Call) -> bool:
+    """Whether a trial changes what the call reads outside its module.
+
+    A package may import a module, or fill a table, on first use. A build saw it after that.
+    """
+    with contextlib.suppress(CompileError), signals.deferred():
+        attempt(call)
+    if has_changed := not call.fingerprint.readings.hold():
+        call.fingerprint.readings.forget()
+    return has_changed
 
 
 class _Guard(ModeBesideCompile):

@@ -49,13 +49,13 @@ def raising_rate_limits(call: Callable[[], Result]) -> Result:
     """Makes a call in which a rate limit raises. The client would sleep, past our timeout."""
     session: Any = get_session()
     hooks = (session.hooks if _IS_REQUESTS else session.event_hooks)["response"]
-    if _raise_rate_limit not in hooks:
-        hooks.append(_raise_rate_limit)
+    hooks.append(_raise_rate_limit)
     _thread.is_ours = True  # The session also serves the rest of the program.
     try:
         return call()
     finally:
         _thread.is_ours = False
+        hooks.remove(_raise_rate_limit)
 
 
 def _raise_rate_limit(response: Any, **_: object) -> None:
