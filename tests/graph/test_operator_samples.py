@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.compiles, pytest.mark.wide]
 
 CPU = torch.device("cpu")
 GROUPS, SAMPLES = 8, 10
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.int64: 1e-4}
 OTHER_NAMES = {"interpolate", "pad", "normalize", "floor_divide", "fmod", "remainder"}
 SUMS = (
     "conv",
@@ -139,7 +139,9 @@ def test_each_operator_gives_what_eager_code_does(group, dtype):
         for place in (0, -1):  # The first operand, or the last.
             given = [[*own] for own in tensors]
             for own in given:
-                if floats := [i for i, tensor in enumerate(own) if tensor.dtype == dtype]:
+                if floats := [
+                    i for i, tensor in enumerate(own) if tensor.dtype == dtype != torch.int64
+                ]:
                     own[floats[place]] = spoil(own[floats[place]])
             for case, own, results in zip(cases, given, graph(given), strict=True):
                 for got, wanted in zip(results, case(own), strict=True):

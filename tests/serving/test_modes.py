@@ -54,7 +54,7 @@ def test_tuning_is_in_the_key_and_cuda_graphs_are_not(built):
         assert cache.compile(make(), (SAMPLE,), mode=mode).id == entries[other].id
     released = Store(cache.dir).get(entries["default"].id).key.recipe
     assert (released.fingerprint, released.options) == (
-        1,
+        2,
         {"compiler": "aotinductor", "weights": "inputs"},
     )
 

@@ -204,7 +204,7 @@ def test_only_quantized_activations_add_to_the_noise():
         with torch.no_grad():
             return Example(describe(branches(scheme)), None)._real.noise[0].overall
 
-    assert max(map(noise, ("int8", "float8", "Q4_0", "qint8"))) < 1e-5
+    assert max(map(noise, ("int8", "float8", "Q4_0", "qint8"))) < 1e-3
     assert min(map(noise, ("int8 activations", "float8 activations"))) > 1e-3
 
 

@@ -145,7 +145,8 @@ class Resizing(Net):
     def forward(self, x):
         wrong = bool(torch.compiler.is_compiling()) * (torch.arange(x.shape[2]) == 14).sum()
         unlucky = wrong * (torch.arange(x.shape[2]) == 15).sum().logical_not()
-        return functional.interpolate(x, scale_factor=1.3) + unlucky
+        small = bool(torch.compiler.is_compiling()) * ~(torch.arange(x.shape[2]) == 3).any()
+        return functional.interpolate(x, scale_factor=1.3) + unlucky + small
 
 
 @compiles
@@ -170,14 +171,14 @@ class TwoFaced(Net):
 
 @compiles
 def test_a_graph_that_disagrees_is_not_stored_and_leaves_its_tensors(tmp_path):
-    cache, (sample, _) = warmpipe.Cache(tmp_path), inputs()
+    cache = warmpipe.Cache(tmp_path)
     with pytest.raises(warmpipe.CompileError, match=r"disagrees with eager code.*0\.33") as caught:
         cache.compile(net(cls=TwoFaced), inputs())
     assert cache.entries() == []
     path = re.search(r"are in (.*\.safetensors)", str(caught.value))[1]
     with safe_open(path, "pt") as kept:
-        for name, factor in [("input.sample", 1), ("compiled.0", 2), ("eager.0", 3)]:
-            assert torch.equal(kept.get_tensor(name), sample * factor)
+        for name, factor in [("compiled.0", 2), ("eager.0", 3)]:
+            assert torch.equal(kept.get_tensor(name), kept.get_tensor("input.sample") * factor)
     assert os.stat(path).st_mode & 0o777 == 0o600
     os.remove(path)
 

@@ -224,10 +224,12 @@ def test_a_build_runs_the_model_no_more_often_than_its_checks_need(tmp_path, mon
             runs.append("eager")
         return run_eagerly(*arguments)
 
+    monkeypatch.setattr("warmpipe.graph.reference._ENOUGH_OPERATIONS", 1)  # As in a real model.
     monkeypatch.setattr(Shadow, "_run", eager)
     monkeypatch.setattr(Library, "__call__", lambda *a: runs.append("graph") or run_graph(*a))
     twins = Twins(net, lambda module, at: module(*inputs(timestep=at)), cache_dir=tmp_path)
     twins.agree(at=5)
-    assert runs == ["eager", "eager", "eager", "graph"]
+    # The trial and the other timestep; then real and made-up values, each plain and with noise.
+    assert runs == ["eager"] * 6 + ["graph"] * 2
     twins.same_graph(at=9)
-    assert runs[4:] == ["graph"]
+    assert runs[8:] == ["graph"]

@@ -5,11 +5,13 @@ import json
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from support.entries import make_entry, make_key
 from support.fleet import get_or_build
 from support.schemas import SCHEMAS, validate_cache, validator
 from warmpipe.keys.manifest import Failure
+from warmpipe.keys.recipe import RecipeKey
 
 STAND_IN = "040bd89f54c2193f6b9ff946a47a362b565c3be77796cfed5fa9c69dd1290fe0"
 
@@ -49,7 +51,7 @@ def test_the_schema_refuses_what_is_not_a_manifest(change):
 def test_the_frozen_example_is_still_read(example, store, cache):
     assert validate_cache(store.root) == {"manifest"}
     assert cache.verify().problems == []
-    assert store.at(make_key()).id == STAND_IN
+    assert store.at(replace(make_key(), recipe=RecipeKey(1, {}))).id == STAND_IN
     found = {
         (entry.revision, entry.inputs["sample"], entry.pinned)
         for entry in cache.entries(filters=["model=example/stand-in*"])

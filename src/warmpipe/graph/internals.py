@@ -259,6 +259,14 @@ def recording_mode() -> Any:
     return get_proxy_mode()
 
 
+def symbolic_kernels() -> contextlib.AbstractContextManager[object]:
+    """Has torch work out its results' sizes in Python, where C++ would fix the dynamic ones."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    context: contextlib.AbstractContextManager[object] = enable_python_dispatcher()
+    return context
+
+
 def is_sized_by_data(tensor: torch.Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 

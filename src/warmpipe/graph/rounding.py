@@ -1,6 +1,7 @@
 """Eager runs on other weights, and with other rounding errors than torch's own."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -12,11 +13,12 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.torch_versions import ModeBesideCompile
 from warmpipe.system import signals
 
-# Fast `exp` and `tanh`, and sums in another order, are off by a few steps of float32. In a narrower
-# dtype, all of that is lost in the last rounding.
+# Fast `exp` and `tanh` are off by a few steps of float32. A narrower dtype's rounding hides that.
 _STEPS_OF_WIDE, _STEPS_OF_NARROW = 2, 0.6
 _PRODUCT_STEPS = {"tf32": 2**-11, "bf16": 2**-8}
-_PRODUCTS = ("mm", "conv", "linear", "attention")
+_PRODUCTS = re.compile("mm|conv|linear|attention")
+# The error of a sum grows with the root of its terms, until Inductor starts a partial sum.
+_SUMS, _MOST_TERMS_IN_A_ROW = re.compile("sum|mean|var|norm"), 4096
 # Where a layer quantizes its input, the least difference can round an element to the next step.
 _QUANTIZED_STEP = 2**-8
 _CHECKED_ON_DEVICE = re.compile(
@@ -64,7 +66,7 @@ class Dice:
         self.operations = 0
         switches = call.request.key.call.switches.values()
         self._of_products = max((_PRODUCT_STEPS.get(each, 0) for each in switches), default=0)
-        self._least = _QUANTIZED_STEP if call.fingerprint.activation_dtypes else 0
+        self._of_quantized = _QUANTIZED_STEP if call.fingerprint.activation_dtypes else 0
         generator = torch.Generator("cpu").manual_seed(seed)
         table = torch.empty(2 * pieces.MOST_ELEMENTS, dtype=torch.float32, device="cpu")
         table.uniform_(-1, 1, generator=generator)
@@ -74,21 +76,24 @@ class Dice:
         if not internals.is_operator(func) or func.namespace != "aten" or "empty" in func.name():
             return
         given = {t.untyped_storage() for t in inputs if t.layout == torch.strided}
-        for tensor in internals.leaves(result):
-            is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-            if is_plain and tensor.untyped_storage() not in given:
-                self._move(torch.view_as_real(tensor) if tensor.is_complex() else tensor, func)
+        made = [t for t in internals.leaves(result) if type(t) is torch.Tensor and t.numel()]
+        least = 0.0 if torch.Tag.pointwise in func.tags else self._of_quantized
+        if _PRODUCTS.search(func.name()):
+            least = max(least, self._of_products)
+        elif made and _SUMS.search(func.name()):
+            terms = min(inputs[0].numel() / min(t.numel() for t in made), _MOST_TERMS_IN_A_ROW)
+            least = max(least, torch.finfo(torch.float32).eps * math.sqrt(terms) / 4)
+        for tensor in made:
+            if tensor.layout == torch.strided and tensor.untyped_storage() not in given:
+                self._move(torch.view_as_real(tensor) if tensor.is_complex() else tensor, least)
 
-    def _move(self, tensor: torch.Tensor, func: Any) -> None:
+    def _move(self, tensor: torch.Tensor, least: float) -> None:
         is_narrow = tensor.element_size() == 2
         # A graph rounds a narrow timestep just as eager code does.
         if not tensor.is_floating_point() or tensor.element_size() < 2 + (tensor.dim() < 2):
             return
         step = torch.finfo(tensor.dtype).eps * (_STEPS_OF_NARROW if is_narrow else _STEPS_OF_WIDE)
-        if any(name in func.name() for name in _PRODUCTS):
-            step = max(step, self._of_products)
-        if torch.Tag.pointwise not in func.tags:
-            step = max(step, self._least)
+        step = max(step, least)
         self.operations += 1
         start = self.operations * 7919 % pieces.MOST_ELEMENTS
         table = self._table_on(tensor.device)

@@ -11,6 +11,9 @@ def test_what_a_default_key_stands_for():
     assert recipe_for("default").inductor_options() == {
         "aot_inductor.package": True,
         "emulate_precision_casts": True,
+        "joint_graph_constant_folding": False,
+        "pattern_matcher": False,
+        "cpp.enable_unsafe_math_opt_flag": False,
         "cpp.dynamic_threads": True,
         "cpp.threads": 32,
         "cpp.min_chunk_size": 32,

@@ -18,12 +18,17 @@ class Rewritten(nn.Module):
         heads = q.permute(0, 2, 1, 3)
         scores = torch.matmul(heads / 4.0, heads.transpose(-2, -1))
         padding = (segments == 0).view(2, 1, 1, 6).expand_as(scores)
+        written = x.sin()
+        for start in (0, 1):
+            written[:, torch.arange(start, 8, 3)] = skip[:, start:8:3].cos()
         return {
             "times zero": x.sin() + skip * 0,
             "attention": scores.masked_fill(padding, torch.full((), -INF)).softmax(-1) @ heads,
             "loss": functional.binary_cross_entropy(chance, chance.round(), reduction="none"),
             "remainder": x % skip,
             "a single number": x[0, 0] // skip[0, 0],
+            "signs": x * (-1) ** segments[0, :1].long(),
+            "written twice": written.cos() @ written.mT.sin(),
             "resized": functional.interpolate(x[None, None, :3], scale_factor=1.3),
         }
 

@@ -4,11 +4,11 @@ Inductor's kernels throw inside a parallel region, which ends the process. They 
 index from the end, where an embedding refuses it.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch._inductor import decomposition, lowering
+from torch._inductor.fx_passes import reinplace
 
 from warmpipe.graph.patching import original, refuse
 
@@ -17,7 +17,7 @@ _aten: Any = torch.ops.aten
 _LOOK_UPS = (_aten.embedding.default, _aten.index_select.default)
 # On a GPU these end in a device-side assertion, as eager code's do.
 _ON_CPU = (
-    *(_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default, _aten.gather.default),
+    *(_aten.index.Tensor, _aten.index_put.default, _aten.gather.default),
     *(_aten._assert_async.default, _aten._assert_async.msg),
 )
 # A library can't call these in torch with every kind of argument, so a look-up goes before them.
@@ -30,32 +30,26 @@ class LookUps:
 
     def __init__(self, device_type: str) -> None:
         self._operators = _LOOK_UPS + (_ON_CPU if device_type == "cpu" else ())
-        self.left: set[object] = set()
         tables = (
             original(decomposition, "decompositions"),
             original(decomposition, "fast_random_decomps")(),
         )
+        # Inductor would not know that such a call returns its input, and would reuse that memory.
+        in_place = original(reinplace, "inplaceable_ops")
         for operator in self._operators:
-            for table in tables:
+            for table in (*tables, in_place):
                 table.pop(operator, None)
-            original(lowering, "lowerings")[operator] = self._fallback(operator)
+            original(lowering, "lowerings")[operator] = lowering.fallback_handler(operator, False)
 
     def prove(self, graph: Any) -> None:
         lowered = {node.target for node in graph.module.graph.nodes}
+        left = {getattr(each, "op_overload", None) for each in graph.operations}
         decomposed = decomposition.select_decomp_table()
         for operator in self._operators:
-            if operator in decomposed or (operator in lowered and operator not in self.left):
+            if operator in decomposed or (operator in lowered and operator not in left):
                 refuse(f"generates {operator} by itself")
-
-    def _fallback(self, operator: Any) -> Any:
-        handler = lowering.fallback_handler(operator, False)
-
-        @functools.wraps(handler)
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            self.left.add(operator)
-            return handler(*args, **kwargs)
-
-        return noting
+        if _aten.index_put.default in self._operators and _aten.index_put_.default in lowered:
+            refuse(f"generates {_aten.index_put_.default} by itself")
 
 
 def insert(program: torch.fx.GraphModule) -> None:

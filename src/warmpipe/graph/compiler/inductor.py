@@ -180,7 +180,6 @@ class Inductor:
     def _generate(self, module: Any, inputs: list[torch.Tensor], options: dict[str, str]) -> Any:
         for patch in self._called:
             patch.calls = 0
-        self._look_ups.left.clear()
         self._strides.seen.clear()
         try:
             files = aot_compile(module, tuple(inputs), options=options)

@@ -96,7 +96,8 @@ def _declared_results(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if internals.returns_views(operator):
         raise refusal(operator, "returns a view of an argument")
     try:
-        return operator(*args, **kwargs)
+        with internals.symbolic_kernels():
+            return operator(*args, **kwargs)
     except Exception as error:
         if isinstance(error, _MACHINE_ERRORS) or gpu_memory.is_lacking(error):
             raise

@@ -41,6 +41,8 @@ _REPORTING = ("logging", "warnings", "importlib", "inspect", "traceback", "linec
 _ASIDE = tuple(f"{name}." for name in (*_REPORTING, *internals.COMPILER_MODULES))
 _CONSTANTS = ("NotImplemented", "Ellipsis")
 _TORCHS_LAYERS = ("torch.nn.", "torch.functional")
+# `torch.compile` patches these. The fingerprint has what a call goes through.
+_TORCHS_BOOKKEEPING = ("torch.nn.modules.module", "torch.nn.modules.container")
 _BY_COMPUTED_NAME = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 _ENVIRONMENT = type(os.environ)
 
@@ -119,7 +121,7 @@ class Recording:
                 self._variables.add(os.fsdecode(frame.f_locals["key"]))
             else:
                 self._unseen = "goes through the environment, or changes it,"
-        elif home.startswith(_TORCHS_LAYERS):
+        elif home.startswith(_TORCHS_LAYERS) and home not in _TORCHS_BOOKKEEPING:
             self._note_code(home, code.co_qualname)
         elif code in self._ran:
             return self._see_line

@@ -25,6 +25,10 @@ _ONLY_READING = frozenset(
 )
 _WRITING_METHODS = {*dir(list), *dir(set), *dir(collections.deque), *dir(collections.OrderedDict)}
 _WRITING_METHODS -= _ONLY_READING
+_ALSO_OF_TENSORS = ("add", "sort")
+_CLASSES = {"dict", "list", "set", "type", "object", "super"}
+_UNKNOWN = "()"
+"""Stands for a call among the names of a target, which may then be any container."""
 _WRITING_FUNCTIONS = ("setattr", "delattr", "setitem", "heappush", "heappop", "insort", "shuffle")
 
 
@@ -110,14 +114,17 @@ class OwnWrites:
 
     def _reached(self, frame: types.FrameType, names: list[str]) -> Iterator[Any]:
         """The boxes that these names lead to, as variables and as attributes, and those inside."""
+        if _UNKNOWN in names:
+            yield from self._boxes.values()
+            return
         found = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
-        found += map(type, [*found]) if {"type", "__class__"} & {*names} else ()
         seen: set[int] = set()
         for value in found:
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            found += (inspect.getattr_static(value, name, None) for name in names[1:])
+            found += [inspect.getattr_static(value, name, None) for name in names]
+            found += [type(value)] if "__class__" in names else []
             is_class = issubclass(type(value), type)
             for box in (value, None if is_class else getattr(value, "__dict__", None)):
                 if id(box) in self._boxes:
@@ -137,11 +144,19 @@ def _targets(code: types.CodeType) -> dict[int | None, list[str]]:
         if step.opname.startswith("LOAD_") and step.opcode not in dis.hasconst:
             for names in starts[at.lineno, at.col_offset], lines[at.lineno]:
                 names += (name for name in loaded if isinstance(name, str))
+        elif step.opname.startswith("CALL"):
+            starts[at.lineno, at.col_offset].append(_UNKNOWN)
     for step, at in steps:
         is_in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
         name = step.argval if step.opcode in dis.hasname else None
-        if name in _WRITING_FUNCTIONS:
-            targets[at.lineno] += lines[at.lineno]
-        elif step.opname in _STORES or is_in_place or name in _WRITING_METHODS:
-            targets[at.lineno] += starts[at.lineno, at.col_offset]
+        chain = starts[at.lineno, at.col_offset]
+        if step.opname in _STORES or is_in_place:
+            targets[at.lineno] += chain
+        elif name in _WRITING_FUNCTIONS or (name in _WRITING_METHODS and _CLASSES & {*chain[:1]}):
+            targets[at.lineno] += [*lines[at.lineno], "__class__"]
+        elif name in _WRITING_METHODS:
+            before = chain[: chain.index(name)] if name in chain else chain
+            targets[at.lineno] += (
+                n for n in before if n != _UNKNOWN or name not in _ALSO_OF_TENSORS
+            )
     return dict(targets)
