@@ -229,7 +229,7 @@ def test_a_build_runs_the_model_no_more_often_than_its_checks_need(tmp_path, mon
     monkeypatch.setattr(Library, "__call__", lambda *a: runs.append("graph") or run_graph(*a))
     twins = Twins(net, lambda module, at: module(*inputs(timestep=at)), cache_dir=tmp_path)
     twins.agree(at=5)
-    # The trial and the other timestep; then real and made-up values, each plain and with noise.
-    assert runs == ["eager"] * 6 + ["graph"] * 2
+    # The trial and the other timestep; then real, made-up and faint values, plain and with noise.
+    assert runs == ["eager"] * 8 + ["graph"] * 3
     twins.same_graph(at=9)
-    assert runs[8:] == ["graph"]
+    assert runs[11:] == ["graph"]

@@ -6,6 +6,7 @@ import random
 from typing import NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from support.keys import Watcher
 from warmpipe.graph import agreement, outputs, torch_versions
@@ -74,6 +75,16 @@ def _change_a_constant(nodes, weights, rng):
 KINDS = (_drop, _swap, _exchange, _change_a_constant)
 
 
+class WideConvolutions(TorchFunctionMode):
+    """Adds in float32 and rounds once, as a GPU does. A CPU's own half kernels are very slow."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func not in (torch.conv2d, aten.conv2d.default) or args[0].element_size() > 2:
+            return func(*args, **(kwargs or {}))
+        wide = (arg.float() if torch.is_tensor(arg) else arg for arg in args)
+        return func(*wide, **(kwargs or {})).to(args[0].dtype)
+
+
 class Outcome(NamedTuple):
     """Of a fault that matters."""
 
@@ -97,10 +108,11 @@ class Subject:
         exact = torch.nn.Module.to(copy.deepcopy(model), wider)
         self._calls = [Watcher(model, *args).call() for args in steps]
         with torch.no_grad():
+            self._exported = export(self._calls[0], dynamic=False, lift=False)
+        with torch.no_grad(), WideConvolutions():
             self._expected = [_first(model(*args)) for args in steps]
             truths = (_first(exact(*cast(args, wider))) for args in steps)
             self.noise = [*map(_error, self._expected, truths)]
-            self._exported = export(self._calls[0], dynamic=False, lift=False)
             self._example = Example(self._calls[0], self._exported.call.conditions)
         program = torch.export.load(io.BytesIO(self._exported.program))
         self._graph = torch_versions.unguarded_module(program)
@@ -149,7 +161,8 @@ _NOT_FINITE = agreement.Distance(float("inf"), float("inf"))
 
 @torch.no_grad()
 def _run(graph, tensors, numbers, weights):
-    return list(graph(*(tensor.contiguous() for tensor in tensors.values()), *weights))
+    with WideConvolutions():
+        return list(graph(*(tensor.contiguous() for tensor in tensors.values()), *weights))
 
 
 def _first(output):

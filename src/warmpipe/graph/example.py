@@ -55,7 +55,7 @@ class Example:
         )
         del output, expected
         real.measure_noise(call, shadow)
-        self._made_up = None
+        self._made_up: list[reference.Reference] = []
         if conditions is not None:
             self._made_up = reference.on_made_up_values(
                 call, shadow, self.tensors, conditions, real
@@ -68,7 +68,7 @@ class Example:
     def bytes_needed(self) -> int:
         """For made-up weights, and for those that have been cast or offloaded since."""
         moved = sum(weight.bytes_moved() for weight in self._weights)
-        return moved + (self._made_up.bytes if self._made_up else 0)
+        return moved + max((made.bytes for made in self._made_up), default=0)
 
     def sources_in(self, traced: outputs.Node) -> list[int]:
         """For each output tensor, the graph's result that has its values."""
@@ -91,7 +91,7 @@ class Example:
         """
         weights = self.weights()
         try:
-            if made := self._made_up:
+            for made in self._made_up:
                 tensors, own = made.inputs(weights)
                 results = run(tensors, made.numbers, own)
                 chosen = [results[i] for i in self.sources_in(traced) if i < len(results)]

@@ -19,6 +19,7 @@ from warmpipe.keys.conditions import Expression
 
 _SPACING = 64  # Elements between the starts of two weights. It keeps each one aligned.
 _LARGE_BYTES, _LARGE_SHARE = 8 << 20, 1 / 100
+_FAINT = 1 / 32
 _TIMESTEP = 90  # The sine of a larger one is mostly noise.
 
 
@@ -27,6 +28,9 @@ class Spread(NamedTuple):
 
     low: float
     high: float
+
+    def times(self, factor: float) -> "Spread":
+        return Spread(self.low * factor, self.high * factor)
 
     def draw(self, count: int, generator: torch.Generator) -> torch.Tensor:
         values = torch.empty(count, dtype=torch.float32, device="cpu")
@@ -48,7 +52,7 @@ class _View(NamedTuple):
 class MadeUpWeights:
     """Views at different offsets into a few random pools, which wait in the host's memory."""
 
-    def __init__(self, call: Call, gain: float) -> None:
+    def __init__(self, call: Call, gain: float, size: float = 1) -> None:
         large = max(_LARGE_BYTES, _LARGE_SHARE * sum(weight.nbytes for weight in call.weights))
         lengths: dict[_Pool, int] = {}
         self._views: dict[int, _View] = {}
@@ -58,7 +62,7 @@ class MadeUpWeights:
             # A buffer may be a table or a mask, and a copy of a large weight may not fit.
             is_free = type(weight) is torch.nn.Parameter and weight.nbytes <= large
             if is_free or _is_constant(weight):
-                pool = _spread_of(weight, gain), weight.dtype, weight.device
+                pool = _spread_of(weight, gain, size), weight.dtype, weight.device
                 view = _View(pool, weight.shape, weight.stride(), len(self._views) * _SPACING)
                 self._views[index] = view
                 lengths[pool] = max(lengths.get(pool, 0), view.offset + internals.extent(weight))
@@ -103,6 +107,13 @@ def choices(
     yield Values(gentle, {name: inputs[name] for name in inputs.keys() - data.keys()}, numbers)
     yield Values(gentle)
     yield Values(None, inputs, numbers)
+
+
+def faint(call: Call, values: Values) -> Values:
+    """Values so small that a norm's epsilon matters."""
+    timesteps = call.fingerprint.conventions.timestep_arguments
+    tensors = {name: t if name in timesteps else t * _FAINT for name, t in values.tensors.items()}
+    return Values(values.weights and MadeUpWeights(call, 1, _FAINT), tensors, values.numbers)
 
 
 def _numbers(call: Call, needed: Sequence[Expression]) -> dict[str, float]:
@@ -150,13 +161,13 @@ def _is_constant(tensor: torch.Tensor) -> bool:
     return all((piece.float() == first).all() for (piece,) in pieces.of(tensor))
 
 
-def _spread_of(weight: torch.Tensor, gain: float) -> Spread:
+def _spread_of(weight: torch.Tensor, gain: float, size: float) -> Spread:
     """A matrix keeps the size of what it multiplies. A gain or a variance stays positive."""
-    if sum(size > 1 for size in weight.shape) > 1:
+    if sum(length > 1 for length in weight.shape) > 1:
         bound = gain * math.sqrt(3 * len(weight) / weight.numel())
         bound = 2 ** (round(2 * math.log2(bound)) / 2)  # So that few pools do.
         return Spread(-bound, bound)
-    return _POSITIVE if weight.float().min() > 0 else _SMALL
+    return (_POSITIVE if weight.float().min() > 0 else _SMALL).times(size)
 
 
 def _generator(seed: int) -> torch.Generator:

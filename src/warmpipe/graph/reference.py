@@ -15,7 +15,7 @@ from warmpipe.keys.conditions import Expression
 
 # The noise of a few operators, or of a few numbers, varies much. So it is measured several times.
 _MOST_RUNS, _ENOUGH_OPERATIONS, _ENOUGH_ELEMENTS = 8, 300, 64
-_MOSTLY_NOISE = 0.05
+_HARDLY_NOISE, _MOSTLY_NOISE = 1e-4, 0.05
 
 
 class Reference:
@@ -30,7 +30,7 @@ class Reference:
         output: object = None,
     ) -> None:
         """Runs the shadow, unless its `output` is given. Raises `BadCall` if that fails."""
-        self._given, self._values = tensors, values
+        self._given, self.values = tensors, values
         self._is_real = output is not None
         self.bytes = values.weights.bytes if values.weights else 0
         self.numbers = {**call.request.numbers, **values.numbers}
@@ -56,10 +56,14 @@ class Reference:
                 del found
             operations += dice.operations
 
+    @property
+    def most_noise(self) -> float:
+        return max((each.overall for each in self.noise), default=0)
+
     def inputs(self, real_weights: Tensors) -> tuple[dict[str, torch.Tensor], Tensors]:
         """The tensors, laid out as the call's own are, and the weights."""
-        tensors, weights = dict(self._given), self._values.weights
-        for name, values in self._values.tensors.items():
+        tensors, weights = dict(self._given), self.values.weights
+        for name, values in self.values.tensors.items():
             tensors[name] = torch.empty_like(tensors[name]).copy_(values)
         return tensors, weights.among(real_weights) if weights else real_weights
 
@@ -74,7 +78,7 @@ class Reference:
         pairs = [
             (real, own) for real, own in zip(call.weights, weights, strict=True) if own is not real
         ]
-        with shadow.having(pairs, self._values.numbers), rounding.OtherValues(pairs, dice):
+        with shadow.having(pairs, self.values.numbers), rounding.OtherValues(pairs, dice):
             return run_eagerly(lambda: shadow.run_on(tensors))
 
 
@@ -84,19 +88,28 @@ def on_made_up_values(
     tensors: Mapping[str, torch.Tensor],
     conditions: Sequence[Expression],
     real: Reference,
-) -> Reference | None:
-    """The first choice of values that the model takes, and on which it is not mostly noise."""
-    found = []
-    for values in made_up.choices(call, tensors, conditions):
+) -> list[Reference]:
+    """On the first choice of values that the model takes, and on which it is not mostly noise.
+
+    Where that noise is very low, there is a second on faint values.
+    """
+
+    def attempt(values: made_up.Values) -> Reference | None:
         with contextlib.suppress(BadCall, ModelFault):
             made = Reference(call, shadow, tensors, values)
             pairs = zip(made.expected, real.expected, strict=False)
             if made.output == real.output and all(_is_as_telling(*pair) for pair in pairs):
                 made.measure_noise(call, shadow)
-                found.append((max(each.overall for each in made.noise), made))
-                if found[-1][0] < _MOSTLY_NOISE or len(found) == 2:
-                    break
-    return min(found, key=lambda pair: pair[0])[1] if found else None
+                return made
+        return None
+
+    possible = filter(None, map(attempt, made_up.choices(call, tensors, conditions)))
+    if (best := next(possible, None)) is None:
+        return []
+    if best.most_noise > _MOSTLY_NOISE:
+        return [min(best, next(possible, best), key=lambda each: each.most_noise)]
+    faint = attempt(made_up.faint(call, best.values)) if best.most_noise < _HARDLY_NOISE else None
+    return [best, faint] if faint else [best]
 
 
 def _is_as_telling(made: torch.Tensor, real: torch.Tensor) -> bool:

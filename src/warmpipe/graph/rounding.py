@@ -14,7 +14,9 @@ from warmpipe.graph.torch_versions import ModeBesideCompile
 from warmpipe.system import signals
 
 # Fast `exp` and `tanh` are off by a few steps of float32. A narrower dtype's rounding hides that.
-_STEPS_OF_WIDE, _STEPS_OF_NARROW = 2, 0.6
+_STEPS_OF_WIDE, _STEPS_OF_NARROW = 3, 0.6
+# Another layout gets another kernel, which adds its products in another order.
+_PRODUCT_STEP = 2**-20
 _PRODUCT_STEPS = {"tf32": 2**-11, "bf16": 2**-8}
 _PRODUCTS = re.compile("mm|conv|linear|attention")
 # The error of a sum grows with the root of its terms, until Inductor starts a partial sum.
@@ -79,7 +81,7 @@ class Dice:
         made = [t for t in internals.leaves(result) if type(t) is torch.Tensor and t.numel()]
         least = 0.0 if torch.Tag.pointwise in func.tags else self._of_quantized
         if _PRODUCTS.search(func.name()):
-            least = max(least, self._of_products)
+            least = max(least, self._of_products, _PRODUCT_STEP)
         elif made and _SUMS.search(func.name()):
             terms = min(inputs[0].numel() / min(t.numel() for t in made), _MOST_TERMS_IN_A_ROW)
             least = max(least, torch.finfo(torch.float32).eps * math.sqrt(terms) / 4)

@@ -11,7 +11,7 @@ from warmpipe.graph.faults import ModelFault, summary
 from warmpipe.graph.operators import Declared, Operand, OperatorCall
 from warmpipe.graph.patching import Patch, original
 from warmpipe.graph.switches import dtype_name
-from warmpipe.graph.tracing import generated
+from warmpipe.graph.tracing import generated, shapes
 
 _MACHINE_ERRORS = (OSError, ImportError, RecursionError)
 _NAMED_BY_TORCH = (torch.dtype, torch.layout, torch.memory_format)
@@ -77,7 +77,9 @@ def _call_back(operator: Any, args: Any, kwargs: dict[str, Any], recorder: Any) 
     )
     with recorder:
         text = msgspec.json.encode(call).decode()
-        outputs = iter(operators.CALL(text, inputs.tensors, inputs.sizes))
+        outputs = iter(
+            operators.CALL(text, inputs.tensors, shapes.recorded(inputs.sizes, recorder))
+        )
         traced = [None if result is None else next(outputs) for result in results]
         for tensor in written:
             tensor.copy_(next(outputs))

@@ -8,6 +8,7 @@ compared with eager code at each size before it serves that size. What the model
 of a size is always kept.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,8 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from warmpipe.graph.faults import ModelFault
 from warmpipe.keys.conditions import Expression
@@ -69,6 +72,26 @@ def user_inputs(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
     """The fake tensors that stand for a program's inputs."""
     fakes = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
     return [fakes[name] for name in program.graph_signature.user_inputs]
+
+
+class _InPython(PythonReferenceAnalysis):
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: Any) -> Any:
+        return math.trunc(x)
+
+
+def recorded(sizes: list[Any], recorder: Any) -> list[Any]:
+    """Computes sizes again from those of the inputs, so that the program says how."""
+    inputs = (node.meta.get("val") for node in recorder.tracer.graph.find_nodes(op="placeholder"))
+    given: Any = (size for each in inputs if torch.is_tensor(each) for size in each.shape)
+    known = {size.node.expr: size for size in given if not isinstance(size, int)}
+
+    def again(size: Any) -> Any:
+        if not isinstance(size, torch.SymInt) or not size.node.expr.free_symbols <= known.keys():
+            return size
+        return sympy_interp(_InPython, known, size.node.expr)
+
+    return [*map(again, sizes)] if any(isinstance(n, torch.SymInt) for n in sizes) else sizes
 
 
 def sized_by_data(program: torch.export.ExportedProgram) -> set[int]:
