@@ -1,5 +1,6 @@
 """Makes each eager CUDA operator compute, by running its CPU twin on the same memory."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -38,8 +39,16 @@ def install() -> None:
 
 def replace(name: str, kernel: Callable[..., Any]) -> None:
     def unobserved(*args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():
-            return kernel(*args, **kwargs)
+        """A real kernel is native code, which neither a mode nor Python's hooks see into."""
+        tracer, profiler = sys.gettrace(), sys.getprofile()
+        sys.settrace(None)
+        sys.setprofile(None)
+        try:
+            with torch._C.DisableTorchFunction():
+                return kernel(*args, **kwargs)
+        finally:
+            sys.settrace(tracer)
+            sys.setprofile(profiler)
 
     with warnings.catch_warnings(action="ignore"):
         _registry.impl(name, unobserved, "CUDA")
