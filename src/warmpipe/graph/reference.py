@@ -91,7 +91,8 @@ def on_made_up_values(
 ) -> list[Reference]:
     """On the first choice of values that the model takes, and on which it is not mostly noise.
 
-    Where that noise is very low, there is a second on faint values.
+    Where that noise is very low, there is a second on faint values. Otherwise the second has the
+    real weights, in which a deep layer may matter more than it does among random ones.
     """
 
     def attempt(values: made_up.Values) -> Reference | None:
@@ -107,9 +108,12 @@ def on_made_up_values(
     if (best := next(possible, None)) is None:
         return []
     if best.most_noise > _MOSTLY_NOISE:
-        return [min(best, next(possible, best), key=lambda each: each.most_noise)]
-    faint = attempt(made_up.faint(call, best.values)) if best.most_noise < _HARDLY_NOISE else None
-    return [best, faint] if faint else [best]
+        best = min(best, next(possible, best), key=lambda each: each.most_noise)
+    if best.most_noise < _HARDLY_NOISE:
+        second = attempt(made_up.faint(call, best.values))
+    else:
+        second = attempt(best.values._replace(weights=None)) if best.values.weights else None
+    return [best, second] if second else [best]
 
 
 def _is_as_telling(made: torch.Tensor, real: torch.Tensor) -> bool:

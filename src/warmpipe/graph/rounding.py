@@ -14,7 +14,7 @@ from warmpipe.graph.torch_versions import ModeBesideCompile
 from warmpipe.system import signals
 
 # Fast `exp` and `tanh` are off by a few steps of float32. A narrower dtype's rounding hides that.
-_STEPS_OF_WIDE, _STEPS_OF_NARROW = 3, 0.42
+_STEPS_OF_WIDE, _STEPS_OF_NARROW = 3, 0.6
 # Another layout gets another kernel, which adds its products in another order.
 _PRODUCT_STEP = 2**-20
 _PRODUCT_STEPS = {"tf32": 2**-11, "bf16": 2**-8}

@@ -25,7 +25,7 @@ from warmpipe.keys import conditions
 
 SAMPLE = inputs()[0]
 PACKAGE = """
-    import contextvars, functools, io, os, pathlib, sys, threading, time, types
+    import contextvars, ctypes, functools, io, os, pathlib, sys, threading, time, types
     from os import environ, getenv
     import numpy, torch
     __version__ = "1"
@@ -38,6 +38,12 @@ PACKAGE = """
         @classmethod
         def read(cls):
             return cls.table["gain"]
+    REGISTRY["config"], STATE.config, ABS = Config, Config(), ctypes.CDLL(None).abs
+    class Dying:
+        def __init__(self):
+            self.cycle = self
+        def __del__(self):
+            os.path.exists("leftover")
     def helper():
         return 1.0
     def with_default(gain=1.0):
@@ -137,6 +143,8 @@ def two():
         ("CONTEXT.get()", lambda p: p.CONTEXT.set(2.0)),
         ("RAMP", lambda p: p.RAMP.data.mul_(2)),
         ("Config.gain", lambda p: setattr(p.Config, "gain", 2.0)),
+        ("REGISTRY['config'].gain", lambda p: setattr(p.Config, "gain", 2.0)),
+        ("STATE.config.gain", lambda p: setattr(p.Config, "gain", 2.0)),
         ("Config.read()", lambda p: p.Config.table.update(gain=2.0)),
         ("self.options['gain']", lambda p: p.Layer.options.update(gain=2.0)),
         ("REGISTRY['one']()", lambda p: p.REGISTRY.update(one=two)),
@@ -193,6 +201,7 @@ def test_what_was_not_read_changes_nothing(install, monkeypatch):
         ("1 + (time.time() > 0)", "calls time.time"),
         ("1 + (numpy.random.rand() > 2)", "uses numpy.random"),
         ("globals()['SETTINGS']['gain']", "calls builtins.globals"),
+        ("ABS(-1)", "can't be checked"),
         ("len(dict(environ))", "goes through the environment"),
         ("CALLS.append(1) or 1", "side effect: it changes the value of boost:CALLS"),
     ],
@@ -202,6 +211,19 @@ def test_what_cannot_be_checked_has_no_graph(formula, reason, install, tmp_path)
     (tmp_path / "gain").write_text("1")
     with pytest.raises(ModelFault, match=reason):
         record(Watcher(install(formula).Layer().eval(), SAMPLE))
+
+
+def test_a_package_or_its_class_that_the_module_holds(install):
+    boost = install("1")
+    module = with_body(lambda self, x: x * self.package.LEVELS[0] * self.config.table["gain"])
+    module.package, module.config = boost, boost.Config()
+    assert_seen(Watcher(module, SAMPLE), lambda: boost.LEVELS.insert(0, 2.0))
+    assert_seen(Watcher(module, SAMPLE), lambda: boost.Config.table.update(gain=2.0))
+
+
+def test_a_finalizer_that_runs_meanwhile_is_no_part_of_the_call(install):
+    layer = install("len([Dying() and [] for _ in range(3000)])").Layer().eval()
+    assert record(Watcher(layer, SAMPLE))()
 
 
 def test_a_graph_with_a_memoized_value_is_compared_in_each_process(install):

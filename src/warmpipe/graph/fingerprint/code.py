@@ -73,6 +73,8 @@ class CodeWalker(ValueWalker):
         """The attribute names that the user's code may read."""
         self.described_code: set[types.CodeType] = set()
         """The user's functions whose code and globals are in the facts."""
+        self.scopes: list[object] = []
+        """The classes and Python modules that were met, whose attributes any code may read."""
         self._classes: dict[type, str] = {}
         self._modules: set[str] = set()
         self._submodules: set[tuple[types.ModuleType, bytecode.Code | None, str]] = set()
@@ -137,6 +139,7 @@ class CodeWalker(ValueWalker):
             name = self.packages.qualified_name(cls)
             twins = sum(known.partition("#")[0] == name for known in self._classes.values())
             self._classes[cls] = name = f"{name}#{twins + 1}" if twins else name
+            self.scopes.append(cls)
             with self._reading_code():
                 self._class_body(cls, name)
         return self._classes[cls]
@@ -303,6 +306,7 @@ class CodeWalker(ValueWalker):
             if module.__name__ == "numpy" and "random" in used:
                 _refuse_impure("numpy.random", path)
             self.facts[path] = f"module {module.__name__}"
+            self.scopes += [] if user else [module]
             if self.packages.version(self._note_library(module.__name__)) and user:
                 self._helpers.add_names(module, user.names)
             return

@@ -53,6 +53,7 @@ class Fingerprint:
         self.mentioned = walker.mentioned
         self.described_code = {*walker.described_code, *walker.user_classes}
         """The user's functions and classes that are in the key."""
+        self.scopes = walker.scopes
         self.readings = Readings(walker.packages)
         self.has_memoized_helper = any(type(s) is MEMOIZED for s in walker.watched.scopes.values())
         self._weight_norms = walker.weight_norms

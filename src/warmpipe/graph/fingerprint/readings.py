@@ -40,6 +40,7 @@ EVERYTHING = "*"
 """In the place of a name: all the data of a module whose attributes are read by computed names."""
 
 _DIGITS = 12  # A JSON reader keeps a number of this size exact.
+_SEEN_CALLABLES = ("builtins", "operator", "types", "numpy", "torch")
 _CODE = (types.ModuleType, type, types.BuiltinFunctionType, logging.Logger)
 _WRAPPED = {
     types.MethodType: ("__func__", "__self__"),
@@ -103,12 +104,12 @@ class Readings(Mapping[str, float]):
 
     def of_entry(self, home: str, path: str, container: Any, key: object) -> str | None:
         """The name of the reading of one entry of a dict or a set, if its key has a text."""
-        stored = next((each for each in [*container] if _is_key(each, key)), key)
+        stored = next((each for each in [*container] if is_key(each, key)), key)
         label = _Walker(self._packages).label(stored)
         return label and f"{VALUE}{home}:{path}[{label}]"
 
 
-def _is_key(stored: object, key: object) -> bool:
+def is_key(stored: object, key: object) -> bool:
     return stored is key or (isinstance(key, str | int | float | tuple) and stored == key)
 
 
@@ -262,12 +263,15 @@ def is_data(name: str, value: object) -> bool:
 
 
 def _has_no_settings(value: object) -> bool:
-    """Whether it is native code, or one of torch's operators or Python's annotations."""
-    is_native = callable(value) and not inspect.isfunction(
-        inspect.getattr_static(type(value), "__call__")
-    )
-    home = type(value).__module__
-    return is_native or home.startswith(("torch._ops", "torch._library", "torch._higher", "typing"))
+    """Whether it is a native function, one of torch's operators or one of Python's annotations.
+
+    A profile hook sees no call of Cython's or ctypes' functions, so those don't count.
+    """
+    cls, home = type(value), type(value).__module__
+    if home.startswith(("torch._ops", "torch._library", "torch._higher", "typing")):
+        return True
+    is_native = callable(value) and not inspect.isfunction(inspect.getattr_static(cls, "__call__"))
+    return is_native and "cython" not in cls.__name__ and package_of(home) in _SEEN_CALLABLES
 
 
 def _name_of(value: Any) -> str:

@@ -7,8 +7,11 @@ native code that may read a file, the clock or hidden state keeps that part in P
 
 import builtins
 import contextlib
+import functools
+import gc
 import os
 import sys
+import threading
 import types
 from collections import defaultdict
 from collections.abc import Iterator, Set
@@ -23,7 +26,7 @@ from warmpipe.graph.fingerprint import bytecode
 from warmpipe.graph.fingerprint.literals import literal
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.fingerprint.patches import MEMOIZED
-from warmpipe.graph.fingerprint.readings import EVERYTHING, Readings, is_data
+from warmpipe.graph.fingerprint.readings import EVERYTHING, Readings, is_data, is_key
 from warmpipe.graph.tracing.keyed import KeyedUses
 from warmpipe.graph.tracing.shadow import Shadow, run_eagerly, side_effect
 from warmpipe.graph.tracing.watching import watching
@@ -37,8 +40,9 @@ _PURE = frozenset(
 )
 _NEVER_PURE = ("fromfile", "input", "eval", "exec", "globals")
 # Nothing that they do, or call, reaches a result.
-_REPORTING = ("logging", "warnings", "importlib", "inspect", "traceback", "linecache")
-_ASIDE = tuple(f"{name}." for name in (*_REPORTING, *internals.COMPILER_MODULES))
+_REPORTING = ("logging", "warnings", "inspect", "traceback", "linecache")
+_IMPORTING = ("importlib._bootstrap", "importlib._bootstrap_external")
+_ASIDE = tuple(f"{name}." for name in (*_REPORTING, *_IMPORTING, *internals.COMPILER_MODULES))
 _CONSTANTS = ("NotImplemented", "Ellipsis")
 _TORCHS_LAYERS = ("torch.nn.", "torch.functional")
 # `torch.compile` patches these. The fingerprint has what a call goes through.
@@ -50,6 +54,7 @@ _ENVIRONMENT = type(os.environ)
 class _Function(NamedTuple):
     """What was seen of a function's calls."""
 
+    code: types.CodeType
     namespace: dict[str, Any]
     is_followed: bool
     lines: set[int | None]
@@ -66,24 +71,25 @@ class Recording:
         self._packages = call.fingerprint.conventions.walker.packages
         self.uses_memoized = call.fingerprint.has_memoized_helper
         """Whether a value may come from an earlier call of a helper, which no reading shows."""
-        self._ran: dict[types.CodeType, _Function] = {}
+        self._ran: dict[tuple[int, int], _Function] = {}
         self._keyed = KeyedUses()
         self._variables: set[str] = set()
         self._code: defaultdict[str, set[str]] = defaultdict(set)
         self._values: set[str] = set()
         self._aside: tuple[types.FrameType, str] | None = None
         """The frame and the event that end what is being left out."""
+        self._is_collecting = False
         self._unseen: str | None = None
 
     @contextlib.contextmanager
     def of_run(self) -> Iterator[None]:
-        with watching(self._enter, self._see_native):
+        with self._without_finalizers(), watching(self._enter, self._see_native):
             yield
-        used = {code: bytecode.on_lines(code, ran.lines) for code, ran in self._ran.items()}
-        for code, ran in self._ran.items():
-            self._keyed.unclear |= set() if ran.is_followed else used[code].names
-        for code, ran in self._ran.items():
-            self._note_function(code, used[code], ran)
+        used = [(ran, bytecode.on_lines(ran.code, ran.lines)) for ran in self._ran.values()]
+        for ran, read in used:
+            self._keyed.unclear |= set() if ran.is_followed else read.names
+        for ran, read in used:
+            self._note_function(ran, read)
         self._ran.clear()
         self._keyed = KeyedUses()
         if self._unseen:
@@ -101,6 +107,24 @@ class Recording:
                 raise side_effect(f"the {name}")
         raise BadMoment("a setting was changed while the module was being traced")
 
+    @contextlib.contextmanager
+    def _without_finalizers(self) -> Iterator[None]:
+        """A garbage collection runs other people's code, which is no part of the call."""
+        thread = threading.get_ident()
+
+        def note(of_phase: str, phase: str, _: object) -> None:
+            if phase == of_phase and threading.get_ident() == thread:
+                self._is_collecting = phase == "start"
+
+        first, last = (functools.partial(note, phase) for phase in ("start", "stop"))
+        gc.callbacks.insert(0, first)
+        gc.callbacks.append(last)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
+
     def _read(self) -> dict[str, int]:
         code = (f"{CODE}{home}:{' '.join(sorted(paths))}" for home, paths in self._code.items())
         names = [*code, *self._values, *(ENVIRONMENT + name for name in self._variables)]
@@ -111,7 +135,7 @@ class Recording:
             raise ModelFault(f"it reads what can't be checked: {error}") from None
 
     def _enter(self, frame: types.FrameType, event: str, _: object) -> Any:
-        if self._aside:
+        if self._aside or self._is_collecting:
             return None
         home, code = str(frame.f_globals.get("__name__")), frame.f_code
         if f"{home}.".startswith(_ASIDE) or internals.calls_custom_operator(frame):
@@ -123,16 +147,18 @@ class Recording:
                 self._unseen = "goes through the environment, or changes it,"
         elif home.startswith(_TORCHS_LAYERS) and home not in _TORCHS_BOOKKEEPING:
             self._note_code(home, code.co_qualname)
-        elif code in self._ran:
+        elif _identity(frame) in self._ran:
             return self._see_line
         elif self._is_watched(home):
             is_followed = self._keyed.can_follow(frame)
-            self._ran[code] = _Function(frame.f_globals, is_followed, set(), {}, set())
+            self._ran[_identity(frame)] = _Function(
+                code, frame.f_globals, is_followed, set(), {}, set()
+            )
             return self._see_line
         return None
 
     def _see_line(self, frame: types.FrameType, event: str, _: object) -> Any:
-        ran = self._ran[frame.f_code]
+        ran = self._ran[_identity(frame)]
         ran.lines.add(frame.f_lineno)
         if event == "line" and ran.is_followed:
             self._keyed.see_line(frame)
@@ -147,7 +173,7 @@ class Recording:
     def _see_native(self, frame: types.FrameType, event: str, function: Any) -> None:
         if self._aside == (frame, event.replace("exception", "return")):
             self._aside = None
-        elif event == "c_call" and not self._aside:
+        elif event == "c_call" and not (self._aside or self._is_collecting):
             self._call_native(frame, function)
 
     def _call_native(self, frame: types.FrameType, function: Any) -> None:
@@ -165,7 +191,7 @@ class Recording:
         elif function is os.fspath or package_of(frame.f_globals.get("__name__")) == "warmpipe":
             return
         elif package_of(home).strip("_") not in _PURE or (
-            function.__name__ in _NEVER_PURE and frame.f_code in self._ran
+            function.__name__ in _NEVER_PURE and _identity(frame) in self._ran
         ):
             self._unseen = self._unseen or f"calls {home.lstrip('_')}.{function.__qualname__}"
 
@@ -179,8 +205,9 @@ class Recording:
     def _note_code(self, home: str, path: str) -> None:
         self._code[home].add(path.partition(".<")[0])
 
-    def _note_function(self, code: types.CodeType, read: bytecode.Code, ran: _Function) -> None:
-        namespace, texts, home = ran.namespace, ran.texts, str(ran.namespace.get("__name__"))
+    def _note_function(self, ran: _Function, read: bytecode.Code) -> None:
+        code, namespace, texts = ran.code, ran.namespace, ran.texts
+        home = str(namespace.get("__name__"))
         is_computing = not _BY_COMPUTED_NAME.isdisjoint(read.names)
         names = read.names | (read.strings | texts if is_computing else set())
         is_described = code in self._call.fingerprint.described_code
@@ -188,6 +215,7 @@ class Recording:
         if has_name and not is_described:
             self._note_code(home, code.co_qualname)
         scopes = [*ran.handled.values(), *_imported(read, home, texts)]
+        scopes += self._call.fingerprint.scopes
         for name in read.globals:
             value = namespace.get(name, vars(builtins).get(name))
             scopes.append(value)
@@ -209,6 +237,7 @@ class Recording:
     def _note_members(self, scope: Any, names: Set[str], is_described: bool) -> Iterator[Any]:
         """Notes what a module or a class has under these names, and yields the values."""
         if not issubclass(type(scope), type | types.ModuleType):
+            yield from self._inside(scope, names)
             scope = type(scope)
         is_class = isinstance(scope, type)
         for owner in scope.__mro__ if is_class else [scope]:
@@ -235,6 +264,22 @@ class Recording:
                     self._note_value(home, prefix + name, value)
                 yield value
 
+    def _inside(self, value: Any, names: Set[str]) -> list[Any]:
+        """What an object or a container holds, which may be further classes and modules."""
+        if value is sys.modules:
+            return []
+        if issubclass(type(value), dict):
+            keys = self._keyed.keys_of("", value)
+            return [
+                item
+                for key, item in [*dict.items(value)]
+                if keys is None or any(is_key(key, each) for each in keys)
+            ]
+        if issubclass(type(value), list | tuple):
+            return [*value]
+        attributes = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+        return [attributes[name] for name in attributes.keys() & names]
+
     def _note_all(self, module: types.ModuleType) -> None:
         if self._is_watched(module.__name__) and self._packages.is_library(module.__name__):
             self._values.add(f"{VALUE}{module.__name__}:{EVERYTHING}")
@@ -251,6 +296,11 @@ class Recording:
         entries = {of_entry(home, path, value, key) for key in keys or ()}
         is_whole = not entries or None in entries
         self._values.update([f"{VALUE}{home}:{path}"] if is_whole else map(str, entries))
+
+
+def _identity(frame: types.FrameType) -> tuple[int, int]:
+    """Equal code may run with other globals."""
+    return id(frame.f_code), id(frame.f_globals)
 
 
 def _imported(code: bytecode.Code, home: str, texts: Set[str]) -> list[types.ModuleType]:
