@@ -60,6 +60,8 @@ def cases_of(info, dtype):
         leaves, layout = _pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
         tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
         is_pure = not any(map(sample.kwargs.get, ("dropout_p", "training", "inplace")))
+        if sample.kwargs.get("num_classes") == -1:  # No graph has a size that depends on data so.
+            continue
         is_noise = "norm" in info.name and sample.input.numel() == 1  # Eager code's own.
         if (
             is_pure

@@ -30,7 +30,7 @@ def test_an_attached_module_does_what_the_plain_one_does(program_seed, tmp_path,
 
     with torch.no_grad():
         assert_same_outcome(attached, plain, first)
-    assert cached.stats.compiled_calls == 1 or is_refused_by_the_oldest(warnings_logged())
+    assert cached.stats.compiled_calls == 1 or is_sized_by_data(warnings_logged())
     plainly = [tensor.contiguous() for tensor in first[:2]]
     with torch.no_grad():
         assert_same_outcome(attached, plain, (*plainly, *first[2:]))
@@ -55,6 +55,7 @@ def test_an_attached_module_does_what_the_plain_one_does(program_seed, tmp_path,
     assert not any("warmpipe failed" in text for text in warnings_logged())
 
 
-def is_refused_by_the_oldest(warnings):
-    """Inductor of torch 2.8 refuses a size of 1 that depends on data."""
-    return IS_OLDEST_TORCH and any("failed to run" in text for text in warnings)
+def is_sized_by_data(warnings):
+    """Not every operator can be traced on such a size. Torch 2.8 also refuses one that is 1."""
+    faults = ["GuardOnDataDependentSymNode", *["failed to run"] * IS_OLDEST_TORCH]
+    return any(fault in text for text in warnings for fault in faults)

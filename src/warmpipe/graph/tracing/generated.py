@@ -69,6 +69,8 @@ def is_left_to_torch(operator: Any, args: Sequence[Any], kwargs: Mapping[str, An
         return bool(args[-1].dtype != args[0].dtype)  # Eager code checks that the value fits.
     if name == "pow" and torch.is_tensor(args[1]):
         return not args[1].is_floating_point()
+    if name == "linspace" and (dtype := kwargs.get("dtype")):
+        return not dtype.is_floating_point
     if name in NAMES:
         return name.startswith("upsample") and not _has_whole_scales(args)
     is_view = internals.returns_views(operator) or torch.Tag.inplace_view in operator.tags
