@@ -48,7 +48,11 @@ class Library:
                 raise RuntimeError("it was in use at too many forks")
             try:
                 self._running.add(threading.get_ident())
-                return self._run(inputs)
+                results = self._run(inputs)
+                # Torch 2.8 goes on after an operator has failed, and leaves its result undefined.
+                if operators.has_failed() or any(result is None for result in results):
+                    raise RuntimeError("an operator failed")
+                return results
             except RuntimeError as error:
                 raise operators.take_failure() or error from None
             finally:

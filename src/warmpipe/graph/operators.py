@@ -68,6 +68,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def has_failed() -> bool:
+    return _thread.error is not None
+
+
 def take_failure() -> BaseException | None:
     """The error of an operator that ended this thread's last run, if one did."""
     error, _thread.error = _thread.error, None
