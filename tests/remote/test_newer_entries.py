@@ -38,7 +38,7 @@ def test_a_cache_leaves_it_alone(change, builder, warnings_logged):
     for path in before:
         os.utime(path, (0, 0))
     assert cache.verify(repair=True).problems == []
-    assert cache.prune(all=True).freed_bytes == 0
+    assert cache.prune(all=True).removed == []
     with pytest.raises(NewerEntry):
         builder.publish(manifest, blobs)
     assert cache.entries() == []
