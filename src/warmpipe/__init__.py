@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from warmpipe.cache import Cache
     from warmpipe.keys.entry import Entry
     from warmpipe.serving.attachment import Attachment, attach
-    from warmpipe.serving.coverage import ComponentReport
+    from warmpipe.serving.calls.report import ComponentReport
     from warmpipe.serving.saved import load_pipe, save_pipe
     from warmpipe.serving.single_graph import Graph
 
@@ -54,7 +54,7 @@ _HOMES = {
     "Entry": "keys.entry",
     "Attachment": "serving.attachment",
     "attach": "serving.attachment",
-    "ComponentReport": "serving.coverage",
+    "ComponentReport": "serving.calls.report",
     "Graph": "serving.single_graph",
     "load_pipe": "serving.saved",
     "save_pipe": "serving.saved",

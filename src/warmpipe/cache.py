@@ -21,8 +21,8 @@ from warmpipe.system.settings import PathLike
 if TYPE_CHECKING:
     import torch
 
-    from warmpipe.remote.cleaning import RemoteUpkeep
-    from warmpipe.remote.sync import SyncReport
+    from warmpipe.remote.sync.commands import SyncReport
+    from warmpipe.remote.upkeep.commands import RemoteUpkeep
     from warmpipe.serving.single_graph import Graph
     from warmpipe.store.doctor import Check
 
@@ -167,7 +167,7 @@ class Cache:
         """
         self._store.check_access()
         if remote is not None:
-            from warmpipe.remote.repair import verify_remote
+            from warmpipe.remote.upkeep.repair import verify_remote
 
             return verify_remote(self._store, remote, repair=repair)
         return verify(self._store.layout, repair=repair)
@@ -193,7 +193,7 @@ class Cache:
         dry_run: bool = False,
     ) -> SyncReport:
         """Copies entries, with their pins, to a folder, the Hub or an object store."""
-        from warmpipe.remote.sync import push
+        from warmpipe.remote.sync.commands import push
 
         return push(
             self._store,
@@ -217,11 +217,11 @@ class Cache:
         dry_run: bool = False,
     ) -> SyncReport:
         """Copies trusted entries from a remote. `this_machine` takes only those that run here."""
-        from warmpipe.remote.sync import pull
+        from warmpipe.remote.sync.commands import pull
 
         machine = None
         if this_machine:
-            from warmpipe.graph.machine import local_machines
+            from warmpipe.graph.device.machine import local_machines
 
             machine = local_machines()
         return pull(
@@ -236,6 +236,6 @@ class Cache:
         )
 
     def _at(self, remote: PathLike) -> RemoteUpkeep:
-        from warmpipe.remote.cleaning import RemoteUpkeep
+        from warmpipe.remote.upkeep.commands import RemoteUpkeep
 
         return RemoteUpkeep(remote, self._store.layout, self._lock_timeout)

@@ -30,7 +30,7 @@ from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 
 if TYPE_CHECKING:
-    from warmpipe.remote.write_back import WriteBack
+    from warmpipe.remote.sync.write_back import WriteBack
 
 logger = logging.getLogger("warmpipe")
 
@@ -61,7 +61,7 @@ class Caches(NamedTuple):
         target = settings.text("WRITE_BACK") if write_back is None else write_back
         shared = None
         if target:
-            from warmpipe.remote.write_back import WriteBack  # Most starts do not need it.
+            from warmpipe.remote.sync.write_back import WriteBack  # Most starts do not need it.
 
             if not isinstance(target, str | os.PathLike):
                 raise UsageError(

@@ -58,7 +58,7 @@ def test_from_keygen_to_a_signed_pull(run, entry, tmp_path):
 def test_this_machine_takes_only_what_runs_here(run, tmp_path):
     from msgspec.structs import asdict
 
-    from warmpipe.graph.machine import local_machines
+    from warmpipe.graph.device.machine import local_machines
 
     store = Store(tmp_path / "share")
     fits = store.publish(*make_entry(**asdict(local_machines()[0])))

@@ -10,7 +10,7 @@ from support import gpu, models
 from support.gpu import way
 from support.modules import Net
 from support.twins import Twins, distance
-from warmpipe.graph import cuda_graphs
+from warmpipe.graph.runtime import cuda_graphs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 

@@ -13,10 +13,12 @@ import warmpipe
 from support import gpu, scripts
 from support.gpu_memory import MARGIN, MEGABYTE, limited_to, peak_of, settle, taken
 from support.twins import distance
-from warmpipe.graph import agreement, gpu_memory, library
+from warmpipe.graph.comparison import agreement
 from warmpipe.graph.compiler import client
-from warmpipe.graph.faults import Disagreement
-from warmpipe.graph.machine import machine_key
+from warmpipe.graph.device import gpu_memory
+from warmpipe.graph.device.machine import machine_key
+from warmpipe.graph.errors import Disagreement
+from warmpipe.graph.runtime import library
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 

@@ -7,7 +7,7 @@ import warmpipe
 from support import gpu, modules, scripts
 from support.threads import while_another_thread_traces
 from support.twins import distance
-from warmpipe.graph import machine, switches
+from warmpipe.graph.device import machine, switches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 

@@ -11,10 +11,11 @@ from support import fault_subjects
 from support.faults import Subject
 from support.keys import Watcher
 from support.twins import distance
-from warmpipe.graph import made_up, outputs
+from warmpipe.graph.comparison import made_up
+from warmpipe.graph.comparison.example import Example
 from warmpipe.graph.compiler import client
-from warmpipe.graph.example import Example
-from warmpipe.graph.faults import Disagreement, WeightsChanged
+from warmpipe.graph.errors import Disagreement, WeightsChanged
+from warmpipe.graph.results import outputs
 
 SAMPLE = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
 

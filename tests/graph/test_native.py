@@ -13,8 +13,8 @@ from support import scripts
 from support.graphs import library_of
 from support.modules import Net, inputs, net
 from support.twins import Twins, distance
-from warmpipe.graph import internals
-from warmpipe.graph.machine import machine_key
+from warmpipe.graph.device.machine import machine_key
+from warmpipe.graph.torch_compat import internals
 from warmpipe.store import Store
 
 pytestmark = pytest.mark.compiles

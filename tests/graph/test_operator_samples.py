@@ -11,11 +11,12 @@ from torch import nn
 from torch.utils import _pytree
 
 from support.extremes import EXTREMES
-from warmpipe.graph import library, operators
+from warmpipe.graph import operators
 from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import CompileJob
-from warmpipe.graph.machine import machine_key
-from warmpipe.graph.tracing import foreign, generated, isolation
+from warmpipe.graph.device.machine import machine_key
+from warmpipe.graph.runtime import library
+from warmpipe.graph.tracing import callbacks, generated, isolation
 from warmpipe.keys.recipe import recipe_for
 
 pytestmark = [pytest.mark.compiles, pytest.mark.wide]
@@ -101,7 +102,7 @@ def compiled(cases, tensors):
 
     module, flat = Samples(), tuple(chain(*tensors))
     foreign_run = module.forward
-    module.forward = lambda *flat: foreign.intercept(()) or foreign_run(*flat)
+    module.forward = lambda *flat: callbacks.intercept(()) or foreign_run(*flat)
     operators.make_traceable()
     with isolation.confined_to_this_thread(), torch.no_grad():
         program = torch.export.export(module, flat, strict=False)

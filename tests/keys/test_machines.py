@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from support.entries import CPU, make_key
 from warmpipe import UsageError
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.device.machine import cpu_level, machine_key
+from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint.literals import literal
-from warmpipe.graph.machine import cpu_level, machine_key
 from warmpipe.keys import conditions
 from warmpipe.keys.key import Request
 from warmpipe.keys.matching import differences, machine_differences

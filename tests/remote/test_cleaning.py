@@ -8,8 +8,9 @@ from support.entries import make_entry, make_key
 from support.sites import FLAT, only
 from warmpipe import Cache, CacheMiss, UsageError
 from warmpipe.keys.key import Request
-from warmpipe.remote import ReadThrough, remote_paths, removal
-from warmpipe.remote.sync import pull, push
+from warmpipe.remote import ReadThrough, remote_paths
+from warmpipe.remote.sync.commands import pull, push
+from warmpipe.remote.upkeep import removal
 
 
 def ids(entries):

@@ -10,7 +10,7 @@ from warmpipe import Cache
 from warmpipe.keys.manifest import Manifest, NewerEntry
 from warmpipe.keys.records import canonical, sha256
 from warmpipe.remote import remote_paths
-from warmpipe.remote.sync import opener, push
+from warmpipe.remote.sync.commands import opener, push
 
 CHANGES = {
     "a field": lambda fields: fields["key"]["machine"].update(ranks=2),

@@ -9,10 +9,12 @@ from huggingface_hub import constants
 from support.entries import make_entry, make_key
 from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UsageError
 from warmpipe.keys.key import Request
-from warmpipe.remote import ReadThrough, read_through, remote_paths, search
+from warmpipe.remote import ReadThrough, remote_paths
 from warmpipe.remote.addresses import HubAddress, parse_address
 from warmpipe.remote.backends.retries import RemoteTimeout
-from warmpipe.remote.sync import push
+from warmpipe.remote.reading import search
+from warmpipe.remote.sync import read_through
+from warmpipe.remote.sync.commands import push
 
 REMOTE = "hf://acme/graphs"
 DYNAMIC = {"shape": (None, 4, 8, 8), "conditions": [["<=", "sample.shape[0]", 4]]}

@@ -9,7 +9,7 @@ from support.sites import SERVERS, only
 from warmpipe import Cache
 from warmpipe.errors import CorruptArtifact
 from warmpipe.remote import remote_paths
-from warmpipe.remote.sync import list_remote, pull, push
+from warmpipe.remote.sync.commands import list_remote, pull, push
 
 pytestmark = only(*SERVERS)
 

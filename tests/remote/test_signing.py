@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, x25519
 
 from support.entries import make_entry
 from warmpipe.errors import UsageError
-from warmpipe.remote import signing, signing_keys
+from warmpipe.remote.trust import signing, signing_keys
 
 SCHEMA = Path(__file__).parents[2] / "cache_schema/v1/signature.schema.json"
 

@@ -16,7 +16,7 @@ from support.fleet import get_through_remote
 from support.sites import WITH_LEASES, only
 from warmpipe import CompileError, UsageError
 from warmpipe.lookup import Caches
-from warmpipe.remote.sync import list_remote, pull
+from warmpipe.remote.sync.commands import list_remote, pull
 from warmpipe.store import LockTimeout, Store
 
 ALWAYS = float("inf")

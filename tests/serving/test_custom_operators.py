@@ -12,7 +12,7 @@ from support import operators, scripts
 from support.keys import Watcher
 from support.twins import Twins, distance
 from support.versions import IS_OLDEST_TORCH, stray_output
-from warmpipe.graph.library import Library
+from warmpipe.graph.runtime.library import Library
 
 pytestmark = pytest.mark.compiles
 

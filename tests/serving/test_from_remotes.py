@@ -9,7 +9,7 @@ from support.hub import hub  # noqa: F401
 from support.modules import inputs, net
 from support.sites import minio, only, site  # noqa: F401
 from support.twins import Twins, distance
-from warmpipe.remote import signing_keys
+from warmpipe.remote.trust import signing_keys
 
 pytestmark = pytest.mark.compiles
 

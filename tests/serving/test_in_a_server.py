@@ -24,7 +24,7 @@ from support.modules import Labelled, inputs, labelled_inputs, net, with_body
 from support.twins import distance
 from support.versions import IS_OLDEST_TORCH, stray_output
 from warmpipe.graph.compiler import client
-from warmpipe.serving import builder, setbacks
+from warmpipe.serving.misses import builder, refusals
 from warmpipe.store import Store
 
 pytestmark = pytest.mark.compiles
@@ -79,7 +79,7 @@ def test_calls_that_fail_or_are_nan_cost_no_variant(tmp_path, caplog, warnings_l
 def test_a_machines_trouble_is_tried_again_later(tmp_path, monkeypatch):
     module = net()
     cached = warmpipe.attach(module, cache_dir=tmp_path, max_variants=1)
-    monkeypatch.setattr(setbacks, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(refusals, "RETRY_SECONDS", 0)
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "/bin/false")
         module(*inputs())

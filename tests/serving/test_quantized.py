@@ -13,8 +13,8 @@ from support import quantized, scripts
 from support.quantized import branches, denoise, hidden, load_flux
 from support.twins import Twins
 from warmpipe.graph.call import CallDescriber
-from warmpipe.graph.example import Example
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.comparison.example import Example
+from warmpipe.graph.errors import Unsupported
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.keys.key import ModelKey
 

@@ -8,7 +8,7 @@ import warmpipe
 from support.graphs import copy_of_nets_graph
 from support.modules import inputs, net
 from support.twins import Twins, distance
-from warmpipe.graph import library
+from warmpipe.graph.runtime import library
 from warmpipe.keys.manifest import Manifest
 from warmpipe.store import Store
 

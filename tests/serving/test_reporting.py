@@ -1,6 +1,6 @@
 """An attachment's counters."""
 
-from warmpipe.serving.reporting import Reporter
+from warmpipe.serving.stats import Reporter
 
 
 def test_a_counter_is_a_number_even_if_it_is_the_first_to_rise():

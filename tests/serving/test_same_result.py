@@ -20,7 +20,7 @@ from support.keys import Watcher, key_of
 from support.likeness import assert_same_outcome
 from support.modules import Net, inputs, net, with_body
 from support.twins import Twins
-from warmpipe.graph import evidence
+from warmpipe.graph.comparison import evidence
 from warmpipe.graph.tracing import trial
 
 compiles = pytest.mark.compiles
@@ -204,7 +204,7 @@ def test_an_error_of_our_own_reaches_no_caller(
     shared_cache, tmp_path, monkeypatch, warnings_logged
 ):
     copy_of_nets_graph(shared_cache, tmp_path)
-    monkeypatch.setattr("warmpipe.graph.placement.place", None)
+    monkeypatch.setattr("warmpipe.graph.results.placement.place", None)
     Twins(net, lambda module: module(*inputs()), cache_dir=tmp_path).agree(eager=True)
     assert "warmpipe failed on it: TypeError" in warnings_logged()[0]
 

@@ -13,8 +13,8 @@ from support import models, scripts
 from support.modules import inputs, net
 from support.repeats import blocks_spared
 from support.twins import Twins, distance
-from warmpipe.graph.library import Library
-from warmpipe.graph.tracing.shadow import Shadow
+from warmpipe.graph.eager.shadow import Shadow
+from warmpipe.graph.runtime.library import Library
 
 pytestmark = pytest.mark.compiles
 
@@ -224,7 +224,8 @@ def test_a_build_runs_the_model_no_more_often_than_its_checks_need(tmp_path, mon
             runs.append("eager")
         return run_eagerly(*arguments)
 
-    monkeypatch.setattr("warmpipe.graph.reference._ENOUGH_OPERATIONS", 1)  # As in a real model.
+    # As in a real model.
+    monkeypatch.setattr("warmpipe.graph.comparison.reference._ENOUGH_OPERATIONS", 1)
     monkeypatch.setattr(Shadow, "_run", eager)
     monkeypatch.setattr(Library, "__call__", lambda *a: runs.append("graph") or run_graph(*a))
     twins = Twins(net, lambda module, at: module(*inputs(timestep=at)), cache_dir=tmp_path)

@@ -8,7 +8,7 @@ from support.modules import inputs, net
 from support.twins import Twins
 from warmpipe.keys import package
 from warmpipe.keys.manifest import Manifest
-from warmpipe.serving import graphs
+from warmpipe.serving.misses import graphs
 from warmpipe.store import Store
 
 pytestmark = pytest.mark.compiles

@@ -9,9 +9,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from support.keys import Watcher
-from warmpipe.graph import agreement, outputs, torch_versions
-from warmpipe.graph.example import Example
-from warmpipe.graph.faults import Disagreement
+from warmpipe.graph.comparison import agreement
+from warmpipe.graph.comparison.example import Example
+from warmpipe.graph.errors import Disagreement
+from warmpipe.graph.results import outputs
+from warmpipe.graph.torch_compat import torch_versions
 from warmpipe.graph.tracing.export import export
 
 aten = torch.ops.aten

@@ -5,8 +5,8 @@ from unittest import mock
 
 from support.keys import Watcher
 from support.modules import inputs, net
+from warmpipe.graph.eager.shadow import Shadow
 from warmpipe.graph.tracing.export import export
-from warmpipe.graph.tracing.shadow import Shadow
 
 
 def while_another_thread_traces(action):

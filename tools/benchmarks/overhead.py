@@ -21,7 +21,7 @@ def start(cache):
     gc.collect()
     times = [time.perf_counter()]
     from warmpipe import attach
-    from warmpipe.graph.runner import Runner
+    from warmpipe.graph.runtime.runner import Runner
 
     run = Runner.__call__
     Runner.__call__ = lambda *given, **named: (

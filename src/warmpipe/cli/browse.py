@@ -52,7 +52,7 @@ def list_entries(
         store.check_access()
         place, found = str(store.root), upkeep.inventory(store.layout)
     else:
-        from warmpipe.remote.cleaning import RemoteUpkeep
+        from warmpipe.remote.upkeep.commands import RemoteUpkeep
 
         place, found = remote, RemoteUpkeep(remote, store.layout, None).inventory()
     found = [pair for pair in found if passes(pair[0])]

@@ -13,7 +13,7 @@ from warmpipe.store import Store
 from warmpipe.store.units import format_size
 
 if TYPE_CHECKING:
-    from warmpipe.remote.sync import SyncReport
+    from warmpipe.remote.sync.commands import SyncReport
 
 
 @click.command
@@ -47,10 +47,10 @@ def push(
       cachectl push /mnt/share/graphs 3f9a1c07 --dry-run
     """
     from warmpipe.cli.progress import progress_bar
-    from warmpipe.remote import sync
+    from warmpipe.remote.sync import commands
 
     with progress_bar("pushing") as progress:
-        report = sync.push(
+        report = commands.push(
             Store.open(cache_dir),
             remote,
             ids,
@@ -105,15 +105,15 @@ def pull(
       cachectl pull acme/graphs@stable --trust-key team.pub --this-machine
     """
     from warmpipe.cli.progress import progress_bar
-    from warmpipe.remote import sync
+    from warmpipe.remote.sync import commands
 
     machine = None
     if this_machine:
-        from warmpipe.graph.machine import local_machines
+        from warmpipe.graph.device.machine import local_machines
 
         machine = local_machines()
     with progress_bar("pulling") as progress:
-        report = sync.pull(
+        report = commands.pull(
             Store.open(cache_dir),
             remote,
             filters=filters,
@@ -141,7 +141,7 @@ def keygen(file: Path, as_json: bool, cache_dir: Path | None) -> None:
     Example:
       cachectl keygen team
     """
-    from warmpipe.remote import signing_keys
+    from warmpipe.remote.trust import signing_keys
 
     public_file, public_key = signing_keys.generate(file)
     name = signing_keys.fingerprint(public_key)

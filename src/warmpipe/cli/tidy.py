@@ -60,7 +60,7 @@ def prune(
     rules = Rules.parse(max_size, older_than, filters, everything)
     run: Callable[..., PruneReport] = partial(prune_here, layout)
     if remote is not None:
-        from warmpipe.remote.cleaning import RemoteUpkeep
+        from warmpipe.remote.upkeep.commands import RemoteUpkeep
 
         run = RemoteUpkeep(remote, layout, None).prune
     report = run(rules, dry_run=dry_run or not yes)

@@ -11,12 +11,16 @@ import torch
 from msgspec.structs import replace
 
 from warmpipe.errors import CompileError
-from warmpipe.graph import gpu_memory, switches
 from warmpipe.graph.call import Call
+from warmpipe.graph.comparison.edges import Edges, Sizes
+from warmpipe.graph.comparison.example import Example
 from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
-from warmpipe.graph.example import Example
-from warmpipe.graph.faults import (
+from warmpipe.graph.device import gpu_memory, switches
+from warmpipe.graph.device.machine import build_target
+from warmpipe.graph.eager.recording import Recording
+from warmpipe.graph.eager.shadow import Shadow
+from warmpipe.graph.errors import (
     BadMoment,
     DynamicFault,
     ModelFault,
@@ -24,14 +28,10 @@ from warmpipe.graph.faults import (
     RangeNotCovered,
     WeightsChanged,
 )
-from warmpipe.graph.interface import Form, Tensors
-from warmpipe.graph.machine import build_target
-from warmpipe.graph.runner import Runner
+from warmpipe.graph.results.interface import Form, Tensors
+from warmpipe.graph.runtime.runner import Runner
 from warmpipe.graph.tracing import attempts
-from warmpipe.graph.tracing.edges import Edges, Sizes
 from warmpipe.graph.tracing.export import Exported
-from warmpipe.graph.tracing.recording import Recording
-from warmpipe.graph.tracing.shadow import Shadow
 from warmpipe.keys import ranges
 from warmpipe.keys.conditions import Expression, is_reading
 from warmpipe.keys.key import Key, Request

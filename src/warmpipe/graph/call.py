@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from warmpipe.graph import internals, switches
-from warmpipe.graph.faults import Opaque, Unsupported
+from warmpipe.graph.device import switches
+from warmpipe.graph.device.machine import machine_key
+from warmpipe.graph.device.switches import dtype_name
+from warmpipe.graph.errors import Opaque, Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint, Undescribable
 from warmpipe.graph.fingerprint.modules import Conventions
+from warmpipe.graph.fingerprint.passthrough import Forward, patch_of
 from warmpipe.graph.fingerprint.values import Place
-from warmpipe.graph.machine import machine_key
-from warmpipe.graph.passthrough import Forward, patch_of
-from warmpipe.graph.switches import dtype_name
+from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.key import CallKey, Key, ModelKey, Request, TensorKey
 from warmpipe.keys.recipe import Mode, recipe_for
 from warmpipe.keys.records import canonical

@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import torch
 
-from warmpipe.graph import internals
-from warmpipe.graph.faults import summary
+from warmpipe.graph.errors import summary
+from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.records import Record
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
-from warmpipe.graph import internals
+from warmpipe.graph.torch_compat import internals
 from warmpipe.integrations.hooks import forward_place
 from warmpipe.keys.explain import suggestion
 

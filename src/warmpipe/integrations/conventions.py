@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.device.switches import dtype_name
+from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.packages import Packages
+from warmpipe.graph.fingerprint.passthrough import Forward, see_through
 from warmpipe.graph.fingerprint.values import Place
-from warmpipe.graph.passthrough import Forward, see_through
-from warmpipe.graph.switches import dtype_name
 from warmpipe.integrations import adapters, hooks
 from warmpipe.integrations.quantizers import LOADING_RECORDS, QuantizedWalker
 

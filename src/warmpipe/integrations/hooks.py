@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warmpipe.graph import internals
 from warmpipe.graph.fingerprint.packages import home_of
-from warmpipe.graph.passthrough import Forward, patched, see_through
+from warmpipe.graph.fingerprint.passthrough import Forward, patched, see_through
+from warmpipe.graph.torch_compat import internals
 
 ACCELERATE_HOOK = "_hf_hook"
 ACCELERATE_FORWARD = "_old_forward"

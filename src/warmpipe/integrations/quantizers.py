@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from warmpipe.graph.fingerprint.modules import ModuleWalker
-from warmpipe.graph.packed import Scheme
+from warmpipe.graph.fingerprint.packed import Scheme
 from warmpipe.integrations import bnb_layers
 
 LOADING_RECORDS = frozenset({"hf_quantizer", "quantization_config"})

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
-from warmpipe.serving.coverage import ComponentReport
+from warmpipe.serving.calls.report import ComponentReport
 from warmpipe.serving.options import (
     DEFAULT_MAX_VARIANTS,
     AttachOptions,
@@ -17,7 +17,7 @@ from warmpipe.serving.options import (
     component_names,
     miss_policy,
 )
-from warmpipe.serving.reporting import AttachmentStats
+from warmpipe.serving.stats import AttachmentStats
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.store import BoundedStore
 from warmpipe.system import settings

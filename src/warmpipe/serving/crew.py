@@ -5,7 +5,7 @@ import threading
 from collections.abc import Hashable
 from typing import Self
 
-from warmpipe.serving.background import Background, Work
+from warmpipe.serving.scheduler import Background, Work
 from warmpipe.system import capacity
 from warmpipe.system.settings import Jobs
 

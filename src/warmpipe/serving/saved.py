@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, UsageError, WarmpipeError
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.integrations import components as finder
 from warmpipe.integrations.components import Component
@@ -16,7 +16,7 @@ from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
 from warmpipe.remote import ReadThrough
 from warmpipe.serving.attachment import Attachment
-from warmpipe.serving.component import used_entries
+from warmpipe.serving.calls.component import used_entries
 from warmpipe.serving.options import AttachOptions, component_names
 from warmpipe.serving.single_graph import module_mismatch
 from warmpipe.serving.target import AttachedTarget

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from warmpipe.errors import ArtifactMismatch, CompileError, Difference, UsageError
-from warmpipe.graph import internals
 from warmpipe.graph.call import CallDescriber
-from warmpipe.graph.faults import BadCall, Disagreement, Unsupported
+from warmpipe.graph.device.machine import local_machines, machine_key
+from warmpipe.graph.errors import BadCall, Disagreement, Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
-from warmpipe.graph.machine import local_machines, machine_key
-from warmpipe.graph.runner import Runner
+from warmpipe.graph.runtime.runner import Runner
+from warmpipe.graph.torch_compat import internals
 from warmpipe.integrations.components import refuse_compiled, standalone
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import has_hooks, own_forward
@@ -26,9 +26,9 @@ from warmpipe.keys.matching import (
 )
 from warmpipe.keys.recipe import Mode, recipe_for
 from warmpipe.lookup import Caches, refusal
+from warmpipe.serving.misses.resolve import GraphSupplier
 from warmpipe.serving.options import AttachOptions
-from warmpipe.serving.reporting import with_advice
-from warmpipe.serving.supplier import GraphSupplier
+from warmpipe.serving.stats import with_advice
 from warmpipe.store import Store
 from warmpipe.system import forks
 

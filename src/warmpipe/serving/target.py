@@ -11,12 +11,12 @@ from warmpipe.integrations.components import Component
 from warmpipe.integrations.origin import Origin, origin_of
 from warmpipe.lookup import Caches
 from warmpipe.serving import warmup
+from warmpipe.serving.calls.component import ServedComponent
+from warmpipe.serving.calls.report import ComponentReport
 from warmpipe.serving.channels_last import ChannelsLast
-from warmpipe.serving.component import ServedComponent
-from warmpipe.serving.coverage import ComponentReport
 from warmpipe.serving.crew import Crew
+from warmpipe.serving.misses.resolve import GraphSupplier
 from warmpipe.serving.options import AttachOptions
-from warmpipe.serving.supplier import GraphSupplier
 
 
 class AttachedTarget:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import WarmpipeError
-from warmpipe.graph import internals
+from warmpipe.graph.torch_compat import internals
 from warmpipe.serving.crew import Crew
 
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 1, 10

@@ -14,7 +14,7 @@ import msgspec
 from warmpipe.errors import CorruptArtifact, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import BlobRef, Claims, Manifest, NewerEntry
-from warmpipe.store import blobs, files, manifests, marks, sweep
+from warmpipe.store import blobs, files, manifests, pins_and_uses, sweep
 from warmpipe.store.filters import Predicate, fields_tested, parse_filters
 from warmpipe.store.layout import DIGEST, Layout, id_of
 from warmpipe.store.locks import Lock
@@ -101,7 +101,7 @@ def prune_ids(
 
 
 def _plan_for_ids(layout: Layout, ids: Collection[str], paths: list[str]) -> Plan:
-    pins = marks.pinned(layout)
+    pins = pins_and_uses.pinned(layout)
     plan = Plan([], set(), [], [])
     for path in paths:
         if id_of(path) not in ids or id_of(path) in pins:
@@ -109,7 +109,7 @@ def _plan_for_ids(layout: Layout, ids: Collection[str], paths: list[str]) -> Pla
             continue
         try:
             if manifest := manifests.read(path):
-                plan.victims.append((marks.describe(layout, manifest, False), manifest))
+                plan.victims.append((pins_and_uses.describe(layout, manifest, False), manifest))
         except CorruptArtifact:
             plan.damaged.append(path)
     plan.victims.sort(key=_by_last_use)
@@ -117,7 +117,7 @@ def _plan_for_ids(layout: Layout, ids: Collection[str], paths: list[str]) -> Pla
 
 
 def _plan(layout: Layout, rules: Rules) -> Plan:
-    pins = marks.pinned(layout)
+    pins = pins_and_uses.pinned(layout)
     live, newer, damaged = [], [], []
     for path in manifests.all_paths(layout):
         try:
@@ -129,7 +129,7 @@ def _plan(layout: Layout, rules: Rules) -> Plan:
             is_old = sweep.is_older(files.status(path), rules.records_older_than)
             if id_of(path) not in pins and is_old:
                 damaged.append(path)
-    described = [(marks.describe(layout, each, each.id in pins), each) for each in live]
+    described = [(pins_and_uses.describe(layout, each, each.id in pins), each) for each in live]
     going = choose(rules, described)
     victims = sorted((pair for pair in described if pair[0].id in going), key=_by_last_use)
     kept = _refs(each for each in live if each.id not in going) | _refs(newer)
@@ -208,9 +208,9 @@ def _carry_out(layout: Layout, plan: Plan) -> PruneReport:
 
 def _remove_entry(layout: Layout, manifest: Manifest) -> bool:
     path = layout.manifest(manifest.key)
-    if marks.is_pinned(layout, manifest.id) or not files.remove(path):
+    if pins_and_uses.is_pinned(layout, manifest.id) or not files.remove(path):
         return False
-    if marks.is_pinned(layout, manifest.id):  # Just now, past a lock that lied.
+    if pins_and_uses.is_pinned(layout, manifest.id):  # Just now, past a lock that lied.
         layout.write(path, manifest.encode())
         return False
     signatures = [child.path for child in files.children(layout.signatures_of(manifest), DIGEST)]

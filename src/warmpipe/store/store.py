@@ -17,7 +17,7 @@ from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest, NewerEntry
 from warmpipe.keys.records import canonical, sha256
 from warmpipe.store import blobs as blob_files
-from warmpipe.store import counters, files, manifests, marks, sweep
+from warmpipe.store import counters, files, manifests, pins_and_uses, sweep
 from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
 from warmpipe.store.locks import Lock
 from warmpipe.store.units import parse_size
@@ -105,7 +105,9 @@ class Store:
     def describe(self, manifest: Manifest) -> Entry:
         """The entry with its last use and its pin, where those can be read."""
         with suppress(OSError):
-            return marks.describe(self.layout, manifest, marks.is_pinned(self.layout, manifest.id))
+            return pins_and_uses.describe(
+                self.layout, manifest, pins_and_uses.is_pinned(self.layout, manifest.id)
+            )
         return Entry.from_manifest(manifest)
 
     def read(self, manifest: Manifest) -> dict[str, bytes]:
@@ -162,7 +164,7 @@ class Store:
 
     def touch(self, manifest: Manifest) -> None:
         with suppress(StoreError), self._writing():
-            marks.touch(self.layout, manifest.id)
+            pins_and_uses.touch(self.layout, manifest.id)
 
     def build_lock(
         self, key: Key, *, timeout: float | None = None, cancelled: threading.Event | None = None

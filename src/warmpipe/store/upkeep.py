@@ -12,7 +12,7 @@ from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import suggestion
 from warmpipe.keys.manifest import Manifest, NewerEntry
-from warmpipe.store import files, manifests, marks
+from warmpipe.store import files, manifests, pins_and_uses
 from warmpipe.store.layout import Layout, id_of
 from warmpipe.store.prune import PruneReport, Rules, prune, prune_ids, upkeep_lock
 from warmpipe.system import prebuilt
@@ -25,9 +25,9 @@ logger = logging.getLogger("warmpipe")
 def inventory(layout: Layout) -> Inventory:
     """All entries. A manifest that is damaged or unreadable is logged and left out."""
     with layout.access("read"):
-        pins = marks.pinned(layout)
+        pins = pins_and_uses.pinned(layout)
         sound = manifests.read_all(manifests.all_paths(layout), _warn)
-        return [(marks.describe(layout, each, each.id in pins), each) for each in sound]
+        return [(pins_and_uses.describe(layout, each, each.id in pins), each) for each in sound]
 
 
 def entries(layout: Layout) -> list[Entry]:
@@ -51,7 +51,7 @@ def pin(layout: Layout, prefixes: Iterable[str], timeout: float | None) -> list[
     if not paths:
         return []
     with layout.access("write to"), upkeep_lock(layout, timeout):
-        pins = marks.pinned(layout)
+        pins = pins_and_uses.pinned(layout)
         last_new = next((each for each in reversed(paths) if each not in pins), None)
         for entry_id, path in paths.items():
             # Pins are only names in one folder, so syncing it once keeps them all.
@@ -66,7 +66,7 @@ def pin(layout: Layout, prefixes: Iterable[str], timeout: float | None) -> list[
 
 def unpin(layout: Layout, prefixes: Collection[str]) -> list[str]:
     with layout.access("write to"):
-        pins = marks.pinned(layout)  # A pin outlives an entry that was set aside.
+        pins = pins_and_uses.pinned(layout)  # A pin outlives an entry that was set aside.
         paths = [] if pins.issuperset(prefixes) else manifests.all_paths(layout)
         ids = list(manifests.locate_all(layout.root, prefixes, [*pins, *paths]))
         for entry_id in ids:
@@ -86,7 +86,9 @@ def remove(
     with layout.access("read"):
         paths = manifests.all_paths(layout)
         ids = named(layout.root, names, paths, lambda: manifests.read_all(paths, _warn))
-        refuse_pinned(ids & marks.pinned(layout), None if pinned_here is None else layout.root)
+        refuse_pinned(
+            ids & pins_and_uses.pinned(layout), None if pinned_here is None else layout.root
+        )
     refuse_pinned(ids & (pinned_here or set()))
     if not ids:
         return prune(layout, Rules(), dry_run=dry_run, timeout=timeout)

@@ -12,7 +12,7 @@ from support.graphs import library_of
 from support.modules import inputs, net
 from support.twins import Twins
 from support.versions import IS_OLDEST_TORCH
-from warmpipe.graph.compiler import client, runtime
+from warmpipe.graph.compiler import client, headers
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_no_header_is_read_for_nothing(builds):
 
 
 def test_the_runtime_needs_no_regular_expressions():
-    (header,) = runtime.lighter_headers().values()
+    (header,) = headers.lighter_headers().values()
     assert "regex" not in header
 
 
@@ -84,7 +84,7 @@ def test_kernels_that_are_compiled_in_pieces_make_one_library(tmp_path):
 SHORTCUTS = """
     import cProfile, io, sympy
     from torch._inductor import dtype_propagation, lowering, sizevars
-    from warmpipe.graph.compiler import shortcuts
+    from warmpipe.graph.compiler.patches import shortcuts
     from warmpipe.graph.tracing.isolation import confined_to_this_thread
 
     def calls(name, action):
@@ -176,7 +176,7 @@ def test_a_wrapper_that_needs_the_newer_standard_gets_it(tmp_path, monkeypatch):
 def test_importing_the_compiler_compiles_no_template_and_reads_no_source():
     script = """
         import inspect, jinja2
-        from warmpipe.graph.compiler import imports
+        from warmpipe.graph.compiler.patches import imports
         compiled, compile = [], jinja2.Environment.compile
         jinja2.Environment.compile = lambda *given: compiled.append(1) or compile(*given)
         imports.shorten()

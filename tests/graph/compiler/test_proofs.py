@@ -8,9 +8,9 @@ from support import scripts
 from support.keys import Watcher
 from support.modules import inputs, net
 from warmpipe.errors import CompileError
-from warmpipe.graph import patching
-from warmpipe.graph.faults import ModelFault
-from warmpipe.graph.tracing import export, foreign, isolation
+from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.torch_compat import patching
+from warmpipe.graph.tracing import callbacks, export, isolation
 
 
 class Library:
@@ -63,7 +63,7 @@ def test_operators_that_get_past_the_recorder(monkeypatch):
         def forward(self, sample, timestep):
             return sample.erfinv()
 
-    monkeypatch.setattr(foreign, "intercept", lambda inlined: None)
+    monkeypatch.setattr(callbacks, "intercept", lambda inlined: None)
     with pytest.raises(CompileError, match="erfinv"):
         trace(Odd().eval())
 
@@ -74,7 +74,7 @@ IN_A_CHILD = """
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from warmpipe.graph.compiler import inductor
     from warmpipe.graph.compiler.protocol import CompileJob
-    from warmpipe.graph.machine import machine_key
+    from warmpipe.graph.device.machine import machine_key
     from warmpipe.keys.recipe import recipe_for
     from warmpipe.system.toolchain import require_compiler
 

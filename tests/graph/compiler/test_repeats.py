@@ -52,8 +52,8 @@ def test_what_is_taken_for_equal():
         import torch
         from support.keys import Watcher
         from support.repeats import Wrapper, chain, chain_inputs
-        from warmpipe.graph import torch_versions
-        from warmpipe.graph.compiler import repeats
+        from warmpipe.graph.torch_compat import torch_versions
+        from warmpipe.graph.compiler.patches import repeats
         from warmpipe.graph.tracing.export import export
 
         def spared(module):

@@ -5,7 +5,7 @@ import torch
 
 from support.threads import while_another_thread_traces
 from support.twins import Twins
-from warmpipe.graph import switches
+from warmpipe.graph.device import switches
 
 pytestmark = pytest.mark.compiles
 

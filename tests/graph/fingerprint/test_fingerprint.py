@@ -23,8 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from support import models, scripts
 from support.keys import Watcher, key_of
 from support.modules import Net, inputs, net
-from warmpipe.graph import internals
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.errors import Unsupported
+from warmpipe.graph.torch_compat import internals
 
 
 def test_each_of_the_five_named_fields_changes_the_id():

@@ -8,7 +8,7 @@ import torch
 
 from support.keys import Watcher
 from support.modules import inputs, net
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 
 

@@ -8,10 +8,11 @@ import torch
 
 from support import models
 from support.modules import inputs, net, with_body
-from warmpipe.graph import agreement
 from warmpipe.graph.call import CallDescriber
-from warmpipe.graph.faults import BadCall, Disagreement, ModelFault
-from warmpipe.graph.tracing import timesteps, trial
+from warmpipe.graph.comparison import agreement
+from warmpipe.graph.eager import timesteps
+from warmpipe.graph.errors import BadCall, Disagreement, ModelFault
+from warmpipe.graph.tracing import trial
 from warmpipe.graph.tracing.export import export
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.keys import conditions

@@ -9,7 +9,7 @@ import torch
 from support.keys import Watcher
 from support.modules import inputs, with_body
 from support.threads import while_another_thread_traces
-from warmpipe.graph import torch_versions
+from warmpipe.graph.torch_compat import torch_versions
 from warmpipe.graph.tracing.export import export
 
 

@@ -13,10 +13,10 @@ import warmpipe
 from support.keys import Watcher
 from support.modules import inputs, net, with_body
 from warmpipe.errors import CompileError
-from warmpipe.graph import outputs
-from warmpipe.graph.faults import BadCall, BadMoment, ModelFault
+from warmpipe.graph.eager.shadow import Shadow
+from warmpipe.graph.errors import BadCall, BadMoment, ModelFault
+from warmpipe.graph.results import outputs
 from warmpipe.graph.tracing import attempts, export
-from warmpipe.graph.tracing.shadow import Shadow
 
 SAMPLE = inputs()[0]
 

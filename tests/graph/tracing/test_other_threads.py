@@ -11,9 +11,9 @@ import torch
 from support.keys import Watcher
 from support.modules import inputs, with_body
 from support.threads import while_another_thread_traces
-from warmpipe.graph.faults import ModelFault, Opaque
+from warmpipe.graph.eager.shadow import Shadow
+from warmpipe.graph.errors import ModelFault, Opaque
 from warmpipe.graph.tracing import attempts
-from warmpipe.graph.tracing.shadow import Shadow
 
 REQUESTS, LOG, SEEN, STATE = {}, [], set(), types.SimpleNamespace()
 

@@ -17,10 +17,10 @@ from support import fault_subjects, models, scripts
 from support.keys import Watcher
 from support.modules import inputs, with_body
 from support.twins import Twins
-from warmpipe.graph.faults import ModelFault
+from warmpipe.graph.eager.recording import Recording
+from warmpipe.graph.eager.shadow import Shadow, run_eagerly
+from warmpipe.graph.errors import ModelFault
 from warmpipe.graph.fingerprint import packages, readings
-from warmpipe.graph.tracing.recording import Recording
-from warmpipe.graph.tracing.shadow import Shadow, run_eagerly
 from warmpipe.keys import conditions
 
 SAMPLE = inputs()[0]

@@ -13,7 +13,7 @@ from support.sites import only
 from warmpipe.errors import RemoteError, UsageError
 from warmpipe.remote import ReadThrough, addresses
 from warmpipe.remote.backends.retries import RemoteTimeout
-from warmpipe.remote.sync import list_remote, pull, push
+from warmpipe.remote.sync.commands import list_remote, pull, push
 
 pytestmark = only("s3")
 

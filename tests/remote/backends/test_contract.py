@@ -16,7 +16,7 @@ from warmpipe.keys import package
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import ReadThrough, remote_paths
-from warmpipe.remote.sync import list_remote, pull, push
+from warmpipe.remote.sync.commands import list_remote, pull, push
 from warmpipe.store import Store
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from support.entries import make_entry
 from warmpipe.errors import RemoteError
-from warmpipe.remote.sync import list_remote, pull, push
+from warmpipe.remote.sync.commands import list_remote, pull, push
 
 
 def test_a_plain_cache_is_a_remote_and_is_only_read(builder, node):

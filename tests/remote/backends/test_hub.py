@@ -15,7 +15,7 @@ from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import remote_paths
 from warmpipe.remote.backends import hub_client, retries
-from warmpipe.remote.sync import list_remote, pull, push
+from warmpipe.remote.sync.commands import list_remote, pull, push
 
 REPO = "acme/graphs"
 REMOTE = f"hf://{REPO}"
@@ -250,7 +250,7 @@ def test_one_pattern_stands_for_all_blobs_in_gitattributes(hub, builder, entry):
 
 
 def test_a_crowded_repo_is_warned_of(builder, repo, monkeypatch, warnings_logged):
-    monkeypatch.setattr("warmpipe.remote.pushing.CROWDED_REPO_FILES", 3)
+    monkeypatch.setattr("warmpipe.remote.sync.pushing.CROWDED_REPO_FILES", 3)
     push(builder, REMOTE)
     assert ["prune --remote" in text for text in warnings_logged()] == [True]
 

@@ -22,7 +22,7 @@ import msgspec
 from warmpipe.errors import CompileError
 from warmpipe.graph.compiler.limits import Limits
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
-from warmpipe.graph.faults import ModelFault, OutOfMemory
+from warmpipe.graph.errors import ModelFault, OutOfMemory
 from warmpipe.keys.key import MachineKey
 from warmpipe.system import prebuilt, scratch
 from warmpipe.system.toolchain import (

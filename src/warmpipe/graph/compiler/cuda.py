@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 from torch.utils import cpp_extension
 
 from warmpipe.errors import CompileError
-from warmpipe.graph.patching import Patch, for_speed
+from warmpipe.graph.torch_compat.patching import Patch, for_speed
 from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor includes these for CUTLASS kernels, which we don't build. They need a wheel that torch

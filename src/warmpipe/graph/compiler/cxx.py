@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch._inductor import exc
 
-from warmpipe.graph.compiler import runtime
+from warmpipe.graph.compiler import headers
 from warmpipe.system import capacity, prebuilt
 
 Flags = tuple[str, ...]
@@ -56,7 +56,7 @@ class Cxx:
         self._folder = folder
         self._execute = execute
         self._identity = identity
-        self._own_headers = runtime.lighter_headers()
+        self._own_headers = headers.lighter_headers()
         for name, text in self._own_headers.items():
             (folder / "include" / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / "include" / name).write_text(text)
@@ -66,7 +66,7 @@ class Cxx:
         self._turns = threading.Semaphore(self._cores)  # A further compiler only takes memory.
         self._compiling: list[Future[list[str]]] = []
         self._headers: dict[Flags, _Prepared] = {}
-        self._common: dict[Flags, tuple[runtime.CommonCode, _Prepared]] = {}
+        self._common: dict[Flags, tuple[headers.CommonCode, _Prepared]] = {}
         self._empty_torch: Future[str] | None = None
 
     def prepare_header(self, name: str, cmd_line: str, *further: str) -> None:
@@ -77,12 +77,12 @@ class Cxx:
         flags = _flags(self._words(cmd_line))
         if flags not in self._headers:
             header = self._folder / f"common{len(self._headers)}.h"
-            header.write_text(runtime.header_to_precompile(name))
+            header.write_text(headers.header_to_precompile(name))
             words = [*flags, *further, "-x", "c++-header"]
             making = self._ahead.submit(self._obtain, words, header, Path(f"{header}.gch"))
             self._headers[flags] = _Prepared(header, making, (*further, "-include", str(header)))
 
-    def prepare_code(self, code: runtime.CommonCode, cmd_line: str) -> None:
+    def prepare_code(self, code: headers.CommonCode, cmd_line: str) -> None:
         """Compiles the common code once, for all graphs."""
         flags = _flags(self._words(cmd_line))
         source = self._folder / f"common{len(self._common)}.cpp"
@@ -199,7 +199,7 @@ def _split_off(source: Path, most: int) -> list[Path]:
 
     The source keeps half a share, since it has to wait for the core that compiles the wrapper.
     """
-    text, start = source.read_text(), f"#include <{runtime.KERNEL_HEADER}>"
+    text, start = source.read_text(), f"#include <{headers.KERNEL_HEADER}>"
     count = min(len(text) // _PIECE_CHARACTERS + 1, text.count(start), most)
     if count < 2 or not source.name.endswith(".kernel.cpp"):
         return []

@@ -25,12 +25,15 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
 
-from warmpipe.graph import gpu_memory, internals, operators, switches, torch_versions
-from warmpipe.graph.compiler import checks, cuda, functions, repeats, runtime, shortcuts, strides
+from warmpipe.graph import operators
+from warmpipe.graph.compiler import cuda, headers
 from warmpipe.graph.compiler.cxx import Cxx
+from warmpipe.graph.compiler.patches import functions, indexes, repeats, shortcuts, strides
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
-from warmpipe.graph.faults import ModelFault
-from warmpipe.graph.patching import Patch, original, refuse
+from warmpipe.graph.device import gpu_memory, switches
+from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.torch_compat import internals, torch_versions
+from warmpipe.graph.torch_compat.patching import Patch, original, refuse
 from warmpipe.graph.tracing import backends, shapes
 from warmpipe.keys import package
 from warmpipe.keys.recipe import SHORTCUTS, UNTIMED, recipe_for
@@ -85,7 +88,7 @@ class Inductor:
         else:
             config.compile_threads = 1  # Only Triton's kernels are compiled one by one.
         self._isa = _use_isa(cpu_level)
-        self._look_ups = checks.LookUps(self._device.type)
+        self._look_ups = indexes.LookUps(self._device.type)
         self._strides = strides.Checks()
         self._graph: Any = None
         preamble = Patch.counted(
@@ -123,12 +126,12 @@ class Inductor:
 
     def _prepare_cxx(self) -> None:
         if self._device.type == "cpu":
-            self._cxx.prepare_header(runtime.KERNEL_HEADER, self._cxx_command(is_wrapper=False))
+            self._cxx.prepare_header(headers.KERNEL_HEADER, self._cxx_command(is_wrapper=False))
         wrapper = self._cxx_command(is_wrapper=True)
-        header = runtime.WRAPPER_HEADER.format(self._device.type)
+        header = headers.WRAPPER_HEADER.format(self._device.type)
         self._cxx.prepare_header(header, wrapper, "-std=c++17")  # C++20's headers are larger.
         self._cxx.prepare_linking(wrapper)
-        if code := runtime.common_code():
+        if code := headers.common_code():
             self._cxx.prepare_code(code, wrapper)
 
     def _cxx_command(self, *, is_wrapper: bool) -> str:
@@ -170,7 +173,7 @@ class Inductor:
             options = {"aot_inductor.output_path": str(self._output)}
             module = torch_versions.unguarded_module(program)
             self._blocks_spared = spared = repeats.share(module) if job.share_blocks else 0
-            checks.insert(module)
+            indexes.insert(module)
             files: Any = self._generate(module, inputs, options)
         if gpu_memory.has_run_out(self._device):
             raise MemoryError  # Inductor has passed over a kernel that may be the best.

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from warmpipe.errors import CompileError
-from warmpipe.graph.compiler import imports
+from warmpipe.graph.compiler.patches import imports
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 
 # Eager code's threads wait for each other at every operator. With one of them kept from its core,
@@ -36,7 +36,7 @@ def main(parent: int, cpu_level: str, device: str, compiler: str, timing_lock: s
 
     from warmpipe.graph.compiler.cuda import take_turns_at_timing
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
-    from warmpipe.graph.gpu_memory import is_lacking
+    from warmpipe.graph.device.gpu_memory import is_lacking
 
     try:
         inductor = Inductor(cpu_level, device, Path.cwd(), compiler)

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals, packed
-from warmpipe.graph.faults import Unsupported
-from warmpipe.graph.fingerprint import bytecode, patches
+from warmpipe.graph.errors import Unsupported
+from warmpipe.graph.fingerprint import bytecode, packed, patches
 from warmpipe.graph.fingerprint.packages import (
     Packages,
     full_name,
@@ -21,9 +20,10 @@ from warmpipe.graph.fingerprint.packages import (
     package_of,
     source_digest,
 )
+from warmpipe.graph.fingerprint.passthrough import Transparent, see_through
 from warmpipe.graph.fingerprint.snapshot import Watchlist
 from warmpipe.graph.fingerprint.values import Place, ValueWalker
-from warmpipe.graph.passthrough import Transparent, see_through
+from warmpipe.graph.torch_compat import internals
 
 _NATIVE_CALLABLES = (
     types.BuiltinFunctionType,

@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals, packed
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.device.switches import dtype_name
+from warmpipe.graph.errors import Unsupported
+from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.fingerprint.parameters import Parameters
+from warmpipe.graph.fingerprint.passthrough import Forward, patch_of, patched
 from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.readings import Readings
 from warmpipe.graph.fingerprint.snapshot import Snapshot
 from warmpipe.graph.fingerprint.values import is_inside_weight
-from warmpipe.graph.passthrough import Forward, patch_of, patched
-from warmpipe.graph.switches import dtype_name
+from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.key import ModuleKey
 from warmpipe.keys.records import canonical, sha256
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.weight_norm import WeightNorm
 
-from warmpipe.graph import internals
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint.code import CodeWalker
+from warmpipe.graph.fingerprint.passthrough import Forward, is_class_forward, see_through
 from warmpipe.graph.fingerprint.values import Place
-from warmpipe.graph.passthrough import Forward, is_class_forward, see_through
+from warmpipe.graph.torch_compat import internals
 
 
 class ModuleWalker(CodeWalker):

@@ -9,7 +9,7 @@ from warmpipe.graph.fingerprint.packages import (
     Packages,
     home_of,
 )
-from warmpipe.graph.passthrough import Forward, see_through
+from warmpipe.graph.fingerprint.passthrough import Forward, see_through
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 

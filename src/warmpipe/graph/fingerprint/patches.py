@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals
 from warmpipe.graph.fingerprint import bytecode
 from warmpipe.graph.fingerprint.literals import literal
 from warmpipe.graph.fingerprint.packages import (
@@ -20,6 +19,7 @@ from warmpipe.graph.fingerprint.packages import (
     source_digest,
 )
 from warmpipe.graph.fingerprint.snapshot import Watchlist
+from warmpipe.graph.torch_compat import internals
 
 Finding = tuple[str, object]
 """A path, and the value to describe there."""

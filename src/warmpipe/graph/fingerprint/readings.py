@@ -18,9 +18,8 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals, packed
-from warmpipe.graph.faults import Unsupported
-from warmpipe.graph.fingerprint import bytecode
+from warmpipe.graph.errors import Unsupported
+from warmpipe.graph.fingerprint import bytecode, packed
 from warmpipe.graph.fingerprint.packages import (
     Packages,
     full_name,
@@ -28,10 +27,11 @@ from warmpipe.graph.fingerprint.packages import (
     package_of,
     source_digest,
 )
+from warmpipe.graph.fingerprint.passthrough import see_through
 from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.snapshot import Snapshot
 from warmpipe.graph.fingerprint.values import Place, ValueWalker
-from warmpipe.graph.passthrough import see_through
+from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.conditions import CODE, ENVIRONMENT, VALUE
 from warmpipe.keys.records import canonical, sha256
 from warmpipe.system import forks

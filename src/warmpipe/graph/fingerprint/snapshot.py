@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals
+from warmpipe.graph.torch_compat import internals
 
 _attributes_of = attrgetter("__dict__")  # Quicker than `vars`.
 

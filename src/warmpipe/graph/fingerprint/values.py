@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from warmpipe.graph import internals, packed
-from warmpipe.graph.faults import Unsupported
+from warmpipe.graph.errors import Unsupported
+from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.fingerprint.literals import literal
 from warmpipe.graph.fingerprint.snapshot import Watchlist
+from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.records import sha256
 
 MAX_FACTS = 1_000_000

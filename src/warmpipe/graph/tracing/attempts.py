@@ -8,8 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmpipe.graph.call import Call
-from warmpipe.graph.faults import ModelFault
-from warmpipe.graph.tracing import batches, timesteps, trial
+from warmpipe.graph.eager import timesteps
+from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.tracing import batches, trial
 from warmpipe.graph.tracing.export import Exported, export, require_working_tracer
 from warmpipe.keys.matching import differences
 

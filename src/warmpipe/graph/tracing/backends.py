@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph.patching import original
+from warmpipe.graph.torch_compat.patching import original
 
 _CHOICES = ("_select_conv_backend", "_conv_determine_backend_memory_format")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals
 from warmpipe.graph.call import Call
+from warmpipe.graph.torch_compat import internals
 
 
 def batch_size(call: Call) -> int:

@@ -12,16 +12,21 @@ from msgspec.structs import replace
 from torch.overrides import TorchFunctionMode
 
 from warmpipe.errors import CompileError, WarmpipeError
-from warmpipe.graph import gpu_memory, internals, operators, outputs, packed
+from warmpipe.graph import operators
 from warmpipe.graph.call import Call
-from warmpipe.graph.faults import ModelFault, OutOfMemory, summary
+from warmpipe.graph.device import gpu_memory
+from warmpipe.graph.device.switches import dtype_name
+from warmpipe.graph.eager import numbers
+from warmpipe.graph.eager.shadow import Shadow, side_effect
+from warmpipe.graph.errors import ModelFault, OutOfMemory, summary
+from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.fingerprint.packages import package_of
-from warmpipe.graph.interface import Interface
-from warmpipe.graph.passthrough import bypassed, is_class_forward
-from warmpipe.graph.switches import dtype_name
-from warmpipe.graph.tracing import foreign, numbers, shapes, submodules
+from warmpipe.graph.fingerprint.passthrough import bypassed, is_class_forward
+from warmpipe.graph.results import outputs
+from warmpipe.graph.results.interface import Interface
+from warmpipe.graph.torch_compat import internals
+from warmpipe.graph.tracing import callbacks, shapes, submodules
 from warmpipe.graph.tracing.isolation import confined_to_this_thread, require_confined
-from warmpipe.graph.tracing.shadow import Shadow, side_effect
 from warmpipe.keys.key import CallKey, TensorKey
 from warmpipe.system import signals
 
@@ -124,7 +129,7 @@ class _Traced:
         for index in self.call.fingerprint.with_own_bytes:
             mode.follow_memory(weights[index])
         require_confined()
-        foreign.intercept(self.call.fingerprint.packing_libraries)
+        callbacks.intercept(self.call.fingerprint.packing_libraries)
         with bypassed(), mode:
             result = self.shadow.run()
         mode.refuse_writes()
@@ -277,8 +282,8 @@ def _refuse_randomness(program: torch.export.ExportedProgram) -> None:
 
 def _refuse_foreign_operators(program: torch.export.ExportedProgram) -> None:
     for node in _operations(program):
-        if foreign.must_be_called(node.target, node.args, node.kwargs):
-            raise foreign.refusal(node.target, "is called inside an operator for control flow")
+        if callbacks.must_be_called(node.target, node.args, node.kwargs):
+            raise callbacks.refusal(node.target, "is called inside an operator for control flow")
 
 
 def _refuse_baked_weights(program: torch.export.ExportedProgram, call: Call) -> None:

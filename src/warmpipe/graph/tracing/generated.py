@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals
+from warmpipe.graph.torch_compat import internals
 
 _MOVING = """
     broadcast_tensors cat clone concat concatenate constant_pad_nd copy dropout fill flip hstack

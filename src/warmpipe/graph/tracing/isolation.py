@@ -23,7 +23,7 @@ from torch._export.serde import serialize
 from torch.export import _trace
 from torch.fx import _symbolic_trace
 
-from warmpipe.graph.patching import Patch, original, refuse
+from warmpipe.graph.torch_compat.patching import Patch, original, refuse
 from warmpipe.graph.tracing import backends, shapes
 
 _Function = Callable[..., Any]

@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from warmpipe.graph.faults import ModelFault
+from warmpipe.graph.errors import ModelFault
 from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import size_variable
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph import internals
+from warmpipe.graph.torch_compat import internals
 
 _SAVED = "custom"  # The one place in a node's `meta` that a saved program keeps for others.
 _CALLS = "warmpipe_calls"

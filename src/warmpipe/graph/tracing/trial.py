@@ -14,13 +14,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from warmpipe.errors import CompileError
-from warmpipe.graph import agreement, internals, outputs, packed
 from warmpipe.graph.call import Call
-from warmpipe.graph.faults import ModelFault
-from warmpipe.graph.torch_versions import ModeBesideCompile
-from warmpipe.graph.tracing.numbers import Ledger
-from warmpipe.graph.tracing.shadow import Shadow, run_eagerly, side_effect
-from warmpipe.graph.tracing.timesteps import Recorder
+from warmpipe.graph.comparison import agreement
+from warmpipe.graph.eager.numbers import Ledger
+from warmpipe.graph.eager.shadow import Shadow, run_eagerly, side_effect
+from warmpipe.graph.eager.timesteps import Recorder
+from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.fingerprint import packed
+from warmpipe.graph.results import outputs
+from warmpipe.graph.torch_compat import internals
+from warmpipe.graph.torch_compat.torch_versions import ModeBesideCompile
 from warmpipe.system import signals
 
 Memories = weakref.WeakSet[torch.UntypedStorage]

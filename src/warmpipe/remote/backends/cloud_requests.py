@@ -17,9 +17,9 @@ import msgspec
 from obstore import exceptions
 
 from warmpipe.errors import CorruptArtifact, RemoteError
-from warmpipe.remote import download
 from warmpipe.remote.addresses import CloudAddress
 from warmpipe.remote.backends import cloud_errors, cloud_settings
+from warmpipe.remote.reading import download
 
 _IMPORTED_IN = os.getpid()
 _CHUNK_BYTES = 1 << 16

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from warmpipe.remote import remote_paths, threads, uses
+from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.backends.retries import Unsettled
 from warmpipe.remote.contract import Changes, Upload
+from warmpipe.remote.reading import uses
 from warmpipe.store.blobs import DOOMED
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from warmpipe.errors import RemoteError, StoreError
 from warmpipe.remote.backends.retries import RemoteTimeout, Unsettled
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
-from warmpipe.store import Store, files, marks
+from warmpipe.store import Store, files, pins_and_uses
 from warmpipe.store.layout import KEY_DEPTH
 from warmpipe.system import daemons
 
@@ -64,7 +64,7 @@ class FolderRemote:
     def note_use(self, ids: Collection[str]) -> None:
         with self._access(), self._store.layout.access("write to"):
             for entry_id in ids:
-                marks.touch(self._store.layout, entry_id)
+                pins_and_uses.touch(self._store.layout, entry_id)
 
     def _check(self, push: bool) -> None:
         with self._access():

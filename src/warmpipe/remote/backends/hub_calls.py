@@ -19,11 +19,11 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from warmpipe.errors import RemoteError
 from warmpipe.keys.explain import printable
-from warmpipe.remote import download
 from warmpipe.remote.addresses import BucketAddress, HubAddress
 from warmpipe.remote.backends import hub_client
 from warmpipe.remote.backends.retries import Calls, RateLimited, RemoteTimeout, Unsettled
 from warmpipe.remote.contract import Access
+from warmpipe.remote.reading import download
 from warmpipe.system.daemons import Result
 
 MAX_LISTING_PAGES = 2000

@@ -1,0 +1,1 @@
+"""Compares a graph with eager code, on real and on made-up values."""

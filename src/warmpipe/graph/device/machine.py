@@ -1,0 +1,108 @@
+"""Probes this machine for the facts that a graph's code depends on."""
+
+import functools
+import os
+import platform
+import re
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from warmpipe.errors import UsageError
+from warmpipe.graph.errors import Unsupported
+from warmpipe.keys.key import Key, MachineKey
+from warmpipe.system import settings
+
+# The x86-64 psABI levels, by the flags that each adds, as /proc/cpuinfo spells them.
+_X86_LEVELS = {
+    "x86-64-v2": {"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"},
+    "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
+    "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
+}
+_BASELINES = {"x86_64": "x86-64", "aarch64": "armv8-a"}
+
+
+def machine_key(device: torch.device) -> MachineKey:
+    return _machine_key(device, settings.text("CPU_LEVEL"))
+
+
+def local_machines() -> list[MachineKey]:
+    """A key for the CPU and for each GPU."""
+    count = 0 if torch.version.hip else torch.cuda.device_count()
+    gpus = (torch.device("cuda", index) for index in range(count))
+    return [machine_key(device) for device in (torch.device("cpu"), *gpus)]
+
+
+def build_target(key: Key) -> MachineKey:
+    """What to build for here. A GPU graph's host code only launches kernels, so any CPU will do.
+
+    Only tuning chooses kernels for a number of multiprocessors.
+    """
+    machine = key.machine
+    if machine.device != "cuda":
+        return machine
+    gpu = machine.gpu_generation if key.recipe.mode == "default" else machine.gpu_capability
+    return replace(machine, cpu_level=_BASELINES[platform.machine()], gpu_capability=gpu)
+
+
+def cpu_level(architecture: str, flags: Collection[str], cap: str | None = None) -> str:
+    """The highest named instruction set that a CPU runs, up to `cap`."""
+    if architecture not in _BASELINES:
+        raise Unsupported(f"warmpipe compiles for x86_64 and aarch64, not for {architecture}")
+    levels = _X86_LEVELS if architecture == "x86_64" else {}
+    level = _BASELINES[architecture]
+    if cap not in (None, *levels):
+        choices = f"Set it to one of {', '.join(levels)}." if levels else "Unset it."
+        raise UsageError(f"WARMPIPE_CPU_LEVEL is {cap!r}. {choices}")
+    for name, needed in levels.items():
+        if level == cap or not needed.issubset(flags):
+            break
+        level = name
+    return level
+
+
+@functools.cache
+def _machine_key(device: torch.device, cap: str | None) -> MachineKey:
+    if sys.platform != "linux":
+        raise Unsupported(f"warmpipe compiles on Linux only, not on {sys.platform}")
+    if device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"warmpipe compiles for cpu and cuda devices, not for {device.type}")
+    on_gpu = device.type == "cuda"
+    if on_gpu and torch.version.hip:
+        raise Unsupported("warmpipe compiles for NVIDIA's GPUs, and this torch is for AMD's (ROCm)")
+    return MachineKey(
+        torch_version=str(torch.__version__),
+        device=device.type,
+        platform=f"linux-{platform.machine()}",
+        cpu_level=cpu_level(platform.machine(), _cpu_flags(), cap),
+        libc=_libc(),
+        libstdcxx=_libstdcxx(),
+        gpu_capability=_gpu(device) if on_gpu else None,
+        cuda_version=torch.version.cuda if on_gpu else None,
+    )
+
+
+def _gpu(device: torch.device) -> str:
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.major}.{gpu.minor} with {gpu.multi_processor_count} multiprocessors"
+
+
+def _cpu_flags() -> list[str]:
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((line.split()[2:] for line in lines if line.startswith("flags")), [])
+
+
+def _libc() -> str:
+    try:
+        return os.confstr("CS_GNU_LIBC_VERSION") or "unknown"
+    except (OSError, ValueError):
+        return "unknown"
+
+
+def _libstdcxx() -> str:
+    """The copy that torch has loaded is the one that a graph links against."""
+    found = re.search(rb"/libstdc\+\+\.so\.([0-9.]+)", Path("/proc/self/maps").read_bytes())
+    return f"libstdc++ {found[1].decode()}" if found else "unknown"

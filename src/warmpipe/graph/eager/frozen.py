@@ -1,0 +1,85 @@
+"""A call, kept as it was made, so that another thread can trace it while the module serves on."""
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Iterator
+
+import torch
+
+from warmpipe.graph.call import Call, CallDescriber
+from warmpipe.graph.device import gpu_memory, switches
+from warmpipe.graph.eager.shadow import Shadow, alias
+from warmpipe.graph.errors import BadMoment, Unsupported
+from warmpipe.graph.torch_compat import internals
+from warmpipe.system.garbage import Leftovers
+
+
+class NotTheSame(BadMoment):
+    """The copy, in this thread and at this time, can't stand for the call that was made."""
+
+
+class FrozenCall:
+    """Copies of a module and its arguments. The weights are its own memory, as laid out now.
+
+    So a cast, a move or a new adapter leaves it alone, and only new values reach it.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._weights = [(weight, alias(weight, weight)) for weight in call.weights]
+        tensors = call.arguments.tensors.values()
+        inputs = [(tensor, internals.clone_with_strides(tensor.detach())) for tensor in tensors]
+        self._shadow = Shadow(call, self._weights + inputs)
+        self.leftovers = Leftovers([self._shadow, *(own for _, own in self._weights)])
+        self._request, self._layout, self.lineage = call.request, call.layout, call.lineage
+        self._conventions, self._device = call.fingerprint.conventions, call.device
+        on_gpu = call.device.type == "cuda"
+        self._stream = torch.cuda.current_stream(call.device) if on_gpu else None
+
+    @contextlib.contextmanager
+    def thawed(self) -> Iterator[Call]:
+        """The call, with this thread set up as the caller's was. Raises `NotTheSame` otherwise."""
+        if not gpu_memory.can_spare(self._device, gpu_memory.needed_by_a_call(self._device)):
+            raise NotTheSame("the GPU has no room for a run beside a request")
+        with contextlib.ExitStack() as stack:
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.device(self._device))
+                self._stream.synchronize()
+            own_switches = self._request.key.call.switches
+            stack.enter_context(switches.applied_to_thread(own_switches, self._device.type))
+            stack.enter_context(self.leftovers.kept_young())
+            yield self._describe()
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises `NotTheSame` if a global switch was changed meanwhile, even over another error."""
+        try:
+            yield
+        finally:
+            self._describe()
+
+    @contextlib.contextmanager
+    def off_the_gpu(self) -> Iterator[None]:
+        """Holds no memory of a GPU meanwhile, and then takes the weights as they have become."""
+        on_gpu = [(weight, own) for weight, own in self._weights if own.is_cuda]
+        for _, own in on_gpu:
+            own.data = own.new_empty(0)
+        if on_gpu and self.leftovers.have_aged:
+            gc.collect()  # What the trace left holds the weights too.
+        yield
+        for weight, own in on_gpu:
+            own.data = weight.data
+
+    def _describe(self) -> Call:
+        shadow, key = self._shadow, self._request.key
+        named, positional = dict(shadow.arguments.named), shadow.arguments.positional
+        args = tuple(map(named.pop, positional))
+        describer = CallDescriber(shadow.module, self._conventions, key.recipe.mode)
+        try:
+            call = describer.describe(key.model, shadow.forward, args, named)
+        except Unsupported as error:
+            raise NotTheSame(str(error)) from None
+        made, copied = self._request, call.request
+        if (made.key, made.numbers, self._layout) != (copied.key, copied.numbers, call.layout):
+            raise NotTheSame("a copy of the call has another key")
+        return dataclasses.replace(call, lineage=self.lineage)

@@ -1,0 +1,202 @@
+"""Python numbers that become inputs of a graph, where tracing would bake in their values.
+
+A `RuntimeNumber` stands in for one while the model's code runs. Arithmetic on it is replayed in
+the graph. A comparison becomes a condition on the graph. Any other use pins the value, again as a
+condition, so no use can go unnoticed.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+
+from warmpipe.graph.errors import Unsupported
+from warmpipe.graph.torch_compat import internals
+from warmpipe.keys import conditions
+from warmpipe.keys.conditions import Expression
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
+_NEGATED = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+
+
+class Ledger(Mapping[str, Any]):
+    """The numbers of one trace, as elements of one input tensor, and what was assumed of them."""
+
+    def __init__(self, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            if not math.isfinite(value):
+                raise Unsupported(f"{name} is {value}")
+        self.concrete = dict(sorted(values.items()))
+        self.vector: torch.Tensor | None = None
+        self.skips_scaling_by_one: Callable[[FrameType], bool] = lambda frame: False
+        self._positions = {name: index for index, name in enumerate(self.concrete)}
+        self._conditions: dict[str, Expression] = {}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        assert self.vector is not None
+        return self.vector[self._positions[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.concrete)
+
+    def __len__(self) -> int:
+        return len(self.concrete)
+
+    @property
+    def conditions(self) -> list[Expression]:
+        return list(self._conditions.values())
+
+    def example(self, device: torch.device) -> torch.Tensor:
+        return torch.zeros(len(self), dtype=torch.float64, device=device)
+
+    def assume(self, condition: Expression) -> None:
+        if conditions.too_deep([condition]):
+            self.pin(condition)
+        else:
+            self._conditions[repr(condition)] = condition
+
+    def pin(self, expression: Expression) -> Any:
+        for name in conditions.variables(expression):
+            self.assume(["==", name, self.concrete[name]])
+        return conditions.evaluate(expression, self.concrete)
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)  # type: ignore[arg-type]
+
+
+def _arithmetic(symbol: str, method: str, *, reflected: bool = False) -> Callable[..., Any]:
+    def operate(self: "RuntimeNumber", other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            return NotImplemented  # The tensor's method takes over, and reaches `apply`.
+        if type(other) is not RuntimeNumber and not _is_plain(other):
+            return _pinning(method)(self, other)
+        operands = [self.expression, getattr(other, "expression", other)]
+        return RuntimeNumber(self.ledger, [symbol, *(operands[::-1] if reflected else operands)])
+
+    return operate
+
+
+def _comparison(symbol: str, method: str) -> Callable[..., Any]:
+    def compare(self: "RuntimeNumber", other: Any) -> Any:
+        if type(other) is not RuntimeNumber and not _is_plain(other):
+            return _pinning(method)(self, other)
+        is_one = symbol == "==" and _is_plain(other) and other == 1
+        if is_one and self.ledger.skips_scaling_by_one(sys._getframe(1)):
+            return False  # So one graph serves a factor of 1 and any other.
+        operands = [self.expression, getattr(other, "expression", other)]
+        result = conditions.evaluate([symbol, *operands], self.ledger.concrete)
+        self.ledger.assume([symbol if result else _NEGATED[symbol], *operands])
+        return result
+
+    return compare
+
+
+def _pinning(method: str) -> Callable[..., Any]:
+    def use(self: "RuntimeNumber", *args: Any) -> Any:
+        return getattr(pinned(self), method)(*map(pinned, args))
+
+    return use
+
+
+class RuntimeNumber:
+    """A number's stand-in. It is no `float`, whose value C code would read without asking."""
+
+    __slots__ = ("expression", "ledger")
+
+    def __init__(self, ledger: Ledger, expression: Expression) -> None:
+        self.ledger = ledger
+        self.expression = expression
+        conditions.evaluate(expression, ledger.concrete)  # Raises where Python would.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance(number, float)` true."""
+        return type(conditions.evaluate(self.expression, self.ledger.concrete))
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self.__class__, name):
+            raise AttributeError(name)
+        return getattr(pinned(self), name)
+
+    def __bool__(self) -> bool:
+        return bool(self.__ne__(0))
+
+    def __neg__(self) -> "RuntimeNumber":
+        return RuntimeNumber(self.ledger, ["*", self.expression, -1])
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return apply(func, args, kwargs or {})
+
+    def undone(self) -> Expression:
+        """The expression, with `x * s / s` as `x`: that is how a passing scale is put back."""
+        match self.expression:
+            case ["/", ["*", original, factor], divisor] if factor == divisor:
+                return original
+        return self.expression
+
+    def tensor(self) -> torch.Tensor:
+        result: torch.Tensor = conditions.evaluate(self.expression, self.ledger)
+        return result
+
+
+for _name, _symbol in {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}.items():
+    setattr(RuntimeNumber, f"__{_name}__", _arithmetic(_symbol, f"__{_name}__"))
+    setattr(RuntimeNumber, f"__r{_name}__", _arithmetic(_symbol, f"__r{_name}__", reflected=True))
+for _name, _symbol in {
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+}.items():
+    setattr(RuntimeNumber, f"__{_name}__", _comparison(_symbol, f"__{_name}__"))
+for _name in (
+    *("float", "int", "index", "hash", "repr", "str", "format", "abs", "pos", "round", "trunc"),
+    *("floor", "ceil", "pow", "rpow", "mod", "rmod", "floordiv", "rfloordiv", "divmod", "rdivmod"),
+):
+    setattr(RuntimeNumber, f"__{_name}__", _pinning(f"__{_name}__"))
+
+
+def pinned(value: Any) -> Any:
+    return value.ledger.pin(value.expression) if type(value) is RuntimeNumber else value
+
+
+def apply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a torch function that was given a `RuntimeNumber`."""
+    name = getattr(func, "__name__", "").strip("_")
+    if name.removeprefix("i") in _ARITHMETIC and len(args) == 2 and not kwargs:
+        tensor, number = args if type(args[1]) is RuntimeNumber else args[::-1]
+        if (operand := _operand_for(tensor, number)) is not None:
+            return func(*(operand if arg is number else arg for arg in args))
+    if func in (torch.tensor, torch.as_tensor) and len(args) == 1:
+        listed = type(args[0]) in (list, tuple)
+        numbers = args[0] if listed else [args[0]]
+        if all(type(number) is RuntimeNumber for number in numbers):
+            inferred = (
+                torch.get_default_dtype()
+                if any(isinstance(n, float) for n in numbers)
+                else torch.int64
+            )
+            stacked = torch.stack([number.tensor() for number in numbers])
+            device = kwargs.get("device") or torch.get_default_device()
+            return (stacked if listed else stacked[0]).to(device, kwargs.get("dtype") or inferred)
+    args, kwargs = internals.map_leaves(pinned, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _operand_for(tensor: Any, number: Any) -> torch.Tensor | None:
+    """The number as a tensor that promotes like a Python scalar, if there is such a tensor."""
+    if not isinstance(tensor, torch.Tensor) or type(number) is not RuntimeNumber:
+        return None
+    if not tensor.is_floating_point() or tensor.device != number.ledger.vector.device:  # type: ignore[union-attr]
+        return None
+    working_dtype = torch.promote_types(tensor.dtype, torch.float32)
+    if tensor.dim() == 0 and tensor.dtype != working_dtype:
+        return None
+    return number.tensor().to(working_dtype)

@@ -1,0 +1,313 @@
+"""Records what an eager call reads outside its module and its arguments.
+
+Python's trace hook sees each line that runs. What it names, in its own globals and in the
+modules and classes that it handles, becomes a reading (`fingerprint/readings.py`). A call into
+native code that may read a file, the clock or hidden state keeps that part in Python.
+"""
+
+import builtins
+import contextlib
+import functools
+import gc
+import os
+import sys
+import threading
+import types
+from collections import defaultdict
+from collections.abc import Iterator, Set
+from typing import Any, NamedTuple
+
+import numpy
+
+from warmpipe.graph.call import Call
+from warmpipe.graph.eager.lookups import KeyedUses
+from warmpipe.graph.eager.shadow import Shadow, run_eagerly, side_effect
+from warmpipe.graph.eager.watching import watching
+from warmpipe.graph.errors import BadMoment, ModelFault, Unsupported
+from warmpipe.graph.fingerprint import bytecode
+from warmpipe.graph.fingerprint.literals import literal
+from warmpipe.graph.fingerprint.packages import package_of
+from warmpipe.graph.fingerprint.patches import MEMOIZED
+from warmpipe.graph.fingerprint.readings import EVERYTHING, Readings, is_data, is_key
+from warmpipe.graph.torch_compat import internals
+from warmpipe.keys.conditions import CODE, ENVIRONMENT, VALUE
+
+# The native modules whose functions compute with their arguments alone.
+_PURE = frozenset(
+    """builtins math cmath itertools operator functools collections abc re sre contextvars thread
+    sys warnings weakref struct heapq bisect json typing string types hashlib decimal unicodedata
+    torch numpy msgspec""".split()  # noqa: SIM905
+)
+_NEVER_PURE = ("fromfile", "input", "eval", "exec", "globals")
+# Nothing that they do, or call, reaches a result.
+_REPORTING = ("logging", "warnings", "inspect", "traceback", "linecache")
+_IMPORTING = ("importlib._bootstrap", "importlib._bootstrap_external")
+_ASIDE = tuple(f"{name}." for name in (*_REPORTING, *_IMPORTING, *internals.COMPILER_MODULES))
+_CONSTANTS = ("NotImplemented", "Ellipsis")
+_TORCHS_LAYERS = ("torch.nn.", "torch.functional")
+# `torch.compile` patches these. The fingerprint has what a call goes through.
+_TORCHS_BOOKKEEPING = ("torch.nn.modules.module", "torch.nn.modules.container")
+_BY_COMPUTED_NAME = frozenset({"getattr", "hasattr", "vars", "__dict__"})
+_ENVIRONMENT = type(os.environ)
+
+
+class _Function(NamedTuple):
+    """What was seen of a function's calls."""
+
+    code: types.CodeType
+    namespace: dict[str, Any]
+    is_followed: bool
+    lines: set[int | None]
+    handled: dict[int, Any]
+    """The modules and classes among its local values, and the classes of the others."""
+    texts: set[str]
+
+
+class Recording:
+    """What one eager run in this thread reads."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._packages = call.fingerprint.conventions.walker.packages
+        self.uses_memoized = call.fingerprint.has_memoized_helper
+        """Whether a value may come from an earlier call of a helper, which no reading shows."""
+        self._ran: dict[tuple[int, int], _Function] = {}
+        self._keyed = KeyedUses()
+        self._variables: set[str] = set()
+        self._code: defaultdict[str, set[str]] = defaultdict(set)
+        self._values: set[str] = set()
+        self._aside: tuple[types.FrameType, str] | None = None
+        """The frame and the event that end what is being left out."""
+        self._is_collecting = False
+        self._unseen: str | None = None
+
+    @contextlib.contextmanager
+    def of_run(self) -> Iterator[None]:
+        with self._without_finalizers(), watching(self._enter, self._see_native):
+            yield
+        used = [(ran, bytecode.on_lines(ran.code, ran.lines)) for ran in self._ran.values()]
+        for ran, read in used:
+            self._keyed.unclear |= set() if ran.is_followed else read.names
+        for ran, read in used:
+            self._note_function(ran, read)
+        self._ran.clear()
+        self._keyed = KeyedUses()
+        if self._unseen:
+            raise ModelFault(f"it {self._unseen} while it runs, which a graph would not repeat")
+        self._digests = self._read()
+
+    def settled(self, shadow: Shadow) -> dict[str, int]:
+        """The digest of each reading, if the runs since the recorded one have changed none."""
+        self._call.fingerprint.readings.forget()
+        if (now := self._read()) == self._digests:
+            return now
+        run_eagerly(shadow.run)
+        for name, digest in self._read().items():
+            if digest != now[name]:
+                raise side_effect(f"the {name}")
+        raise BadMoment("a setting was changed while the module was being traced")
+
+    @contextlib.contextmanager
+    def _without_finalizers(self) -> Iterator[None]:
+        """A garbage collection runs other people's code, which is no part of the call."""
+        thread = threading.get_ident()
+
+        def note(of_phase: str, phase: str, _: object) -> None:
+            if phase == of_phase and threading.get_ident() == thread:
+                self._is_collecting = phase == "start"
+
+        first, last = (functools.partial(note, phase) for phase in ("start", "stop"))
+        gc.callbacks.insert(0, first)
+        gc.callbacks.append(last)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
+
+    def _read(self) -> dict[str, int]:
+        code = (f"{CODE}{home}:{' '.join(sorted(paths))}" for home, paths in self._code.items())
+        names = [*code, *self._values, *(ENVIRONMENT + name for name in self._variables)]
+        readings = Readings(self._packages)
+        try:
+            return {name: readings.read(name) for name in sorted(names)}
+        except Unsupported as error:
+            raise ModelFault(f"it reads what can't be checked: {error}") from None
+
+    def _enter(self, frame: types.FrameType, event: str, _: object) -> Any:
+        if self._aside or self._is_collecting:
+            return None
+        home, code = str(frame.f_globals.get("__name__")), frame.f_code
+        if f"{home}.".startswith(_ASIDE) or internals.calls_custom_operator(frame):
+            self._aside = frame, "return"
+        elif home == "os" and isinstance(frame.f_locals.get("self"), _ENVIRONMENT):
+            if code.co_name == "__getitem__":
+                self._variables.add(os.fsdecode(frame.f_locals["key"]))
+            else:
+                self._unseen = "goes through the environment, or changes it,"
+        elif home.startswith(_TORCHS_LAYERS) and home not in _TORCHS_BOOKKEEPING:
+            self._note_code(home, code.co_qualname)
+        elif _identity(frame) in self._ran:
+            return self._see_line
+        elif self._is_watched(home):
+            is_followed = self._keyed.can_follow(frame)
+            self._ran[_identity(frame)] = _Function(
+                code, frame.f_globals, is_followed, set(), {}, set()
+            )
+            return self._see_line
+        return None
+
+    def _see_line(self, frame: types.FrameType, event: str, _: object) -> Any:
+        ran = self._ran[_identity(frame)]
+        ran.lines.add(frame.f_lineno)
+        if event == "line" and ran.is_followed:
+            self._keyed.see_line(frame)
+        for value in frame.f_locals.values() if event == "return" else ():
+            if type(value) is str:
+                ran.texts.add(value)
+            else:
+                scope = value if issubclass(type(value), type | types.ModuleType) else type(value)
+                ran.handled[id(scope)] = scope
+        return self._see_line
+
+    def _see_native(self, frame: types.FrameType, event: str, function: Any) -> None:
+        if self._aside == (frame, event.replace("exception", "return")):
+            self._aside = None
+        elif event == "c_call" and not (self._aside or self._is_collecting):
+            self._call_native(frame, function)
+
+    def _call_native(self, frame: types.FrameType, function: Any) -> None:
+        owner = getattr(function, "__self__", None)
+        if function.__module__ or isinstance(owner, types.ModuleType | None):
+            home = function.__module__ or getattr(owner, "__name__", "builtins")
+        else:  # A method, of the nearest class that has a native one of its name.
+            classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+            members = ((cls, vars(cls).get(function.__name__)) for cls in classes)
+            home = next(
+                (c for c, m in members if hasattr(m, "__objclass__")), classes[0]
+            ).__module__
+        if function.__name__ == "print":
+            self._aside = frame, "c_return"
+        elif function is os.fspath or package_of(frame.f_globals.get("__name__")) == "warmpipe":
+            return
+        elif package_of(home).strip("_") not in _PURE or (
+            function.__name__ in _NEVER_PURE and _identity(frame) in self._ran
+        ):
+            self._unseen = self._unseen or f"calls {home.lstrip('_')}.{function.__qualname__}"
+
+    def _is_watched(self, home: str) -> bool:
+        """Whether it is a user's or a package's code. That of torch and Python has no settings."""
+        package = package_of(home)
+        return (
+            package not in ("torch", "numpy", "warmpipe") and self._packages.version(package) != ""
+        )
+
+    def _note_code(self, home: str, path: str) -> None:
+        self._code[home].add(path.partition(".<")[0])
+
+    def _note_function(self, ran: _Function, read: bytecode.Code) -> None:
+        code, namespace, texts = ran.code, ran.namespace, ran.texts
+        home = str(namespace.get("__name__"))
+        is_computing = not _BY_COMPUTED_NAME.isdisjoint(read.names)
+        names = read.names | (read.strings | texts if is_computing else set())
+        is_described = code in self._call.fingerprint.described_code
+        has_name = getattr(sys.modules.get(home), "__dict__", None) is namespace
+        if has_name and not is_described:
+            self._note_code(home, code.co_qualname)
+        scopes = [*ran.handled.values(), *_imported(read, home, texts)]
+        scopes += self._call.fingerprint.scopes
+        for name in read.globals:
+            value = namespace.get(name, vars(builtins).get(name))
+            scopes.append(value)
+            if is_computing and name in read.handed_on and isinstance(value, types.ModuleType):
+                self._note_all(value)
+            if name not in namespace:
+                if name in vars(builtins) and is_data(name, value) and name not in _CONSTANTS:
+                    self._note_value("builtins", name, value)
+            elif has_name and not is_described:
+                self._note_value(home, name, value)
+            elif not is_described and is_data(name, value):
+                self._unseen = f"reads {name} in code that belongs to no module"
+        seen: set[int] = set()
+        for scope in scopes:
+            if id(scope) not in seen:
+                seen.add(id(scope))
+                scopes += self._note_members(scope, names, is_described)
+
+    def _note_members(self, scope: Any, names: Set[str], is_described: bool) -> Iterator[Any]:
+        """Notes what a module or a class has under these names, and yields the values."""
+        if not issubclass(type(scope), type | types.ModuleType):
+            yield from self._inside(scope, names)
+            scope = type(scope)
+        is_class = isinstance(scope, type)
+        for owner in scope.__mro__ if is_class else [scope]:
+            home = owner.__module__ if is_class else owner.__name__
+            prefix = f"{owner.__qualname__}." if is_class else ""
+            # The fingerprint has what a user's code can reach of the user's own.
+            is_known = owner in self._call.fingerprint.described_code or (
+                is_described and not self._packages.is_library(home)
+            )
+            for name in sorted(vars(owner).keys() & names):
+                value = vars(owner)[name]
+                is_method = (
+                    is_class and hasattr(type(value), "__get__") and type(value) is not MEMOIZED
+                )
+                if name.startswith("__") or is_method:
+                    continue
+                if owner is sys and type(value) is list:
+                    self._note_value(home, name, value)
+                elif owner is numpy and name == "random":
+                    self._unseen = "uses numpy.random"
+                elif self._is_watched(home) and not is_known:
+                    if "<" in prefix and literal(value) is None:
+                        self._unseen = f"reads {prefix}{name}, of a class that has no name,"
+                    self._note_value(home, prefix + name, value)
+                yield value
+
+    def _inside(self, value: Any, names: Set[str]) -> list[Any]:
+        """What an object or a container holds, which may be further classes and modules."""
+        if value is sys.modules:
+            return []
+        if issubclass(type(value), dict):
+            keys = self._keyed.keys_of("", value)
+            return [
+                item
+                for key, item in [*dict.items(value)]
+                if keys is None or any(is_key(key, each) for each in keys)
+            ]
+        if issubclass(type(value), list | tuple):
+            return [*value]
+        attributes = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+        return [attributes[name] for name in attributes.keys() & names]
+
+    def _note_all(self, module: types.ModuleType) -> None:
+        if self._is_watched(module.__name__) and self._packages.is_library(module.__name__):
+            self._values.add(f"{VALUE}{module.__name__}:{EVERYTHING}")
+
+    def _note_value(self, home: str, path: str, value: object) -> None:
+        if type(value) is MEMOIZED:
+            package = package_of(getattr(value, "__module__", None))
+            self.uses_memoized |= package not in self._packages.core
+        if not is_data(path, value):
+            self._note_code(home, path)
+            return
+        keys = self._keyed.keys_of(path.rpartition(".")[2], value)
+        of_entry = self._call.fingerprint.readings.of_entry
+        entries = {of_entry(home, path, value, key) for key in keys or ()}
+        is_whole = not entries or None in entries
+        self._values.update([f"{VALUE}{home}:{path}"] if is_whole else map(str, entries))
+
+
+def _identity(frame: types.FrameType) -> tuple[int, int]:
+    """Equal code may run with other globals."""
+    return id(frame.f_code), id(frame.f_globals)
+
+
+def _imported(code: bytecode.Code, home: str, texts: Set[str]) -> list[types.ModuleType]:
+    """The modules that a function imports while it runs, or looks up by their names."""
+    names = {*code.imports}
+    if {"modules", "import_module", "__import__"} & code.names:
+        names |= code.strings | texts
+    parents = [home.rsplit(".", up)[0] for up in range(home.count(".") + 1)]
+    wanted = {*names, *(f"{parent}.{name}".rstrip(".") for parent in parents for name in names)}
+    return [module for name in sorted(wanted) if (module := sys.modules.get(name))]

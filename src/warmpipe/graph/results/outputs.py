@@ -1,0 +1,232 @@
+"""The shape of a module's return value, as data, so that it can be rebuilt around new tensors."""
+
+import collections
+import enum
+import sys
+from collections.abc import Sequence, Set
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from warmpipe.graph.errors import ModelFault, Unsupported
+from warmpipe.graph.fingerprint.values import is_python_class, slot_names
+from warmpipe.keys.records import Record
+
+Kind = Literal[
+    "tensor",
+    "constant",
+    "tuple",
+    "list",
+    "dict",
+    "ordered",
+    "object",
+    "changed",
+    "named",
+    "again",
+]
+
+_CONTAINERS: dict[Kind, Any] = {
+    "tuple": tuple,
+    "list": list,
+    "ordered": collections.OrderedDict,
+    "dict": dict,
+}
+
+
+class Node(Record, frozen=True, omit_defaults=True):
+    kind: Kind
+    value: bool | int | float | str | None = None
+    """A tensor's position among the graph's outputs, a constant, or an object's `module:class`.
+
+    For `again`, the position among the mutable values that are complete by then.
+    """
+    names: list[str] = []  # noqa: RUF012
+    items: list["Node"] = []  # noqa: RUF012
+    contents: "Node | None" = None
+    """What an object holds as a container, beside its attributes."""
+
+
+class Changed(NamedTuple):
+    """What a call returns, with the state that it leaves. `state.py` has the rules."""
+
+    output: Any
+    changes: tuple[Any, ...]
+
+
+def flatten(output: Any, held: Set[int] = frozenset()) -> tuple[Node, list[torch.Tensor]]:
+    """Describes `output`, and lists its tensors. `held` has the ids of what outlives the call."""
+    flattener = _Flattener(held)
+    return flattener.node(output), flattener.tensors
+
+
+class _Flattener:
+    def __init__(self, held: Set[int]) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._held = held
+        self._entered: set[int] = set()
+        self._complete: dict[int, int] = {}
+
+    def node(self, value: Any) -> Node:
+        cls = type(value)
+        if isinstance(value, torch.Tensor):
+            if not any(value is known for known in self.tensors):
+                self.tensors.append(value)
+            return Node("tensor", next(i for i, known in enumerate(self.tensors) if known is value))
+        if value is None or cls in (bool, int, str) or (cls is float and abs(value) < float("inf")):
+            return Node("constant", value)
+        if cls is Changed:
+            return Node("changed", items=[*map(self.node, value)])
+        if name := _name_of(value):
+            return Node("named", name)
+        if isinstance(value, tuple):
+            return self._compound(value)
+        if id(value) in self._complete:
+            return Node("again", self._complete[id(value)])
+        if id(value) in self._held:  # A copy would not follow later changes.
+            raise _unfit(value, "is also kept elsewhere")
+        if id(value) in self._entered:
+            raise _unfit(value, "holds itself")
+        self._entered.add(id(value))
+        node = self._compound(value)
+        self._complete[id(value)] = len(self._complete)
+        return node
+
+    def _compound(self, value: Any) -> Node:
+        cls, contents = type(value), self._contents(value)
+        if contents and cls is _CONTAINERS[contents.kind]:
+            return contents
+        name = f"{cls.__module__}:{cls.__qualname__}"
+        if not _is_plain(cls) or _find_class(name) is not cls:
+            raise _unfit(value, "can't be rebuilt")
+        slots = {slot: getattr(value, slot) for slot in slot_names(cls) if hasattr(value, slot)}
+        attributes = getattr(value, "__dict__", {}) | slots
+        items = [*map(self.node, attributes.values())]
+        return Node("object", name, list(attributes), items, contents)
+
+    def _contents(self, value: Any) -> Node | None:
+        for kind, base in _CONTAINERS.items():
+            if not isinstance(value, base):
+                continue
+            if not isinstance(value, dict):
+                return Node(kind, items=[*map(self.node, base.__iter__(value))])
+            names = list(base.keys(value))
+            if any(type(name) is not str for name in names):
+                raise _unfit(value, "has keys that are not texts")
+            items = [self.node(dict.__getitem__(value, name)) for name in names]
+            return Node(kind, names=names, items=items)
+        return None
+
+
+def rebuild(node: Node, tensors: Sequence[torch.Tensor]) -> Any:
+    return _rebuilt(node, tensors, [])
+
+
+def _rebuilt(node: Node, tensors: Sequence[torch.Tensor], complete: list[Any]) -> Any:
+    if node.kind == "tensor":
+        return tensors[int(node.value or 0)]
+    if node.kind == "constant":
+        return node.value
+    if node.kind == "named":
+        return _named(str(node.value), tensors)
+    if node.kind == "again":
+        return complete[int(node.value or 0)]
+    value = _rebuilt_compound(node, tensors, complete)
+    if not isinstance(value, tuple):
+        complete.append(value)
+    return value
+
+
+def _rebuilt_compound(node: Node, tensors: Sequence[torch.Tensor], complete: list[Any]) -> Any:
+    contents = node.contents and _rebuilt_compound(node.contents, tensors, complete)
+    items = [_rebuilt(item, tensors, complete) for item in node.items]
+    if node.kind == "changed":
+        return Changed(*items)
+    if node.kind in ("tuple", "list"):
+        return _CONTAINERS[node.kind](items)
+    fields = dict(zip(node.names, items, strict=True))
+    if node.kind in _CONTAINERS:
+        return _CONTAINERS[node.kind](fields)
+    cls = _find_class(str(node.value))
+    if cls is None or not _is_plain(cls):
+        raise Unsupported(f"the output class {node.value} is not imported")
+    return _as_left(cls, fields, contents)
+
+
+def sources(wanted: Node, traced: Node) -> list[int] | None:
+    """For each tensor of `wanted`, the one in its place in `traced`. `None` if more differs.
+
+    Whether two places hold one tensor may depend on strides, as with `x` and `x.contiguous()`.
+    """
+    found: dict[Any, Any] = {}
+
+    def match(one: Node | None, other: Node | None) -> bool:
+        if one is None or other is None:
+            return one is other
+        if one.kind == other.kind == "tensor":
+            found.setdefault(one.value, other.value)
+            return True
+        shapes = [(n.kind, repr(n.value), n.names, len(n.items)) for n in (one, other)]
+        parts = zip((*one.items, one.contents), (*other.items, other.contents), strict=False)
+        return shapes[0] == shapes[1] and all(match(*pair) for pair in parts)
+
+    return [found[index] for index in sorted(found)] if match(wanted, traced) else None
+
+
+def _as_left(cls: type, attributes: dict[str, Any], contents: Any) -> Any:
+    """An object in a given state. None of its class's code runs: that has run in the graph."""
+    base: Any = object if contents is None else type(contents)
+    result = base.__new__(cls, contents) if base is tuple else base.__new__(cls)
+    if isinstance(contents, dict):
+        for name, item in contents.items():
+            base.__setitem__(result, name, item)
+    elif base is list:
+        list.extend(result, contents)
+    slots = slot_names(cls)
+    for name, item in attributes.items():
+        if name in slots:
+            object.__setattr__(result, name, item)
+        else:
+            vars(result)[name] = item
+    return result
+
+
+def _unfit(value: object, reason: str) -> ModelFault:
+    return ModelFault(f"it returns a {type(value).__name__}, which {reason}", try_blocks=True)
+
+
+def _is_plain(cls: type) -> bool:
+    """Whether an instance is no more than its attributes and what it holds as a container."""
+    native = {base for base in cls.__mro__ if not is_python_class(base)}
+    has_own_life = issubclass(cls, enum.Enum) or hasattr(cls, "__del__")
+    return cls is not object and native <= {object, *_CONTAINERS.values()} and not has_own_life
+
+
+def _name_of(value: object) -> str | None:
+    """The text of a dtype, a device or a class. One graph serves every GPU index."""
+    if isinstance(value, torch.dtype):
+        return str(value).replace(".", ":")
+    if isinstance(value, torch.device):
+        return value.type
+    name = isinstance(value, type) and f"{value.__module__}:{value.__qualname__}"
+    return name if name and _find_class(name) is value else None
+
+
+def _named(name: str, tensors: Sequence[torch.Tensor]) -> object:
+    if ":" not in name:
+        return next((t.device for t in tensors if t.device.type == name), torch.device(name))
+    if isinstance(found := _find(name), type | torch.dtype):
+        return found
+    raise Unsupported(f"the output class {name} is not imported")
+
+
+def _find_class(name: str) -> type | None:
+    return found if isinstance(found := _find(name), type) else None
+
+
+def _find(name: str) -> object:
+    """Looks only in modules that are imported already: a cache must not choose what to import."""
+    module_name, _, path = name.partition(":")
+    found: Any = sys.modules.get(module_name)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found

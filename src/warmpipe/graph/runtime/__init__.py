@@ -1,0 +1,1 @@
+"""Loads compiled graphs and runs them."""

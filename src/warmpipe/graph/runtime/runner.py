@@ -1,0 +1,206 @@
+"""Runs a graph on a call's live tensors, and hands back what eager code would."""
+
+import contextlib
+import copy
+import functools
+import operator
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.graph.call import Call, sizes_in
+from warmpipe.graph.device import gpu_memory
+from warmpipe.graph.errors import Disagreement, ModelFault, OutOfMemory, RunFailure, summary
+from warmpipe.graph.fingerprint.fingerprint import Fingerprint, row_major_strides
+from warmpipe.graph.results import state
+from warmpipe.graph.results.interface import Form, Interface, Tensors
+from warmpipe.graph.runtime import cuda_graphs, library
+from warmpipe.graph.runtime.cuda_graphs import CudaGraphs, Way
+from warmpipe.graph.torch_compat import internals
+from warmpipe.keys.conditions import Expression
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Blobs, read_blob
+from warmpipe.system import forks
+
+if TYPE_CHECKING:
+    from warmpipe.graph.comparison.example import Example
+
+_ALIGNMENT = 16  # In bytes. GPU kernels assume it of every input.
+_MAX_LAYOUTS = 4096
+_UNCAPTURED: Way = "uncaptured_calls"
+
+
+class Outcome(NamedTuple):
+    """A call's output, and how it was got."""
+
+    output: Any
+    way: Way
+    was_checked: bool
+
+
+class Runner:
+    """A loaded graph. A call gets here only if the graph's key serves it.
+
+    No key tells what eager code does at another size, or with other strides. So the first call of
+    each layout is compared with eager code, unless the build did that.
+    """
+
+    def __init__(self, key: Key, blobs: Blobs, device: torch.device) -> None:
+        self._interface = read_blob(blobs["interface"], Interface)
+        if self._interface.tensors != sorted(key.call.tensors):
+            raise CorruptArtifact("the graph's interface does not match its key")
+        self._tensors = {name: key.call.tensors[name] for name in self._interface.tensors}
+        self._dtypes = {name: getattr(torch, t.dtypes[0]) for name, t in self._tensors.items()}
+        self.device, self._conditions = device, key.call.conditions
+        self._numbers: tuple[object, torch.Tensor] | None = None
+        self._verdicts: dict[str, Form | Exception] = dict(self._interface.checked)
+        self._borrowers: weakref.WeakKeyDictionary[Fingerprint, dict[str, Form | Exception]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._package = blobs["package"]
+        with self._on_device():
+            run = library.load(self._package, device)
+        self._run = run if device.type == "cpu" else lambda inputs: run(_aligned(inputs))
+        self._cuda_graphs = CudaGraphs(self._run, device) if self._interface.capturable else None
+
+    def __call__(self, call: Call, *, capture: bool = False) -> Outcome:
+        """`capture` asks for a CUDA graph. Raises `Disagreement` if the graph is wrong here."""
+        tensors, verdicts = call.arguments.tensors, self._verdicts_for(call)
+        verdict, results, way = verdicts.get(call.layout), None, _UNCAPTURED
+        if was_checked := verdict is None:
+            verdict, results = self._check(call, verdicts)
+        if not isinstance(verdict, Form):
+            raise copy.copy(verdict)
+        if results is None and call.known_results:
+            results = call.known_results.pop(self._package, None)
+        if results is None or capture:
+            try:
+                results, way = self._launch(tensors, call.request.numbers, call.weights, capture)
+            except RunFailure:
+                _example(call, None)  # Nearly always, the call is at fault.
+                raise
+        call.fingerprint.renew_normed_weights()
+        output = verdict.filled(results, [*tensors.values(), *call.weights])
+        return Outcome(state.write_back(output, call), way, was_checked)
+
+    def run(
+        self, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, float], weights: Tensors
+    ) -> Tensors:
+        """The library's own results."""
+        return self._launch(tensors, numbers, weights, False)[0]
+
+    def holds_for_all_dtypes(self, form: Form) -> bool:
+        """False where an output is an input, or a view of it, that may come in two dtypes."""
+        either = {i for i, tensor in enumerate(self._tensors.values()) if len(tensor.dtypes) > 1}
+        return not any(at.kind in ("input", "view") and at.of in either for at in form.placements)
+
+    @property
+    def leaves_state(self) -> bool:
+        return self._interface.output.kind == "changed"
+
+    @property
+    def why_uncaptured(self) -> str:
+        if self._cuda_graphs is None:
+            return "part of it runs on the CPU, or has sizes that depend on data"
+        return self._cuda_graphs.failure or "its sizes or its weights' addresses keep changing"
+
+    def _verdicts_for(self, call: Call) -> dict[str, Form | Exception]:
+        if self._interface.borrows:  # Another module, or process, may have found other values.
+            return self._borrowers.setdefault(call.fingerprint, {})
+        return self._verdicts
+
+    def _check(self, call: Call, verdicts: dict[str, Form | Exception]) -> tuple[Form, Tensors]:
+        if len(verdicts) >= _MAX_LAYOUTS:
+            verdicts.clear()
+        # The graph gets inputs of any strides in one layout, so made-up values show nothing new.
+        sizes = sizes_in(call.layout)
+        is_seen = any(type(v) is Form and sizes_in(at) == sizes for at, v in [*verdicts.items()])
+        try:
+            example = _example(call, None if is_seen else self._conditions)
+            verdict, results = example.form_for(self.run, self._interface.output)
+        except (Disagreement, ModelFault) as error:
+            verdicts[call.layout] = Disagreement(str(error))
+            raise Disagreement(str(error)) from None
+        if self.holds_for_all_dtypes(verdict):
+            verdicts[call.layout] = verdict
+        return verdict, results
+
+    def _launch(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        numbers: Mapping[str, float],
+        weights: Tensors,
+        capture: bool,
+    ) -> tuple[Tensors, Way]:
+        if len(weights) != self._interface.weights:
+            raise CorruptArtifact("the graph's interface does not match its module")
+        # The graph holds the casts that autocast made. It must not be cast a second time.
+        kind = self.device.type
+        is_cast = torch.is_autocast_enabled(kind)
+        uncast = torch.autocast(kind, enabled=False) if is_cast else contextlib.nullcontext()
+        try:
+            with torch.no_grad(), uncast, self._on_device():
+                inputs = [self._argument(name, tensors[name]) for name in self._dtypes]
+                if names := self._interface.numbers:
+                    inputs.append(self._as_tensor([numbers[name] for name in names]))
+                if capture and self._cuda_graphs:
+                    return self._cuda_graphs.run(inputs, weights)
+                return self._run(inputs + weights), _UNCAPTURED
+        except RuntimeError as error:
+            if not (gpu_memory.has_run_out(self.device) or gpu_memory.is_lacking(error)):
+                raise RunFailure(f"its graph failed to run: {summary(error)}") from error
+        if not cuda_graphs.make_room(self.device):
+            raise OutOfMemory("its graph ran out of memory")
+        return self._launch(tensors, numbers, weights, False)
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        """A library loads on the current device, and runs on that device's current stream."""
+        on_gpu = self.device.type == "cuda"
+        return torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
+
+    def _argument(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = self._dtypes[name]
+        tensor = _row_major(tensor if tensor.dtype is dtype else tensor.to(dtype))
+        return self._upload(tensor) if name in self._interface.uploads else tensor
+
+    def _as_tensor(self, values: list[float]) -> torch.Tensor:
+        """Copies to the device only when a number has changed, or another stream needs them."""
+        on_gpu = self.device.type == "cuda"
+        # In hexadecimal, since 0.0 equals -0.0.
+        wanted = (
+            [float(v).hex() for v in values],
+            on_gpu and torch.cuda.current_stream().cuda_stream,
+        )
+        latest = self._numbers
+        if latest is None or latest[0] != wanted:
+            vector = torch.tensor(values, dtype=torch.float64, device="cpu")
+            latest = self._numbers = wanted, self._upload(vector) if on_gpu else vector
+        return latest[1]
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copies to the device through pinned memory. Any other copy waits for the device."""
+        staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return staged.to(self.device, non_blocking=True)
+
+
+def _example(call: Call, conditions: list[Expression] | None) -> "Example":
+    module = forks.imported("warmpipe.graph.comparison.example")  # Most starts compare nothing.
+    example: Example = module.Example(call, conditions)
+    return example
+
+
+def _aligned(tensors: Tensors) -> Tensors:
+    """Copies those that start at an odd address, as an element of a schedule does."""
+    if not functools.reduce(operator.or_, map(torch.Tensor.data_ptr, tensors), 0) % _ALIGNMENT:
+        return tensors
+    return [internals.clone_with_strides(t) if t.data_ptr() % _ALIGNMENT else t for t in tensors]
+
+
+def _row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with row-major strides, which `contiguous` spares dimensions of size 1."""
+    if tensor.stride() == row_major_strides(tensor.shape):
+        return tensor.detach()
+    return tensor.contiguous().view(-1).view(tensor.shape)

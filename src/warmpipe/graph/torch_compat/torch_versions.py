@@ -1,0 +1,91 @@
+"""All that warmpipe does differently under different versions of torch."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from warmpipe.graph.torch_compat.patching import Patch, original
+
+_backends: Any = torch.backends
+
+_HAS_PRECISIONS = hasattr(_backends, "fp32_precision")  # Since 2.9.
+_MATMUL_PRECISIONS = {"highest": "none", "high": "tf32", "medium": "bf16"}
+
+FORGETS_FAILED_CAPTURES = torch.__version__ < "2.12"
+"""Whether a CUDA graph whose capture failed never gives up its share of the memory pool."""
+
+# Inductor 2.8 declares kernels that take float8 in a source which lacks these.
+MISSING_INCLUDES = "".join(
+    f"#include <c10/util/Float8_{kind}.h>\n"
+    for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
+    if torch.__version__.startswith("2.8.")
+)
+
+
+class ModeBesideCompile(TorchDispatchMode):
+    """A mode under which `torch.compile` works. Flex attention calls it, even in eager code.
+
+    Under any other mode it gives up on the code that it meets, for good.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
+
+
+def float32_precisions(device_type: str) -> tuple[str, str]:
+    """How exactly float32 is computed in matrix products, and in convolutions."""
+    if _HAS_PRECISIONS:
+        if device_type == "cuda":
+            return _backends.cuda.matmul.fp32_precision, _backends.cudnn.conv.fp32_precision
+        return _backends.mkldnn.matmul.fp32_precision, _backends.mkldnn.conv.fp32_precision
+    if device_type == "cuda":
+        matmul, conv = _backends.cuda.matmul.allow_tf32, _backends.cudnn.allow_tf32
+        return "tf32" if matmul else "none", "tf32" if conv else "none"
+    return _MATMUL_PRECISIONS[torch.get_float32_matmul_precision()], "none"
+
+
+def set_float32_precisions(device_type: str, matmul: str, conv: str) -> None:
+    if device_type == "cuda":
+        # Inductor reads the older flags, which raise unless they agree with the newer ones.
+        _backends.cuda.matmul.allow_tf32 = matmul == "tf32"
+        _backends.cudnn.allow_tf32 = conv == "tf32"
+    elif _HAS_PRECISIONS:
+        _backends.mkldnn.matmul.fp32_precision = matmul
+        _backends.mkldnn.conv.fp32_precision = conv
+    else:
+        torch.set_float32_matmul_precision({v: k for k, v in _MATMUL_PRECISIONS.items()}[matmul])
+
+
+def unguarded_module(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
+    """The program as a module, without the checks of its inputs that 2.9 began to add."""
+    takes_it = "check_guards" in inspect.signature(program.module).parameters
+    return program.module(check_guards=False) if takes_it else program.module()
+
+
+def share_operator_list(lowered: Any, parent: Any) -> None:
+    """A library calls operators by their place in one list. In 2.8, a subgraph starts its own."""
+    if hasattr(parent, "extern_kernel_nodes"):
+        lowered.extern_kernel_nodes = parent.extern_kernel_nodes
+
+
+def mend_inductor() -> None:
+    """For the compiler child. Inductor 2.8 fails to round where eager code does, on a CPU."""
+    from torch._inductor.codegen import cpp
+
+    convert = original(cpp.CppVecOverrides, "to_dtype")
+
+    def to_dtype(x: Any, dtype: Any, src_dtype: Any = None, *_: object, **__: object) -> Any:
+        return convert(x, dtype, src_dtype)
+
+    if "use_compute_types" not in inspect.signature(convert).parameters:
+        Patch(cpp.CppVecOverrides, "to_dtype", staticmethod(to_dtype))
+        Patch(cpp.CppKernel, "cache_dtype_convert", lambda *_: None)  # It would skip the rounding.

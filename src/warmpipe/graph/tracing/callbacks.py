@@ -1,0 +1,156 @@
+"""Traces what the compiler must not get: wrappers of tensors, and operators that it can't do."""
+
+from collections.abc import Container
+from typing import Any
+
+import msgspec
+import torch
+
+from warmpipe.graph import operators
+from warmpipe.graph.device import gpu_memory
+from warmpipe.graph.device.switches import dtype_name
+from warmpipe.graph.errors import ModelFault, summary
+from warmpipe.graph.fingerprint import packed
+from warmpipe.graph.operators import Declared, Operand, OperatorCall
+from warmpipe.graph.torch_compat import internals
+from warmpipe.graph.torch_compat.patching import Patch, original
+from warmpipe.graph.tracing import generated, shapes
+
+_MACHINE_ERRORS = (OSError, ImportError, RecursionError)
+_NAMED_BY_TORCH = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def intercept(inlined: Container[str]) -> None:
+    """Takes effect for the rest of this thread's trace.
+
+    Composite operators of the `inlined` namespaces are traced through: the key must cover them.
+    """
+    recorder = internals.recording_mode()
+    record = original(recorder, "__torch_dispatch__")
+
+    def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = func, kwargs or {}
+        wrappers = [leaf for leaf in internals.leaves((args, kwargs)) if packed.is_wrapper(leaf)]
+        if not wrappers and not must_be_called(operator, args, kwargs):
+            return record(operator, types, args, kwargs)
+        if (wrappers or operator.namespace in inlined) and internals.is_composite(operator):
+            with recorder:
+                return operator.decompose(*args, **kwargs)
+        if wrappers:
+            classes: Any = tuple(dict.fromkeys(map(type, wrappers)))
+            with recorder:
+                return classes[0].__torch_dispatch__(operator, classes, args, kwargs)
+        return _call_back(operator, args, kwargs, recorder)
+
+    Patch(recorder, "__torch_dispatch__", dispatch)
+
+
+def must_be_called(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Whether it is an operator that only this process may know, or that Inductor may get wrong."""
+    if not internals.is_operator(operator) or operator is operators.CALL:
+        return False
+    is_foreign = operator.namespace not in internals.TORCH_NAMESPACES
+    return is_foreign or generated.is_left_to_torch(operator, args, kwargs)
+
+
+def refusal(operator: Any, reason: str) -> ModelFault:
+    return ModelFault(f"the operator {operator.name()} {reason}", try_blocks=True)
+
+
+def _call_back(operator: Any, args: Any, kwargs: dict[str, Any], recorder: Any) -> Any:
+    """Records `operators.CALL` in the place of the operator."""
+    written = internals.written_arguments(operator, args, kwargs)
+    returned = _declared_results(operator, args, kwargs)
+    results = internals.leaves(returned)
+    if not written and all(result is None for result in results):
+        raise refusal(operator, "returns no tensor, so a graph would not call it")
+    inputs = _Inputs(operator)
+    call = OperatorCall(
+        *internals.operator_name(operator),
+        schema=internals.schema_of(operator),
+        args=[*map(inputs.operand, args)],
+        kwargs={name: inputs.operand(value) for name, value in kwargs.items()},
+        written=[*map(inputs.place, written)],
+        results=[*map(inputs.declare, [*results, *written])],
+        autocast={
+            device: dtype_name(torch.get_autocast_dtype(device))
+            for device in ("cpu", "cuda")
+            if torch.is_autocast_enabled(device)
+        },
+    )
+    with recorder:
+        text = msgspec.json.encode(call).decode()
+        outputs = iter(
+            operators.CALL(text, inputs.tensors, shapes.recorded(inputs.sizes, recorder))
+        )
+        traced = [None if result is None else next(outputs) for result in results]
+        for tensor in written:
+            tensor.copy_(next(outputs))
+    same: dict[int, Any] = {id(tensor): tensor for tensor in written}
+    pairs = iter(zip(results, traced, strict=True))
+
+    def take(_: object) -> Any:
+        result, output = next(pairs)
+        return same.get(id(result), output)
+
+    return internals.map_leaves(take, returned)
+
+
+def _declared_results(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What the operator's fake implementation returns."""
+    if internals.returns_views(operator):
+        raise refusal(operator, "returns a view of an argument")
+    try:
+        with internals.symbolic_kernels():
+            return operator(*args, **kwargs)
+    except Exception as error:
+        if isinstance(error, _MACHINE_ERRORS) or gpu_memory.is_lacking(error):
+            raise
+        if internals.fake_of(operator) is None:  # And its kernel can't stand in for one.
+            advice = "Give it one with torch.library.register_fake"
+            raise refusal(operator, f"has no fake implementation. {advice}") from error
+        raise refusal(operator, f"can't be traced: {summary(error)}") from error
+
+
+class _Inputs:
+    """Collects the tensors and sizes of one call."""
+
+    def __init__(self, operator: Any) -> None:
+        self._operator = operator
+        self.tensors: list[torch.Tensor] = []
+        self.sizes: list[int | torch.SymInt] = []
+
+    def place(self, tensor: torch.Tensor) -> int:
+        if id(tensor) not in (known := [*map(id, self.tensors)]):
+            self.tensors.append(tensor)
+            return len(known)
+        return known.index(id(tensor))
+
+    def operand(self, value: Any) -> Operand:
+        if isinstance(value, torch.Tensor):
+            return Operand("tensor", self.place(value))
+        if isinstance(value, torch.SymInt):
+            self.sizes.append(value)
+            return Operand("size", len(self.sizes) - 1)
+        if isinstance(value, list | tuple):
+            return Operand("list", items=[*map(self.operand, value)])
+        if value is None or type(value) in (bool, int, str):
+            return Operand("literal", value)
+        if type(value) is float:
+            return Operand("float", value.hex())
+        if isinstance(value, _NAMED_BY_TORCH):
+            return Operand("torch", str(value).removeprefix("torch."))
+        if isinstance(value, torch.device):
+            return Operand("device", value.type)
+        raise refusal(self._operator, f"takes a value of type {type(value).__name__}")
+
+    def declare(self, result: Any) -> Declared | None:
+        if result is None:
+            return None
+        if not isinstance(result, torch.Tensor):
+            raise refusal(self._operator, f"returns a value of type {type(result).__name__}")
+        if internals.is_sized_by_data(result):
+            raise refusal(self._operator, "returns a tensor whose size depends on data")
+        start = len(self.sizes)
+        self.sizes += [*result.shape, *result.stride()]
+        return Declared(dtype_name(result.dtype), result.device.type, result.dim(), start)

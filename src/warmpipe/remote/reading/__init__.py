@@ -1,0 +1,1 @@
+"""Reads a remote's manifests, blobs and records of use."""

@@ -1,0 +1,1 @@
+"""Copies entries between the store and a remote."""

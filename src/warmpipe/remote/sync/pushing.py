@@ -1,0 +1,159 @@
+"""Sends a remote what it lacks, beside other pushes."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.manifest import BlobRef, Blobs, Manifest
+from warmpipe.remote import remote_paths
+from warmpipe.remote.contract import Remote, Upload
+from warmpipe.remote.reading.catalog import Catalog
+from warmpipe.remote.sync.report import SyncOutcome, SyncTally
+from warmpipe.remote.sync.settling import settle
+from warmpipe.remote.trust import signing
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+# The Hub advises about 100 files a commit, and a commit's blobs are held in memory.
+FILES_PER_COMMIT = 100
+BYTES_PER_COMMIT = 256 << 20
+CROWDED_REPO_FILES = 80_000
+
+_log = logging.getLogger("warmpipe")
+
+
+class EntrySource(Protocol):
+    """Where the entries' files are: a store, or memory."""
+
+    def read(self, manifest: Manifest) -> Blobs: ...
+
+    def signatures(self, manifest: Manifest) -> list[bytes]: ...
+
+
+class Push:
+    def __init__(
+        self,
+        store: EntrySource,
+        manifests: list[Manifest],
+        key: "Ed25519PrivateKey | None",
+        tally: SyncTally,
+        pins: Collection[str] = (),
+    ) -> None:
+        self._store = store
+        self._ours = {remote_paths.manifest(manifest.key): manifest for manifest in manifests}
+        self._pending = {manifest.id: manifest for manifest in manifests}
+        self._key = key
+        self._tally = tally
+        self._pins = pins
+        self._tried: dict[str, Upload] = {}
+
+    def run(self, connect: Callable[[], Remote], *, dry_run: bool) -> Remote:
+        return settle(connect, partial(self._send, dry_run), self._pending.__len__)
+
+    def _send(self, dry_run: bool, remote: Remote) -> Remote:
+        for batch in _batches(self._uploads(remote)):
+            self._tried.update((each.manifest.id, _receipt(each)) for each in batch)
+            if not dry_run:
+                remote.add(batch)
+            for upload in batch:
+                self._arrived(upload.manifest)
+        if not dry_run:
+            if pins := {
+                remote_paths.pin(each) for each in self._tally.outcomes if each in self._pins
+            }:
+                remote.change(dict.fromkeys(pins - remote.files(remote_paths.PINS).keys(), b""))
+            if self._tried:
+                Catalog(remote, self._ours.get).renew_index()
+        return remote
+
+    def _uploads(self, remote: Remote) -> Iterator[Upload]:
+        if not self._pending:
+            return
+        # Entries are listed first, so that a new one is never seen without its blobs.
+        catalog = Catalog(remote, self._ours.get)
+        files = remote.files(remote_paths.BLOBS) | remote.files(remote_paths.SIGNATURES)
+        listed = {path: file.size for path, file in files.items()}
+        if remote.commit and (count := len(listed) + len(catalog.listed)) > CROWDED_REPO_FILES:
+            _log.warning(
+                "%s has %d files, and a repo degrades at 100,000. Run `cachectl prune --remote`, "
+                "or move to a bucket: hf://buckets/owner/name.",
+                *(remote.name, count),
+            )
+        paths = (remote_paths.manifest(manifest.key) for manifest in self._pending.values())
+        # A damaged manifest is left out here, and so is replaced.
+        theirs = {manifest.id: manifest for manifest in catalog.manifests(paths, [])}
+
+        def has(ref: BlobRef) -> bool:
+            return listed.get(remote_paths.blob(ref)) == ref.size
+
+        whole = {each.id for each in theirs.values() if all(map(has, each.blobs.values()))}
+        for ours in list(self._pending.values()):
+            # Where the blobs agree their manifest stays, with the signatures filed under it.
+            target = theirs.get(ours.id, ours)
+            if target.blobs != ours.blobs:
+                if ours.id in whole:
+                    self._settle(ours, "different")
+                    continue
+                target = ours
+            signatures = [
+                data
+                for data in self._signatures(ours)
+                if listed.get(remote_paths.signature(target, data)) != len(data)
+            ]
+            if ours.id in whole and not signatures:
+                self._arrived(ours)
+            elif ours.id in whole:
+                yield Upload(target, {}, [], signatures)
+            elif blobs := self._read(ours):
+                missing = [role for role, ref in ours.blobs.items() if not has(ref)]
+                listed.update((remote_paths.blob(ref), ref.size) for ref in ours.blobs.values())
+                replaces = remote_paths.manifest(ours.key) in catalog.listed
+                yield Upload(target, blobs, missing, signatures, replaces)
+
+    def _signatures(self, manifest: Manifest) -> list[bytes]:
+        files = self._store.signatures(manifest)
+        if self._key:
+            files.append(signing.sign(manifest, self._key))
+        return list(signing.verified(manifest, files).values())
+
+    def _read(self, manifest: Manifest) -> Blobs | None:
+        try:
+            return self._store.read(manifest)
+        except CorruptArtifact as error:
+            self._settle(manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`."))
+            return None
+
+    def _arrived(self, manifest: Manifest) -> None:
+        """What we tried to send and then find there counts as sent, whatever the reply said."""
+        tried = self._tried.get(manifest.id)
+        if tried is None:
+            self._settle(manifest, "unchanged")
+        else:
+            self._tally.moved.update(manifest.blobs[role] for role in tried.missing)
+            self._settle(manifest, "transferred" if tried.blobs else "signed")
+
+    def _settle(self, manifest: Manifest, outcome: SyncOutcome | CorruptArtifact) -> None:
+        self._tally.record(self._pending.pop(manifest.id), outcome)
+
+
+def _receipt(upload: Upload) -> Upload:
+    """The upload without its bytes, which would add up over a long push."""
+    return upload._replace(blobs=dict.fromkeys(upload.blobs, b""))
+
+
+def _batches(uploads: Iterator[Upload]) -> Iterator[list[Upload]]:
+    batch: list[Upload] = []
+    files = size = 0
+    for upload in uploads:
+        count = bool(upload.blobs) + len(upload.missing) + len(upload.signatures)
+        if batch and (files + count >= FILES_PER_COMMIT or size >= BYTES_PER_COMMIT):
+            yield batch
+            batch, files, size = [], 0, 0
+        batch.append(upload)
+        files += count
+        size += sum(map(len, upload.blobs.values()))
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""Signs entries, and decides which entries of a remote to trust."""

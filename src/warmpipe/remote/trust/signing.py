@@ -1,0 +1,85 @@
+"""Signs entries, and decides which to trust. cache_schema/THREATS.md has the format."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import msgspec
+
+from warmpipe.errors import UntrustedArtifact, UsageError
+from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.records import Record, canonical
+from warmpipe.remote.addresses import Paths, paths_or_setting
+from warmpipe.remote.trust import signing_keys
+from warmpipe.system import settings
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+# Keeps a signature that the same key made for another purpose from counting here.
+_CONTEXT = b"warmpipe entry signature v1\n"
+_ADVICE = (
+    "It holds native code. If you trust who built it, give their public key with "
+    "`cachectl pull --trust-key FILE.pub`, trust_keys= or WARMPIPE_TRUST_KEYS. To accept it "
+    "from anyone who can write there, use --trust-unsigned or WARMPIPE_TRUST_UNSIGNED=1."
+)
+
+
+class Signature(Record, frozen=True):
+    algorithm: Literal["ed25519"]
+    public_key: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+    signature: Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)]
+
+
+def sign(manifest: Manifest, key: "Ed25519PrivateKey") -> bytes:
+    """A signature file. The same key and entry always give the same bytes."""
+    public_key = key.public_key().public_bytes_raw()
+    return canonical(Signature("ed25519", public_key, key.sign(_statement(manifest))))
+
+
+def verified(manifest: Manifest, files: Iterable[bytes]) -> dict[bytes, bytes]:
+    """The signature files that hold for this entry, by public key, whoever owns it."""
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    found = {}
+    for data in files:
+        try:
+            claim = msgspec.json.decode(data, type=Signature)
+            signer = Ed25519PublicKey.from_public_bytes(claim.public_key)
+            signer.verify(claim.signature, _statement(manifest))
+        except (msgspec.DecodeError, ValueError, InvalidSignature):
+            continue
+        found[claim.public_key] = canonical(claim)
+    return found
+
+
+class Trust:
+    """Whose entries may be stored and run. `None` stands for the setting."""
+
+    def __init__(
+        self, key_files: Paths, unsigned: bool | None, own: "Ed25519PrivateKey | None" = None
+    ) -> None:
+        if not isinstance(unsigned, bool | None):
+            raise UsageError(f"trust_unsigned is {unsigned!r}. Pass True or False.")
+        self._unsigned = settings.flag("TRUST_UNSIGNED") if unsigned is None else unsigned
+        files = paths_or_setting(key_files, "TRUST_KEYS")
+        self._keys = {key for file in files for key in signing_keys.read_public(file)}
+        if own:
+            self._keys.add(own.public_key().public_bytes_raw())
+
+    def admit(self, manifest: Manifest, signatures: Sequence[bytes], origin: str) -> list[bytes]:
+        """The signatures worth keeping. Raises `UntrustedArtifact`."""
+        signers = verified(manifest, signatures)
+        if self._unsigned or self._keys & signers.keys():
+            return list(signers.values())
+        if signers:
+            names = ", ".join(map(signing_keys.fingerprint, signers))
+            reason = f"is signed by no trusted key, only by {names}"
+        else:
+            reason = "does not match its signature" if signatures else "is not signed"
+        raise UntrustedArtifact(f"entry {manifest.id[:8]} from {origin} {reason}.\n{_ADVICE}")
+
+
+def _statement(manifest: Manifest) -> bytes:
+    # The id is the digest of the key: `Manifest.decode` refuses any other.
+    return _CONTEXT + canonical({"blobs": manifest.blobs, "id": manifest.id})

@@ -1,0 +1,1 @@
+"""Lists, pins, prunes and repairs the entries of a remote."""

@@ -1,0 +1,122 @@
+"""Lists, pins, removes and prunes a remote's entries. This cache's pins hold there too."""
+
+import logging
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from warmpipe.errors import UsageError
+from warmpipe.keys.manifest import NewerEntry
+from warmpipe.remote import remote_paths
+from warmpipe.remote.addresses import parse_address
+from warmpipe.remote.contract import Remote
+from warmpipe.remote.reading.download import manifest_paths
+from warmpipe.remote.sync.commands import LISTING_PATIENCE_SECONDS, opener
+from warmpipe.remote.sync.settling import settle
+from warmpipe.remote.upkeep.removal import Removal
+from warmpipe.remote.upkeep.survey import Survey, pins_in
+from warmpipe.store import manifests, pins_and_uses, upkeep
+from warmpipe.store.layout import Layout, id_of
+from warmpipe.store.prune import PruneReport, Rules, choose, prune
+from warmpipe.system.settings import PathLike
+
+_log = logging.getLogger("warmpipe")
+
+
+class RemoteUpkeep:
+    """The upkeep of one remote. That of a folder follows the store's own rules and locks."""
+
+    def __init__(self, remote: PathLike, local: Layout, lock_timeout: float | None) -> None:
+        address = parse_address(remote)
+        self._remote, self._local, self._timeout = remote, local, lock_timeout
+        self._name = str(address)
+        self._connect = opener(remote)
+        self._folder = Layout(address) if isinstance(address, Path) else None
+        self._has_warned = False
+        if self._folder:
+            self._connect()  # A mistyped path is not an empty cache.
+
+    def inventory(self) -> upkeep.Inventory:
+        survey = Survey(opener(self._remote, LISTING_PATIENCE_SECONDS)())
+        for problem in survey.damage:
+            _log.warning("%s", problem)
+        return [(survey.describe(each), each) for each in survey.manifests]
+
+    def prune(self, rules: Rules, *, dry_run: bool) -> PruneReport:
+        pins, among = self._local_pins(), rules.among
+        rules = rules._replace(among=lambda entry: entry.id not in pins and among(entry))
+        if self._folder:
+            return prune(self._folder, rules, dry_run=dry_run, timeout=self._timeout)
+
+        def chosen(remote: Remote, survey: Survey) -> Collection[str]:
+            if not remote.records_use:
+                self._check_without_uses(rules)
+            ids = choose(rules, [(survey.describe(each), each) for each in survey.manifests])
+            if rules.records_older_than == 0:  # Everything, so damaged manifests too.
+                whole = {each.id for each in survey.manifests}
+                whole |= {each.id for each in NewerEntry.among(survey.damage)}
+                ids |= {*map(id_of, survey.catalog.listed)} - whole - pins
+            return ids
+
+        return Removal(chosen, dry_run=dry_run).run(self._connect)
+
+    def remove(self, names: Iterable[str], *, dry_run: bool) -> PruneReport:
+        pins, names = self._local_pins(), list(names)
+        if self._folder:
+            return upkeep.remove(
+                self._folder, names, dry_run=dry_run, timeout=self._timeout, pinned_here=pins
+            )
+        ids: set[str] = set()
+
+        def chosen(remote: Remote, survey: Survey) -> Collection[str]:
+            if not ids:  # A later round may find them gone.
+                paths = list(survey.catalog.listed)
+                ids.update(upkeep.named(self._name, names, paths, lambda: survey.manifests))
+            upkeep.refuse_pinned(ids & survey.pins, self._name)
+            upkeep.refuse_pinned(ids & pins)
+            return ids
+
+        return Removal(chosen, dry_run=dry_run).run(self._connect)
+
+    def pin(self, prefixes: Collection[str]) -> list[str]:
+        if self._folder:
+            return upkeep.pin(self._folder, prefixes, self._timeout)
+
+        def attempt(remote: Remote) -> list[str]:
+            paths = manifests.locate_all(self._name, prefixes, manifest_paths(remote))
+            remote.change(dict.fromkeys(map(remote_paths.pin, paths.keys() - pins_in(remote)), b""))
+            # A prune removes and then looks for a pin, so one of us sees the other.
+            if gone := {*paths.values()} - {*manifest_paths(remote)}:
+                remote.change(dict.fromkeys(remote_paths.pin(id_of(path)) for path in gone))
+                raise manifests.no_entry(self._name, id_of(gone.pop()))
+            return list(paths)
+
+        return settle(self._connect, attempt)
+
+    def unpin(self, prefixes: Collection[str]) -> list[str]:
+        if self._folder:
+            return upkeep.unpin(self._folder, prefixes)
+
+        def attempt(remote: Remote) -> list[str]:
+            pins = pins_in(remote)
+            ids = manifests.locate_all(self._name, prefixes, [*pins, *manifest_paths(remote)])
+            remote.change(dict.fromkeys(map(remote_paths.pin, pins & ids.keys())))
+            return list(ids)
+
+        return settle(self._connect, attempt)
+
+    def _local_pins(self) -> set[str]:
+        with self._local.access("read"):
+            return pins_and_uses.pinned(self._local)
+
+    def _check_without_uses(self, rules: Rules) -> None:
+        if rules.judges_use:
+            raise UsageError(
+                f"{self._name} is a repo, which records no use, so a graph that nodes pull every "
+                "day would look unused. Pin what you serve, and prune with a filter such as "
+                "'torch_version<2.13' or 'created>90d'."
+            )
+        if rules.max_size is not None and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%s records no use, so the oldest builds go first. Pin what you serve.", self._name
+            )
