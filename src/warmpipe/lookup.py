@@ -1,4 +1,4 @@
-"""Gets the entry for a request: look, ask the remotes, lock, look again, build, publish."""
+"""Finds a request's entry in the store or on a remote, or builds it under the cache's lock."""
 
 import contextlib
 import logging
@@ -81,26 +81,26 @@ class Caches(NamedTuple):
 
 @dataclass(frozen=True)
 class Lookup(Generic[Loaded]):
-    """One search for one request's entry. Nothing of it lasts until the next."""
+    """One search for one request's entry. It remembers nothing for the next search."""
 
     caches: Caches
     request: Request
     folders: list[str]
-    """The slots to look in, best first."""
+    """The folders to look in, best first."""
     model: str
     """The model's name, for the manifest."""
     structure: bytes
     """The module's description, to explain a miss."""
     share_revisions: bool
     must_store: bool
-    """Otherwise trouble with the store costs only a warning."""
+    """Whether trouble with the store is an error. If not, it only causes a warning."""
     in_memory: Callable[[], Iterable[Found]]
-    """Entries that serve even if the store never took them, or has lost them."""
+    """Returns the entries that this process holds, which serve even if the store lacks them."""
     load: Callable[[Found], Loaded]
-    """Makes the result. If it raises `CorruptArtifact`, the entry is passed over."""
-    warn_once: Callable[[object, str], object]
+    """Loads an entry. If it raises `CorruptArtifact`, the entry is skipped."""
+    warn_once: Callable[[str, object], object]
     gaps: Callable[[Key], list[Difference]] = lambda key: []
-    """Why a graph that serves the request is not enough, if it isn't."""
+    """Returns the required sizes that a graph lacks. Such a graph is skipped."""
     _damage: list[str] = field(default_factory=list)
     _hangs: list[str] = field(default_factory=list)
     _remote_problems: list[WarmpipeError] = field(default_factory=list)
@@ -183,7 +183,7 @@ class Lookup(Generic[Loaded]):
         return found or self.gaps(manifest.key)
 
     def _differences_to_tell(self, manifest: Manifest) -> list[Difference]:
-        """An entry that divides this component is refused for what else differs."""
+        """The differences to show the user. The name of an "in parts" entry is not one of them."""
         found = self._differences(manifest)
         if manifest.key.model.component == divisions.key_for(self.request.key).model.component:
             return [difference for difference in found if difference.field != "component"]
@@ -201,7 +201,7 @@ class Lookup(Generic[Loaded]):
         return None
 
     def _held_by_folder(self) -> defaultdict[str, list[Found]]:
-        """The entries in memory, this revision's first. One may be held for many signatures."""
+        """The entries in memory by folder, each one once, and this revision's first."""
         distinct = {entry.manifest.checksum: entry for entry in self.in_memory()}.values()
         held = defaultdict(list)
         for entry in sorted(
@@ -263,7 +263,7 @@ class Lookup(Generic[Loaded]):
         state = "too new" if isinstance(error, NewerEntry) else "damaged"
         self._damage.append(f"{state}: {explain.printable(error)}")
         message = f"passing over a {state} cache entry: {explain.printable(error)}"
-        self.warn_once(self.request.key.folder, message)
+        self.warn_once(message, self.request.key.folder)
 
     @contextlib.contextmanager
     def _using_store(self) -> Iterator[None]:
@@ -275,11 +275,11 @@ class Lookup(Generic[Loaded]):
             self._warn_of_store(error)
 
     def _warn_of_store(self, trouble: object) -> None:
-        self.warn_once(StoreError, f"{trouble} Graphs are kept in memory only.")
+        self.warn_once(f"{trouble} Graphs are kept in memory only.", StoreError)
 
     @contextlib.contextmanager
     def _noting_hang(self) -> Iterator[None]:
-        """A hang is a miss, and is told once: by the build, or as the cause of the miss."""
+        """Treats a hung cache as a miss. The build or the miss's message then reports it once."""
         try:
             yield
         except CacheHung as error:
@@ -302,7 +302,7 @@ class Lookup(Generic[Loaded]):
     def _going_on_after_timeout(
         self, must_hold: bool, cancelled: threading.Event | None
     ) -> Iterator[None]:
-        """A lock only saves duplicate work, so past its deadline the work goes on."""
+        """A lock only saves duplicate work, so after a timeout the work goes on without it."""
         try:
             yield
         except LockTimeout as error:
@@ -318,7 +318,7 @@ def refusal(
     structure: bytes,
     advice: str = explain.BUILD_ADVICE,
 ) -> ArtifactMismatch:
-    """The error for an entry that doesn't fit. It names what lies behind another structure."""
+    """The error for an entry that doesn't fit. It names each attribute that differs."""
     if any(difference.field == "structure" for difference in found):
         with contextlib.suppress(CorruptArtifact, StoreError):
             cached = store.read_blob(manifest.blobs["structure"])

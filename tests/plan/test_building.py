@@ -47,7 +47,7 @@ def test_a_users_script_finds_what_was_built(name, table, dtype, arguments, shar
 
 @pytest.mark.compiles
 def test_a_build_says_that_it_walks_the_schedule(shared_cache, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("warmpipe.serving.warmup._FIRST_NOTICE_SECONDS", 0)
+    monkeypatch.setattr("warmpipe.serving.misses.warmup._FIRST_NOTICE_SECONDS", 0)
     caplog.set_level("INFO", "warmpipe")
     models.stable_diffusion().save_pretrained(tmp_path)
     build(shared_cache, model=str(tmp_path), device="cpu", size="16x16")

@@ -79,7 +79,8 @@ def test_calls_that_fail_or_are_nan_cost_no_variant(tmp_path, caplog, warnings_l
 def test_a_machines_trouble_is_tried_again_later(tmp_path, monkeypatch):
     module = net()
     cached = warmpipe.attach(module, cache_dir=tmp_path, max_variants=1)
-    monkeypatch.setattr(refusals, "RETRY_SECONDS", 0)
+    at_once = refusals.RULES[warmpipe.CompileError]._replace(seconds=0)
+    monkeypatch.setitem(refusals.RULES, warmpipe.CompileError, at_once)
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "/bin/false")
         module(*inputs())

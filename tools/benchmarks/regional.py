@@ -1,4 +1,4 @@
-"""Builds a transformer of Flux's 19 + 38 blocks, narrow, by its blocks and whole. Times steps."""
+"""Builds a narrow transformer of Flux's 19 + 38 blocks in several ways, and times its steps."""
 
 import subprocess
 import sys
@@ -6,17 +6,20 @@ import tempfile
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from report import quartiles
 from timing import in_turns, ratios, timed
 
 import warmpipe
 from support.models import WIDTH, flux_transformer
+from warmpipe.graph.compiler import client
 
-WAYS = ("regional", "whole")
+PEER, UNSHARED = "compile_repeated_blocks", "whole, equal blocks not shared"
+WAYS = ("regional", "whole", UNSHARED)
 
 
-def attached(way, caches, on_miss):
-    """A step of a new transformer, and its attachment."""
+def new_step():
+    """A new transformer, and a function that calls it once."""
     transformer = flux_transformer(double=19, single=38)
     arguments = {
         "hidden_states": torch.randn(1, 64, 16),
@@ -26,14 +29,24 @@ def attached(way, caches, on_miss):
         "img_ids": torch.rand(64, 3),
         "txt_ids": torch.zeros(16, 3),
     }
+    return transformer, lambda: transformer(**arguments)
+
+
+def attached(way, caches, on_miss):
+    transformer, step = new_step()
     cached = warmpipe.attach(
         transformer, cache_dir=Path(caches, way), regional=way == "regional", on_miss=on_miss
     )
-    return lambda: transformer(**arguments), cached
+    return step, cached
 
 
 @torch.no_grad()
 def build(way, caches):
+    if way == UNSHARED:
+        compile_program = client.compile_program
+        client.compile_program = lambda job, *rest: compile_program(
+            replace(job, share_blocks=False), *rest
+        )
     step, cached = attached(way, caches, "compile")
     seconds, _ = timed(step)
     assert cached.stats.eager_calls == 0
@@ -45,11 +58,13 @@ def main(caches):
     for way in WAYS:
         subprocess.run([sys.executable, __file__, way, caches], check=True)
     served = {way: attached(way, caches, "raise") for way in WAYS}
-    times = in_turns({way: step for way, (step, _) in served.items()})
-    for way, (_, cached) in served.items():
-        assert cached.stats.eager_calls == 0
-        over = quartiles(ratios(times[way], times["whole"]))
-        print(f"{way}: step {quartiles(times[way])} ms, {over} of the whole graph's")
+    theirs, their_step = new_step()
+    theirs.compile_repeated_blocks(fullgraph=True)
+    print(f"{PEER}: first output after {timed(their_step)[0]:.1f} s")
+    times = in_turns({way: step for way, (step, _) in served.items()} | {PEER: their_step})
+    assert all(cached.stats.eager_calls == 0 for _, cached in served.values())
+    for way, own in times.items():
+        print(f"{way}: step {quartiles(own)} ms, {quartiles(ratios(own, times[PEER]))} of {PEER}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Builds a graph for a call: trace it here, compile it in the child, check it against eager."""
+"""Builds a call's graph: traces it, has the child compile it, and compares it with eager code."""
 
 import dataclasses
 import threading
@@ -42,7 +42,7 @@ from warmpipe.system import garbage
 
 Idle = Callable[[], AbstractContextManager[None]]
 Company = Literal["none", "requests", "offloading"]
-"""What else uses the device meanwhile. The last is requests that move the weights on and off it."""
+"""What else uses the device during a build. "offloading" is requests that move the weights."""
 
 
 class GraphBuild:
@@ -79,7 +79,7 @@ class GraphBuild:
         # A made-up size can lead to a bad index, which on a GPU ends the process's context.
         tries_edges = self._exported.call.dynamic and call.device.type == "cpu"
         self._shadow = shadow if tries_edges else None
-        """The module's copy, kept only to try other sizes."""
+        """The module's copy. It is kept only to compare a dynamic graph at other sizes."""
         if self._exported.sized_by_data & example.views_among(self._exported.interface.output):
             raise ModelFault("it returns a view that depends on data", try_blocks=True)
         if not call.fingerprint.still_describes_module():
@@ -90,9 +90,9 @@ class GraphBuild:
         self._seconds = time.monotonic() - started
 
     def finish(self, cancelled: threading.Event | None = None, idle: Idle = nullcontext) -> Built:
-        """Raises `DynamicFault` where an exact graph should be tried next.
+        """Compiles and checks the graph. Raises `DynamicFault` if an exact graph should be tried.
 
-        No weight is used within the context of `idle`.
+        The compiler runs inside the context of `idle`, and needs no weight.
         """
         try:
             built = self._compiled(cancelled, idle)
@@ -108,7 +108,7 @@ class GraphBuild:
         return built
 
     def _request(self) -> Request:
-        """With what the call read when it was traced, whatever has become of that."""
+        """The call's request, with its readings as they were when it was traced."""
         return replace(self._call.request, readings=self._readings)
 
     def _require_ranges(self, key: Key) -> None:
@@ -120,7 +120,7 @@ class GraphBuild:
             )
 
     def _compiled(self, cancelled: threading.Event | None, idle: Idle) -> Built:
-        """A graph that fails its check with equal blocks as one is compiled again, without that."""
+        """Compiles and checks. If that fails with shared blocks, it is repeated without."""
         started = time.monotonic()
         # Blocks are compared by the dtypes of the trace, which autocast may not keep.
         may_share = "autocast" not in self._call.request.key.call.switches
@@ -172,10 +172,11 @@ class GraphBuild:
         return not self._is_beside_requests or gpu_memory.can_spare(self._call.device, needed)
 
     def _checked_entry(self, package: bytes, reply: CompileReply) -> tuple[Key, Blobs]:
-        """Its key is as wide as the graph agrees with eager code.
+        """Compares the graph with eager code, and returns its key and its blobs.
 
-        Where a check would take a request's memory, or the weights have changed since the eager
-        run, the check is left to the first call that is served.
+        The key leaves out the sizes at which the two disagree. If the comparison would take memory
+        that a request needs, or the weights have changed, it is left to the first call that is
+        served.
         """
         call, key = self._call, self.key(reply.conditions)
         if found := differences(key, self._request()):
@@ -202,7 +203,7 @@ class GraphBuild:
         return replace(self._call.request.key, call=call, machine=self._target)
 
     def _within_edges(self, key: Key, runner: Runner, shadow: Shadow, traced: Example) -> Key:
-        """Tries the edges of the range. A graph gives up each at which it fails."""
+        """Compares at the smallest and largest sizes, and narrows the key where the graph fails."""
         variables = self._request().variables
         # A pipeline may have cast or moved the module by now.
         call = shadow.take_weights(self._call, traced.weights())
@@ -242,7 +243,7 @@ class GraphBuild:
 
 
 def _reading(exported: Exported, readings: dict[str, int], uses_memoized: bool) -> Exported:
-    """The program, for as long as what the call has read stays as it was."""
+    """Adds the conditions that each value which the call has read stays as it was."""
     conditions = [*exported.call.conditions, *(["==", *each] for each in readings.items())]
     interface = replace(exported.interface, borrows=exported.interface.borrows or uses_memoized)
     return exported._replace(

@@ -1,12 +1,11 @@
-"""One call of a module: what it asks of the cache, and the tensors that a graph takes."""
+"""Describes a module's calls: the key that each asks for, and the tensors that its graph takes."""
 
 import copy
 import dataclasses
-import functools
 import itertools
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -16,18 +15,22 @@ from warmpipe.graph.device.machine import machine_key
 from warmpipe.graph.device.switches import dtype_name
 from warmpipe.graph.errors import Opaque, Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint, Undescribable
-from warmpipe.graph.fingerprint.modules import Conventions
+from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.passthrough import Forward, patch_of
 from warmpipe.graph.fingerprint.values import Place
 from warmpipe.graph.torch_compat import internals
-from warmpipe.keys.key import CallKey, Key, ModelKey, Request, TensorKey
+from warmpipe.keys import conditions
+from warmpipe.keys.key import CallKey, Key, MachineKey, ModelKey, Request, TensorKey
+from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import Mode, recipe_for
 from warmpipe.keys.records import canonical
 
 Signature = tuple[bytes, torch.device]
+Identity = tuple[Signature, tuple[float, ...]]
 
 _CPU = torch.device("cpu")
 _EXACT_IN_FLOAT64 = 2**53
+_CONSTANTS = (str, type(None), bool, int)
 _BEFORE_STRIDES = "strides"
 _MODES = ("is_grad_enabled", "is_inference_mode_enabled")
 
@@ -36,11 +39,27 @@ class Arguments:
     """A call's arguments by name, with the tensors and run-time numbers in them."""
 
     def __init__(
-        self, fingerprint: Fingerprint, named: dict[str, Any], positional: list[str]
+        self,
+        fingerprint: Fingerprint,
+        named: dict[str, Any],
+        positional: list[str],
+        known: tuple[dict[str, torch.Tensor], dict[str, float]] | None = None,
     ) -> None:
-        self.named = named
-        self.positional = positional
-        walker = self.walker = fingerprint.conventions.walker()
+        """If the tensors and numbers are `known`, the arguments are walked only when needed."""
+        self._fingerprint, self.named, self.positional = fingerprint, named, positional
+        self._walker: ModuleWalker | None = None
+        self.tensors, self.numbers = known or (
+            {name: self.walker.tensors[name].read() for name in sorted(self.walker.tensors)},
+            {name: place.read() for name, place in self.walker.numbers.items()},
+        )
+
+    @property
+    def walker(self) -> ModuleWalker:
+        """The description of the arguments."""
+        if self._walker:
+            return self._walker
+        fingerprint, named = self._fingerprint, self.named
+        walker = fingerprint.conventions.walker()
         walker.floats_are_inputs = True
         timesteps = fingerprint.conventions.timestep_arguments
         for name, value in sorted(named.items()):
@@ -48,19 +67,22 @@ class Arguments:
                 walker.add_number(name, Place(named, name))
             elif not fingerprint.parameters.is_default(name, value):
                 walker.walk(value, name, Place(named, name))
-            if isinstance(value, dict) and name in positional:
+            if isinstance(value, dict) and name in self.positional:
                 # A decorator may look into a dict only when it is passed by keyword.
                 walker.facts[name] += " by position"
         walker.mentioned |= fingerprint.mentioned
         walker.walk_remainder()
         for name in walker.packed:
             raise Unsupported(f"the argument {name} is quantized or a tensor subclass")
-        self.tensors: dict[str, torch.Tensor] = {
-            name: walker.tensors[name].read() for name in sorted(walker.tensors)
-        }
-        self.numbers: dict[str, float] = {
-            name: place.read() for name, place in walker.numbers.items()
-        }
+        self._walker = walker
+        return walker
+
+    def layout(self, tensors: Mapping[str, torch.Tensor]) -> str:
+        """What eager code may depend on that no key holds: above all, these sizes and strides."""
+        sizes = [str(list(tensor.shape)) for tensor in tensors.values()]
+        strides = [str(list(tensor.stride())) for tensor in tensors.values()]
+        modes = [m for m in _MODES if m in self.walker.mentioned and getattr(torch, m)()]
+        return " ".join([*sizes, *modes, _BEFORE_STRIDES, *strides])
 
     def tensor_keys(self) -> dict[str, TensorKey]:
         return {
@@ -75,52 +97,51 @@ class Arguments:
         return forward(*(self.named[name] for name in self.positional), **keywords)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Call:
     """One call: the request that it makes of the cache, and the tensors that a graph takes."""
 
     request: Request
+    signature: Signature
+    """What calls share that differ only in the values of their tensors and numbers."""
+    layout: str
+    """The sizes and strides of its tensors, as `Arguments.layout` writes them."""
     fingerprint: Fingerprint
     arguments: Arguments
     weights: list[torch.Tensor]
-    device: torch.device
     module: torch.nn.Module
-    """The fingerprint does not keep it alive."""
-    lineage: object = None
-    """The same for all calls of a module, and of those that began as its equals."""
+    """The call keeps it alive, which the fingerprint does not."""
+    lineage: object
+    """The same for all calls of a module, and of the modules that began as its equals."""
+    known_results: dict[bytes, list[torch.Tensor]] = dataclasses.field(
+        default_factory=dict, init=False
+    )
+    """By package, what a graph gave for this very call when its build checked it."""
 
-    @functools.cached_property
-    def signature(self) -> Signature:
-        """What calls share that differ only in the values of their tensors and numbers."""
-        return canonical(self.request.key), self.device
+    @property
+    def device(self) -> torch.device:
+        return self.signature[1]
 
-    @functools.cached_property
+    @property
     def steady_numbers(self) -> tuple[float, ...]:
         """The run-time numbers, less the timestep, which changes at every step."""
         timesteps = self.fingerprint.conventions.timestep_arguments
         return tuple(value for name, value in self.request.numbers.items() if name not in timesteps)
 
     @property
-    def identity(self) -> tuple[Signature, tuple[float, ...]]:
-        """What the steps of one schedule share: the signature and the steady numbers."""
+    def identity(self) -> Identity:
+        """The signature and the steady numbers, which all steps of one schedule share."""
         return self.signature, self.steady_numbers
 
-    @functools.cached_property
-    def layout(self) -> str:
-        """What eager code may depend on that no key holds: above all, sizes and strides."""
-        return self.layout_with(self.arguments.tensors)
-
-    @functools.cached_property
-    def known_results(self) -> dict[bytes, list[torch.Tensor]]:
-        """By package, what a graph gave for this very call when its build checked it."""
-        return {}
+    def meets(self, manifest: Manifest) -> bool:
+        """Whether the call meets the conditions of an entry that has its signature."""
+        if not (needed := self.fingerprint.readings.unmet(manifest)):
+            return True
+        values = self.request.variables
+        return all(conditions.holds(condition, values) for condition in needed)
 
     def layout_with(self, tensors: Mapping[str, torch.Tensor]) -> str:
-        sizes = [str(list(tensor.shape)) for tensor in tensors.values()]
-        strides = [str(list(tensor.stride())) for tensor in tensors.values()]
-        mentioned = self.arguments.walker.mentioned
-        modes = [mode for mode in _MODES if mode in mentioned and getattr(torch, mode)()]
-        return " ".join([*sizes, *modes, _BEFORE_STRIDES, *strides])
+        return self.arguments.layout(tensors)
 
     def named_inputs(self) -> list[tuple[str, torch.Tensor]]:
         """The arguments' tensors and the weights, each with its name in messages."""
@@ -133,8 +154,25 @@ class Call:
         arguments = Arguments(self.fingerprint, named, self.arguments.positional)
         key = self.request.key
         key = replace(key, call=replace(key.call, tensors=arguments.tensor_keys()))
-        request = replace(self.request, key=key)
-        return dataclasses.replace(self, request=request, arguments=arguments)
+        return dataclasses.replace(
+            self,
+            request=replace(self.request, key=key),
+            signature=(canonical(key), self.device),
+            layout=arguments.layout(arguments.tensors),
+            arguments=arguments,
+        )
+
+
+class _Previous(NamedTuple):
+    """The description of a module's last call, which serves again if the next is just like it."""
+
+    form: object
+    """All but the tensors that the description depends on."""
+    same_layouts: Callable[..., bool]
+    places: dict[str, int]
+    """Where each named tensor is among those that `_form_of` finds."""
+    numbers: dict[str, float]
+    described: tuple[Request, Signature, str]
 
 
 class CallDescriber:
@@ -169,40 +207,69 @@ class CallDescriber:
         if repeated := kwargs.keys() & positional:
             raise Unsupported(f"the argument {repeated.pop()} is given twice")
         named = {**dict(zip(positional, args, strict=True)), **kwargs}
+        arguments, described = self._describe(model, fingerprint, named, positional)
+        tensors = arguments.tensors.values()
+        if torch.is_grad_enabled() and (
+            fingerprint.needs_gradients or any(tensor.requires_grad for tensor in tensors)
+        ):
+            raise Unsupported("the call needs gradients. Make it under torch.no_grad()")
+        if internals.has_tangents(itertools.chain(tensors, weights)):
+            raise Unsupported("the call needs forward-mode derivatives")
+        self._lineage = self._lineage or described[1][0]
+        call = Call(*described, fingerprint, arguments, weights, module, self._lineage)
+        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise Unsupported('a CUDA graph is being captured. Use mode="reduce-overhead" instead')
+        return call
+
+    def _describe(
+        self,
+        model: ModelKey,
+        fingerprint: Fingerprint,
+        named: dict[str, Any],
+        positional: list[str],
+    ) -> tuple[Arguments, tuple[Request, Signature, str]]:
+        """Most calls are like the one before, and are spared the walk over their arguments."""
+        found: list[torch.Tensor] = []
+        # A user's code may read a tensor's attributes, or the grad mode, which no form holds.
+        shape = None if fingerprint.mentioned else _form_of((*named.items(),), found)
+        if shape and (previous := self._previous):
+            form = fingerprint, model, shape, self._environment(previous.described[1][1])
+            if form == previous.form and previous.same_layouts(*found):
+                tensors = {name: found[place] for name, place in previous.places.items()}
+                known = tensors, previous.numbers
+                return Arguments(fingerprint, named, positional, known), previous.described
         try:
             arguments = Arguments(fingerprint, named, positional)
         except Unsupported as error:
             raise Opaque(str(error)) from None
         tensors = arguments.tensors
-        if torch.is_grad_enabled() and (
-            fingerprint.needs_gradients or any(t.requires_grad for t in tensors.values())
-        ):
-            raise Unsupported("the call needs gradients. Make it under torch.no_grad()")
-        if internals.has_tangents(itertools.chain(tensors.values(), weights)):
-            raise Unsupported("the call needs forward-mode derivatives")
         device = _main_device(fingerprint.devices | {t.device for t in tensors.values()})
         if fingerprint.devices and device not in fingerprint.devices:
             raise Unsupported(f"the inputs are on {device}, and the weights are not")
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise Unsupported('a CUDA graph is being captured. Use mode="reduce-overhead" instead')
-        call = CallKey(
-            tensors=arguments.tensor_keys(),
-            values=arguments.walker.facts | arguments.walker.libraries,
-            switches=switches.read(device.type) | self._conventions.switches(),
-            conditions=[],
-        )
-        key = Key(model, fingerprint.key, call, machine_key(device), self._recipe)
+        machine, active = environment = self._environment(device)
+        values = arguments.walker.facts | arguments.walker.libraries
+        call = CallKey(arguments.tensor_keys(), values, active, conditions=[])
+        key = Key(model, fingerprint.key, call, machine, self._recipe)
         request = Request(key, fingerprint.numbers | arguments.numbers, fingerprint.readings)
-        self._lineage = self._lineage or canonical(key)
-        return Call(request, fingerprint, arguments, weights, device, module, self._lineage)
+        described = request, (canonical(key), device), arguments.layout(tensors)
+        if shape:
+            ids = [*map(id, found)]
+            places = {name: ids.index(id(tensor)) for name, tensor in tensors.items()}
+            form, check = (fingerprint, model, shape, environment), internals.layout_check(found)
+            self._previous = _Previous(form, check, places, arguments.numbers, described)
+        return arguments, described
+
+    def _environment(self, device: torch.device) -> tuple[MachineKey, dict[str, str]]:
+        return machine_key(device), switches.read(device.type) | self._conventions.switches()
 
     def _forget(self) -> None:
         self._latest: tuple[Forward | None, Fingerprint | Undescribable | None] = None, None
+        self._previous: _Previous | None = None
 
     def _current(
         self, module: torch.nn.Module, forward: Forward
     ) -> tuple[Fingerprint, list[torch.Tensor]]:
-        """The module's fingerprint and weights. A refusal, too, stands until something changes."""
+        """The fingerprint and the weights. A refusal, too, is reused until the module changes."""
         described, latest = self._latest
         patch = patch_of(forward, module)
         if latest and described == patch:
@@ -212,6 +279,7 @@ class CallDescriber:
             elif (weights := latest.live_weights()) is not None:
                 return latest, weights
         self.walks += 1
+        self._previous = None  # It would keep the old fingerprint, and what that holds.
         try:
             fingerprint = Fingerprint(module, forward, self._conventions)
         except Undescribable as error:
@@ -224,6 +292,21 @@ class CallDescriber:
 def sizes_in(layout: str) -> str:
     """A call's layout, less the strides."""
     return layout.partition(_BEFORE_STRIDES)[0]
+
+
+def _form_of(value: Any, tensors: list[torch.Tensor]) -> object:
+    """A value that is equal for arguments that differ only in their tensors, which it collects.
+
+    It is `None` unless they consist of just tuples, plain tensors and constants other than floats.
+    """
+    cls = type(value)
+    if cls is tuple:
+        items = [_form_of(item, tensors) for item in value]
+        return None if None in items else items
+    if cls is torch.Tensor:
+        tensors.append(value)  # Code can tell whether two arguments are one tensor.
+        return cls, [*map(id, tensors)].index(id(value))
+    return (cls, value) if cls in _CONSTANTS else None
 
 
 def _main_device(devices: set[torch.device]) -> torch.device:

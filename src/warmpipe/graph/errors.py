@@ -1,4 +1,4 @@
-"""The ways in which a call can't be compiled, which callers treat differently."""
+"""The reasons why a call gets no graph. `serving/misses/refusals.py` has a rule for each."""
 
 from typing import Self
 
@@ -7,11 +7,11 @@ from warmpipe.keys.conditions import Expression
 
 
 class Unsupported(CompileError):
-    """The module or the call is in a state that no graph can stand for. Found without tracing."""
+    """The module or the call is in a state that no graph supports, such as training mode."""
 
 
 class Opaque(Unsupported):
-    """Something in the module or its arguments can't be described. Its parts may be free of it."""
+    """Something in the module, such as a hook, can't be described. Its parts may be fine."""
 
 
 class ModelFault(CompileError):
@@ -21,7 +21,7 @@ class ModelFault(CompileError):
         super().__init__(reason)
         self.try_blocks = try_blocks
         self.conditions: list[Expression] = []
-        """What the run-time numbers must be for the call to take the path that failed."""
+        """The conditions on the run-time numbers under which the call takes the failing path."""
 
 
 class Disagreement(CompileError):
@@ -29,7 +29,7 @@ class Disagreement(CompileError):
 
 
 class TooManyVariants(CompileError):
-    """A component has had its share of builds."""
+    """A component has had as many builds as `max_variants` allows."""
 
 
 class OutOfMemory(CompileError):
@@ -47,11 +47,11 @@ class RunFailure(CompileError):
 
 
 class BadMoment(CompileError):
-    """The trouble lies with this one call, and says nothing of the next. It is not remembered."""
+    """This call can't be used to build or check a graph, but the next one may be."""
 
 
 class BadCall(BadMoment):
-    """Eager code fails on this call, with the error that is the cause of this one."""
+    """Eager code fails on this call too. Its error is this one's `__cause__`."""
 
 
 class WeightsChanged(BadMoment):
@@ -59,11 +59,11 @@ class WeightsChanged(BadMoment):
 
 
 class DynamicFault(BadMoment):
-    """No dynamic graph came of the call. An exact one may."""
+    """The build of a dynamic graph failed. That of an exact graph may work."""
 
 
 class RangeNotCovered(BadMoment):
-    """No one graph serves all the sizes that were asked for. One for fewer may."""
+    """No single graph serves all the sizes that were asked for. One for fewer sizes may exist."""
 
 
 def summary(error: BaseException) -> str:

@@ -14,10 +14,10 @@ from warmpipe.integrations.job import Job, Source
 from warmpipe.integrations.loading import load_pipeline, revision_label
 from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.lookup import Caches
-from warmpipe.serving.crew import Crew
+from warmpipe.serving.misses.scheduler import Scheduler
+from warmpipe.serving.misses.warmup import Rehearsal
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.target import AttachedTarget
-from warmpipe.serving.warmup import Rehearsal
 from warmpipe.store import LockTimeout, Store
 from warmpipe.system import settings
 
@@ -59,7 +59,7 @@ def check(jobs: list[Job], cache_dir: Path) -> list[JobResult]:
 
 
 def _in_turn(jobs: list[Job]) -> list[Job]:
-    """The jobs grouped by pipeline, and starting at this worker's own share."""
+    """The jobs grouped by pipeline. Each worker starts at another one, by its rank."""
     order = {source: index for index, source in enumerate(dict.fromkeys(j.source for j in jobs))}
     grouped = sorted(jobs, key=lambda job: order[job.source])
     ranks = (os.environ.get(name, "") for name in _RANK_VARIABLES)
@@ -79,20 +79,20 @@ class _JobRunner:
         """Fills in the outcomes. One pipeline is in memory at a time, with its graphs' builds."""
         for _, group in itertools.groupby(outcomes, lambda outcome: outcome.job.source):
             pending, options = list(group), common
-            with Crew(self._at_once) as crew:
+            with Scheduler(self._at_once) as scheduler:
                 while pending:
-                    started = crew.started
-                    left = [self._try(outcome, crew.if_any(), options) for outcome in pending]
-                    crew.wait()
+                    started = len(scheduler.started)
+                    left = [self._try(outcome, scheduler, options) for outcome in pending]
+                    scheduler.wait()
                     # A build beside it may have taken a job's lock, or its memory.
-                    was_busy = crew.started > started
+                    was_busy = len(scheduler.started) > started
                     pairs = zip(pending, left, strict=True)
                     pending = [o for o, again in pairs if again or (was_busy and o.problems)]
                     options = common | {"retry": False}
 
-    def _try(self, outcome: JobResult, crew: Crew | None, common: dict[str, Any]) -> bool:
-        """Whether graphs were left to the crew. One job's failure does not stop the next."""
-        outcome.problems, rehearsal = [], Rehearsal(collects_problems=True, crew=crew)
+    def _try(self, outcome: JobResult, scheduler: Scheduler, common: dict[str, Any]) -> bool:
+        """Rehearses one job, and notes its problems. Returns whether it left builds running."""
+        outcome.problems, rehearsal = [], Rehearsal(collects_problems=True, scheduler=scheduler)
         try:
             pipe = self._pipeline(outcome.job.source)
             logger.info("calling %s", outcome.job)
@@ -133,7 +133,7 @@ class _JobRunner:
         )
         arguments = call_arguments(pipe, job)
         target = AttachedTarget(pipe, self.caches, options)
-        target.supplier.builder.compiled = outcome.compiled
+        target.resolver.graphs.built_here = outcome.compiled
         try:
             target.rehearse(rehearsal, (), arguments)
         finally:

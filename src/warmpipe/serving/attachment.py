@@ -29,8 +29,8 @@ class Attachment:
 
     def __init__(self, target: object = None, attached: AttachedTarget | None = None) -> None:
         self._attached = attached
-        # Holds the target only until its owner has called or warmed it. So the handle of
-        # `attach(make())` works, and one that outlives a pipeline does not keep its memory.
+        # The handle holds the target only until it is first called or warmed. So `attach(make())`
+        # works, and a handle that outlives its pipeline does not keep the pipeline's memory.
         self._target = target
         if attached:
             handle = weakref.ref(self)
@@ -39,7 +39,7 @@ class Attachment:
     @property
     def stats(self) -> AttachmentStats:
         """The counters as they stand now."""
-        return self._attached.supplier.reporter.stats if self._attached else AttachmentStats()
+        return self._attached.resolver.reporter.stats if self._attached else AttachmentStats()
 
     def report(self) -> list[ComponentReport]:
         """For each component's last call: what was compiled, what wasn't, why, and what to do."""
@@ -56,11 +56,11 @@ class Attachment:
         """Waits for background builds and write-back. False if `timeout` seconds came first."""
         if self._attached is None:
             return True
-        supplier, started = self._attached.supplier, time.monotonic()
-        if not supplier.builder.background.wait(timeout):
+        resolver, started = self._attached.resolver, time.monotonic()
+        if not resolver.builder.scheduler.wait(timeout):
             return False
         left = None if timeout is None else timeout - (time.monotonic() - started)
-        return supplier.caches.write_back is None or supplier.caches.write_back.wait(left)
+        return resolver.caches.write_back is None or resolver.caches.write_back.wait(left)
 
     def detach(self) -> None:
         """Leaves the target as it was found, and cancels background builds."""

@@ -31,9 +31,14 @@ class AttachOptions:
     retry: bool = False
     jobs: settings.Jobs = 1
     ahead_of_time: bool = False
-    """The point is to fill the cache: it must take each graph, and of just the kind asked for."""
+    """Whether the aim is to fill the cache. Each graph must then be stored, and be as asked for."""
     wait_for_others: bool = True
-    """Otherwise a graph that another process is building is left to it."""
+    """If false, a graph that another process is building is left to that process."""
+
+    @property
+    def builds(self) -> bool:
+        """Whether a miss leads to a build."""
+        return self.on_miss in ("compile", "background")
 
     def __post_init__(self) -> None:
         parse_dynamic(self.dynamic)

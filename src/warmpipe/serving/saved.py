@@ -88,7 +88,7 @@ def load_pipe(
 
 
 def _holds_only_blocks(store: Store, denoisers: list[Component]) -> bool:
-    """Whether the folder was saved with `regional=True`, or might as well have been."""
+    """Whether the folder has graphs only for repeated blocks, as `regional=True` makes."""
     kinds = {manifest.key.model.component for manifest in store.scan("")}
     for denoiser in denoisers:
         own = {kind.removesuffix(divisions.SUFFIX) for kind in kinds}

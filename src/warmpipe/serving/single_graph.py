@@ -26,7 +26,7 @@ from warmpipe.keys.matching import (
 )
 from warmpipe.keys.recipe import Mode, recipe_for
 from warmpipe.lookup import Caches, refusal
-from warmpipe.serving.misses.resolve import GraphSupplier
+from warmpipe.serving.misses.resolve import Resolver
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.stats import with_advice
 from warmpipe.store import Store
@@ -85,14 +85,14 @@ def compile_module(
     component = standalone(module)
     refuse_compiled(component)
     origin = origin_of(module, options.revision)
-    supplier = GraphSupplier(caches, options)
-    supplier.sizing.follow(module, [component])
+    resolver = Resolver(caches, options)
+    resolver.sizing.follow(module, [component])
     try:
         with torch.no_grad():
             model = origin.model_key(component.kind, module)
             describer = CallDescriber(module, CONVENTIONS, options.mode)
             call = describer.describe(model, own_forward(module), tuple(args), dict(kwargs))
-            return supplier.entry_for(call, origin.name)
+            return resolver.entry_for(call, origin.name)
     except CompileError as error:
         message = f"{component.kind} can't be compiled: {with_advice(error)}"
         raise CompileError(message) from error.__cause__
@@ -121,7 +121,7 @@ def module_mismatch(
     mode: Mode,
     advice: str,
 ) -> ArtifactMismatch | None:
-    """The refusal of an entry, for what can be judged before a call: module, machine and mode."""
+    """The error if an entry's module, machine or mode does not fit. Those need no call to judge."""
     key = manifest.key
     found = [*module_differences(key.module, fingerprint.key)]
     # Asking about a GPU starts CUDA, after which a process can't fork workers.

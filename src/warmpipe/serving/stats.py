@@ -28,7 +28,7 @@ class AttachmentStats:
     seconds_spent: float = 0.0
     """On compiling and loading."""
     seconds_saved: float = 0.0
-    """What the loaded graphs took to build, less what they took to load."""
+    """The time that the loaded graphs took to build, less the time that they took to load."""
     captures: int = 0
     """Compiled calls that recorded a CUDA graph."""
     replayed_calls: int = 0
@@ -36,7 +36,7 @@ class AttachmentStats:
     uncaptured_calls: int = 0
     """Compiled calls that ran without the CUDA graph that the mode asks for."""
     checks: int = 0
-    """Compiled calls that were compared with eager code, as the first with their layout."""
+    """Compiled calls that were also compared with eager code, because their layout was new."""
 
 
 class Reporter:
@@ -57,7 +57,9 @@ class Reporter:
         with self._lock():
             self._totals.update(amounts)
 
-    def warn_once(self, topic: object, message: str) -> bool:
+    def warn_once(self, message: str, topic: object = None) -> bool:
+        """Logs the message, unless it or its topic was logged before. Returns whether it did."""
+        topic = topic or message
         with self._lock():
             if topic in self._topics or len(self._topics) >= _MAX_WARNINGS:
                 return False
@@ -66,9 +68,9 @@ class Reporter:
         return True
 
     def warn_eager(self, kind: str, error: WarmpipeError) -> bool:
-        """Warns of an eager call. A cause that lies with the machine is told once for all."""
+        """Warns that a call runs eagerly. Components that share a cause get one warning."""
         topic = (kind, TooManyVariants) if isinstance(error, TooManyVariants) else str(error)
-        return self.warn_once(topic, f"{kind} runs eagerly: {with_advice(error)}")
+        return self.warn_once(f"{kind} runs eagerly: {with_advice(error)}", topic)
 
 
 def with_advice(error: WarmpipeError) -> str:

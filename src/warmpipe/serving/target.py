@@ -1,4 +1,4 @@
-"""Has each component of one target served, as components come and go."""
+"""Serves the components of one pipeline or module, and follows when one is replaced."""
 
 import contextlib
 import weakref
@@ -10,19 +10,19 @@ from warmpipe.integrations import components, replacement
 from warmpipe.integrations.components import Component
 from warmpipe.integrations.origin import Origin, origin_of
 from warmpipe.lookup import Caches
-from warmpipe.serving import warmup
 from warmpipe.serving.calls.component import ServedComponent
 from warmpipe.serving.calls.report import ComponentReport
 from warmpipe.serving.channels_last import ChannelsLast
-from warmpipe.serving.crew import Crew
-from warmpipe.serving.misses.resolve import GraphSupplier
+from warmpipe.serving.misses import warmup
+from warmpipe.serving.misses.resolve import Resolver
+from warmpipe.serving.misses.scheduler import Scheduler
 from warmpipe.serving.options import AttachOptions
 
 
 class AttachedTarget:
-    """A pipeline or module, with its components served.
+    """A pipeline or module whose components are served.
 
-    The modules keep it alive, and it keeps nothing of theirs alive.
+    The modules keep this object alive, and it does not keep them alive.
     """
 
     def __init__(self, target: Any, caches: Caches, options: AttachOptions) -> None:
@@ -35,8 +35,8 @@ class AttachedTarget:
         for component in found:
             components.refuse_compiled(component)
         caches.store.check_access()
-        self.supplier = GraphSupplier(caches, options)
-        self.supplier.sizing.follow(target, found)
+        self.resolver = Resolver(caches, options)
+        self.resolver.sizing.follow(target, found)
         self.on_request: Callable[[], None] = lambda: None
         self.is_closed = False
         self._target = weakref.ref(target)
@@ -47,10 +47,10 @@ class AttachedTarget:
         replacement.listen(target, self._follow_replacement)
 
     def warm(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Rehearses the call, and again for as long as it leaves graphs to the crew."""
-        with Crew(self._options.jobs) as crew:
+        """Rehearses the call, and repeats that for as long as it leaves builds running."""
+        with Scheduler(self._options.jobs) as scheduler:
             while True:
-                rehearsal = warmup.Rehearsal(collects_problems=False, crew=crew.if_any())
+                rehearsal = warmup.Rehearsal(collects_problems=False, scheduler=scheduler)
                 try:
                     self.rehearse(rehearsal, args, kwargs)
                 except Exception:
@@ -58,8 +58,7 @@ class AttachedTarget:
                         raise
                 if not rehearsal.is_unfinished:
                     return
-                crew.wait()
-                self.supplier.builder.background.wait(None)
+                scheduler.wait()
 
     def rehearse(
         self, rehearsal: warmup.Rehearsal, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -80,7 +79,7 @@ class AttachedTarget:
         if (target := self._target()) is not None:
             replacement.stop_listening(target, self._follow_replacement)
         self._serve(None, [])
-        self.supplier.close()
+        self.resolver.close()
         self._channels_last.undo()
 
     def _serve(self, target: Any, wanted: list[Component]) -> None:
@@ -98,7 +97,7 @@ class AttachedTarget:
                 self._channels_last.convert(component.module)
             self._served.add(
                 ServedComponent(
-                    component, origins[id(model)], self.supplier, lambda: self.on_request()
+                    component, origins[id(model)], self.resolver, lambda: self.on_request()
                 )
             )
 
@@ -112,6 +111,6 @@ class AttachedTarget:
             try:
                 components.refuse_compiled(component)
             except UsageError as error:
-                self.supplier.reporter.warn_once(str(error), str(error))
+                self.resolver.reporter.warn_once(str(error))
                 wanted.remove(component)
         self._serve(target, wanted)

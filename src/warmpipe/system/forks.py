@@ -1,4 +1,4 @@
-"""Keeps `fork` safe. Only the forking thread lives on in the child, whatever the others held."""
+"""Keeps `fork` safe. A child has only the forking thread, and inherits the others' locks."""
 
 import importlib
 import os
@@ -26,12 +26,12 @@ def follow(inherited: Inherited) -> None:
 
 
 def postponed() -> AbstractContextManager[Any]:
-    """Makes other threads' forks wait, for work that leaves the process in no state to copy."""
+    """Makes other threads' forks wait, during work that a child must not inherit half done."""
     return _undivided
 
 
 def imported(name: str) -> Any:
-    """Imports a module with no fork in between, whose child would wait for its lock for ever."""
+    """Imports a module while forks wait. A child would inherit the import's lock, and hang."""
     with nullcontext() if name in sys.modules else _undivided:
         return importlib.import_module(name)
 

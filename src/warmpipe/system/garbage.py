@@ -13,10 +13,10 @@ class Leftovers:
     """Tells whether one piece of work has left garbage that only a full collection would free."""
 
     def __init__(self, watched: Iterable[object]) -> None:
-        """The watched objects outlive `kept_young`, and should go with the end of the work."""
+        """`watched` are objects that should be freed when the work ends."""
         self._watched = [*map(weakref.ref, watched)]
         self.have_aged = False
-        """Whether someone else's collection has moved some to the oldest generation."""
+        """Whether a collection by other code has moved objects to the oldest generation."""
 
     @contextlib.contextmanager
     def kept_young(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C, and a server's timeouts, from being taken for faults or causing any."""
+"""Handles Ctrl-C and a server's timeouts, so that they never break a build or look like a fault."""
 
 import contextlib
 import signal
@@ -45,7 +45,7 @@ def deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ended_by(event: threading.Event, error: Exception) -> Iterator[None]:
-    """For a thread that gets no signals: once the event is set, `deliver` raises the error."""
+    """Lets another thread be interrupted: once the event is set, `deliver` raises the error."""
     _thread.ending = event, error
     try:
         with deferred():
@@ -66,7 +66,7 @@ def deliver() -> None:
 
 
 def raise_interruption(error: BaseException | None) -> None:
-    """Raises the interrupt, or the error of a signal's handler, that led to this error, if any."""
+    """If an interrupt or a signal's handler led to this error, raises what it raised."""
     if not _is_main_thread():
         return
     functions = (getattr(handler, "func", handler) for handler in _handlers().values())

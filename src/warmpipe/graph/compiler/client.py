@@ -42,7 +42,7 @@ _CHANGES_CODE = re.compile(
 
 
 class _Setup(NamedTuple):
-    """What a child is fixed to."""
+    """What a child can't change once it has started."""
 
     compiler: Compiler
     cpu_level: str
@@ -126,7 +126,7 @@ class _Child:
 
 
 class _Keeper:
-    """Owns the children of this process. There is one, unless more are allowed for a while."""
+    """Starts, lends and stops this process's children. There is one, unless more are allowed."""
 
     def __init__(self) -> None:
         self.reset()
@@ -162,7 +162,7 @@ class _Keeper:
 
     @contextlib.contextmanager
     def borrowing(self, setup: _Setup, cancelled: threading.Event | None) -> Iterator[_Child]:
-        """Waits for a child that is free. One whose job is broken off is ended."""
+        """Waits for a free child, and lends it. If its job is broken off, the child is ended."""
         with self._changed:
             while not (child := self._idle_child(setup)):
                 _check(cancelled)
@@ -242,7 +242,7 @@ def prepare(machine: MachineKey, device: str) -> None:
 def compile_program(
     job: CompileJob, program: bytes, cancelled: threading.Event | None
 ) -> tuple[bytes, CompileReply]:
-    """The package, and what the compiler found out."""
+    """Has a child compile the program. Returns the package and the child's reply."""
     setup = _Setup(require_compiler(), job.cpu_level, job.device)
     try:
         with _keeper.borrowing(setup, cancelled) as child:

@@ -81,7 +81,7 @@ def take_turns_at_timing(lock: int) -> None:
 
 
 def _check_no_alignment() -> None:
-    """The library would check each weight's address on each call, as the runner just has."""
+    """Drops the library's check of each weight's alignment, which the runner has just made."""
 
     def unchecked(write_inputs: Any, self: Any) -> None:
         V.graph.inputs_to_check = []

@@ -28,15 +28,16 @@ _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFI
 class _Prepared(NamedTuple):
     path: Path
     sources: Future[list[str]]
-    """Done once the file is there."""
+    """Completes when the file exists, with the sources that it was made from."""
     flags: Flags = ()
-    """What a command needs to use it."""
+    """The flags that make a command use the file."""
 
 
 class Cxx:
-    """The C++ compiler. What it prepares ahead serves the commands that have the same flags.
+    """Runs the C++ compiler, and prepares headers and common code for later commands.
 
-    With the compiler's `identity`, that is kept for later processes too.
+    A prepared file serves the commands that have the same flags. Given the compiler's `identity`,
+    it is kept for later processes too.
     """
 
     def __init__(

@@ -115,7 +115,7 @@ class Inductor:
         wrapper.prefix.splice(_START_OF_A_RUN + strides.HELPER)
 
     def _prove_patches(self) -> None:
-        """Raises `CompileError` unless each that results depend on has shaped the last graph."""
+        """Raises `CompileError` unless each patch that results depend on has taken effect."""
         graph, self._graph = self._graph, None
         for patch in self._called:
             patch.require_called()
@@ -146,7 +146,7 @@ class Inductor:
         return builder.get_command_line()
 
     def compile(self, job: CompileJob, program_file: Path) -> tuple[bytes, CompileReply]:
-        """Where equal blocks can't be compiled as one, each is compiled on its own."""
+        """Compiles a program. If sharing its equal blocks fails, it tries again without that."""
         self._blocks_spared = None
         if self._device.type == "cuda":
             cuda.claim(self._device, job.leave_free)
@@ -214,7 +214,7 @@ class Inductor:
 
 
 def is_model_fault(error: BaseException) -> bool:
-    """Whether it would fail on every machine. In doubt, it is this machine's trouble."""
+    """Whether the error would occur on every machine. In doubt, this machine is blamed."""
     cause = getattr(error, "inner_exception", error)
     lowering = (exc.LoweringException, exc.OperatorIssue, NotImplementedError, ModelFault)
     # The compiler has read torch's headers, so an error in the generated text is not its own.
@@ -242,7 +242,7 @@ def _as_method(function: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def _know_that_slices_end() -> None:
-    """Where `x[1:]` is written to, Inductor can't tell that a dynamic size is below its end."""
+    """Teaches Inductor that a dynamic size is below the open end of a slice such as `x[1:]`."""
     smaller = original(sizevars.SizeVarAllocator, "evaluate_min")
 
     def evaluate_min(self: Any, left: Any, right: Any) -> Any:

@@ -1,4 +1,4 @@
-"""How much of a GPU's memory is to be had, and whether it has run out."""
+"""Says how much of a GPU's memory is available, and whether it has run out."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 
 CONTEXT_BYTES = 512 << 20
-"""About what a process takes of a GPU before its first tensor."""
+"""Roughly the GPU memory that a process takes before it makes its first tensor."""
 
 # Only torch's GPU allocator has a class for it. The driver and the libraries have their own words.
 _WORDS = re.compile(r"out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED")
@@ -40,12 +40,12 @@ def within_reach(device: torch.device) -> int:
 
 
 def needed_again(device: torch.device) -> int:
-    """The bytes that this process has given back since its peak. Its next request may want them."""
+    """The bytes that this process has freed since its peak. Its next request may need them."""
     return torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
 
 
 def needed_by_a_call(device: torch.device) -> int:
-    """No call so far has needed more bytes than this, beyond those that are in use now."""
+    """The most bytes that any call so far has needed, on top of those in use now."""
     if device.type != "cuda":
         return 0
     return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)

@@ -37,9 +37,10 @@ def local_machines() -> list[MachineKey]:
 
 
 def build_target(key: Key) -> MachineKey:
-    """What to build for here. A GPU graph's host code only launches kernels, so any CPU will do.
+    """The kind of machine to build for. It is wider than this machine where that is safe.
 
-    Only tuning chooses kernels for a number of multiprocessors.
+    A GPU graph's host code only launches kernels, so any CPU will do. Only a tuned graph depends on
+    the number of multiprocessors.
     """
     machine = key.machine
     if machine.device != "cuda":
@@ -103,6 +104,6 @@ def _libc() -> str:
 
 
 def _libstdcxx() -> str:
-    """The copy that torch has loaded is the one that a graph links against."""
+    """The version of the C++ library that torch has loaded, which a graph links against."""
     found = re.search(rb"/libstdc\+\+\.so\.([0-9.]+)", Path("/proc/self/maps").read_bytes())
     return f"libstdc++ {found[1].decode()}" if found else "unknown"

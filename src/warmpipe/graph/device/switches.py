@@ -1,4 +1,4 @@
-"""The global switches that change what a graph computes. Only those off their default count."""
+"""Reads and sets torch's global switches, such as autocast. Keys list those off their default."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -43,7 +43,7 @@ def read(device_type: str) -> dict[str, str]:
 
 
 def read_by_libraries() -> tuple[bool, ...]:
-    """The switches that only cuBLAS and cuDNN read. A CUDA graph fixes their effect."""
+    """The switches that only cuBLAS and cuDNN read. A CUDA graph is valid for one set of them."""
     matmul = _backends.cuda.matmul
     return (
         _backends.cudnn.deterministic,
@@ -55,7 +55,7 @@ def read_by_libraries() -> tuple[bool, ...]:
 
 @contextlib.contextmanager
 def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterator[None]:
-    """Sets the switches that the compiler reads. The rest had their effect while tracing."""
+    """Sets the switches in the compiler child. The others had their effect during the trace."""
     torch.set_default_dtype(getattr(torch, switches.get("default dtype", "float32")))
     torch.use_deterministic_algorithms("deterministic" in switches)
     for library in _CONVOLUTION_LIBRARIES.values():

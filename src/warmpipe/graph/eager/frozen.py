@@ -1,4 +1,4 @@
-"""A call, kept as it was made, so that another thread can trace it while the module serves on."""
+"""A copy of a call, which another thread can trace while the module goes on serving."""
 
 import contextlib
 import dataclasses
@@ -16,13 +16,14 @@ from warmpipe.system.garbage import Leftovers
 
 
 class NotTheSame(BadMoment):
-    """The copy, in this thread and at this time, can't stand for the call that was made."""
+    """The copy would not give the graph of the original call, so the caller must trace."""
 
 
 class FrozenCall:
-    """Copies of a module and its arguments. The weights are its own memory, as laid out now.
+    """Copies of a module and its arguments. The copied weights share the originals' memory.
 
-    So a cast, a move or a new adapter leaves it alone, and only new values reach it.
+    So casting, moving or adding an adapter to the module does not change the copy. Only writing new
+    values into a weight does.
     """
 
     def __init__(self, call: Call) -> None:
@@ -38,7 +39,7 @@ class FrozenCall:
 
     @contextlib.contextmanager
     def thawed(self) -> Iterator[Call]:
-        """The call, with this thread set up as the caller's was. Raises `NotTheSame` otherwise."""
+        """Yields the call, with the caller's device and switches. May raise `NotTheSame`."""
         if not gpu_memory.can_spare(self._device, gpu_memory.needed_by_a_call(self._device)):
             raise NotTheSame("the GPU has no room for a run beside a request")
         with contextlib.ExitStack() as stack:
@@ -52,7 +53,7 @@ class FrozenCall:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Raises `NotTheSame` if a global switch was changed meanwhile, even over another error."""
+        """Raises `NotTheSame`, in place of any other error, if a global switch has changed."""
         try:
             yield
         finally:
@@ -60,7 +61,7 @@ class FrozenCall:
 
     @contextlib.contextmanager
     def off_the_gpu(self) -> Iterator[None]:
-        """Holds no memory of a GPU meanwhile, and then takes the weights as they have become."""
+        """Lets go of the weights on a GPU. At the end, it takes the module's present ones."""
         on_gpu = [(weight, own) for weight, own in self._weights if own.is_cuda]
         for _, own in on_gpu:
             own.data = own.new_empty(0)

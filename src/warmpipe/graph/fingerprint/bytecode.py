@@ -15,14 +15,14 @@ _NAMED_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", *_ATTRIBUTE_LOADS)
 
 class Code(NamedTuple):
     digest: str
-    """Leaves out the file, the line numbers and the function's name."""
+    """A digest of the code, without its file, its line numbers and its name."""
     globals: tuple[str, ...]
     names: frozenset[str]
     """Every attribute and global that it mentions."""
     strings: frozenset[str]
-    """Its constants, which `getattr` may take for names."""
+    """Its string constants, which it may pass to `getattr` as names."""
     handed_on: frozenset[str]
-    """The names of values that it does more with than read an attribute."""
+    """The names whose values it uses as a whole, and not just to read an attribute."""
     imports: tuple[str, ...]
     assigns: tuple[str, ...]
     """The global and enclosing variables that it assigns to."""
@@ -34,7 +34,7 @@ def read(code: types.CodeType) -> Code:
 
 
 def on_lines(code: types.CodeType, lines: Container[int | None]) -> Code:
-    """What those lines use, less the functions that they define."""
+    """Like `read`, for just those lines, and without the functions that they define."""
     steps = dis.get_instructions(code)
     return _summary(code, [s for s in steps if s.positions and s.positions.lineno in lines])
 

@@ -1,4 +1,4 @@
-"""Describes code: a library's by its version and its patches, a user's by what it does."""
+"""Describes code. A library is known by its version and its patches, user code by its bytecode."""
 
 import contextlib
 import functools
@@ -68,7 +68,7 @@ class CodeWalker(ValueWalker):
         self.library_code = Watchlist()
         self.user_classes: list[type] = []
         self.shares_state = False
-        """Whether code reaches mutable data by its own route, which no copy of the module cuts."""
+        """Whether the code reaches mutable data that a copy of the module would share."""
         self.mentioned: set[str] = set()
         """The attribute names that the user's code may read."""
         self.described_code: set[types.CodeType] = set()
@@ -127,7 +127,7 @@ class CodeWalker(ValueWalker):
         return None
 
     def is_interchangeable(self, value: object) -> bool:
-        """Whether it makes no difference that two places share this object, or have one each."""
+        """Whether it is the same to the graph if two places share this object or each have one."""
         return False
 
     def watch(self, container: Any) -> None:
@@ -208,9 +208,9 @@ class CodeWalker(ValueWalker):
                 self._borrowed(inspect.unwrap(value), f"{label}.{name}", f"<{label}>.{name}")
 
     def _borrowed(self, function: Any, expected: str, path: str) -> None:
-        """Notes a library's function that lies elsewhere than where it was written.
+        """Notes a library's function that is found outside the module that defines it.
 
-        It was imported there, or it replaces a function of the same name.
+        Either it was imported there, or it replaces a function of the same name.
         """
         if not isinstance(function, types.FunctionType):
             return
@@ -276,7 +276,7 @@ class CodeWalker(ValueWalker):
             _refuse_impure(name, path)
 
     def walk_operators(self, operators: list[Any]) -> None:
-        """Describes what a trace takes from custom operators. A graph calls their live kernels."""
+        """Describes custom operators' declarations. A graph calls their present kernels."""
         for operator_ in operators:
             if operator_.namespace not in internals.TORCH_NAMESPACES:
                 read = functools.partial(_declaration, *internals.operator_name(operator_))
@@ -295,7 +295,7 @@ class CodeWalker(ValueWalker):
     def _python_module(
         self, module: types.ModuleType, path: str, user: bytecode.Code | None, alias: str = ""
     ) -> None:
-        """A user's module counts for the names that the code reads, or whole if it is handed on."""
+        """Describes the names that code reads of a user's module, or all if it passes it on."""
         if user and module.__name__.startswith("torch.ops"):
             names = {*user.names, *user.strings, module.__name__.rpartition(".")[2]}
             self.walk_operators(internals.foreign_operators(names))

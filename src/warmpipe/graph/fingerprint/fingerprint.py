@@ -26,7 +26,7 @@ from warmpipe.keys.records import canonical, sha256
 
 
 class Undescribable(Unsupported):
-    """A module has no fingerprint, and will have none while the snapshots hold."""
+    """The module can't be fingerprinted. That stays so for as long as the snapshots hold."""
 
     snapshots: tuple[Snapshot, Snapshot]
 
@@ -34,7 +34,7 @@ class Undescribable(Unsupported):
 class Fingerprint:
     """A module's description at one moment. It keeps neither the module nor a weight alive.
 
-    It holds for as long as `live_weights` returns them.
+    `live_weights` checks quickly that the description is still true.
     """
 
     def __init__(self, module: torch.nn.Module, forward: Forward, conventions: Conventions) -> None:
@@ -67,7 +67,7 @@ class Fingerprint:
         self._snapshots = _snapshots(walker, module)
         found: list[Any] = [*map(getitem, self._holders, self._keys)]
         self.with_own_bytes = [i for i, t in enumerate(found) if type(t) not in packed.PLAIN]
-        """The places among the weights of those that are the memory of a packed weight."""
+        """The indexes of the weights that are the raw bytes of a quantized tensor."""
         inside = (i for i, holder in enumerate(self._holders) if is_inside_weight(holder))
         self.in_packed_weights = {*self.with_own_bytes, *inside}
         trees = [place.read() for place in walker.packed.values()]
@@ -130,7 +130,7 @@ class Fingerprint:
         return [getattr(layer, hook.name) for layer, hook in self._weight_norms]
 
     def still_describes_module(self) -> bool:
-        """Whether the key holds. Unlike `live_weights`, it takes an equal value for the same."""
+        """Whether the key is still right. Unlike `live_weights`, it accepts an equal new value."""
         return (
             self.live_weights() is not None
             or Fingerprint(self.module, self.forward, self.conventions).key == self.key
@@ -156,14 +156,14 @@ def row_major_strides(shape: torch.Size) -> tuple[int, ...]:
 
 
 def _as_loaded(walker: ModuleWalker) -> list[torch.Tensor]:
-    """The weights that tell a quantized module's dtype. The bytes of packed ones would not."""
+    """The weights that show a quantized module's dtype, which its packed bytes do not."""
     trees = [place.read() for place in walker.packed.values()]
     whole = [at.read() for at in walker.tensors.values() if not is_inside_weight(at.holder)]
     return [t for t in (*trees, *whole) if t.is_floating_point()] or whole
 
 
 def _main_dtype(weights: list[torch.Tensor]) -> str:
-    """The dtype of most elements. The structure has each weight's own."""
+    """The dtype of most of the weights' elements. The structure lists each weight's own."""
     elements: Counter[torch.dtype] = Counter()
     for weight in weights:
         elements[weight.dtype] += weight.numel()

@@ -21,7 +21,7 @@ def _digest(kind: str, data: bytes) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _string(text: str) -> str:
-    """The text, or the digest of one that may be a prompt or a path: keys get published."""
+    """The text if it is a short word, else its digest. Keys get published, and prompts must not."""
     if _WORD.fullmatch(text):
         return text
     if _SHORT.fullmatch(text):

@@ -24,7 +24,7 @@ class ModuleWalker(CodeWalker):
         self.holders: dict[str, Any] = {}
         """By path, the dicts and lists in which a call may leave state."""
         self.stand_ins: dict[int, Forward] = {}
-        """By its id, a `forward` that would change the weights, and what a copy runs instead."""
+        """For each `forward` that would change the weights, by its id, what a copy runs instead."""
         self.weight_norms: list[tuple[torch.nn.Module, WeightNorm]] = []
 
     def is_new(self, value: object, path: str) -> bool:
@@ -113,12 +113,12 @@ class ModuleWalker(CodeWalker):
 
 
 class Conventions(NamedTuple):
-    """What the libraries of a model add to torch's rules. `graph/` is given it, and knows none."""
+    """The rules that a model's libraries add to torch's. `graph/` knows them only through this."""
 
     walker: type[ModuleWalker]
     timestep_arguments: tuple[str, ...]
     """Arguments that change at every step, and so are always inputs of a graph."""
     switches: Callable[[], dict[str, str]]
-    """Reads those of their global settings that are off their default."""
+    """Returns those of the libraries' global settings that are off their default."""
     skips_scaling_by_one: Callable[[FrameType], bool] = lambda frame: False
-    """Whether code compares a factor with 1 only to save work. A graph does that work anyway."""
+    """Whether this code tests a factor for 1 only to skip a product, which a graph can do."""

@@ -1,4 +1,4 @@
-"""Tells a library's code, which its version identifies, from code that must be read."""
+"""Tells libraries, which their version identifies, from a user's code, which must be read."""
 
 import functools
 import importlib.metadata
@@ -17,12 +17,12 @@ _STDLIB_FOLDER = sysconfig.get_path("stdlib")
 
 
 class Packages(NamedTuple):
-    """The rules for whose code a package is."""
+    """The rules that decide whether a package is a library or a user's code."""
 
     core: tuple[str, ...]
-    """Libraries wherever they are installed. Their globals say only what else is installed."""
+    """Packages that always count as libraries. Their globals only say what else is installed."""
     wrapping: tuple[str, ...]
-    """Libraries whose decorators the others put around their own functions."""
+    """Libraries whose decorators other libraries use. Such a wrapper is not a patch."""
 
     def version(self, package: str) -> str | None:
         """A version for a library, "" for the standard one, `None` for a user's code."""
@@ -32,7 +32,7 @@ class Packages(NamedTuple):
         return self.version(package_of(module_name)) is not None
 
     def qualified_name(self, cls: type) -> str:
-        """A user's class goes without its module, which is `__main__` only in some processes."""
+        """The class's name. That of a user's class omits its module, which may be `__main__`."""
         name = cls.__qualname__
         return f"{cls.__module__}.{name}" if self.is_library(cls.__module__) else name
 
@@ -58,7 +58,7 @@ class Packages(NamedTuple):
         return self.is_patch(name, value, home)
 
     def _is_own(self, function: Any, name: str, home: str) -> bool:
-        """Whether nobody else's code wraps it, and it has that name or the library generated it."""
+        """Whether it is the library's own function of that name, with no wrapper of another's."""
         while isinstance(function, types.FunctionType):
             package = package_of(home_of(function))
             if not self.is_library(package):

@@ -28,7 +28,7 @@ class Scheme(NamedTuple):
 
     name: str
     activations: torch.dtype | None = None
-    """What its layer rounds its inputs to."""
+    """The dtype to which its layer rounds its inputs, if any."""
 
 
 def is_wrapper(value: object) -> bool:
@@ -41,14 +41,14 @@ def own_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def parts(value: Any) -> Mapping[Any, Any] | None:
-    """What a packed weight, or a value in it, is made of. `None` for what is taken whole."""
+    """The parts of a packed weight, or of a value in it. `None` if it has no parts."""
     cls: type = type(value)
     read = _reader(cls)
     return read(value) if read else None
 
 
 def outline(value: Any, skipped: Set[str], depth: int = MAX_DEPTH) -> object:
-    """All of a weight but its tensors, as a value that compares equal while that stays the same."""
+    """Describes a weight without its tensors. Two outlines are equal while nothing else changes."""
     cls: type = type(value)
     read = _reader(cls)
     if read is None:
@@ -65,7 +65,7 @@ def outline(value: Any, skipped: Set[str], depth: int = MAX_DEPTH) -> object:
 
 
 def twin(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy of a packed weight, with `convert` of each tensor and other whole value in it."""
+    """Copies a packed weight, and applies `convert` to each tensor and other leaf in it."""
     if (found := parts(value)) is None:
         return convert(value)
     cls: type = type(value)

@@ -34,12 +34,12 @@ def is_class_forward(value: object, module: torch.nn.Module) -> bool:
 
 
 def patch_of(forward: Forward, module: torch.nn.Module) -> Forward | None:
-    """`None` for the class's own method, which would keep the module alive."""
+    """The `forward` to keep: `None` for the class's own, which would keep the module alive."""
     return None if is_class_forward(forward, module) else forward
 
 
 def patched(module: torch.nn.Module, patch: Forward | None) -> Forward:
-    """The `forward` that `patch_of` was given."""
+    """The reverse of `patch_of`: the `forward` to call."""
     return patch or types.MethodType(type(module).forward, module)
 
 

@@ -1,4 +1,4 @@
-"""Finds what a library's version does not tell about its code: above all, replaced functions."""
+"""Finds changes to a library that its version does not show, above all replaced functions."""
 
 import functools
 import operator
@@ -28,11 +28,10 @@ Finding = tuple[str, object]
 def in_operators(packages: Packages, watched: Watchlist) -> Iterator[Finding]:
     """Finds replaced operators, such as `torch.cat`, but not the likes of `torch.load`."""
     for label, namespace, names in _operator_tables():
-        read = functools.partial(operator.itemgetter(*names), namespace)
-        watched.lookups.append((namespace, read))
-        for name, value in zip(names, read(), strict=True):
-            if packages.is_replaced(names[name], value, "torch"):
-                yield f"<{label}>.{name}", value
+        watched.lookups.append((namespace, names))
+        for name, own_name in names.items():
+            if packages.is_replaced(own_name, namespace[name], "torch"):
+                yield f"<{label}>.{name}", namespace[name]
     members = vars(torch.Tensor)  # It inherits most methods, so a patch adds a name.
     watched.containers.append(members)
     for name in sorted(members.keys() & internals.TENSOR_METHODS):
@@ -57,7 +56,7 @@ class Helpers:
         self._names: set[tuple[str, str]] = set()
 
     def add(self, value: Any, package: str) -> None:
-        """Takes a function of the package, or of a core library, however it is wrapped."""
+        """Adds a function to follow, if it is the package's or a core library's."""
         value = getattr(value, "__func__", value) if type(value) in _METHODS else value
         while isinstance(value, types.FunctionType | MEMOIZED):
             if isinstance(value, types.FunctionType):
@@ -72,7 +71,7 @@ class Helpers:
             value = getattr(value, "__wrapped__", None)
 
     def add_names(self, module: types.ModuleType, names: Set[str]) -> None:
-        """Takes what a user's code may read from a library's module."""
+        """Adds the names that a user's code may read from a library's module."""
         self._waiting.append(self._globals(module.__name__, vars(module), names))
 
     def findings(self) -> Iterator[Finding]:
@@ -110,7 +109,7 @@ class Helpers:
             self.add(value, package)
         elif home not in self._described:
             yield f"<{home}> global {name}", value
-        self._watched.readers.append(functools.partial(namespace.get, name))
+        self._watched.lookups.append((namespace, [name]))
 
 
 MEMOIZED = type(functools.cache(print))
@@ -126,7 +125,7 @@ def _named(home: str, namespace: dict[str, Any], names: Set[str]) -> list[tuple[
 
 
 def _operator_tables() -> list[tuple[str, Mapping[str, Any], dict[str, str]]]:
-    """Where operators lie: a label, a namespace, and torch's own name for each name in it."""
+    """The namespaces of torch's operators, each with a label and its functions' own names."""
     tables: list[tuple[str, Mapping[str, Any], dict[str, str]]] = [
         ("torch.nn.Module", vars(torch.nn.Module), internals.MODULE_CALL_PATH)
     ]

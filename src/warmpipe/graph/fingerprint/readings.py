@@ -1,7 +1,8 @@
-"""The present values of what a call was seen to read outside its module and its arguments.
+"""Reads the values outside a module and its arguments that a call depends on.
 
-A build records the names (`tracing/recording.py`), and puts a digest of each value into the graph's
-conditions. A warm start looks the same names up, and traces nothing.
+A reading is one such value, for example a package's global setting. A build records the names
+(`eager/recording.py`), and puts a digest of each value into the graph's conditions. A warm start
+looks the same names up, and traces nothing.
 """
 
 import contextlib
@@ -32,12 +33,13 @@ from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.snapshot import Snapshot
 from warmpipe.graph.fingerprint.values import Place, ValueWalker
 from warmpipe.graph.torch_compat import internals
-from warmpipe.keys.conditions import CODE, ENVIRONMENT, VALUE
+from warmpipe.keys.conditions import CODE, ENVIRONMENT, VALUE, Expression, holds
+from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.records import canonical, sha256
 from warmpipe.system import forks
 
 EVERYTHING = "*"
-"""In the place of a name: all the data of a module whose attributes are read by computed names."""
+"""Stands for all of a module's data, where code reads its attributes by computed names."""
 
 _DIGITS = 12  # A JSON reader keeps a number of this size exact.
 _SEEN_CALLABLES = ("builtins", "operator", "types", "numpy", "torch")
@@ -53,7 +55,7 @@ _WRAPPED = {
 
 
 class Readings(Mapping[str, float]):
-    """Digests by name, such as `value of boost:SETTINGS`. It lists those that were asked for."""
+    """Digests by name, such as `value of boost:SETTINGS`. Each is computed on first use."""
 
     def __init__(self, packages: Packages) -> None:
         self._packages = packages
@@ -75,7 +77,7 @@ class Readings(Mapping[str, float]):
         return len(self._found)
 
     def read(self, name: str) -> int:
-        """Raises `Unsupported` for a value whose state can't be read."""
+        """Returns the digest. Raises `Unsupported` for a value whose state can't be read."""
         if (digest := self._found.get(name)) is None:
             walker = _Walker(self._packages)
             try:
@@ -101,6 +103,15 @@ class Readings(Mapping[str, float]):
     def forget(self) -> None:
         self._found: dict[str, int] = {}
         self._snapshots: list[Snapshot] = []
+        self._unmet: dict[str, list[Expression]] = {}
+
+    def unmet(self, manifest: Manifest) -> list[Expression]:
+        """The entry's conditions, less those that these readings are known to meet."""
+        known = self._unmet
+        if manifest.id not in known:
+            needed = manifest.key.call.conditions
+            known[manifest.id] = [each for each in needed if not holds(each, self)]
+        return known[manifest.id]
 
     def of_entry(self, home: str, path: str, container: Any, key: object) -> str | None:
         """The name of the reading of one entry of a dict or a set, if its key has a text."""
@@ -114,7 +125,7 @@ def is_key(stored: object, key: object) -> bool:
 
 
 class _Walker(ValueWalker):
-    """Describes data in full, and code by its name: code that ran has a reading of its own."""
+    """Describes data in full, but code only by name. Code that ran has its own reading."""
 
     def __init__(self, packages: Packages) -> None:
         super().__init__()
@@ -157,11 +168,11 @@ class _Walker(ValueWalker):
         return tuple((key, value) for key, value in items if is_data(key, value))
 
     def _item(self, namespace: Mapping[str, Any], name: str) -> Any:
-        self.watched.readers.append(read := functools.partial(namespace.get, name, ...))
-        return read()
+        self.watched.lookups.append((namespace, [name]))
+        return namespace.get(name, ...)
 
     def _code(self, value: Any, path: str) -> None:
-        """Also notes a function whose code is not what its file has."""
+        """Describes a function, and its bytecode too if that is not what its file says."""
         self.walk(value, path)
         while type(value) in _WRAPPED or isinstance(value, types.FunctionType):
             path += "."
@@ -201,7 +212,7 @@ class _Walker(ValueWalker):
         return self._packages.qualified_name(cls)
 
     def label(self, key: object) -> str | None:
-        """A registry may go by classes or operators."""
+        """The text of a key, which in a registry may be a class or an operator."""
         if isinstance(key, type):
             return self.describe_class(key)
         return super().label(key) or (_name_of(key) if callable(key) else None)
@@ -219,7 +230,7 @@ class _Walker(ValueWalker):
         self._variables(function, path)
 
     def _variables(self, function: types.FunctionType, path: str) -> None:
-        """What a function holds. Those of torch and of Python itself hold only their workings."""
+        """Describes a function's closure and defaults, unless it is torch's or Python's own."""
         package = package_of(home_of(function))
         if package == "torch" or self._packages.version(package) == "":
             return
@@ -233,7 +244,7 @@ class _Walker(ValueWalker):
                 self.watched.readers.append(read)
 
     def _constant(self, tensor: torch.Tensor, path: str) -> None:
-        """A graph holds a copy of it. On a GPU, reading it on each call would wait."""
+        """Describes a tensor that the graph holds a copy of. On a GPU, only writes are counted."""
         self.facts[path] = _contents(tensor)
         read: Any = _contents if tensor.is_cpu or tensor.is_inference() else internals.version
         self.watched.measures.append(functools.partial(read, tensor))

@@ -4,8 +4,8 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence, Set
-from itertools import chain
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from itertools import chain, repeat
 from operator import attrgetter, call, is_
 from types import MappingProxyType
 from typing import Any
@@ -22,7 +22,7 @@ class Watchlist:
 
     def __init__(self) -> None:
         self.objects: list[object] = []
-        """Their classes are watched."""
+        """Each must keep its class."""
         self.owners: list[object] = []
         """Each must keep its `__dict__`."""
         self.containers: list[Any] = []
@@ -30,18 +30,18 @@ class Watchlist:
         """Each must go on returning the same object."""
         self.measures: list[Callable[[], object]] = []
         """Each must go on returning an equal value."""
-        self.lookups: list[tuple[Mapping[str, Any], Callable[[], object]]] = []
-        """Measures that read nothing but one namespace, each with that namespace."""
+        self.lookups: list[tuple[Mapping[str, Any], Collection[str]]] = []
+        """Namespaces, each with the names that must keep their values."""
         self.scopes: dict[int, Any] = {}
-        """The namespaces, classes and memoized functions in which its code could leave things."""
+        """The namespaces, classes and memoized functions in which the code could store values."""
         self.variables: list[tuple[dict[str, Any], Set[str]]] = []
-        """The users' Python modules that its code could assign to, with the names."""
+        """The users' Python modules whose variables the code could assign to, with those names."""
 
     def reaches(self, scope: object) -> None:
         self.scopes[id(scope)] = scope
 
     def follow_clearing(self, memoized: Any) -> None:
-        """After `cache_clear`, a memoized function may give another value."""
+        """Watches for `cache_clear`, after which a memoized function may return another value."""
         latest = [0]
 
         def was_cleared() -> bool:
@@ -71,17 +71,18 @@ class Snapshot:
         filled = [_unwrapped(container) for container in watched.containers if container]
         # Nearly everything is in plain dicts, which need reading only after a write.
         dicts = [container for container in filled if type(container) is dict]
-        namespaces = {id(each): each for each in (_unwrapped(n) for n, _ in watched.lookups)}
-        self._dicts = [*dicts, *namespaces.values()]
+        lookups = [(_unwrapped(namespace), names) for namespace, names in watched.lookups]
+        self._dicts = [*{id(each): each for each in (*dicts, *(n for n, _ in lookups))}.values()]
         self._versions = _versions(self._dicts)
-        self._in_dicts = _Contents(dicts)
-        self._looked_up = self._look_up()
-        others = [container for container in filled if type(container) is not dict]
+        self._in_dicts = _Contents(dicts, lookups=lookups)
+        self._texts = [each for each in filled if _is_set_of_texts(each)]
+        self._copied_texts = [*map(set, self._texts)]
+        others = [each for each in filled if not (type(each) is dict or _is_set_of_texts(each))]
         self._elsewhere = _Contents(others, watched.readers)
 
     @classmethod
     def of_all(cls, snapshots: Sequence["Snapshot"]) -> "Snapshot":
-        """The present state of all that these watch."""
+        """One new snapshot of everything that these snapshots watch."""
         merged = Watchlist()
         for snapshot in snapshots:
             for name in ("objects", "owners", "containers", "readers", "measures", "lookups"):
@@ -97,6 +98,7 @@ class Snapshot:
                 and not any(self._empty)
                 and [*map(call, watched.measures)] == self._measured
                 and self._dicts_hold()
+                and self._texts == self._copied_texts
                 and self._elsewhere.are_same()
             )
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
@@ -105,22 +107,37 @@ class Snapshot:
     def _dicts_hold(self) -> bool:
         versions = _versions(self._dicts)
         if versions != self._versions:
-            if not self._in_dicts.are_same() or self._look_up() != self._looked_up:
+            if not self._in_dicts.are_same():
                 return False
             self._versions = versions
         return True
 
-    def _look_up(self) -> list[object]:
-        return [read() for _, read in self._watched.lookups]
+
+def outline(root: torch.nn.Module) -> Snapshot:
+    """A snapshot of just a module's tree, hooks and patches. It does not keep the root alive."""
+    watched = Watchlist()
+    for module in root.modules():
+        attributes = vars(module)
+        watched.objects.append(module)
+        watched.containers += map(attributes.get, ("_modules", *internals.MODULE_HOOKS))
+        for name in ("forward", "processor"):
+            watched.readers.append(functools.partial(attributes.get, name))
+    watched.hold_weakly(root)
+    return Snapshot(watched)
 
 
 class _Contents:
-    """Which objects some containers hold, and some functions return."""
+    """The objects that some containers hold, some functions return and some names stand for."""
 
-    def __init__(self, containers: list[Any], readers: Sequence[Callable[[], object]] = ()) -> None:
+    def __init__(
+        self,
+        containers: list[Any],
+        readers: Sequence[Callable[[], object]] = (),
+        lookups: Sequence[tuple[Mapping[str, Any], Collection[str]]] = (),
+    ) -> None:
         self._containers = containers
         self._views = containers + [box.values() for box in containers if isinstance(box, Mapping)]
-        self._readers = readers
+        self._readers, self._lookups = readers, lookups
         # An item could move from one container to the next, and leave their chain as it was.
         self._sizes = [*map(len, containers)]
         contents = [*self._read()]
@@ -135,7 +152,13 @@ class _Contents:
         return sizes == self._sizes and [*map(id, self._read())] == self._ids
 
     def _read(self) -> "chain[object]":
-        return chain(*self._views, map(call, self._readers))
+        named = (map(namespace.get, names, repeat(...)) for namespace, names in self._lookups)
+        return chain(*self._views, map(call, self._readers), *named)
+
+
+def _is_set_of_texts(container: object) -> bool:
+    """Comparing such a set with a copy is exact, and much quicker than reading its items."""
+    return type(container) is set and all(type(item) is str for item in container)
 
 
 def _unwrapped(container: Any) -> Any:
@@ -144,14 +167,14 @@ def _unwrapped(container: Any) -> Any:
 
 
 def _versions(dicts: list[dict[Any, Any]]) -> object:
-    """A value that changes at every write to the dicts. Where nothing counts writes, always."""
+    """A value that changes at each write to the dicts. If writes can't be counted, it is new."""
     version = internals.dict_version
     return [*map(version, dicts)] if version and _counts_writes(version) else object()
 
 
 @functools.cache
 def _counts_writes(version: Callable[[object], object]) -> bool:
-    """Whether it sees each kind of write to a dict, also after Python has specialized the code."""
+    """Whether `version` notices each kind of write, also once Python has specialized the code."""
     probe: Any = type("Probe", (), {})()
     attributes, members, seen = vars(probe), _unwrapped(vars(type(probe))), []
     of_class = []

@@ -1,4 +1,4 @@
-"""Describes data as flat facts, one for each path. What it can't describe, it refuses."""
+"""Describes data as facts, one text for each path. It refuses what it can't describe."""
 
 import collections
 import functools
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 class _Parts(NamedTuple):
-    """A holder of the parts of whatever is in a place now. It keeps none of them alive."""
+    """Looks up the parts of the weight that is in a place now. It keeps none of them alive."""
 
     place: Place
 
@@ -72,7 +72,7 @@ class ValueWalker:
         self.watched = Watchlist()
         self.floats_are_inputs = False
         self.renames: dict[object, str | None] | None = None
-        """Labels that stand for some keys and member names. `None` leaves that item out."""
+        """The labels to use for some keys and member names. `None` leaves that item out."""
         self._seen: dict[int, tuple[str, object]] = {}
 
     def walk(self, value: Any, path: str, place: Place | None = None) -> None:
@@ -88,7 +88,7 @@ class ValueWalker:
             self._watch_tie(value, place)
 
     def is_new(self, value: object, path: str) -> bool:
-        """Whether the object is met first here. Code can tell twins apart: a repeat is a fact."""
+        """Whether the object is new to this walk. If not, the facts say where it was first met."""
         if id(value) in self._seen:
             self.facts[path] = f"same as {self._seen[id(value)][0] or 'self'}"
             return False
@@ -122,7 +122,7 @@ class ValueWalker:
             self.walk_object(value, path)
 
     def walk_object(self, value: Any, path: str) -> None:
-        """An instance of a Python class: the class and the attributes."""
+        """Describes an instance of a Python class by its class and its attributes."""
         cls = type(value)
         native = [base for base in cls.__mro__ if not is_python_class(base)]
         self.watched.objects.append(value)
@@ -172,7 +172,7 @@ class ValueWalker:
         return literal(key)
 
     def walk_tensor_attributes(self, names: set[str]) -> None:
-        """Describes these attributes of tensors. The others are libraries' bookkeeping."""
+        """Describes the tensors' attributes that have these names. Others are bookkeeping."""
         done = 0
         while waiting := list(self.tensors.items())[done:]:  # An attribute may be a tensor.
             done += len(waiting)
@@ -214,7 +214,7 @@ class ValueWalker:
         )
 
     def _part(self, value: Any, path: str, place: Place, depth: int) -> None:
-        """Describes a packed weight or a value in it. Its outline watches all but the tensors."""
+        """Describes a packed weight or a value in it. `packed.outline` notices later changes."""
         parts = packed.parts(value)
         if isinstance(value, torch.Tensor) and not self._is_packed(value):
             if self.is_new(value, path):
@@ -246,7 +246,7 @@ class ValueWalker:
             self._input(packed.own_bytes(value), path, place)
 
     def _watch_tie(self, tensor: torch.Tensor, place: Place) -> None:
-        """A tensor in two places is one input, for as long as both hold it."""
+        """Watches that two places still hold one tensor, since the graph takes it as one input."""
         first = self.tensors[self._seen[id(tensor)][0]]
         self.watched.measures.append(lambda: place.read() is first.read())
 
@@ -286,7 +286,7 @@ def _unfit(tensor: torch.Tensor) -> str | None:
 
 
 def _state(tensor: torch.Tensor) -> object:
-    """Changes when a tensor that was refused may have become fit."""
+    """A value that changes when a refused tensor may have become usable."""
     return _unfit(tensor), tensor.device
 
 

@@ -23,7 +23,7 @@ from warmpipe.graph.runtime.kernel_watch import KernelWatch
 from warmpipe.graph.torch_compat import internals
 
 MAX_CAPTURES = 128
-"""For each library. The blocks of a regional graph need one each."""
+"""The most captures for each library. A regional graph needs one for each of its blocks."""
 
 # No other code can use the pool's memory. With this share, whatever fits with 15% to spare still
 # fits. A model that needs more has large kernels, and gains little from a capture.
@@ -52,7 +52,7 @@ class _Refusal(NamedTuple):
 
 
 class _Pool:
-    """The memory that all captures on one device share, and so must take turns in."""
+    """The memory that all captures on one device share. Only one of them may run at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self.lock = threading.Lock()
@@ -74,7 +74,7 @@ class _Pool:
         return [output.clone() for output in capture.outputs]
 
     def capture(self, run: internals.Run, inputs: Tensors, weights: Tensors) -> _Capture:
-        """Raises `MemoryError` if there is no room. After any error, the pool must be emptied."""
+        """Records a CUDA graph, or raises `MemoryError`. After any error, empty the pool."""
         # torch frees a pool with its last graph. cuBLAS keeps a workspace there for the stream.
         sibling = next((each for user in self.users for each in user.captures.values()), None)
         if sibling is None:
@@ -123,7 +123,7 @@ _pools: dict[torch.device, _Pool] = {}
 
 
 def make_room(device: torch.device) -> bool:
-    """Frees the device's captures, and makes no new ones for a while. False if it had none."""
+    """Frees the device's captures, and pauses new ones. Returns `False` if there were none."""
     if (pool := _pools.get(device)) is None:
         return False
     with pool.lock:
@@ -198,7 +198,7 @@ class CudaGraphs:
         self._drop_if_kernels_changed()
 
     def _require_replay(self, key: _Key, inputs: Tensors, expected: Tensors) -> None:
-        """A kernel that is launched on another stream is left out of a capture, with no error."""
+        """Checks a replay's results, since a capture silently omits kernels of other streams."""
         if not all(map(torch.equal, self._pool.replay(self.captures[key], inputs), expected)):
             raise RuntimeError(
                 "a replay gave another result. A custom operator may not use the current stream"
@@ -211,7 +211,7 @@ class CudaGraphs:
             self.captures.clear()
 
     def _has_room_for(self, key: _Key) -> bool:
-        """Whether to capture. Once full, only a call that comes again displaces another."""
+        """Whether to capture. At the limit, a call displaces another only on its second visit."""
         if len(self.captures) < MAX_CAPTURES or hash(key) in self._turned_away:
             return True
         if len(self._turned_away) >= MAX_CAPTURES:

@@ -17,7 +17,7 @@ from warmpipe.graph.torch_compat import internals
 
 
 class KernelWatch:
-    """What the operators' Python reads now. Raises `Unsupported` if a replay could differ."""
+    """Watches what the operators' Python code reads. Raises `Unsupported` if it can't."""
 
     def __init__(self, operators: Collection[Any]) -> None:
         walker = _KernelWalker()
@@ -35,7 +35,7 @@ class KernelWatch:
 
 
 class _KernelWalker(CodeWalker):
-    """Follows an operator into its kernels, where a fingerprint stops at its declaration."""
+    """Describes an operator's Python kernels too. A fingerprint has only its declaration."""
 
     def walk_operators(self, operators: list[Any]) -> None:
         for operator in operators:

@@ -1,4 +1,4 @@
-"""Compiled libraries. A process maps each one once, since none can be unmapped."""
+"""Loads compiled libraries. A process loads each only once, since none can be unloaded."""
 
 import contextlib
 import ctypes
@@ -43,7 +43,8 @@ class Library:
         forks.follow(self)
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        # torch's own wait for an instance holds Python's lock, which a run needs to end.
+        # torch would wait for a free instance while holding Python's lock, which a run needs to
+        # end.
         with self._turns:
             if not self._instances:
                 raise RuntimeError("it was in use at too many forks")
@@ -100,7 +101,7 @@ def load(archive: bytes, device: torch.device) -> Library:
 
 
 def _end_openmp_threads() -> None:
-    """A child would wait for its parent's threads, for ever. Both start new ones when needed."""
+    """Ends OpenMP's threads before a fork. A child would otherwise wait for them for ever."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 

@@ -34,7 +34,7 @@ _UNCAPTURED: Way = "uncaptured_calls"
 
 
 class Outcome(NamedTuple):
-    """A call's output, and how it was got."""
+    """A call's output, whether a CUDA graph made it, and whether it was compared first."""
 
     output: Any
     way: Way
@@ -42,10 +42,11 @@ class Outcome(NamedTuple):
 
 
 class Runner:
-    """A loaded graph. A call gets here only if the graph's key serves it.
+    """A loaded graph. The caller must have checked that the graph's key serves the call.
 
-    No key tells what eager code does at another size, or with other strides. So the first call of
-    each layout is compared with eager code, unless the build did that.
+    Eager code may act differently at another size or with other strides, and no key shows that. So
+    the first call of each layout is compared with eager code, unless the build compared that
+    layout.
     """
 
     def __init__(self, key: Key, blobs: Blobs, device: torch.device) -> None:
@@ -67,7 +68,7 @@ class Runner:
         self._cuda_graphs = CudaGraphs(self._run, device) if self._interface.capturable else None
 
     def __call__(self, call: Call, *, capture: bool = False) -> Outcome:
-        """`capture` asks for a CUDA graph. Raises `Disagreement` if the graph is wrong here."""
+        """Runs the call, from a CUDA graph if `capture`. Raises `Disagreement` if it is wrong."""
         tensors, verdicts = call.arguments.tensors, self._verdicts_for(call)
         verdict, results, way = verdicts.get(call.layout), None, _UNCAPTURED
         if was_checked := verdict is None:
@@ -89,11 +90,11 @@ class Runner:
     def run(
         self, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, float], weights: Tensors
     ) -> Tensors:
-        """The library's own results."""
+        """Runs the library, and returns its flat list of results."""
         return self._launch(tensors, numbers, weights, False)[0]
 
     def holds_for_all_dtypes(self, form: Form) -> bool:
-        """False where an output is an input, or a view of it, that may come in two dtypes."""
+        """Whether the form can be reused. It can't if an output aliases an input of two dtypes."""
         either = {i for i, tensor in enumerate(self._tensors.values()) if len(tensor.dtypes) > 1}
         return not any(at.kind in ("input", "view") and at.of in either for at in form.placements)
 
@@ -157,7 +158,7 @@ class Runner:
         return self._launch(tensors, numbers, weights, False)
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
-        """A library loads on the current device, and runs on that device's current stream."""
+        """Makes the graph's device the current one, since that is where a library runs."""
         on_gpu = self.device.type == "cuda"
         return torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
 
@@ -167,7 +168,7 @@ class Runner:
         return self._upload(tensor) if name in self._interface.uploads else tensor
 
     def _as_tensor(self, values: list[float]) -> torch.Tensor:
-        """Copies to the device only when a number has changed, or another stream needs them."""
+        """The numbers as one tensor. It is made again only for new values or another stream."""
         on_gpu = self.device.type == "cuda"
         # In hexadecimal, since 0.0 equals -0.0.
         wanted = (
@@ -193,14 +194,14 @@ def _example(call: Call, conditions: list[Expression] | None) -> "Example":
 
 
 def _aligned(tensors: Tensors) -> Tensors:
-    """Copies those that start at an odd address, as an element of a schedule does."""
+    """Replaces misaligned tensors, such as one element of a schedule, with aligned copies."""
     if not functools.reduce(operator.or_, map(torch.Tensor.data_ptr, tensors), 0) % _ALIGNMENT:
         return tensors
     return [internals.clone_with_strides(t) if t.data_ptr() % _ALIGNMENT else t for t in tensors]
 
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor with row-major strides, which `contiguous` spares dimensions of size 1."""
+    """The tensor with row-major strides. `contiguous` alone ignores dimensions of size 1."""
     if tensor.stride() == row_major_strides(tensor.shape):
         return tensor.detach()
     return tensor.contiguous().view(-1).view(tensor.shape)

@@ -1,4 +1,4 @@
-"""Gets a module's calls to a handler, whatever else is done to its `forward`.
+"""Sends a module's calls to a handler, even if other code replaces its `forward` later.
 
 Nothing here holds the module, so that dropping it frees its weights at once.
 """
@@ -38,12 +38,12 @@ class Interceptor(Transparent):
         self._module: Callable[[], torch.nn.Module | None] = weakref.ref(module)
         self._remains = type(module), vars(module)
         self.patch = patch
-        """What the instance had in this place, or `None` where the class's method applies."""
+        """The `forward` that the instance had before, or `None` if it had only its class's."""
         self.handler: Handler | None = handler
 
     @property
     def __self__(self) -> torch.nn.Module:
-        """The module. Whoever keeps only its `forward` keeps all that it was made of."""
+        """The module. If someone kept only its `forward`, it is rebuilt from its attributes."""
         module = self._module()
         if module is None:
             cls, attributes = self._remains
@@ -78,7 +78,7 @@ class Interceptor(Transparent):
 
 
 class CallRouter:
-    """Keeps an interceptor on a module, for the newest handler. Only the module keeps it alive."""
+    """Keeps an interceptor on a module, and sends its calls to the newest handler."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = weakref.ref(module, lambda _: self._let_go())
@@ -129,7 +129,7 @@ class CallRouter:
         return internals.call_with_hooks(module, *args, **kwargs)
 
     def _plain_state(self) -> object:
-        """What a copy gets, shallow or deep. An interceptor in it would run the original."""
+        """The module's state for a copy, without the interceptor, which would run the original."""
         module = self._module()
         cls: Any = type(module)
         state = cls.__getstate__(module)
@@ -138,7 +138,7 @@ class CallRouter:
         return state
 
     def _withdraw(self, attributes: dict[str, Any], *, own: bool = False) -> None:
-        """Takes all that is ours out of the module's attributes, or out of a copy of them."""
+        """Removes warmpipe's entries from the module's attributes, or from a copy of them."""
         if attributes.get(internals.CALL_SLOT) is self:
             del attributes[internals.CALL_SLOT]
         if attributes.get(internals.STATE_SLOT) == self._plain_state:
@@ -158,9 +158,10 @@ class CallRouter:
         self._withdraw(attributes)
 
     def _wraps_interceptor(self, forward: Forward) -> bool:
-        """Whether someone else's `forward` can reach one of ours, by what its code names.
+        """Whether another's `forward` calls one of our interceptors, judged by its code's names.
 
-        In doubt it does not: a second interceptor is harmless, and none means silent eager calls.
+        In doubt, the answer is no. A second interceptor is harmless, but with none the calls would
+        silently run eagerly.
         """
         found: list[object] = [forward]
         module, seen = self._module(), set()

@@ -13,14 +13,13 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
-from warmpipe.graph.fingerprint.outline import outline
-from warmpipe.graph.fingerprint.snapshot import Snapshot
+from warmpipe.graph.fingerprint.snapshot import Snapshot, outline
 from warmpipe.integrations.components import Component, parts_of
 from warmpipe.system import forks
 
 
 class Closable(Protocol):
-    """What serves one part."""
+    """The `ServedComponent` of one part."""
 
     def close(self) -> None: ...
 
@@ -29,34 +28,30 @@ Served = TypeVar("Served", bound=Closable)
 
 
 @dataclass
-class Division:
+class PartsCall:
     """One call of a component that is running in parts."""
 
     parts: object
     is_offloaded: bool
     has_graphs: bool = False
-    """Whether a part ran in a graph, or would if the cache had it."""
+    """Whether a part ran in a graph, or has said why it could not."""
 
 
-_current = contextvars.ContextVar[Division | None]("division", default=None)
-
-
-def current() -> Division | None:
-    return _current.get()
+current = contextvars.ContextVar[PartsCall | None]("call in parts", default=None)
+"""Parts are served only inside a call of their own component."""
 
 
 @contextlib.contextmanager
-def dividing(division: Division | None) -> Iterator[None]:
-    """Has the parts served during this call. With `None`, none is."""
-    token = _current.set(division)
+def within(call: PartsCall | None) -> Iterator[None]:
+    token = current.set(call)
     try:
         yield
     finally:
-        _current.reset(token)
+        current.reset(token)
 
 
 class Parts(Generic[Served]):
-    """Keeps a component's parts intercepted, from when it first needs them. It holds none."""
+    """A component's parts, intercepted from when it first needs them. It keeps none alive."""
 
     def __init__(self, root: torch.nn.Module, *, regional: bool) -> None:
         self.served: weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Served]] = (
@@ -67,8 +62,8 @@ class Parts(Generic[Served]):
         self._lock = forks.ChildSafeLock()
         self._root = weakref.ref(root, lambda _: setattr(self, "_outline", None))
 
-    def refresh(self, component: Component, serve: Callable[[Component], Served]) -> bool:
-        """Follows changes to the module's tree. Returns whether there are any parts."""
+    def refresh(self, component: Component, serve: Callable[[Component], Served]) -> None:
+        """Intercepts the parts that the module has now."""
         if self._outline is None or not self._outline.holds():
             with self._lock():
                 found = parts_of(component, regional=self._regional)
@@ -77,7 +72,6 @@ class Parts(Generic[Served]):
                     if part.module not in self.served:
                         self.served[part.module] = weakref.ref(serve(part))
                 self._outline = outline(component.module)
-        return bool(self.served)
 
     def close(self) -> None:
         with self._lock():

@@ -5,32 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from warmpipe.errors import CacheMiss, WarmpipeError
-from warmpipe.graph.errors import Disagreement, ModelFault, Opaque, Unsupported
 from warmpipe.integrations.components import Component, is_layer
-from warmpipe.keys.explain import BUILD_ADVICE
-from warmpipe.serving.misses.builder import StillBuilding
-
-COMPILED: Literal["compiled"] = "compiled"
-
-Fate = Literal["compiled"] | WarmpipeError | None
-"""How a module's last call went: in a graph, or not and why. `None` before the first."""
+from warmpipe.serving.misses.outcomes import InParts, Outcome, Pending, Ready, Refused
+from warmpipe.serving.misses.refusals import rule_for
 
 _SHOWN_PATHS = 3
 _LONE_LAYER = "it is a single layer between the parts"
-_ADVICE = {
-    StillBuilding: "Call wait(), or go on: the graph serves once it is built.",
-    CacheMiss: BUILD_ADVICE,
-    Opaque: "Nothing, if you need that. Without it, this would be one graph.",
-    Unsupported: "Undo that for the calls that should be compiled.",
-    ModelFault: "Change that code to get one graph. retry=True tries again as it is.",
-    Disagreement: "Try another version of torch, and report it with the file that is named.",
-    WarmpipeError: "Remove that cause; `cachectl doctor` checks the machine.",
-}
-
-
-class Regional(WarmpipeError):
-    """The component is served in parts because the user asked for that."""
+_PENDING_ADVICE = "Call wait(), or go on: the graph serves once it is built."
 
 
 class Uncompiled(NamedTuple):
@@ -71,22 +52,25 @@ class ComponentReport:
         return f"{shown} and {len(paths) - _SHOWN_PATHS} more" if paths[_SHOWN_PATHS:] else shown
 
 
-def describe(component: Component, fate: Fate, parts: Mapping[int, Fate]) -> ComponentReport:
-    """`parts` are by the ids of their modules, and count only if the last call used them."""
+def describe(
+    component: Component, last: Outcome | None, parts: Mapping[int, Outcome | None]
+) -> ComponentReport:
+    """Reports on the outcome of the last call. `parts` has the parts', by their modules' ids."""
     name = component.name
-    if fate is None:
+    if last is None:
         return ComponentReport(name, "unused", [], [])
-    if fate == COMPILED:
+    if isinstance(last, Ready):
         return ComponentReport(name, "whole", [name], [])
-    compiled, uncompiled = list[str](), [_uncompiled(name, fate)]
-    for path, module in component.module.named_modules(prefix=name) if parts else ():
+    compiled, uncompiled = list[str](), [_uncompiled(name, component.kind, last)]
+    in_parts = isinstance(last, InParts)
+    for path, module in component.module.named_modules(prefix=name) if in_parts else ():
         own = parts.get(id(module))
         if path == name or (compiled and path.startswith(f"{compiled[-1]}.")):
             continue
-        if own == COMPILED:
+        if isinstance(own, Ready):
             compiled.append(path)
         elif own is not None:
-            uncompiled.append(_uncompiled(path, own))
+            uncompiled.append(_uncompiled(path, f"{component.kind}.{type(module).__name__}", own))
         elif is_layer(module):
             uncompiled.append(Uncompiled(path, _LONE_LAYER, "Nothing: a graph would gain nothing."))
     if not compiled:
@@ -94,8 +78,8 @@ def describe(component: Component, fate: Fate, parts: Mapping[int, Fate]) -> Com
     return ComponentReport(name, "parts", compiled, uncompiled)
 
 
-def _uncompiled(path: str, error: WarmpipeError) -> Uncompiled:
-    if isinstance(error, Regional):
-        return Uncompiled(path, str(error), "Leave it out to get one graph.")
-    advice = next(text for cls, text in _ADVICE.items() if isinstance(error, cls))
-    return Uncompiled(path, str(error).removesuffix(f"\n{advice}"), advice)
+def _uncompiled(path: str, kind: str, outcome: InParts | Pending | Refused) -> Uncompiled:
+    if isinstance(outcome, Pending):
+        return Uncompiled(path, f"{kind} is being compiled", _PENDING_ADVICE)
+    advice = rule_for(outcome.reason).advice
+    return Uncompiled(path, str(outcome.reason).removesuffix(f"\n{advice}"), advice)

@@ -1,36 +1,35 @@
-"""Builds the graph that no cache has: at once, beside a rehearsal, or behind the requests."""
+"""Builds the graph that no cache has.
+
+Every build traces the call, compiles the graph under the cache's lock, and publishes it. The three
+kinds of build differ only in which thread does those steps, and so in whether the caller waits.
+"""
 
 import contextlib
 import functools
 import gc
 import sys
-import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent import futures
+from concurrent.futures import CancelledError, Future
+from threading import Event
 from typing import TYPE_CHECKING
 
-from warmpipe.errors import ArtifactMismatch, CacheMiss, CompileError, WarmpipeError
+from warmpipe.errors import WarmpipeError
 from warmpipe.graph.call import Call, Signature
-from warmpipe.graph.device import gpu_memory
 from warmpipe.graph.device.machine import build_target
-from warmpipe.graph.errors import (
-    BadCall,
-    BadMoment,
-    DynamicFault,
-    ModelFault,
-    OutOfMemory,
-    summary,
-)
-from warmpipe.keys.key import Key, Request
+from warmpipe.graph.errors import BadCall, DynamicFault, ModelFault, TooManyVariants
+from warmpipe.keys import explain
+from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Built
 from warmpipe.keys.matching import differences
 from warmpipe.lookup import Loaded, Lookup
-from warmpipe.serving.crew import Crew
-from warmpipe.serving.misses.graphs import Building, Divided, GraphTable, Ready
-from warmpipe.serving.misses.refusals import Setbacks
-from warmpipe.serving.misses.sizing import Sizing, Wanted
+from warmpipe.serving.misses.graphs import LoadedGraphs
+from warmpipe.serving.misses.outcomes import Pending, Ready, Refused
+from warmpipe.serving.misses.refusals import Refusals, rule_for
+from warmpipe.serving.misses.scheduler import Job, Scheduler, Work
+from warmpipe.serving.misses.sizing import Sizing
 from warmpipe.serving.options import AttachOptions
-from warmpipe.serving.scheduler import Background
 from warmpipe.serving.stats import Reporter, logger
 from warmpipe.system import forks, signals
 
@@ -38,188 +37,163 @@ if TYPE_CHECKING:
     from warmpipe.graph.build import Company
     from warmpipe.graph.eager.frozen import FrozenCall
 
-Finish = Callable[[threading.Event | None], Built]
+Compile = Callable[[Event | None], Built]
+"""The rest of a build after its trace. It stops early once the event is set."""
 
 # Each eager operator lets go of Python's lock, and would wait 5 ms for a tracer to give it back.
 _SWITCH_SECONDS = 0.00005
 
 
-class StillBuilding(CacheMiss):
-    """The graph is being built in another thread."""
-
-
-class GraphBuilder:
+class Builder:
     """One attachment's builds. Between them it holds no module and no weight."""
 
     def __init__(
         self,
-        table: GraphTable,
         options: AttachOptions,
-        setbacks: Setbacks,
+        graphs: LoadedGraphs,
+        refusals: Refusals,
         sizing: Sizing,
         reporter: Reporter,
     ) -> None:
-        self.background = Background()
-        self.compiled: set[str] = set()
-        """The ids of the entries that were built here."""
-        self.needing_exact: set[Signature] = set()
+        self.scheduler = Scheduler()
         self.has_garbage = False
-        self._table, self._options, self._setbacks = table, options, setbacks
+        self._options, self._graphs, self._refusals = options, graphs, refusals
         self._sizing, self._reporter = sizing, reporter
+        self._variants: defaultdict[object, list[tuple[Key, bytes]]] = defaultdict(list)
+        """By module, the key and the structure of each build that counts for `max_variants`."""
+        self._not_copyable: set[object] = set()
+        """The modules whose calls a copy failed to stand for."""
         self._tried: set[Signature] = set()
-        self._traced_by_caller: set[object] = set()
-        """The lineages of the modules whose frozen calls did not keep."""
 
     def collect_garbage(self) -> None:
-        """What tracing and checking leave holds every weight."""
+        """Tracing and comparing leave reference cycles that hold every weight."""
         if self.has_garbage:
             self.has_garbage = False
             gc.collect()
 
-    def has_settled(self, call: Call) -> bool:
-        """Whether a graph may fit after an eager trial. Each signature gets one."""
+    def settles(self, call: Call) -> bool:
+        """Runs the call once in eager code, and returns whether a cached graph may fit after all.
+
+        A package may fill a table on first use, and the graph's build saw the filled table.
+        """
         if not call.fingerprint.readings or call.signature in self._tried:
             return False
         self._tried.add(call.signature)
         self.has_garbage = True
         return bool(forks.imported("warmpipe.graph.tracing.trial").settles(call))
 
-    def sizes(self, call: Call) -> Wanted:
-        return self._sizing.wanted(call.request, exact=call.signature in self.needing_exact)
+    def require_buildable(self, call: Call) -> None:
+        """Raises if this build has failed before, or the module has had too many."""
+        self._refusals.require_no_failed_build(call)
+        if len(variants := self._variants[call.lineage]) >= (most := self._options.max_variants):
+            (key, old), new = variants[-1], call.fingerprint.structure
+            found = explain.with_structure(differences(key, call.request), old, new)
+            raise TooManyVariants(
+                f"it has had {most} graphs built, and this keeps changing:\n"
+                f"{explain.table(found)}\n"
+                "Keep it steady, use dynamic=True for sizes, or raise max_variants"
+            )
 
-    def now(
-        self, call: Call, lookup: Lookup[Loaded], miss: WarmpipeError | None, *, warming: bool
-    ) -> Loaded:
-        """It traces only once it has the lock: most that wait find the graph built."""
-        self._setbacks.require_buildable(call, warming=warming)
-
-        def build() -> Built:
-            self._setbacks.refuse_known(call.request, warming=warming)  # The last holder's.
-            key, finish = self._trace_here(call, miss)
-            if not key.call.dynamic:  # An exact build is done with the module's copy by now.
-                self.collect_garbage()  # While the compiler starts.
-            try:
-                return finish(None)
-            except BaseException:
-                self.has_garbage = True
-                raise
-
-        return lookup.build(build, wait=self._options.wait_for_others)
-
-    def with_crew(
-        self, call: Call, lookup: Lookup[Ready], miss: WarmpipeError, crew: Crew
-    ) -> Ready:
-        """Traces here once a thread of the crew has the lock, and raises `StillBuilding`."""
-        self._setbacks.require_buildable(call, warming=True)
-        signature, request, row = call.signature, call.request, Building()
-        turn: Future[Ready | None] = Future()
-        traced: Future[Finish] = Future()
+    def blocking(self, job: Job, call: Call, lookup: Lookup[Loaded]) -> Loaded | Refused:
+        """Builds in this thread. It takes the lock first: most that wait then find the graph."""
 
         def build() -> Built:
-            self._setbacks.refuse_known(request, warming=True)
-            turn.set_result(None)
-            return traced.result()(crew.cancelled)
+            compile_graph = self._trace_here(job, call, "none")
+            if job.key and not job.key.call.dynamic:
+                self.collect_garbage()  # Its copy of the module is no longer needed.
+            return compile_graph(None)
 
-        def work() -> None:
+        outcome: Loaded | Refused = self.scheduler.run(job, self._work(job, lookup, build, None))
+        return outcome
+
+    def parallel(
+        self, job: Job, call: Call, lookup: Lookup[Ready], scheduler: Scheduler
+    ) -> Ready | Pending | Refused:
+        """A new thread takes the lock, this one traces, and the new one compiles."""
+        if not scheduler.add(job, call):
+            return Pending()
+        has_lock, traced, stop = Future[None](), Future[Compile](), scheduler.cancelled
+
+        def build() -> Built:
+            has_lock.set_result(None)
             try:
-                wait = self._options.wait_for_others
-                found = lookup.build(build, wait=wait, cancelled=crew.cancelled)
-                if not turn.done():
-                    turn.set_result(found)
-            except Exception as error:
-                if not turn.done():
-                    turn.set_exception(error)
+                return traced.result()(stop)
             finally:
-                self._table.remove(signature, row)
                 self.has_garbage = True
 
         try:
-            crew.start(signature, work)
-            if ready := turn.result():
-                return ready
-            row.key, finish = self._trace_here(call, miss)
-            self._table.add(signature, row)
-            traced.set_result(finish)
+            scheduler.start(job, self._work(job, lookup, build, stop))
+            futures.wait([has_lock, job.future], return_when=futures.FIRST_COMPLETED)
+            if not has_lock.done():
+                return job.future.result() or Pending()
+            traced.set_result(self._trace_here(job, call, "none"))
         finally:
             traced.cancel()
-        raise _still_building(request)
+            if not job.future.running():
+                scheduler.end(job)
+        return Pending()
 
-    def in_background(
-        self,
-        call: Call,
-        lookup: Lookup[Ready],
-        miss: WarmpipeError,
-        *,
-        may_freeze: bool,
-        is_divisible: Callable[[], bool],
-    ) -> StillBuilding:
-        """Leaves the build to a thread. The trace too, if the call can be frozen as it is."""
-        signature, numbers, row = call.signature, call.steady_numbers, Building()
-        request, stop = call.request, self.background.cancelled
+    def background(
+        self, job: Job, call: Call, lookup: Lookup[Ready], *, is_offloaded: bool, is_divisible: bool
+    ) -> Pending:
+        """A new thread does it all, after this call. If no copy will do, this one traces."""
+        scheduler, kind = self.scheduler, call.request.key.model.component
+        if not scheduler.add(job, call, self._options.max_variants):
+            return Pending()
+        job.in_child = lambda: self._work(job, lookup, _cancel, scheduler.cancelled)()
         frozen: FrozenCall | None = None
-        finish: Finish | None = None
+        traced: Compile | None = None
 
-        def build() -> None:
+        def build() -> Ready:
             nonlocal frozen
-            rest, frozen = finish or self._trace_frozen(frozen, miss, row, stop), None
-            lookup.build(lambda: rest(stop), cancelled=stop)
+            compile_graph, frozen = traced or self._trace_copy(job, frozen), None
+            stop = scheduler.cancelled
+            return lookup.build(lambda: compile_graph(stop), cancelled=stop)
 
         def work() -> None:
-            leftovers, is_clean = frozen and frozen.leftovers, False
-            try:
-                build()
-                is_clean = bool(leftovers and not leftovers.remain())
-            except (DynamicFault, BadCall, StillBuilding):
-                pass  # The next call builds what is needed then.
-            except Exception as raised:
-                error = own_error(raised)
-                if not stop.is_set():
-                    if not (isinstance(error, ModelFault) and is_divisible()):
-                        self._reporter.warn_eager(request.key.model.component, error)
-                    if not isinstance(error, BadMoment):
-                        self._setbacks.note(signature, error, numbers, row.key)
-            finally:
-                self._table.remove(signature, row)
-                if not is_clean:
-                    self.has_garbage = True
-
-        def await_parent() -> None:
-            """Takes the graph once the lock is free. Without one, the next call builds it."""
-            with contextlib.suppress(Exception):
-                lookup.build(_leave_unbuilt, cancelled=self.background.cancelled)
-            self._table.remove(signature, row)
+            leftovers = frozen and frozen.leftovers
+            outcome = self._attempt(job, build, scheduler.cancelled)
+            if not (isinstance(outcome, Ready) and leftovers) or leftovers.remain():
+                self.has_garbage = True
+            if isinstance(outcome, Refused):
+                # The next call tries an exact graph, or the parts, or has eager code's own error.
+                goes_on = isinstance(outcome.reason, DynamicFault | BadCall)
+                if not (goes_on or (is_divisible and rule_for(outcome.reason).try_parts)):
+                    self._reporter.warn_eager(kind, outcome.reason)
 
         try:
-            with self._table.lock():
-                self.refuse_second_build(call)
-                self._table.add(signature, row)
-            self._setbacks.require_buildable(call, warming=False)
-            if may_freeze and (frozen := self._freeze(call)):
-                # If the call changes what the copy shares, such as a class, its key then shows it.
-                self.background.start_after_call(work, await_parent)
-            else:
-                with forks.postponed():
-                    company: Company = "requests" if may_freeze else "offloading"
-                    row.key, finish = self._trace_here(call, miss, company)
-                    self.background.start(work, await_parent)
+            # A copy would keep weights on a GPU that offloading is meant to free.
+            if is_offloaded or not (frozen := self._freeze(call)):
+                traced = self._trace_here(job, call, "offloading" if is_offloaded else "requests")
         except BaseException:
-            self._table.remove(signature, row)
+            scheduler.end(job)
             raise
-        return _still_building(request)
+        # After the call, so that the copy's key shows it if the call changes something shared.
+        scheduler.start_after_call(job, work)
+        return Pending()
 
-    def refuse_second_build(self, call: Call, own: Building | None = None) -> None:
-        """Raises `StillBuilding` if a build is under way that may serve the call."""
-        rows = [row for row in self._table.rows(Building) if row is not own]
-        untraced = [row for row in rows if row.key is None]
-        if (
-            any(row in untraced for row in self._table.rows(Building, call.signature))
-            or (own is None and len(untraced) >= self._options.max_variants)
-            or any(row.key and not differences(row.key, call.request) for row in rows)
-        ):
-            raise _still_building(call.request)
+    def _work(
+        self, job: Job, lookup: Lookup[Loaded], build: Callable[[], Built], stop: Event | None
+    ) -> Work:
+        """The work of calling `build` under the lock, unless its holder has built the graph."""
+        wait = self._options.wait_for_others
+        locked = functools.partial(lookup.build, build, wait=wait, cancelled=stop)
+        return functools.partial(self._attempt, job, locked, stop)
+
+    def _attempt(
+        self, job: Job, build: Callable[[], Loaded], stop: Event | None
+    ) -> Loaded | Refused | None:
+        """Turns a build's failure into a remembered refusal. `None` means that it was cancelled."""
+        try:
+            return build()
+        except Exception as error:
+            if isinstance(error, CancelledError) or (stop and stop.is_set()):
+                return None
+            self.has_garbage |= job.key is not None
+            return self._refusals.remember(job.identity, error, job.key)
 
     def _freeze(self, call: Call) -> "FrozenCall | None":
-        if call.fingerprint.shares_state or call.lineage in self._traced_by_caller:
+        if call.fingerprint.shares_state or call.lineage in self._not_copyable:
             return None
         with signals.deferred():
             client = forks.imported("warmpipe.graph.compiler.client")
@@ -227,99 +201,75 @@ class GraphBuilder:
             frozen: FrozenCall = forks.imported("warmpipe.graph.eager.frozen").FrozenCall(call)
         return frozen
 
-    def _trace_frozen(
-        self, frozen: "FrozenCall | None", miss: WarmpipeError, row: Building, stop: threading.Event
-    ) -> Finish:
-        """One such trace runs at a time. An earlier one may have made this one needless."""
+    def _trace_copy(self, job: Job, frozen: "FrozenCall | None") -> Compile:
+        """Traces a frozen call beside the requests. One such trace runs at a time."""
         from warmpipe.graph.eager.frozen import NotTheSame
 
         assert frozen is not None
-        cancelled = CompileError("the build was cancelled")
-        with forks.postponed(), signals.ended_by(stop, cancelled), _giving_way():
+        stopping = signals.ended_by(self.scheduler.cancelled, CancelledError())
+        with forks.postponed(), stopping, _switching_threads_quickly():
             signals.deliver()
             try:
                 with frozen.thawed() as call:
-                    self.refuse_second_build(call, own=row)
-                    self._setbacks.require_buildable(call, warming=False)
-                    key, finish = self._trace(call, miss, "requests", frozen)
+                    if self.scheduler.is_building(call, besides=job):
+                        raise CancelledError  # An earlier trace has made this one needless.
+                    return self._trace(job, call, "requests", frozen)
             except NotTheSame:
-                self._traced_by_caller.add(frozen.lineage)
-                raise StillBuilding from None
-            row.key = key
-        return finish
+                self._not_copyable.add(frozen.lineage)
+                raise CancelledError from None
 
-    def _trace_here(
-        self, call: Call, miss: WarmpipeError | None, company: "Company" = "none"
-    ) -> tuple[Key, Finish]:
+    def _trace_here(self, job: Job, call: Call, company: "Company") -> Compile:
         self.has_garbage = True
         with signals.deferred(), forks.postponed():
-            return self._trace(call, miss, company, None)
+            return self._trace(job, call, company, None)
 
     def _trace(
-        self,
-        call: Call,
-        miss: WarmpipeError | None,
-        company: "Company",
-        frozen: "FrozenCall | None",
-    ) -> tuple[Key, Finish]:
-        """Traces a call. Returns the graph's key so far, and the function that compiles it."""
+        self, job: Job, call: Call, company: "Company", frozen: "FrozenCall | None"
+    ) -> Compile:
         from warmpipe.graph.build import GraphBuild  # A hit needs none of the tracer.
 
-        wanted, structure = call.request.key, call.fingerprint.structure
-        kind, traced = wanted.model.component, self._setbacks.variants(call)
-        remembering = functools.partial(
-            self._setbacks.remembering, call.signature, wanted, structure, traced
-        )
-        sizes, signature = self.sizes(call), call.signature
-        unchanged = frozen.unchanged if frozen else contextlib.nullcontext
-        idle = frozen.off_the_gpu if frozen else contextlib.nullcontext
-        logger.info("tracing %s", kind)
-        with remembering(), self._sizing.learning(sizes), unchanged():
-            build = GraphBuild(call, dynamic=sizes.dynamic, needed=sizes.needed, company=company)
-        traced.append(variant := (wanted, structure))
-        if isinstance(miss, ArtifactMismatch) and not self._is_sibling(wanted):
-            self._reporter.warn_once(str(miss), str(miss))
+        self.require_buildable(call)  # Whoever held the lock before may have failed.
+        key, structure = call.request.key, call.fingerprint.structure
+        kind, variants = key.model.component, self._variants[call.lineage]
+        wanted = self._sizing.wanted(call)
 
-        def finish(cancelled: threading.Event | None) -> Built:
-            logger.info("compiling %s", kind)
+        @contextlib.contextmanager
+        def learning() -> Iterator[None]:
             try:
-                with remembering(), self._sizing.learning(sizes):
-                    built = build.finish(cancelled, idle)
-            except DynamicFault as fault:
-                self.needing_exact.add(signature)
-                self._reporter.warn_once(str(fault), f"{kind} gets an exact graph, and {fault}")
+                yield
+            except BaseException as error:
+                if not (isinstance(error, WarmpipeError) and rule_for(error).shared):
+                    variants.remove(variant)  # Only a failure that would come again counts.
+                if isinstance(error, ModelFault):
+                    self._refusals.remember_fault(key, error)  # Before the lock is released.
+                if isinstance(error, DynamicFault):
+                    self._reporter.warn_once(f"{kind} gets an exact graph, and {error}")
+                self._sizing.learn(wanted, error)
                 raise
-            finally:
-                traced.remove(variant)
-            traced.append((built.key, structure))
+
+        logger.info("tracing %s", kind)
+        variants.append(variant := (key, structure))
+        with learning(), frozen.unchanged() if frozen else contextlib.nullcontext():
+            build = GraphBuild(call, dynamic=wanted.dynamic, needed=wanted.needed, company=company)
+        job.key, idle = build.key(), frozen.off_the_gpu if frozen else contextlib.nullcontext
+        if job.warning:
+            self._reporter.warn_once(job.warning)
+
+        def compile_graph(cancelled: Event | None) -> Built:
+            logger.info("compiling %s", kind)
+            with learning():
+                built = build.finish(cancelled, idle)
+            variants[variants.index(variant)] = built.key, structure
             logger.info("compiled %s as %s in %.0f s", kind, built.key.id[:8], built.seconds)
-            self.compiled.add(built.key.id)
+            self._graphs.built_here.add(built.key.id)
             self._reporter.add(compiles=1, seconds_spent=built.seconds)
             return built
 
-        return build.key(), finish
-
-    def _is_sibling(self, key: Key) -> bool:
-        """Whether it is one of several parts of a class, which differ as a matter of course."""
-        rows: list[Ready | Divided] = [*self._table.rows(Ready), *self._table.rows(Divided)]
-        classes = {row.entry.manifest.key.module.class_name for row in rows}
-        return key.module.class_name in classes and not self._sizing.is_whole(key)
-
-
-def own_error(error: Exception) -> WarmpipeError:
-    """Any error of ours or of torch's as a reason to run eagerly. An interruption is raised."""
-    signals.raise_interruption(error)
-    if isinstance(error, WarmpipeError):
-        return error
-    if gpu_memory.is_lacking(error):
-        return OutOfMemory.of("checking its graph")
-    wrapped = CompileError(f"warmpipe failed on it: {summary(error)}")
-    wrapped.__cause__ = error
-    return wrapped
+        return compile_graph
 
 
 @contextlib.contextmanager
-def _giving_way() -> Iterator[None]:
+def _switching_threads_quickly() -> Iterator[None]:
     before = sys.getswitchinterval()
     sys.setswitchinterval(min(before, _SWITCH_SECONDS))
     try:
@@ -328,9 +278,6 @@ def _giving_way() -> Iterator[None]:
         sys.setswitchinterval(before)
 
 
-def _still_building(request: Request) -> StillBuilding:
-    return StillBuilding(f"{request.key.model.component} is being compiled")
-
-
-def _leave_unbuilt() -> Built:
-    raise StillBuilding
+def _cancel() -> Built:
+    """A forked child only takes the graph that its parent builds. If none comes, it gives up."""
+    raise CancelledError

@@ -1,102 +1,246 @@
-"""What an attachment has learnt from its builds, so that it starts none that would be in vain."""
+"""Every reason for having no graph: how long it lasts, who shares it, and what the user is told."""
 
-import contextlib
 import copy
+import math
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
+from torch.nn import Module
 
-from warmpipe.errors import WarmpipeError
-from warmpipe.graph.call import Call, Signature
-from warmpipe.graph.errors import Disagreement, ModelFault, TooManyVariants
+from warmpipe.errors import CacheMiss, CompileError, StoreError, WarmpipeError
+from warmpipe.graph.call import Call, Identity, Signature
+from warmpipe.graph.device import gpu_memory
+from warmpipe.graph.errors import (
+    BadCall,
+    BadMoment,
+    Disagreement,
+    ModelFault,
+    Opaque,
+    OutOfMemory,
+    Unsupported,
+    summary,
+)
+from warmpipe.graph.fingerprint.snapshot import Snapshot, outline
 from warmpipe.keys import explain
-from warmpipe.keys.key import Key, Request
-from warmpipe.keys.manifest import Failure
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Failure, Found
 from warmpipe.keys.matching import differences
-from warmpipe.serving.misses.graphs import Failed, GraphTable
+from warmpipe.serving.misses import warmup
+from warmpipe.serving.misses.outcomes import InParts, Ready, Refused
 from warmpipe.serving.options import AttachOptions
 from warmpipe.store import Store
-
-_RETRIES, RETRY_SECONDS = 2, 60
-
-Variants = list[tuple[Key, bytes]]
-"""The key and structure of each build that counts towards `max_variants`."""
+from warmpipe.system import forks, signals
 
 
-class Setbacks:
-    """The failures in the table and in the store, and the variants of each module."""
+class Regional(WarmpipeError):
+    """The user asked for the component to be served in parts."""
 
-    def __init__(self, table: GraphTable, store: Store, options: AttachOptions) -> None:
-        self._table, self._store, self._options = table, store, options
-        self._variants: defaultdict[object, Variants] = defaultdict(list)
 
-    def variants(self, call: Call) -> Variants:
-        return self._variants[call.lineage]
+class Rule(NamedTuple):
+    """What follows from one kind of reason."""
 
-    def note(
-        self,
-        signature: Signature,
-        error: WarmpipeError,
-        numbers: tuple[float, ...],
-        key: Key | None,
+    seconds: float
+    """How long equal calls are refused without a new attempt."""
+    tries: float = math.inf
+    """After this many failed attempts, the reason lasts for as long as the attachment."""
+    try_parts: bool = False
+    """Whether the module's parts may be free of the cause."""
+    shared: bool = False
+    """Whether the cache tells other processes to go straight to the parts."""
+    label: str = "machine fault"
+    """What `cachectl stats` calls it."""
+    advice: str = "Remove that cause; `cachectl doctor` checks the machine."
+
+
+RULES: dict[type[WarmpipeError], Rule] = {
+    # The cache lacks the graph, or a remote failed. Another machine may add it soon.
+    CacheMiss: Rule(30, label="miss", advice=explain.BUILD_ADVICE),
+    WarmpipeError: Rule(30),
+    # This call can't be used to check a graph, for example because eager code returns NaN.
+    BadMoment: Rule(0),
+    # This machine has no compiler, memory or disk space. That may pass.
+    CompileError: Rule(60, tries=3),
+    StoreError: Rule(60, tries=3),
+    # The module is in a state that no graph can stand for, such as training mode or with a hook.
+    Unsupported: Rule(
+        60,
+        tries=3,
+        label="unsupported state",
+        advice="Undo that for the calls that should be compiled.",
+    ),
+    Opaque: Rule(
+        60,
+        tries=3,
+        try_parts=True,
+        label="unsupported state",
+        advice="Nothing, if you need that. Without it, this would be one graph.",
+    ),
+    Regional: Rule(0, try_parts=True, advice="Leave it out to get one graph."),
+    # A build showed that the module can't be one graph.
+    ModelFault: Rule(
+        math.inf,
+        try_parts=True,
+        shared=True,
+        label="model fault",
+        advice="Change that code to get one graph. retry=True tries again as it is.",
+    ),
+    Disagreement: Rule(
+        math.inf,
+        try_parts=True,
+        shared=True,
+        advice="Try another version of torch, and report it with the file that is named.",
+    ),
+}
+
+# Sizes and numbers may differ in every request, and each leaves a row.
+_MAX_SIGNATURES, _MAX_ROWS_OF_A_SIGNATURE = 4096, 64
+# A module that changes itself is given up after four new fingerprints, or two traces.
+_MOST_WASTED, _COST_OF_A_TRACE = 4, 2
+
+
+def rule_for(reason: WarmpipeError) -> Rule:
+    return next(RULES[cls] for cls in type(reason).__mro__ if cls in RULES)
+
+
+@dataclass(eq=False)
+class _Row:
+    outcome: Refused | InParts
+    until: float = math.inf
+    numbers: tuple[float, ...] | None = None
+    """The run-time numbers of the calls that it applies to. `None` stands for any."""
+    graph: Ready | None = None
+    """The loaded graph that failed to run, if that is the reason."""
+    key: Key | None = None
+    """For a failed build, the calls that its graph would have served."""
+    made: float = field(default_factory=time.monotonic)
+
+
+class Refusals:
+    """The reasons that one attachment remembers. Reading takes no lock."""
+
+    def __init__(self, store: Store, options: AttachOptions) -> None:
+        self._store, self._options = store, options
+        self._lock = forks.ChildSafeLock()
+        self._rows: dict[Signature | None, tuple[_Row, ...]] = {}
+        """Failed builds are under `None`, since their graphs may serve many signatures."""
+        self._wasted = weakref.WeakKeyDictionary[object, int]()
+        self._given_up = weakref.WeakKeyDictionary[object, tuple[InParts, Snapshot]]()
+
+    def find(self, call: Call, graph: Ready | None) -> Refused | InParts | None:
+        """Why the call has no graph, or may not use the loaded one, if that is known."""
+        for row in self._rows.get(call.signature, ()):
+            outcome = row.outcome
+            if row.graph is not graph or row.numbers not in (None, call.steady_numbers):
+                continue
+            entry = outcome.entry if isinstance(outcome, InParts) else None
+            if call.meets(entry.manifest) if entry else self._lasts(row):
+                return outcome
+        return None
+
+    def require_no_failed_build(self, call: Call) -> None:
+        """Raises the error that an earlier build of this graph had, in any process."""
+        for row in self._rows.get(None, ()):
+            is_valid = isinstance(row.outcome.reason, ModelFault) or self._lasts(row)
+            if is_valid and row.key and not differences(row.key, call.request):
+                raise copy.copy(row.outcome.reason)
+        for failure in self._store.failures(call.request):
+            if differences(failure.key, call.request):
+                continue
+            if not (self._options.retry and self._options.builds):
+                fault = ModelFault(explain.printable(failure.reason), try_blocks=failure.try_blocks)
+                fault.conditions = failure.key.call.conditions
+                raise fault
+            self._store.forget(failure)
+
+    def refuse(self, error: Exception) -> Refused:
+        """Turns any error into a reason to run eagerly. Only an interrupt is raised again."""
+        signals.raise_interruption(error)
+        if isinstance(error, WarmpipeError):
+            reason, cause = copy.copy(error), error.__cause__
+        elif gpu_memory.is_lacking(error):
+            reason, cause = OutOfMemory.of("checking its graph"), None
+        else:
+            reason, cause = CompileError(f"warmpipe failed on it: {summary(error)}"), error
+        return Refused(reason, cause if self.must_raise() else None)
+
+    def must_raise(self) -> bool:
+        """Whether a refused call raises. Otherwise it runs eagerly."""
+        if rehearsal := warmup.current():
+            return not rehearsal.collects_problems and self._options.on_miss != "eager"
+        return self._options.on_miss == "raise" or self._options.ahead_of_time
+
+    def remember(self, identity: Identity, error: Exception, key: Key | None = None) -> Refused:
+        """Records a failed look-up or build. `key` is the graph's, if the call was traced."""
+        refused, (signature, numbers) = self.refuse(error), identity
+        rule = rule_for(reason := refused.reason)
+        if isinstance(reason, BadCall):  # Other values may work, even in the same rehearsal.
+            return refused
+        row = _Row(Refused(reason), numbers=None if isinstance(reason, OutOfMemory) else numbers)
+        earlier = (each for each in self._rows.get(signature, ()) if each.numbers == row.numbers)
+        tries = 1 + sum(rule_for(each.outcome.reason) is rule for each in earlier if not each.graph)
+        if tries < rule.tries:
+            row.until = row.made + rule.seconds
+        self._add(signature, row)
+        if key and rule.seconds:
+            self._add(None, _Row(row.outcome, row.until, key=key))
+        return refused
+
+    def remember_failed_run(self, call: Call, graph: Ready, reason: WarmpipeError) -> None:
+        until = time.monotonic() + rule_for(reason).seconds
+        self._add(call.signature, _Row(Refused(reason), until, graph=graph))
+
+    def remember_fault(self, key: Key, fault: ModelFault) -> None:
+        """Records in the store too that no revision of the model can have this graph."""
+        key = replace(key.with_revision(""), call=replace(key.call, conditions=fault.conditions))
+        self._add(None, _Row(Refused(copy.copy(fault)), key=key))
+        self._store.remember(Failure(key, str(fault), fault.try_blocks))
+
+    def remember_parts(self, call: Call, reason: str, entry: Found) -> InParts:
+        self._add(call.signature, _Row(outcome := InParts(ModelFault(reason), entry)))
+        return outcome
+
+    def entries(self) -> list[Found]:
+        """The entries which say that a module is served in parts."""
+        outcomes = (row.outcome for rows in list(self._rows.values()) for row in rows)
+        return [each.entry for each in outcomes if isinstance(each, InParts) and each.entry]
+
+    def find_given_up(self, component: object) -> InParts | None:
+        """Why a module that keeps changing was given up, until its tree or its hooks change."""
+        outcome, tree = self._given_up.get(component, (None, None))
+        if tree is None or tree.holds():
+            return outcome
+        self._given_up.pop(component, None)
+        return None
+
+    def note_waste(
+        self, component: object, module: Module, outcome: InParts, call: Call | None
     ) -> None:
-        """A machine's trouble may pass, so that gets further tries."""
-        row = Failed(copy.copy(error), numbers, key)  # The error's traceback holds the module.
-        earlier = [each for each in self._table.rows(Failed, signature) if each.numbers == numbers]
-        if not isinstance(error, ModelFault | Disagreement) and len(earlier) < _RETRIES:
-            row.until = time.monotonic() + RETRY_SECONDS
-        self._table.add(signature, row)
+        """Notes that a call in parts had its module fingerprinted, or traced, in vain.
 
-    def require_buildable(self, call: Call, *, warming: bool) -> None:
-        request, most = call.request, self._options.max_variants
-        if self._options.retry and not self._failed_here(request):
-            for failure in self._stored(request):
-                self._store.forget(failure)
-        self.refuse_known(request, warming=warming)
-        if len(variants := self.variants(call)) >= most:
-            (key, old), new = variants[-1], call.fingerprint.structure
-            found = explain.with_structure(differences(key, request), old, new)
-            raise TooManyVariants(
-                f"it has had {most} graphs built, and this keeps changing:\n"
-                f"{explain.table(found)}\n"
-                "Keep it steady, use dynamic=True for sizes, or raise max_variants"
-            )
+        A step cache in a patched `forward` changes its module at every step, and would cause that
+        for ever. `call` is `None` if the module has no fingerprint.
+        """
+        wasted = self._wasted.pop(component, 0) + (_COST_OF_A_TRACE if call else 1)
+        if wasted < _MOST_WASTED:
+            self._wasted[component] = wasted
+        else:
+            self._given_up[component] = outcome, outline(module)
 
-    def refuse_known(self, request: Request, *, warming: bool) -> None:
-        """Raises what building would. `warming` tries again, unless the model was at fault."""
-        for error in self._failed_here(request):
-            if isinstance(error, ModelFault) or not warming:
-                raise copy.copy(error)
-        for failure in self._stored(request):
-            fault = ModelFault(explain.printable(failure.reason), try_blocks=failure.try_blocks)
-            fault.conditions = failure.key.call.conditions
-            raise fault
+    def note_no_waste(self, component: object) -> None:
+        if self._wasted:
+            self._wasted.pop(component, None)
 
-    @contextlib.contextmanager
-    def remembering(
-        self, signature: Signature, key: Key, structure: bytes, variants: Variants
-    ) -> Iterator[None]:
-        """Only a failure that would come again counts as a variant."""
-        try:
-            yield
-        except Disagreement:
-            variants.append((key, structure))
-            raise
-        except ModelFault as fault:
-            key = replace(
-                key.with_revision(""), call=replace(key.call, conditions=fault.conditions)
-            )
-            variants.append((key, structure))
-            self._table.add(signature, Failed(copy.copy(fault), None, key))
-            self._store.remember(Failure(key, str(fault), fault.try_blocks))
-            raise
+    def _lasts(self, row: _Row) -> bool:
+        """`warm` makes one new attempt at everything, and `on_miss="raise"` one in each call."""
+        if rehearsal := warmup.current():
+            return row.made >= rehearsal.started
+        return self._options.on_miss != "raise" and time.monotonic() < row.until
 
-    def _failed_here(self, request: Request) -> list[WarmpipeError]:
-        rows = (row for row in self._table.rows(Failed) if time.monotonic() < row.until)
-        return [row.error for row in rows if row.key and not differences(row.key, request)]
-
-    def _stored(self, request: Request) -> list[Failure]:
-        stored = self._store.failures(request)
-        return [failure for failure in stored if not differences(failure.key, request)]
+    def _add(self, signature: Signature | None, row: _Row) -> None:
+        with self._lock():
+            if len(self._rows) >= _MAX_SIGNATURES:
+                self._rows = {None: self._rows.get(None, ())}
+            self._rows[signature] = (row, *self._rows.get(signature, ()))[:_MAX_ROWS_OF_A_SIGNATURE]

@@ -1,164 +1,122 @@
-"""Gets the graph that the table lacks: from a cache, or as `on_miss` says."""
+"""Turns a call into an outcome: ready, in parts, pending or refused."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from warmpipe.errors import ArtifactMismatch, CompileError, StoreError, WarmpipeError
-from warmpipe.graph.call import Call, Signature
+from warmpipe.errors import ArtifactMismatch, StoreError, WarmpipeError
+from warmpipe.graph.call import Call
 from warmpipe.graph.comparison.agreement import EVIDENCE_NOTE
 from warmpipe.graph.device.machine import build_target
-from warmpipe.graph.errors import (
-    BadMoment,
-    Disagreement,
-    DynamicFault,
-    ModelFault,
-    OutOfMemory,
-    RunFailure,
-)
-from warmpipe.graph.runtime.runner import Runner
+from warmpipe.graph.errors import Disagreement, DynamicFault, ModelFault, OutOfMemory, RunFailure
 from warmpipe.keys import divisions, explain
 from warmpipe.keys.manifest import Found, Manifest
 from warmpipe.lookup import Caches, Loaded, Lookup
 from warmpipe.remote import ReadThrough
-from warmpipe.serving import warmup
-from warmpipe.serving.misses.builder import GraphBuilder, StillBuilding, own_error
-from warmpipe.serving.misses.graphs import Divided, Failed, GraphTable, Missing, Ready
-from warmpipe.serving.misses.refusals import RETRY_SECONDS, Setbacks
+from warmpipe.serving.misses import warmup
+from warmpipe.serving.misses.builder import Builder
+from warmpipe.serving.misses.graphs import LoadedGraphs
+from warmpipe.serving.misses.outcomes import InParts, Outcome, Pending, Ready, Refused
+from warmpipe.serving.misses.refusals import Refusals, rule_for
+from warmpipe.serving.misses.scheduler import Job
 from warmpipe.serving.misses.sizing import Sizing
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.stats import Reporter, logger
 
-_MISS_SECONDS = 30
 _ADVICE = {
     "compile": "Compiling a graph that fits.",
     "background": "Running eagerly while a graph that fits is compiled.",
 }
 
 
-class Traits(NamedTuple):
-    """What a miss may need to know of the module. Finding out takes a walk over it."""
+class Served(Protocol):
+    """What a miss needs to know of the module that was called."""
 
-    is_divisible: Callable[[], bool]
-    is_offloaded: Callable[[], bool]
+    model_name: str
 
+    def has_parts(self) -> bool: ...
 
-class InParts(WarmpipeError):
-    """An entry says that the module has no graph of its own."""
-
-    def __init__(self, row: Divided) -> None:
-        super().__init__(row.reason)
-        self.entry = row.entry
+    def is_offloaded(self) -> bool: ...
 
 
-class GraphSupplier:
-    """Fills one attachment's table. It holds no module and no weight."""
+class Resolver:
+    """Resolves the calls of one attachment. It holds no module and no weight."""
 
     def __init__(self, caches: Caches, options: AttachOptions) -> None:
-        self.caches = caches
-        self.options = options
-        self.table = GraphTable()
-        self.reporter = Reporter()
-        self.sizing = Sizing(options)
-        self._setbacks = Setbacks(self.table, caches.store, options)
-        self.builder = GraphBuilder(self.table, options, self._setbacks, self.sizing, self.reporter)
+        self.caches, self.options = caches, options
+        self.reporter, self.sizing = Reporter(), Sizing(options)
+        self.graphs = LoadedGraphs(caches.store, self.reporter)
+        self.refusals = Refusals(caches.store, options)
+        self.builder = Builder(options, self.graphs, self.refusals, self.sizing, self.reporter)
 
-    def find_or_build(self, call: Call, model: str, traits: Traits) -> Ready:
-        """Gets the call's graph, or raises why there is none. A rehearsal ignores past refusals.
+    def resolve(self, call: Call, module: Served) -> Outcome:
+        """Asks this process's memory, then the caches, and then builds if `on_miss` says so."""
+        graph = self.graphs.find(call)
+        outcome: Outcome | None = self.refusals.find(call, graph) or graph
+        if outcome is None:
+            rehearsal = warmup.current()
+            scheduler = rehearsal.scheduler if rehearsal else self.builder.scheduler
+            if scheduler and scheduler.is_building(call):
+                return Pending()
+            load = functools.partial(self.graphs.load, call.signature, time.monotonic())
+            lookup = self._lookup(call, module.model_name, load)
+            try:
+                outcome = self._find(call, module, lookup) or self._miss(call, module, lookup)
+            except Exception as error:
+                outcome = self.refusals.remember(call.identity, error)
+        if isinstance(outcome, Refused) and _parts_may_help(outcome, module):
+            return self._divide(call, module, outcome.reason)
+        return outcome
 
-        Where the module is at fault and can be served in parts, the cache is told.
-        """
-        if divided := self.table.entry_for(call, Divided):
-            raise InParts(divided)
+    def after_error(self, error: Exception, module: Served) -> InParts | Refused:
+        """The outcome for a call that could not be described, or that its graph failed on."""
+        refused = self.refusals.refuse(error)
+        return InParts(refused.reason) if _parts_may_help(refused, module) else refused
+
+    def after_failed_run(
+        self, error: Exception, module: Served, call: Call, graph: Ready
+    ) -> Outcome:
+        """A dynamic graph that is wrong at this size gives way to an exact one."""
+        manifest, outcome = graph.entry.manifest, self.after_error(error, module)
+        if isinstance(outcome.reason, Disagreement) and manifest.key.call.dynamic:
+            self.sizing.needing_exact.add(call.signature)
+            self.graphs.remove(call.signature, graph)
+            message = f"graph {manifest.id[:8]} is not used for {manifest.key.model.component}"
+            self.reporter.warn_once(f"{message} at this size: {error}", manifest.id)
+            return self.resolve(call, module)
+        if isinstance(outcome.reason, OutOfMemory | RunFailure):  # It would fail at every step.
+            self.builder.has_garbage = True
+            self.refusals.remember_failed_run(call, graph, outcome.reason)
+        return outcome
+
+    def entry_for(self, call: Call, model_name: str) -> Manifest:
+        """Finds or builds the call's whole graph for `Cache.compile`, and does not load it."""
+        lookup = self._lookup(call, model_name, lambda found: found.manifest)
         try:
-            return self._get(call, model, traits)
-        except (ModelFault, Disagreement) as error:
-            if not traits.is_divisible():
-                raise
-            divided = self._divide(call, model, error)
-        raise InParts(divided)
-
-    def _get(self, call: Call, model: str, traits: Traits) -> Ready:
-        rehearsal, builder = warmup.current(), self.builder
-        if not rehearsal and (refusal := self.table.refusal_for(call)):
-            raise refusal
-        policy, crew = self.options.on_miss, rehearsal and rehearsal.crew
-        policy = "compile" if rehearsal and policy == "background" else policy
-        if policy == "background":
-            builder.background.resume()
-        if policy == "background" or crew:
-            builder.refuse_second_build(call)
-        load = functools.partial(self._load, call.signature, time.monotonic())
-        lookup = self._lookup(call, model, load)
-        with self._noting_refusal(call):
-            if ready := self._find(call, lookup, traits.is_divisible):
-                return ready
-            if self.builder.has_settled(call) and (
-                ready := self._find(call, lookup, traits.is_divisible)
-            ):
-                return ready
-            miss = self._count(lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE)))
-            if policy not in _ADVICE:
-                self._setbacks.refuse_known(call.request, warming=True)
-                raise miss
-            # Another thread would keep on a GPU, or bring back, what was to make room there.
-            stays = call.device.type == "cpu" or not traits.is_offloaded()
-            if policy == "background":
-                raise builder.in_background(
-                    call, lookup, miss, may_freeze=stays, is_divisible=traits.is_divisible
-                )
-            is_timed = call.request.key.recipe.mode != "default"  # Tuning must have the device.
-            if crew and crew.takes(call.signature) and stays and not is_timed:
-                return builder.with_crew(call, lookup, miss, crew)
-            if crew:
-                crew.wait()
-            return self._build(call, lookup, miss, warming=bool(rehearsal))
-
-    def entry_for(self, call: Call, model: str) -> Manifest:
-        """Finds or builds the call's entry, and loads nothing."""
-        lookup = self._lookup(call, model, lambda found: found.manifest)
-        try:
-            found = lookup.find() or (self.builder.has_settled(call) and lookup.find())
-            return found or self._build(call, lookup, None, warming=True)
+            found = lookup.find() or (self.builder.settles(call) and lookup.find())
+            outcome = found or self._build_now(Job(call.identity), call, lookup)
         finally:
             self.builder.collect_garbage()
-
-    def pass_over(self, graph: Ready, call: Call, error: Disagreement) -> None:
-        """Has only exact graphs serve a size at which a dynamic one is wrong."""
-        self.builder.needing_exact.add(call.signature)
-        self.table.remove(call.signature, graph)
-        manifest = graph.entry.manifest
-        message = f"graph {manifest.id[:8]} is not used for {manifest.key.model.component}"
-        self.reporter.warn_once(manifest.id, f"{message} at this size: {error}")
-
-    def note_failed_run(self, graph: Ready, error: WarmpipeError) -> None:
-        """Has calls run eagerly for a while, where the graph would fail at each step."""
-        if isinstance(error, OutOfMemory | RunFailure):
-            self.builder.has_garbage = True
-            if self.options.on_miss != "raise":
-                graph.failure = Failed(
-                    copy.copy(error), None, until=time.monotonic() + RETRY_SECONDS
-                )
+        if isinstance(outcome, Refused):
+            raise outcome.reason from outcome.cause
+        return outcome
 
     def close(self) -> None:
-        self.builder.background.cancelled.set()
-        self.table.clear()
+        self.builder.scheduler.cancelled.set()
+        self.graphs.clear()
 
-    def _find(
-        self, call: Call, lookup: Lookup[Ready], is_divisible: Callable[[], bool]
-    ) -> Ready | None:
-        """A whole graph comes before an entry that divides the module, and the store first."""
+    def _find(self, call: Call, module: Served, lookup: Lookup[Ready]) -> Ready | InParts | None:
+        """Asks the store and then the remotes, each for a graph and then for a note of parts."""
         local = self.caches._replace(remotes=ReadThrough([]))
         for caches in (local, self.caches) if self.caches.remotes else (local,):
-            if ready := dataclasses.replace(lookup, caches=caches).find():
-                return ready
-            if self.options.retry or not is_divisible():
+            if graph := dataclasses.replace(lookup, caches=caches).find():
+                return graph
+            if self.options.retry or not module.has_parts():
                 continue
             request = replace(call.request, key=divisions.key_for(call.request.key))
             search: Lookup[Any] = dataclasses.replace(
@@ -166,102 +124,93 @@ class GraphSupplier:
                 caches=caches,
                 request=request,
                 folders=request.folders(only_own_mode=True),
-                in_memory=lambda: [row.entry for row in self.table.rows(Divided)],
-                load=lambda found: Divided(found, divisions.reason_in(found.blobs)),  # type: ignore[arg-type,return-value]
+                in_memory=self.refusals.entries,
+                load=functools.partial(self._load_parts, call),  # type: ignore[arg-type]
             )
-            if divided := search.find():
-                self.table.add(call.signature, divided)
-                raise InParts(divided)
-        return None
+            if isinstance(in_parts := search.find(), InParts):
+                return in_parts
+        return self._find(call, module, lookup) if self.builder.settles(call) else None
 
-    def _divide(self, call: Call, model: str, error: ModelFault | Disagreement) -> Divided:
-        """A fault holds for every size. A disagreement may be that of one."""
-        is_fault = isinstance(error, ModelFault)
+    def _miss(self, call: Call, module: Served, lookup: Lookup[Ready]) -> Outcome:
+        """Counts a miss, and starts the kind of build that the call asks for."""
+        rehearsal, policy = warmup.current(), self.options.on_miss
+        policy = "compile" if rehearsal and policy == "background" else policy
+        miss = lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE))
+        is_mismatch = isinstance(miss, ArtifactMismatch)
+        self.reporter.add(refusals=is_mismatch)
+        field = miss.differences[0].field if isinstance(miss, ArtifactMismatch) else "no entry"
+        self.caches.store.count("miss", reason=field)
+        self.builder.require_buildable(call)
+        if not self.options.builds:
+            return self.refusals.remember(call.identity, miss)
+
+        job = Job(call.identity, str(miss) if is_mismatch and not self._is_sibling(call) else None)
+        is_offloaded = call.device.type != "cpu" and module.is_offloaded()
+        if policy == "background":
+            return self.builder.background(
+                job, call, lookup, is_offloaded=is_offloaded, is_divisible=module.has_parts()
+            )
+        if scheduler := rehearsal and rehearsal.scheduler:
+            # Tuning needs the device to itself, and a graph that has failed gets a try alone.
+            is_tuned = call.request.key.recipe.mode != "default"
+            if not (is_offloaded or is_tuned or call.signature in scheduler.started):
+                return self.builder.parallel(job, call, lookup, scheduler)
+            scheduler.wait()
+        return self._build_now(job, call, lookup)
+
+    def _build_now(self, job: Job, call: Call, lookup: Lookup[Loaded]) -> Loaded | Refused:
+        """If no dynamic graph comes of it, an exact one is tried."""
+        outcome = self.builder.blocking(job, call, lookup)
+        if isinstance(outcome, Refused) and isinstance(outcome.reason, DynamicFault):
+            lookup = self._lookup(call, lookup.model, lookup.load)
+            return self.builder.blocking(Job(call.identity), call, lookup)
+        return outcome
+
+    def _divide(self, call: Call, module: Served, reason: WarmpipeError) -> InParts:
+        """Serves the module in parts, and tells the cache if it took a build to find that out."""
+        if not rule_for(reason).shared:
+            return InParts(reason)
         key = replace(call.request.key, machine=build_target(call.request.key))
-        key = divisions.covering(key, getattr(error, "conditions", ()), any_size=is_fault)
-        reason = str(error).partition(EVIDENCE_NOTE)[0]  # Entries get published.
-        blobs = divisions.blobs_for(reason, call.fingerprint.structure)
-        entry = Found(Manifest.create(key, blobs, model=model, build_seconds=0), blobs)
-        logger.info("serving %s in parts: %s", call.request.key.model.component, error)
-        self.table.add(call.signature, divided := Divided(entry, str(error)))
-        if self.options.on_miss in ("compile", "background"):
+        # A fault of the model holds for every size. A disagreement may be that of one.
+        conditions = getattr(reason, "conditions", ())
+        key = divisions.covering(key, conditions, any_size=isinstance(reason, ModelFault))
+        public = str(reason).partition(EVIDENCE_NOTE)[0]  # The rest names a local file.
+        blobs = divisions.blobs_for(public, call.fingerprint.structure)
+        entry = Found(Manifest.create(key, blobs, model=module.model_name, build_seconds=0), blobs)
+        logger.info("serving %s in parts: %s", call.request.key.model.component, reason)
+        in_parts = self.refusals.remember_parts(call, str(reason), entry)
+        if self.options.builds:
             with contextlib.suppress(*() if self.options.ahead_of_time else (StoreError,)):
                 self.caches.store.publish(*entry)
             if self.caches.write_back:
                 self.caches.write_back.send(entry)
-        return divided
+        return in_parts
+
+    def _load_parts(self, call: Call, entry: Found) -> InParts:
+        return self.refusals.remember_parts(call, divisions.reason_in(entry.blobs), entry)
 
     def _lookup(self, call: Call, model: str, load: Callable[[Found], Loaded]) -> Lookup[Loaded]:
-        options, exact = self.options, self.options.ahead_of_time
-        only_dynamic = exact and bool(options.dynamic)
-        folders = call.request.folders(only_dynamic=only_dynamic, only_own_mode=exact)
-        if call.signature in self.builder.needing_exact:
-            dynamic = call.request.folders(only_dynamic=True)
-            folders = [f for f in call.request.folders(only_own_mode=exact) if f not in dynamic]
         return Lookup(
             self.caches,
             call.request,
-            folders,
+            self.sizing.folders(call),
             model,
             call.fingerprint.structure,
-            share_revisions=options.share_revisions,
-            must_store=options.ahead_of_time,
-            in_memory=lambda: [row.entry for row in self.table.rows(Ready)],
+            share_revisions=self.options.share_revisions,
+            must_store=self.options.ahead_of_time,
+            in_memory=lambda: [graph.entry for graph in self.graphs.all()],
             load=load,
             warn_once=self.reporter.warn_once,
-            gaps=self.builder.sizes(call).gaps,
+            gaps=self.sizing.wanted(call).gaps,
         )
 
-    def _load(self, signature: Signature, started: float, found: Found) -> Ready:
-        manifest, device = found.manifest, signature[1]
-        with self.table.lock():
-            # Revisions share a runner. Two graphs may have one library and differ in interface.
-            for row in self.table.rows(Ready):
-                key = row.entry.manifest.key.with_revision(manifest.key.model.revision)
-                if (key, row.runner.device) == (manifest.key, device):
-                    ready = Ready(Found(manifest, row.entry.blobs), row.runner)
-                    break
-            else:
-                ready = Ready(found, Runner(manifest.key, found.blobs, device))
-                if manifest.id not in self.builder.compiled:
-                    spent = time.monotonic() - started
-                    saved = max(0.0, manifest.build_seconds - spent)
-                    self.reporter.add(loads=1, seconds_spent=spent, seconds_saved=saved)
-                    self.caches.store.count("hit", seconds=saved)
-            self.table.add(signature, ready)
-        return ready
+    def _is_sibling(self, call: Call) -> bool:
+        """Whether it is one of several parts of one class. That they differ is worth no warning."""
+        key = call.request.key
+        entries = [*(graph.entry for graph in self.graphs.all()), *self.refusals.entries()]
+        classes = {entry.manifest.key.module.class_name for entry in entries}
+        return key.module.class_name in classes and not self.sizing.is_whole(key)
 
-    def _count(self, miss: WarmpipeError) -> WarmpipeError:
-        reason = "no entry"
-        if isinstance(miss, ArtifactMismatch):
-            self.reporter.add(refusals=1)
-            reason = miss.differences[0].field
-        self.caches.store.count("miss", reason=reason)
-        return miss
 
-    @contextlib.contextmanager
-    def _noting_refusal(self, call: Call) -> Iterator[None]:
-        try:
-            yield
-        except Exception as raised:
-            error = own_error(raised)
-            if self.options.on_miss == "raise" or isinstance(
-                error, StillBuilding | InParts | BadMoment
-            ):
-                raise
-            if isinstance(error, CompileError | StoreError):
-                self._setbacks.note(call.signature, error, call.steady_numbers, None)
-            else:
-                until = time.monotonic() + _MISS_SECONDS
-                self.table.add(
-                    call.signature, Missing(copy.copy(error), call.steady_numbers, until)
-                )
-            raise
-
-    def _build(
-        self, call: Call, lookup: Lookup[Loaded], miss: WarmpipeError | None, *, warming: bool
-    ) -> Loaded:
-        with contextlib.suppress(DynamicFault):
-            return self.builder.now(call, lookup, miss, warming=warming)
-        exact = self._lookup(call, lookup.model, lookup.load)
-        return self.builder.now(call, exact, miss, warming=warming)
+def _parts_may_help(refused: Refused, module: Served) -> bool:
+    return rule_for(refused.reason).try_parts and module.has_parts()

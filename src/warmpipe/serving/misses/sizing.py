@@ -1,35 +1,37 @@
-"""Decides for which sizes a call's graph is to be good, and asks for less where that fails."""
+"""Decides which sizes a call's graph should serve, and asks for fewer where that has failed."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from warmpipe.errors import Difference
+from warmpipe.graph.call import Call, Signature
 from warmpipe.graph.errors import DynamicFault, ModelFault, RangeNotCovered
 from warmpipe.integrations import sizes
 from warmpipe.integrations.components import Component
 from warmpipe.keys import ranges
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.ranges import Needed
-from warmpipe.serving import warmup
+from warmpipe.serving.misses import warmup
 from warmpipe.serving.options import AttachOptions
 
 
 class Wanted(NamedTuple):
-    """The kind of graph that a request should get."""
+    """The kind of graph that a call should get."""
 
     request: Request
+    signature: Signature
     dynamic: bool
     needed: Needed
+    """The further sizes that the graph must serve."""
 
     def gaps(self, key: Key) -> list[Difference]:
-        """Why a graph that serves the request is not enough, if it isn't."""
+        """The needed sizes that a graph lacks, although it serves this call."""
         return ranges.gaps(key.call, self.request.variables, self.needed)
 
 
 class Sizing:
-    """One attachment's wishes about sizes, and what its builds have shown. It holds no module."""
+    """One attachment's `dynamic` option, and what its builds have shown. It holds no module."""
 
     def __init__(self, options: AttachOptions) -> None:
         dynamic = ranges.parse_dynamic(options.dynamic)
@@ -38,9 +40,11 @@ class Sizing:
         self._ahead_of_time = options.ahead_of_time
         self._target: Callable[[], Any] = lambda: None
         self._kinds: set[str] = set()
-        # By the folder of the dynamic graph, which stands for a call at any size.
-        self._only_exact: set[str] = set()
-        self._out_of_reach: set[str] = set()
+        self.needing_exact: set[Signature] = set()
+        """The calls for which a dynamic graph failed, or was wrong."""
+        # These two hold the folder of the dynamic graph, which stands for a call at any size.
+        self._never_dynamic: set[str] = set()
+        self._ranges_failed: set[str] = set()
 
     def follow(self, target: Any, components: Sequence[Component]) -> None:
         """Raises `UsageError` if a range is for an argument that none of the components has."""
@@ -52,30 +56,37 @@ class Sizing:
         """Whether the key is that of a component, and not of a part."""
         return key.model.component in self._kinds
 
-    def wanted(self, request: Request, *, exact: bool = False) -> Wanted:
-        """A VAE's tiles come in up to nine sizes, so it gets a dynamic graph unasked."""
-        target, kind = self._target(), request.key.model.component
-        if exact or not (self._is_dynamic or sizes.is_tiling(target, kind)):
-            return Wanted(request, False, {})
+    def wanted(self, call: Call) -> Wanted:
+        """The graph to build. A VAE's tiles come in up to nine sizes, so theirs is dynamic."""
+        request, target = call.request, self._target()
+        is_dynamic = self._is_dynamic or sizes.is_tiling(target, request.key.model.component)
+        if not is_dynamic or call.signature in self.needing_exact:
+            return Wanted(request, call.signature, False, {})
         folder = request.key.slot_folder(dynamic=True)
         needed = sizes.needed(
             self._stated, target, request.key, is_whole=self.is_whole(request.key)
         )
         if not (self._ahead_of_time or warmup.current()):
             # A user's request is served as well as it can be, also outside the ranges.
-            values = {} if folder in self._out_of_reach else request.variables
+            values = {} if folder in self._ranges_failed else request.variables
             needed = {name: them for name, them in needed.items() if values.get(name) in them}
-        return Wanted(request, bool(needed) or folder not in self._only_exact, needed)
+        dynamic = bool(needed) or folder not in self._never_dynamic
+        return Wanted(request, call.signature, dynamic, needed)
 
-    @contextlib.contextmanager
-    def learning(self, wanted: Wanted) -> Iterator[None]:
-        """Spares the calls of other sizes a build that would fail as this one does."""
-        try:
-            yield
-        except RangeNotCovered:
-            self._out_of_reach.add(wanted.request.key.slot_folder(dynamic=True))
-            raise
-        except DynamicFault as fault:
-            if isinstance(fault.__cause__, ModelFault):
-                self._only_exact.add(wanted.request.key.slot_folder(dynamic=True))
-            raise
+    def folders(self, call: Call) -> list[str]:
+        """Where to look for the call's graph. Ahead of time, only the kind asked for will do."""
+        request, strict = call.request, self._ahead_of_time
+        if call.signature in self.needing_exact:
+            dynamic = request.folders(only_dynamic=True)
+            return [each for each in request.folders(only_own_mode=strict) if each not in dynamic]
+        return request.folders(only_dynamic=strict and self._is_dynamic, only_own_mode=strict)
+
+    def learn(self, wanted: Wanted, error: BaseException) -> None:
+        """Spares the calls of other sizes a build that would fail as this one did."""
+        folder = wanted.request.key.slot_folder(dynamic=True)
+        if isinstance(error, RangeNotCovered):
+            self._ranges_failed.add(folder)
+        elif isinstance(error, DynamicFault):
+            self.needing_exact.add(wanted.signature)
+            if isinstance(error.__cause__, ModelFault):
+                self._never_dynamic.add(folder)

@@ -1,4 +1,4 @@
-"""Writes a subgraph as one C++ function of the library, which Inductor does only for Python."""
+"""Emits a shared block as one C++ function. Inductor itself does that only for Python."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def _define(wrapper: Any, name: str, subgraph: Any, is_tensor: list[bool]) -> No
 
 
 def _returns_own_memory(graph: Any) -> bool:
-    """Inductor drops copies, which can make a result the same buffer as another, or as an input."""
+    """Whether no result shares memory with another or with an input, as dropped copies cause."""
     used = [*graph.graph_inputs, *graph.constants]
     pending = [output.get_name() for output in graph.graph_outputs]
     while pending:
@@ -63,7 +63,7 @@ def _returns_own_memory(graph: Any) -> bool:
 
 
 def _lies_as(given: Any, parameter: Any) -> bool:
-    """Whether kernels that were made for the parameter read the given tensor rightly."""
+    """Whether the given tensor has the layout that the parameter's kernels were made for."""
     has, wants, known = given.get_layout(), parameter.get_layout(), V.graph.sizevars
     same = known.statically_known_equals
     axes = zip(has.size, wants.size, has.stride, wants.stride, strict=True)

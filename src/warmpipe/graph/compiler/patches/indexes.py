@@ -53,7 +53,7 @@ class LookUps:
 
 
 def insert(program: torch.fx.GraphModule) -> None:
-    """Passes the other indexes, and the divisors, through a look-up that fails on a bad one."""
+    """Passes the remaining indexes, and each divisor, through a look-up that rejects bad ones."""
     for module in program.modules():
         if isinstance(module, torch.fx.GraphModule):
             for node in list(module.graph.nodes):

@@ -21,7 +21,7 @@ from warmpipe.graph.torch_compat.patching import Patch, original
 from warmpipe.graph.tracing import submodules
 
 FEWEST_OPERATIONS = 12
-"""Nothing is fused across a block's edge, so a smaller one would cost each step too much."""
+"""Smaller blocks are not shared. Nothing is fused across a block's edge, which costs time."""
 
 _PREFIX = "warmpipe_block"
 _invoke: Any = torch.ops.higher_order.invoke_subgraph
@@ -34,7 +34,7 @@ class _Block(NamedTuple):
 
 
 def share(program: GraphModule) -> int:
-    """Rewrites the program. Returns how many of its blocks now need no compiling of their own."""
+    """Makes equal blocks call one subgraph. Returns how many blocks that spares the compiler."""
     _trace_each_once()
     groups, taken, spared = _equal_blocks(program.graph), set[Node](), 0
     # A block may lie inside another. The one that spares more operations wins.
@@ -52,9 +52,9 @@ def share(program: GraphModule) -> int:
 
 
 def _trace_each_once() -> None:
-    """Patches torch for the next program. It keeps a block's trace only under `torch.compile`.
+    """Makes torch trace each shared block only once, as it does under `torch.compile`.
 
-    It would also trace a block again, to learn that it writes to none of its inputs.
+    Unpatched, it would also trace a block again to learn that it writes to none of its inputs.
     """
     traces, pure = InvokeSubgraphCache(), torch._C.parse_schema("block() -> ()")
     home, schema_of = sys.modules[type(_invoke).__module__], original(type(_invoke), "gen_schema")
@@ -86,7 +86,7 @@ def _equal_blocks(graph: Graph) -> list[list[list[Node]]]:
 
 
 def _without_last_views(nodes: list[Node]) -> list[Node]:
-    """A subgraph returns only new tensors. The caller can make views of them."""
+    """Leaves out the views at a block's end, since a subgraph may return only new tensors."""
     kept = {node for node in nodes if node.op == "call_function"}
     for node in reversed(nodes):
         source = node.args[0] if node.target is operator.getitem else node
@@ -133,7 +133,7 @@ def _signature(block: _Block) -> str:
 
 
 class _Number(NamedTuple):
-    """Stands for a node in a signature, where no constant looks like it."""
+    """Stands for a node in a signature. No constant has the same text."""
 
     node: int
 

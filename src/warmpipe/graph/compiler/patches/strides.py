@@ -1,8 +1,8 @@
-"""Makes a library hold each call into torch to the layout that its kernels assume.
+"""Makes a library check the strides of each result that it gets from torch.
 
 Which strides a convolution or an attention returns depends on the back end that torch picks at run
-time, and that on global flags, the thread count and the device. Kernels would misread another
-layout in silence. So the library looks at each result, and copies one that differs.
+time, and that on global flags, the thread count and the device. Kernels would silently misread
+another layout. So the library looks at each result, and copies one that differs.
 """
 
 from typing import Any

@@ -8,7 +8,7 @@ from support.modules import inputs, net
 from support.twins import Twins
 from warmpipe.keys import package
 from warmpipe.keys.manifest import Manifest
-from warmpipe.serving.misses import graphs
+from warmpipe.serving.misses import refusals
 from warmpipe.store import Store
 
 pytestmark = pytest.mark.compiles
@@ -66,15 +66,18 @@ def test_a_dynamic_build_takes_a_remotes_dynamic_graph(shared_cache, tmp_path, m
 
 
 def test_refusals_are_bounded_and_never_push_a_graph_out(shared_cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(graphs, "_MAX_SIGNATURES", 4)
+    monkeypatch.setattr(refusals, "_MAX_SIGNATURES", 4)
     copy_of_nets_graph(shared_cache, tmp_path)
     twins = Twins(net, run, cache_dir=tmp_path, on_miss="eager")
     twins.agree()
-    table = twins.cached._attached.supplier.table
+
+    def remembered():
+        return sum(map(len, twins.cached._attached.resolver.refusals._rows.values()))
+
     for scale in range(100):
         run(twins.target, scale=scale / 7)
-    assert len(table.rows(graphs.Missing)) == graphs._MAX_REFUSALS_OF_A_SIGNATURE
+    assert remembered() == refusals._MAX_ROWS_OF_A_SIGNATURE
     for size in range(9, 30):
         twins.target(*inputs(size=size))
-    assert len(table.rows(graphs.Missing)) <= 4
+    assert remembered() <= 4
     twins.same_graph(moved=False)

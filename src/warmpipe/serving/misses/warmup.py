@@ -12,7 +12,7 @@ import torch
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.torch_compat import internals
-from warmpipe.serving.crew import Crew
+from warmpipe.serving.misses.scheduler import Scheduler
 
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 1, 10
 
@@ -21,14 +21,16 @@ logger = logging.getLogger("warmpipe")
 
 
 class Rehearsal:
-    """What one `warm` has computed and met so far."""
+    """The state of one rehearsal, which is how `warm` and `cachectl build` find every graph."""
 
-    def __init__(self, *, collects_problems: bool, crew: Crew | None = None) -> None:
-        self.crew = crew
+    def __init__(self, *, collects_problems: bool, scheduler: Scheduler) -> None:
+        self.started = time.monotonic()
+        self.scheduler = None if scheduler.at_once == 1 else scheduler
+        """Runs its builds side by side, if more than one may run at a time."""
         self.is_unfinished = False
-        """Whether it has left a graph to the crew, and so must be repeated."""
+        """Whether it has left a build to the scheduler, and so must be repeated."""
         self.collects_problems = collects_problems
-        """Whether a call with no graph is noted and run eagerly, where `warm` would raise."""
+        """Whether a call with no graph is added to `problems` and runs eagerly, or raises."""
         self.problems: dict[object, WarmpipeError] = {}
         self.entries: dict[str, str] = {}
         """The components that had graphs, by entry id."""
@@ -37,7 +39,7 @@ class Rehearsal:
         self._next_notice = 0.0
 
     def once(self, call: object, compute: Callable[[], Any]) -> Any:
-        """Computes a call the first time, and repeats that: only shapes decide what comes next."""
+        """Computes a call once, and then repeats its output. Only shapes decide the next calls."""
         if call not in self._outputs:
             self._outputs[call] = compute()
             self._next_notice = time.monotonic() + _FIRST_NOTICE_SECONDS
@@ -45,7 +47,7 @@ class Rehearsal:
         return copy.deepcopy(self._outputs[call])
 
     def note_call(self) -> None:
-        """Says now and then what is going on: a long schedule is silent, and looks like a hang."""
+        """Logs progress now and then, since a long and silent schedule looks like a hang."""
         self._calls += 1
         if time.monotonic() >= self._next_notice:
             self._next_notice = time.monotonic() + _NOTICE_SECONDS
