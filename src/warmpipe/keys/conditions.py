@@ -13,10 +13,10 @@ from typing import Any
 Expression = Any
 
 CODE, VALUE, ENVIRONMENT = "code of ", "value of ", "environment variable "
-"""How the variables begin that are digests of what a call reads outside its module."""
+"""Prefixes of the variables that hold a digest of something a call read outside its module."""
 
 MAX_DEPTH = 100
-"""Of lists in one condition. The functions here recurse, and must stay within Python's stack."""
+"""How deeply a condition may nest. The functions here recurse, and must fit Python's stack."""
 
 _INFIX: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -47,7 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def too_deep(expressions: Iterable[Expression]) -> bool:
-    """Whether one is nested more than `MAX_DEPTH` deep. They may be any JSON."""
+    """Whether any expression is nested more than `MAX_DEPTH` deep. Accepts any JSON."""
     level = expressions
     for _ in range(MAX_DEPTH + 1):
         nested = [each for each in level if isinstance(each, list | dict)]
@@ -70,7 +70,7 @@ def evaluate(expression: Expression, values: Mapping[str, float]) -> Any:
 
 
 def holds(condition: Expression, values: Mapping[str, float]) -> bool:
-    """Whether the condition is true. One that can't be evaluated is not."""
+    """Whether the condition is true. A condition that can't be evaluated counts as false."""
     try:
         return evaluate(condition, values) is True
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):

@@ -1,7 +1,7 @@
-"""The entry which says that a module has no graph of its own, and is served in parts.
+"""The entry that records that a module has no graph of its own, and is served in parts.
 
-It is stored, shipped and signed as a graph is. So a machine that has the parts' graphs does not
-take the lack of a whole one for a miss, and traces nothing to find out.
+It is stored, shipped and signed like a graph. A machine that has this entry goes straight to the
+parts' graphs, without tracing the whole module to find out that it must.
 """
 
 from collections.abc import Sequence
@@ -23,12 +23,12 @@ class _Division(Record, frozen=True):
 
 
 def key_for(key: Key) -> Key:
-    """A component of another name, so that no search for a graph comes upon it."""
+    """The key with a suffix on its component, so that no search for a graph finds this entry."""
     return replace(key, model=replace(key.model, component=key.model.component + SUFFIX))
 
 
 def covering(key: Key, conditions: Sequence[Expression], *, any_size: bool) -> Key:
-    """The key of the entry for all calls like this one that meet the conditions."""
+    """The key of an entry that covers every call like this one that meets the conditions."""
     tensors = {
         name: replace(tensor, shape=[None] * len(tensor.shape)) if any_size else tensor
         for name, tensor in key.call.tensors.items()

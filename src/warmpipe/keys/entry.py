@@ -23,7 +23,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     force_upcast: bool | None
     device: str
     size_bytes: int
-    """Of its blobs, which other entries may share."""
+    """The total size of its blobs. Other entries may share them."""
     created: datetime
     last_used: datetime
     pinned: bool
@@ -31,7 +31,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """`max-autotune` for a tuned graph."""
     diffusers_version: str | None = None
     peft_version: str | None = None
-    """`None` where the graph has none of that library's code."""
+    """A library's version is `None` if the graph has none of that library's code."""
 
     @classmethod
     def from_manifest(

@@ -1,4 +1,4 @@
-"""Puts differences into words."""
+"""Words for messages: why a graph was refused, and how to show a user's values safely."""
 
 import difflib
 from collections.abc import Collection, Iterable, Sequence
@@ -24,7 +24,7 @@ _MAX_INPUTS = 8
 
 
 def printable(value: object) -> str:
-    """Text from a manifest, with control characters spelled out so a terminal won't obey them."""
+    """The text with its control characters escaped, so that a terminal won't obey them."""
     text = str(value)
     if text.isprintable():
         return text
@@ -37,40 +37,38 @@ def shortened(text: str, limit: int = 100) -> str:
 
 
 def quoted(value: object) -> str:
-    """A user's value, as a message shows it."""
+    """A user's value in quotes, shortened to fit in a message."""
     return shortened(repr(value))
 
 
 def suggestion(name: str, known: Collection[str]) -> str | None:
-    """A question that names the nearest of the known names, if one is near."""
+    """Asks "Did you mean ...?" if one of the known names is close to this one."""
     close = difflib.get_close_matches(name[:100], known, 1)
     return f"Did you mean {close[0]!r}?" if close else None
 
 
-def structure_differences(cached: bytes, wanted: bytes) -> list[Difference]:
+def with_structure(found: Iterable[Difference], cached: bytes, wanted: bytes) -> list[Difference]:
+    """Replaces a difference in the structure's digest with the facts that differ in its blobs.
+
+    The facts follow the other fields, except that quantization and casting come first.
+    """
+    found = list(found)
+    others = [difference for difference in found if difference.field != "structure"]
+    details = _fact_differences(cached, wanted) if len(others) < len(found) else []
+    if not details:
+        return found
+    if any(difference.field == "weights dtype" for difference in others):
+        details = [difference for difference in details if not difference.field.endswith(" dtype")]
+    return sorted(others + details, key=lambda difference: difference.field not in STORAGE_FACTS)
+
+
+def _fact_differences(cached: bytes, wanted: bytes) -> list[Difference]:
     """Compares two `structure` blobs by path. Finds nothing if either can't be read."""
     try:
         old, new = (msgspec.json.decode(blob, type=dict[str, str]) for blob in (cached, wanted))
     except (msgspec.DecodeError, UnicodeDecodeError):
         return []
     return [FactDifference(*difference) for difference in mapping_differences(old, new)]
-
-
-def with_structure(found: Iterable[Difference], cached: bytes, wanted: bytes) -> list[Difference]:
-    """Spells out the difference between two structure digests, after the other fields.
-
-    How the weights are stored goes before them all.
-    """
-    found = list(found)
-    others = [difference for difference in found if difference.field != "structure"]
-    if len(others) == len(found):
-        return found
-    details = structure_differences(cached, wanted)
-    if not details:
-        return found
-    if any(difference.field == "weights dtype" for difference in others):
-        details = [difference for difference in details if not difference.field.endswith(" dtype")]
-    return sorted(others + details, key=lambda difference: difference.field not in STORAGE_FACTS)
 
 
 def inputs(call: CallKey) -> str:
@@ -89,12 +87,12 @@ def is_of_shape(difference: Difference) -> bool:
 
 
 def _is_nested(name: str) -> bool:
-    """Whether an input is within an argument, as the many tensors of a frame cache are."""
+    """Whether an input is an item inside an argument, like the tensors of a frame cache."""
     return "[" in name
 
 
 def table(found: Sequence[Difference]) -> str:
-    """A line for each cause of the differences. If some must go, a shape's stays."""
+    """A table with a line for each cause. If it is cut short, it still shows a differing shape."""
     found = summarized(found)
     chosen = found[:_MAX_LINES]
     shape = min(filter(is_of_shape, found), key=lambda each: _is_nested(each.field), default=None)

@@ -1,6 +1,5 @@
 """The key of a graph: everything that its code depends on, as named fields."""
 
-import functools
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Self, cast
@@ -14,9 +13,6 @@ from warmpipe.keys.records import Record, canonical, sha256
 
 def _folder_name(value: object) -> str:
     return sha256(canonical(value))[:16]
-
-
-_family_name = functools.lru_cache(maxsize=64)(_folder_name)
 
 
 class ModelKey(Record, frozen=True):
@@ -34,15 +30,15 @@ class ModuleKey(Record, frozen=True):
 
     @property
     def folder(self) -> str:
-        """`family/structure`: where all of this module's manifests lie."""
-        return f"{_family_name(self.class_name)}/{_folder_name(self)}"
+        """The folder, `family/structure`, that holds all of this module's manifests."""
+        return f"{_folder_name(self.class_name)}/{_folder_name(self)}"
 
 
 class TensorKey(Record, frozen=True):
     dtypes: list[str]
     """The graph's own dtype, then any that convert to it exactly."""
     shape: list[int | None]
-    """`None` is a size that the conditions govern."""
+    """A size of `None` is dynamic: it may be any size that meets the conditions."""
     device: str
 
 
@@ -65,12 +61,12 @@ class MachineKey(Record, frozen=True):
     libc: str
     libstdcxx: str
     gpu_capability: str | None = None
-    """Such as `9.0`. A machine's, and a tuned graph's, go on: `9.0 with 132 multiprocessors`."""
+    """Such as `9.0`. For a machine or a tuned graph, such as `9.0 with 132 multiprocessors`."""
     cuda_version: str | None = None
 
     @property
     def gpu_generation(self) -> str | None:
-        """The capability alone."""
+        """The capability without the number of multiprocessors."""
         return self.gpu_capability and self.gpu_capability.partition(" ")[0]
 
 
@@ -87,11 +83,11 @@ class Key(Record, frozen=True):
 
     @property
     def folder(self) -> str:
-        """`family/structure/slot`: where this key's manifest lies, locally and on remotes."""
+        """The folder of this key's manifest, `family/structure/slot`, locally and on remotes."""
         return self.slot_folder(dynamic=self.call.dynamic)
 
     def slot_folder(self, *, dynamic: bool) -> str:
-        """A slot leaves out what one graph can serve several of, so a search reads one folder."""
+        """Names the slot by the fields that must match exactly, so a search reads one folder."""
         shapes = {
             name: len(tensor.shape) if dynamic else tensor.shape
             for name, tensor in self.call.tensors.items()
@@ -122,17 +118,17 @@ class Request(Record, frozen=True):
     key: Key
     numbers: dict[str, float] = {}  # noqa: RUF012
     readings: Mapping[str, float] = {}
-    """Digests of what the call may read outside its module, worked out when they are asked for."""
+    """Digests of what the call may read outside its module. Each is computed when it is needed."""
 
     def folders(self, *, only_dynamic: bool = False, only_own_mode: bool = False) -> list[str]:
-        """Where a graph for this call may lie, best first: exact before dynamic, then tuned."""
+        """The folders to search, best first: exact before dynamic, and tuned before untuned."""
         keys = [self.key] if only_own_mode else [self.key.tuned(), self.key]
         kinds = [True] if only_dynamic else [False, True]
         return [*dict.fromkeys(key.slot_folder(dynamic=kind) for kind in kinds for key in keys)]
 
     @property
     def variables(self) -> Mapping[str, float]:
-        """The values that conditions name."""
+        """The value of each variable that a condition may name."""
         sizes = {
             size_variable(name, axis): size
             for name, tensor in self.key.call.tensors.items()

@@ -18,11 +18,15 @@ MAX_MANIFEST_BYTES = 1 << 20
 MAX_BLOB_BYTES = 1 << 30
 
 BLOB_ROLES = ("package", "interface", "structure")
-"""The compiled library; how to call it; the description of the module that it was built for."""
+"""The compiled library, how to call it, and a description of the module it was built for."""
 
 Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
 Blobs = Mapping[str, bytes]
 """The contents of an entry's blobs, by role."""
+
+_Contents = TypeVar("_Contents")
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_NEWER = "was written by a newer release, and is left alone. Upgrade warmpipe to use it"
 
 
 class BlobRef(Record, frozen=True):
@@ -39,7 +43,7 @@ class Claims(msgspec.Struct, frozen=True):
 
 
 class NewerEntry(CorruptArtifact):
-    """An entry is whole, and has fields that this release does not know. It is left alone."""
+    """An undamaged entry has fields that this release does not know. It must be left alone."""
 
     def __init__(self, message: str, claims: Claims | None = None) -> None:
         super().__init__(message)
@@ -55,7 +59,7 @@ class Manifest(Record, frozen=True):
     id: Digest
     key: Key
     model: str
-    """A Hub id, a folder's name or a class name, for people. Never a path."""
+    """The model's name for people to read: a Hub id, a folder's name or a class. Never a path."""
     blobs: dict[str, BlobRef]
     created: Annotated[datetime, msgspec.Meta(tz=True)]
     build_seconds: Annotated[float, msgspec.Meta(ge=0)]
@@ -74,10 +78,10 @@ class Manifest(Record, frozen=True):
         if len(data) > MAX_MANIFEST_BYTES:
             raise CorruptArtifact(f"the manifest is larger than {MAX_MANIFEST_BYTES} bytes")
         try:
-            manifest = _DECODER.decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            if _is_unknown(error):
-                _refuse_if_sealed(data)
+            manifest = msgspec.json.decode(data, type=Manifest)
+        except _MALFORMED as error:
+            if _is_unknown_name(error):
+                _raise_if_newer(data)
             raise CorruptArtifact(f"the manifest is malformed: {error}") from error
         if manifest.format != FORMAT_VERSION:
             raise CorruptArtifact(
@@ -85,13 +89,13 @@ class Manifest(Record, frozen=True):
             )
         if too_deep(manifest.key.call.conditions):
             raise CorruptArtifact(f"the manifest has a condition nested more than {MAX_DEPTH} deep")
-        key = canonical(manifest.key)  # Most of the manifest, and part of both digests.
+        key = canonical(manifest.key)  # Encoded once, since both digests cover it.
         if manifest.id != sha256(key):
             raise CorruptArtifact("the manifest's id is not the digest of its key")
         if manifest.checksum != replace(manifest, key=msgspec.Raw(key))._digest():
             raise CorruptArtifact("the manifest does not match its checksum")
         if manifest.blobs.keys() > {*BLOB_ROLES}:
-            _refuse_if_sealed(data)
+            _raise_if_newer(data)
         if sorted(manifest.blobs) != sorted(BLOB_ROLES):
             raise CorruptArtifact(f"the manifest must name the blobs {', '.join(BLOB_ROLES)}")
         return manifest
@@ -103,7 +107,7 @@ class Manifest(Record, frozen=True):
         return replace(self, checksum=self._digest())
 
     def adopted(self, revision: str, model: str) -> Self:
-        """The same graph as an entry of another revision."""
+        """A manifest that lists the same graph under another revision."""
         key = self.key.with_revision(revision)
         return replace(self, id=key.id, key=key, model=model, created=_now()).sealed()
 
@@ -131,7 +135,7 @@ class Built(NamedTuple):
 
 
 class Failure(Record, frozen=True):
-    """A graph that can't be built because of the model. It covers what its key would serve."""
+    """Records that the model prevents a build. It applies to each call that its key would serve."""
 
     key: Key
     reason: str
@@ -139,7 +143,7 @@ class Failure(Record, frozen=True):
     """Whether parts of the module may still compile."""
 
     def __post_init__(self) -> None:
-        # Whether it is being read or written, one that is past the limit covers no call.
+        # Conditions that are too deep to evaluate are replaced, so the record applies to no call.
         if too_deep(self.key.call.conditions):
             void = replace(self.key.call, conditions=[False])
             force_setattr(self, "key", replace(self.key, call=void))
@@ -149,17 +153,11 @@ class _BlobsOnly(msgspec.Struct):
     blobs: dict[str, BlobRef]
 
 
-_DECODER = msgspec.json.Decoder(Manifest)
-_BLOBS_DECODER = msgspec.json.Decoder(_BlobsOnly)
-_Contents = TypeVar("_Contents")
-_NEWER = "was written by a newer release, and is left alone. Upgrade warmpipe to use it"
-
-
 def named_blobs(data: bytes) -> Collection[BlobRef]:
-    """The blobs that a manifest names, sound or not. The rest of it is skipped, which is quick."""
+    """The blobs that a manifest names. The rest is not parsed or checked, which saves time."""
     try:
-        return _BLOBS_DECODER.decode(data).blobs.values()
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return msgspec.json.decode(data, type=_BlobsOnly).blobs.values()
+    except _MALFORMED:
         return ()
 
 
@@ -167,19 +165,19 @@ def read_blob(data: bytes, kind: type[_Contents]) -> _Contents:
     """Parses an `interface` blob, whose digest has been checked."""
     try:
         return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        if _is_unknown(error):
+    except _MALFORMED as error:
+        if _is_unknown_name(error):
             raise NewerEntry(f"an entry {_NEWER}") from error
         raise CorruptArtifact(f"the entry's interface is malformed: {error}") from error
 
 
-def _is_unknown(error: Exception) -> bool:
+def _is_unknown_name(error: Exception) -> bool:
     return str(error).startswith(("Object contains unknown field", "Invalid enum value"))
 
 
-def _refuse_if_sealed(data: bytes) -> None:
-    """Damage would not have left the checksum right."""
-    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+def _raise_if_newer(data: bytes) -> None:
+    """Raises `NewerEntry` if the checksum is right, since damage would have broken it."""
+    with suppress(*_MALFORMED):
         claims, fields = msgspec.json.decode(data, type=Claims), msgspec.json.decode(data)
         if claims.checksum == sha256(canonical(fields | {"checksum": ""})):
             raise NewerEntry(f"entry {claims.id[:8]} {_NEWER}", claims)

@@ -3,9 +3,8 @@
 These are pure functions of keys, so the rules for any machine can be tested on any other.
 """
 
-import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
@@ -21,7 +20,7 @@ _UPWARD_COMPATIBLE = ("cpu_level", "libc", "libstdcxx")
 
 
 def differences(cached: Key, request: Request) -> list[Difference]:
-    """Why the graph does not serve the request, if it doesn't. The revision plays no part."""
+    """Every reason why the graph does not serve the request. The revision is ignored."""
     wanted = request.key
     found = [
         *_unequal("component", cached.model.component, wanted.model.component),
@@ -31,7 +30,7 @@ def differences(cached: Key, request: Request) -> list[Difference]:
         *machine_differences(cached.machine, wanted.machine),
         *recipe_differences(cached.recipe, wanted.recipe),
     ]
-    return found or list(_broken_conditions(cached.call, request.variables))
+    return found or list(broken_conditions(cached.call.conditions, request.variables))
 
 
 def module_differences(cached: ModuleKey, wanted: ModuleKey) -> Iterator[Difference]:
@@ -52,7 +51,7 @@ def machine_differences(cached: MachineKey, here: MachineKey) -> Iterator[Differ
 
 
 def recipe_differences(cached: RecipeKey, wanted: RecipeKey) -> Iterator[Difference]:
-    """A tuned graph serves every mode."""
+    """Compares how graphs are compiled. A tuned graph serves every mode."""
     yield from _unequal("fingerprint version", cached.fingerprint, wanted.fingerprint)
     if cached.mode == "default":
         yield from _unequal("mode", cached.mode, wanted.mode)
@@ -89,17 +88,17 @@ def _tensor_differences(name: str, cached: TensorKey, wanted: TensorKey) -> Iter
     yield from _unequal(f"{name} device", cached.device, wanted.device)
 
 
-def _broken_conditions(cached: CallKey, values: Mapping[str, float]) -> Iterator[Difference]:
-    for condition in cached.conditions:
+def broken_conditions(
+    required: Iterable[conditions.Expression], values: Mapping[str, float]
+) -> Iterator[Difference]:
+    """A difference for each condition that the values do not meet."""
+    for condition in required:
         if conditions.holds(condition, values):
             continue
         names = conditions.variables(condition)
         if conditions.is_reading(condition):
-            yield Difference(
-                names[0].partition(":")[0] if len(names[0]) > 80 else names[0],
-                "as at the build",
-                "changed",
-            )
+            field = names[0].partition(":")[0] if len(names[0]) > 80 else names[0]
+            yield Difference(field, "as at the build", "changed")
         else:
             asked = ", ".join(str(values.get(name, ABSENT)) for name in names)
             yield Difference(", ".join(names), conditions.render(condition), asked)
@@ -107,12 +106,7 @@ def _broken_conditions(cached: CallKey, values: Mapping[str, float]) -> Iterator
 
 def describe(tensor: TensorKey) -> str:
     """A tensor's key as text, such as `float32 [1, 4, *, *]`."""
-    return _describe(tuple(tensor.dtypes), tuple(tensor.shape))
-
-
-@functools.lru_cache(maxsize=1024)  # A cache's entries have most of their inputs in common.
-def _describe(dtypes: tuple[str, ...], shape: tuple[int | None, ...]) -> str:
-    return f"{' or '.join(dtypes)} {str(list(shape)).replace('None', '*')}"
+    return f"{' or '.join(tensor.dtypes)} {str(list(tensor.shape)).replace('None', '*')}"
 
 
 def _unequal(field: str, cached: object, wanted: object) -> Iterator[Difference]:

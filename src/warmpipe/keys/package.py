@@ -15,7 +15,7 @@ _SAFE_PART = re.compile(r"(?!\.\.?$)[A-Za-z0-9_.+-]{1,200}")
 
 
 def pack(members: Mapping[str, bytes]) -> bytes:
-    """Archives files, uncompressed: inflating would cost a warm start more than hashing does."""
+    """Archives files without compression, since decompressing would slow a warm start."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in members.items():

@@ -10,12 +10,13 @@ from warmpipe.errors import Difference, UsageError
 from warmpipe.keys import conditions
 from warmpipe.keys.explain import quoted, suggestion
 from warmpipe.keys.key import CallKey, size_variable
+from warmpipe.keys.matching import broken_conditions
 
 Dynamic = bool | Mapping[str, Sequence[int]]
 """What users pass as `dynamic`."""
 
 Needed = Mapping[str, Sequence[int]]
-"""The values that some sizes of one call must be able to take, in order, by their variables."""
+"""The values, in ascending order, that a graph must accept for each named size of a call."""
 
 NAMES = ("batch", "height", "width", "text")
 AXIS = re.compile(r"(?P<tensor>\S{1,200})\.shape\[(?:0|[1-9][0-9]?)\]")
@@ -41,8 +42,8 @@ def _name(name: object) -> str:
     if isinstance(name, str) and (name in NAMES or AXIS.fullmatch(name)):
         return name
     choices = f"Choose from {', '.join(NAMES)}, or name an axis, as in unet.sample.shape[2]."
-    hint = suggestion(name, NAMES) if isinstance(name, str) and len(name) < 100 else None
-    raise UsageError(f"dynamic has no size {quoted(name)}. {hint or choices}")
+    hint = suggestion(str(name), NAMES) or choices
+    raise UsageError(f"dynamic has no size {quoted(name)}. {hint}")
 
 
 def _range(name: str, bounds: object) -> range:
@@ -61,32 +62,28 @@ def _range(name: str, bounds: object) -> range:
 
 
 def sample(values: Sequence[int]) -> Sequence[int]:
-    """All of a few values. Of many, both ends, where bounds and remainders show."""
+    """The values to check: all of them if there are few, or else a run from each end."""
     half = _MAX_VALUES // 2
     return values if len(values) <= _MAX_VALUES else [*values[:half], *values[-half:]]
 
 
 def gaps(key: CallKey, served: Mapping[str, float], needed: Needed) -> list[Difference]:
-    """A condition that keeps a graph from some needed sizes, if there is one.
+    """Lists the first condition that rules out some of the needed sizes, if there is one.
 
-    `served` has the variables of a call that the graph serves. Other sizes stay as they are there,
-    unless the graph ties them to needed ones.
+    `served` holds the variables of a call that the graph serves. Sizes that are not in `needed`
+    keep their values from that call, unless a condition ties them to a needed size.
     """
     if not needed:
         return []
     sizes = _Sizes(key, served, needed)
     for point in _points(needed):
-        values = sizes.at(point)
-        for condition in sizes.conditions:
-            if not conditions.holds(condition, values):
-                names = conditions.variables(condition)
-                asked = ", ".join(str(values.get(name)) for name in names)
-                return [Difference(", ".join(names), conditions.render(condition), asked)]
+        for broken in broken_conditions(sizes.conditions, sizes.at(point)):
+            return [broken]
     return []
 
 
 def _points(needed: Needed) -> Iterator[dict[str, int]]:
-    """Every combination. Of too many, the corners, and each size's values at two of them."""
+    """Every combination of sizes. If there are too many, the corners and some edges of the grid."""
     axes = {name: sample(values) for name, values in needed.items()}
     is_small = math.prod(map(len, axes.values())) <= _MAX_POINTS
     grid = (values if is_small else (values[0], values[-1]) for values in axes.values())
@@ -98,7 +95,7 @@ def _points(needed: Needed) -> Iterator[dict[str, int]]:
 
 
 class _Sizes:
-    """Completes some needed sizes to all those of a call."""
+    """Works out all the sizes of a call from values for the needed ones."""
 
     def __init__(self, key: CallKey, served: Mapping[str, float], needed: Needed) -> None:
         self._served = served
@@ -111,8 +108,10 @@ class _Sizes:
         self.conditions = [*fixed, *key.conditions]
         self._equations = [c for c in key.conditions if c[0] == "=="]
         others = {name for name, size in shapes.items() if size is None} - needed.keys()
-        self._tied = {c[1]: c[2] for c in self._equations if _is_among(c[1], others)}
-        # Two sides of one picture are chosen apart. Another input's sizes follow the needed ones.
+        self._tied = {
+            c[1]: c[2] for c in self._equations if isinstance(c[1], str) and c[1] in others
+        }
+        # The axes of one tensor are independent, so only other tensors follow the needed sizes.
         tensors = {name.rpartition(".")[0] for name in needed}
         self._following = {
             n for n in others - self._tied.keys() if n.rpartition(".")[0] not in tensors
@@ -127,7 +126,7 @@ class _Sizes:
         return values
 
     def _guesses(self, names: list[str], values: dict[str, float]) -> Iterator[dict[str, float]]:
-        """One size follows another, in proportion or at a distance."""
+        """Candidates in which one size keeps its ratio to another, or its difference from it."""
         served = self._served
         for follower, leader in itertools.permutations(names, 2):
             if follower in self._following and served.get(leader):
@@ -140,7 +139,3 @@ class _Sizes:
             with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError):
                 values[name] = conditions.evaluate(expression, values)
         return values
-
-
-def _is_among(expression: conditions.Expression, names: set[str]) -> bool:
-    return isinstance(expression, str) and expression in names

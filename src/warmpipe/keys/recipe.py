@@ -10,11 +10,12 @@ from warmpipe.keys.records import Record
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 FINGERPRINT_VERSION = 2
-"""A graph serves only the release whose version it has. One of version 1 may be wrong."""
+"""A release uses only graphs with its own fingerprint version. Version 1 could be wrong."""
 
 _COMPILER = {"compiler": "aotinductor", "weights": "inputs"}
 
-# What `_COMPILER` stands for in a key. To change one, add it to the key as `_TUNING` is added.
+# Inductor options that affect results. They are the same for every graph, so the key doesn't list
+# them. To change one, put it in the key, as the options in `_TUNING` are.
 _REQUIRED: dict[str, object] = {
     "aot_inductor.package": True,
     # Round where eager code rounds: a bfloat16 timestep must not be more exact than it was.
@@ -37,12 +38,12 @@ SHORTCUTS: dict[str, object] = {
     "aot_inductor.precompile_headers": False,
     "aot_inductor.embed_kernel_binary": True,
     "cpp.vec_isa_ok": True,
-    "size_asserts": False,  # `compiler/strides.py` does more than they would.
+    "size_asserts": False,  # Our own check of strides covers more.
 }
 """Options that no result depends on. They are not in the key, and a torch may lack them."""
 
 UNTIMED: dict[str, object] = {"triton.autotune_pointwise": False, "deterministic": True}
-"""With these, the default mode chooses kernels by rule. Requests would disturb its timings."""
+"""Options for the default mode: choose kernels by rule, since a busy GPU spoils timings."""
 
 
 class RecipeKey(Record, frozen=True):
@@ -51,7 +52,7 @@ class RecipeKey(Record, frozen=True):
 
     @property
     def mode(self) -> Mode:
-        """The mode that builds this graph. CUDA graphs are made at run time, and leave no mark."""
+        """The mode that builds this graph. CUDA graphs play no part: they are made at run time."""
         return "max-autotune" if self.options.keys() >= {*_TUNING} else "default"
 
     def tuned(self) -> Self:

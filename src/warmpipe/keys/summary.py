@@ -11,7 +11,7 @@ from warmpipe.errors import Difference
 from warmpipe.keys.matching import ABSENT
 
 STORAGE_FACTS = ("quantization", "layerwise casting")
-"""How a module keeps its weights. Each changes every layer that it applies to."""
+"""Facts about how weights are stored. A change in one changes every layer it applies to."""
 
 _RANK = re.compile(r"(?:(?P<layer>.*)\.)?r\[<adapter (?P<index>[0-9]{1,9})>\]")
 _OF_WEIGHT = re.compile(r"(?:^|\.)(?:weight|bias)\b| hooks$")
@@ -27,7 +27,7 @@ class FactDifference(Difference):
 
 
 def summarized(found: Sequence[Difference]) -> list[Difference]:
-    """A line for each cause: how weights are kept, the other fields, adapters, then the rest."""
+    """One difference for each cause, in this order: storage, key fields, adapters, other facts."""
     facts: list[Difference] = [each for each in found if isinstance(each, FactDifference)]
     fields = [each for each in found if not isinstance(each, FactDifference)]
     storage = [each for each in facts if each.field in STORAGE_FACTS]
@@ -38,7 +38,7 @@ def summarized(found: Sequence[Difference]) -> list[Difference]:
         rest = _without_storage(rest)
         fields = [each for each in fields if not _is_cast(each)]
     rest = _without_insides(rest)
-    if len(rest) < len(facts):  # Other layers bring other code, and other libraries.
+    if len(rest) < len(facts):  # Changed layers explain added or missing code and libraries.
         rest = [each for each in rest if not (each.field.startswith("<") and _is_one_sided(each))]
         fields = [e for e in fields if not (e.field.endswith(" version") and _is_one_sided(e))]
     kept = [Difference(field, _or_none(old), _or_none(new)) for field, old, new in storage]
@@ -46,7 +46,7 @@ def summarized(found: Sequence[Difference]) -> list[Difference]:
 
 
 def _adapter_lines(ranks: Iterable[tuple[re.Match[str], Difference]]) -> Iterator[Difference]:
-    """For each adapter: the layers where it has another rank, and those that only one side has."""
+    """Lines for each adapter: one for layers whose rank differs, one each for added and removed."""
     groups = defaultdict(list)
     for match, each in ranks:
         groups[int(match["index"]), each.cached == ABSENT, each.requested == ABSENT].append(
@@ -89,13 +89,13 @@ def _without_storage(facts: list[Difference]) -> list[Difference]:
 
 
 def _without_insides(facts: list[Difference]) -> list[Difference]:
-    """A submodule that is of another class, or is not there, differs in all that it holds."""
+    """Drops the facts inside a submodule that is missing or of another class."""
     replaced = {each.field.removesuffix(_CLASS) for each in facts if each.field.endswith(_CLASS)}
     return [each for each in facts if not _is_within(each.field.removesuffix(_CLASS), replaced)]
 
 
 def _grouped(facts: Iterable[Difference]) -> Iterator[Difference]:
-    """One line for an attribute that differs in many layers, under the first one's path."""
+    """Merges the lines for one attribute in many layers, and shows the first layer's path."""
     by_attribute: dict[str, dict[object, list[Difference]]] = defaultdict(lambda: defaultdict(list))
     for each in facts:
         by_attribute[each.field.rpartition(".")[2]][each.cached, each.requested].append(each)
@@ -104,9 +104,8 @@ def _grouped(facts: Iterable[Difference]) -> Iterator[Difference]:
         if len(groups) > _MAX_VARIETIES:
             groups, word = [[each for group in groups for each in group]], "similar"
         for first, *others in groups:
-            yield (
-                first._replace(field=f"{first.field} and {len(others)} {word}") if others else first
-            )
+            more = f" and {len(others)} {word}" if others else ""
+            yield first._replace(field=first.field + more)
 
 
 def _is_within(field: str, modules: Collection[str]) -> bool:
