@@ -1,9 +1,7 @@
 """Reads a plan file, however an editor saved it."""
 
-import dataclasses
 import io
 import json
-import os
 import tomllib
 from pathlib import Path
 
@@ -54,7 +52,7 @@ def _jobs(text: str, folder: Path) -> list[Job]:
     jobs: list[Job] = []
     for number, table in enumerate(tables, 1):
         try:
-            jobs += (_beside_plan(job, folder) for job in expand(table, folder))
+            jobs += expand(table, folder)
         except UsageError as error:
             raise UsageError(f"[[build]] {number}: {error}") from None
         if len(jobs) > MAX_JOBS:
@@ -68,12 +66,3 @@ def _likely_cause(text: str) -> str:
     if "```" in text:
         return "Remove the ``` lines."
     return 'Text goes in straight quotes, as in size = "512x512"; a Windows path in single ones.'
-
-
-def _beside_plan(job: Job, folder: Path) -> Job:
-    """A relative folder means the same from wherever the plan is run."""
-    model = job.source.model
-    if model and os.path.isdir(folder / model):
-        source = dataclasses.replace(job.source, model=str(folder / model))
-        return dataclasses.replace(job, source=source)
-    return job

@@ -1,9 +1,12 @@
 """Makes jobs from options as people type them."""
 
+import dataclasses
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -25,11 +28,14 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
 }
+_SOURCE_KEYS = {field.name for field in dataclasses.fields(Source)}
 
 
-def _model(value: Any) -> str:
-    settings.path(readers.text(value), "model")  # Refused now, not once torch has been imported.
-    return readers.text(value)
+def _model(value: Any, folder: Path) -> str:
+    """Reads a Hub id or a folder. A folder beside the plan is found from wherever it is run."""
+    model = readers.text(value)
+    settings.path(model, "model")  # Refuses a bad path now, before torch is imported.
+    return str(folder / model) if folder != Path() and os.path.isdir(folder / model) else model
 
 
 def _factory(value: Any) -> str:
@@ -71,39 +77,36 @@ def _size(value: Any) -> tuple[int, int]:
     return width, height
 
 
-def _batch(value: Any) -> int:
-    digits = str(value).strip()
-    if not re.fullmatch(r"[0-9]{1,9}", digits) or not 1 <= int(digits) <= MAX_BATCH:
-        raise ValueError(f"Write a number of images from 1 to {MAX_BATCH}")
-    return int(digits)
-
-
 def _dynamic(value: Any) -> Dynamic:
     return parse_dynamic(value) if isinstance(value, Mapping) else readers.flag(value)
 
 
-_SOURCE_READERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("revision", "variant"), readers.text),
-    **{"model": _model, "factory": _factory, "dtype": _dtype, "device": _device},
-    "quantization": techniques.quantization,
-    "layerwise_casting": techniques.layerwise_casting,
-    "offload": techniques.offload,
-    "step_cache": techniques.step_cache,
-}
-_READERS: dict[str, Callable[..., Any]] = {
-    **_SOURCE_READERS,
-    **{"size": _size, "batch": _batch, "mode": _mode, "dynamic": _dynamic},
-    "components": readers.component_names,
-    "tensors": tensor_files.arguments,
-    **dict.fromkeys(("guidance", "regional", "channels_last"), readers.flag),
-}
-_NAME_FILES = ("quantization", "tensors")
+def _readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
+    """The reader of each key. The keys are the fields of `Source` and `Job`."""
+    return {
+        "model": partial(_model, folder=folder),
+        "factory": _factory,
+        **dict.fromkeys(("revision", "variant"), readers.text),
+        "dtype": _dtype,
+        "device": _device,
+        "quantization": partial(techniques.read, partial(techniques.quantization, folder)),
+        "layerwise_casting": partial(techniques.read, techniques.layerwise_casting),
+        "offload": partial(techniques.read, techniques.offload),
+        "step_cache": partial(techniques.read, techniques.step_cache),
+        "size": _size,
+        "batch": partial(readers.count, things="images", most=MAX_BATCH),
+        "mode": _mode,
+        "dynamic": _dynamic,
+        **dict.fromkeys(("guidance", "regional", "channels_last"), readers.flag),
+        "components": readers.component_names,
+        "tensors": partial(tensor_files.arguments, folder=folder),
+    }
 
 
 def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
-    """The jobs of one `[[build]]` table: a list means every combination.
+    """Makes the jobs of one `[[build]]` table: one for each combination of its lists' items.
 
-    The files that it names are looked for from `folder`.
+    Relative paths in the table start at `folder`.
     """
     options = {readers.key(name): value for name, value in table.items()}
     if len(options) < len(table):
@@ -116,8 +119,9 @@ def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
             f"the call has {len(call)} arguments. Give at most {MAX_CALL_KEYS}, "
             "each a parameter of the pipeline."
         )
-    for name in options.keys() - _READERS.keys():
-        hint = suggestion(name, [*_READERS, "call"]) or "The pipeline's own go in [build.call]."
+    known = _readers(folder)
+    for name in options.keys() - known.keys():
+        hint = suggestion(name, [*known, "call"]) or "The pipeline's own go in [build.call]."
         if name.endswith("_embeds"):
             hint = f'Write tensors.{shortened(name)} = "FILE.safetensors".'
         raise UsageError(f"there is no key {quoted(name)}. {hint}")
@@ -125,12 +129,12 @@ def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
         raise UsageError("give either a model or a factory.")
 
     if isinstance(names := options.get("components"), list) and list not in map(type, names):
-        options["components"] = [names]  # They are served together.
+        options["components"] = [names]  # A flat list of names is one choice, not several.
     choices = {name: _listed(name, value) for name, value in options.items()}
     arguments = {name: _listed(name, value) for name, value in call.items()}
     if math.prod(map(len, (*choices.values(), *arguments.values()))) > MAX_JOBS:
         raise UsageError(f"its lists make more than {MAX_JOBS} combinations. Try dynamic = true.")
-    choices = {name: [_read(name, value, folder) for value in choices[name]] for name in choices}
+    choices = {name: [_read(name, each, known[name]) for each in choices[name]] for name in choices}
     if "factory" in choices and any(choices.get("quantization", ())):
         raise UsageError("a factory loads its own weights. Quantize them there, or give a model.")
     for each in itertools.chain(*choices.get("tensors", ())):
@@ -138,8 +142,8 @@ def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
             raise UsageError(f"{shortened(each.argument)} is in both call and tensors. Drop one.")
     jobs = []
     for chosen, passed in itertools.product(_combinations(choices), _combinations(arguments)):
-        source = Source(**{name: chosen[name] for name in chosen if name in _SOURCE_READERS})
-        rest = {name: chosen[name] for name in chosen if name not in _SOURCE_READERS}
+        source = Source(**{name: chosen[name] for name in chosen if name in _SOURCE_KEYS})
+        rest = {name: chosen[name] for name in chosen if name not in _SOURCE_KEYS}
         jobs.append(Job(source, call=passed, **rest))
     return jobs
 
@@ -155,9 +159,9 @@ def _listed(name: str, value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _read(name: str, value: Any, folder: Path) -> Any:
+def _read(name: str, value: Any, reader: Callable[[Any], Any]) -> Any:
     try:
-        return _READERS[name](value, folder) if name in _NAME_FILES else _READERS[name](value)
+        return reader(value)
     except UsageError:
         raise
     except ValueError as error:

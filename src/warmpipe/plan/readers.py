@@ -1,4 +1,4 @@
-"""Reads the plain values of options. A `ValueError` says how to write one."""
+"""Reads the simple values in a plan. A reader raises a `ValueError` that says what to write."""
 
 import re
 from typing import Any
@@ -23,12 +23,19 @@ def flag(value: Any) -> bool:
     return FLAGS[str(value).strip().lower()]
 
 
+def count(value: Any, things: str, most: int) -> int:
+    digits = str(value).strip()
+    if not re.fullmatch(r"[0-9]{1,9}", digits) or not 1 <= int(digits) <= most:
+        raise ValueError(f"Write a number of {things} from 1 to {most}")
+    return int(digits)
+
+
 def key(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
 def component_names(value: Any) -> tuple[str, ...]:
-    """A list of names, or one text with commas or spaces between them."""
+    """Reads a list of names, or one text with commas or spaces between the names."""
     items = value if isinstance(value, list) else [value]
     names = [name for item in items for name in re.split(r"[,\s]+", text(item)) if name]
     if not 0 < len(names) <= MAX_NAMES:

@@ -5,7 +5,7 @@ Each is a name, a table with `name` and parameters, or the text `name:parameter=
 
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +25,46 @@ _SYNONYMS = {"fp8": "float8", "bnb": "bitsandbytes", "8bit": "int8", "qint": "in
 _QUANTIZATION_CLASSES = {
     cls: name for name, (cls, _) in job.QUANTIZATIONS.items() if name.startswith("torchao")
 }
-_STORAGE_DTYPES = dict.fromkeys(("true", "yes", "on", "float8", "e4m3", "e4m3fn"), "float8_e4m3fn")
+_STORAGE_DTYPES = {
+    **dict.fromkeys(("true", "yes", "on", "float8"), "float8_e4m3fn"),
+    **dict.fromkeys(("e4m3", "e4m3fn", "float8_e4m3"), "float8_e4m3fn"),
+    "e5m2": "float8_e5m2",
+}
 _OFFLOADS = {"cpu": "model", "model-cpu": "model", "block": "group", "block-level": "group"}
 _EAGER_OFFLOADS = ("sequential", "sequentialcpu", "leaf", "leaflevel")
 
+_Parameters = dict[str, Any]
 
-def quantization(value: Any, folder: Path) -> Technique | None:
-    if not (given := _parts(value)):
+
+def read(resolve: Callable[[str, _Parameters], str], value: Any) -> Technique | None:
+    """Reads a technique, or returns `None` if it is turned off.
+
+    `resolve` is one of the next four functions. It checks and completes the parameters in place,
+    and returns the standard spelling of the name.
+    """
+    table = value if isinstance(value, Mapping) else _as_table(value)
+    parameters = {readers.key(name): item for name, item in table.items()}
+    if len(parameters) < len(table):
+        raise ValueError("A parameter is given twice, in two spellings")
+    if len(parameters) > MAX_PARAMETERS:
+        raise ValueError(f"Give at most {MAX_PARAMETERS} parameters")
+    if "name" not in parameters:
+        raise ValueError('Say which one, with name = "..."')
+    name = readers.text(parameters.pop("name"))
+    if name.lower() == "none" or readers.FLAGS.get(name.lower()) is False:
         return None
-    name, parameters = given
+    name = resolve(name, parameters)
+    components = parameters.pop("components", None)
+    return Technique(
+        name,
+        tuple((key, _parameter(key, parameters[key])) for key in sorted(parameters)),
+        None if components is None else readers.component_names(components),
+    )
+
+
+def quantization(folder: Path, name: str, parameters: _Parameters) -> str:
     if not name.lower().endswith(f".{job.GGUF}"):
-        more = ", or a .gguf file"
-        return _technique(_one_of(name, job.QUANTIZATIONS, _QUANTIZATION_CLASSES, more), parameters)
+        return _one_of(name, job.QUANTIZATIONS, _QUANTIZATION_CLASSES, ", or a .gguf file")
     _allow_only(parameters, ["components"])
     path = folder / settings.path(name, "quantization")
     try:
@@ -46,70 +74,45 @@ def quantization(value: Any, folder: Path) -> Technique | None:
         raise ValueError(f"Can't read {shortened(str(path))}: {error.strerror}") from None
     if start != _GGUF_MAGIC:
         raise ValueError("That is no GGUF file. Download it again")
-    return _technique(job.GGUF, {**parameters, "file": str(path)})
+    parameters["file"] = str(path)
+    return job.GGUF
 
 
-def layerwise_casting(value: Any) -> Technique | None:
-    if not (given := _parts(value)):
-        return None
-    name, parameters = given
+def layerwise_casting(name: str, parameters: _Parameters) -> str:
     _allow_only(parameters, ["components", "skip_modules_pattern"])
-    aliases = _STORAGE_DTYPES | {"float8_e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-    return _technique(_one_of(name.removeprefix("torch."), job.STORAGE_DTYPES, aliases), parameters)
+    return _one_of(name.removeprefix("torch."), job.STORAGE_DTYPES, _STORAGE_DTYPES)
 
 
-def offload(value: Any) -> Technique | None:
-    if not (given := _parts(value)):
-        return None
-    name, parameters = given
-    if _bare(name) in _EAGER_OFFLOADS:
+def offload(name: str, parameters: _Parameters) -> str:
+    if _normalized(name) in _EAGER_OFFLOADS:
         raise ValueError('Layers that are offloaded one by one run eagerly. Write "group"')
     name = _one_of(name, job.OFFLOADS, _OFFLOADS)
     if name == "model":
         _allow_only(parameters, [])
-        return Technique(name)
+        return name
     if "blocks" not in parameters:
         parameters["blocks"] = parameters.pop("num_blocks_per_group", 1)
     _allow_only(parameters, ["components", "blocks"])
-    digits = str(parameters["blocks"]).strip()
-    if not re.fullmatch(r"[0-9]{1,9}", digits) or not 1 <= int(digits) <= MAX_BLOCKS:
-        raise ValueError(f"Write a number of blocks from 1 to {MAX_BLOCKS}")
-    return _technique(name, parameters | {"blocks": int(digits)})
+    parameters["blocks"] = readers.count(parameters["blocks"], "blocks", MAX_BLOCKS)
+    return name
 
 
-def step_cache(value: Any) -> Technique | None:
-    if not (given := _parts(value)):
-        return None
-    name, parameters = given
+def step_cache(name: str, parameters: _Parameters) -> str:
     aliases = {cls: short for short, cls in job.STEP_CACHES.items()}
     aliases |= {"pab": "pyramid-attention", "fb": "first-block"}
-    return _technique(_one_of(name, job.STEP_CACHES, aliases), parameters)
+    return _one_of(name, job.STEP_CACHES, aliases)
 
 
-def _parts(value: Any) -> tuple[str, dict[str, Any]] | None:
-    """The name and the parameters. `None` if the technique is turned off."""
-    if isinstance(value, Mapping):
-        table = value
-    else:
-        name = str(value) if isinstance(value, bool) else readers.text(value)
-        with_parameters = re.fullmatch(r"(.*?):(\s*[\w-]+\s*=.*)", name, re.DOTALL)
-        table = {"name": name}
-        if with_parameters:
-            table = {"name": with_parameters[1], **_inline_table(with_parameters[2])}
-    parameters = {readers.key(name): item for name, item in table.items()}
-    if len(parameters) < len(table):
-        raise ValueError("A parameter is given twice, in two spellings")
-    if len(parameters) > MAX_PARAMETERS:
-        raise ValueError(f"Give at most {MAX_PARAMETERS} parameters")
-    if "name" not in parameters:
-        raise ValueError('Say which one, with name = "..."')
-    name = readers.text(parameters.pop("name"))
-    is_off = name.lower() == "none" or readers.FLAGS.get(name.lower()) is False
-    return None if is_off else (name, parameters)
+def _as_table(value: Any) -> _Parameters:
+    """Turns `name` or `name:parameter=value,...` into the table that means the same."""
+    written = str(value) if isinstance(value, bool) else readers.text(value)
+    if parts := re.fullmatch(r"(.*?):(\s*[\w-]+\s*=.*)", written, re.DOTALL):
+        return {"name": parts[1], **_inline_table(parts[2])}
+    return {"name": written}
 
 
 def _inline_table(text: str) -> dict[str, Any]:
-    """Reads `a=1,b=word`. A shell takes quotes away, so a bare word is a text."""
+    """Reads `a=1,b=word`. A bare word is read as text, because a shell removes quotes."""
 
     def spelled(match: re.Match[str]) -> str:
         word = match["word"]
@@ -125,17 +128,8 @@ def _inline_table(text: str) -> dict[str, Any]:
     return dict(table)
 
 
-def _technique(name: str, parameters: dict[str, Any]) -> Technique:
-    components = parameters.pop("components", None)
-    return Technique(
-        name,
-        tuple((key, _parameter(key, parameters[key])) for key in sorted(parameters)),
-        None if components is None else readers.component_names(components),
-    )
-
-
 def _parameter(name: str, value: Any) -> Any:
-    """Lists become tuples, and a number or a truth value in quotes is read as one."""
+    """Reads a parameter. Lists become tuples, and quoted numbers and flags lose their quotes."""
     if _NAMES_LAYERS.search(name):
         return tuple(map(readers.text, value if isinstance(value, list) else [value]))
     if isinstance(value, list):
@@ -157,15 +151,15 @@ def _allow_only(parameters: Mapping[str, Any], known: list[str]) -> None:
 
 
 def _one_of(name: str, known: Collection[str], aliases: Mapping[str, str], more: str = "") -> str:
-    spellings = {_bare(alias): each for alias, each in aliases.items()}
-    spellings |= {_bare(each): each for each in known}
-    if (found := spellings.get(_bare(name))) is None:
+    spellings = {_normalized(alias): each for alias, each in aliases.items()}
+    spellings |= {_normalized(each): each for each in known}
+    if (found := spellings.get(_normalized(name))) is None:
         raise ValueError(suggestion(name.lower(), known) or f"Choose from {', '.join(known)}{more}")
     return found
 
 
-def _bare(name: str) -> str:
-    """What all spellings of a name share: `FirstBlockCacheConfig` is `first-block`."""
+def _normalized(name: str) -> str:
+    """Reduces a name so that its spellings are equal: `FirstBlockCacheConfig` and `first-block`."""
     bare = re.sub(r"[\W_]", "", name.lower())
     for word, usual in _SYNONYMS.items():
         bare = bare.replace(word, usual)

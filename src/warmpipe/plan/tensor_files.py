@@ -12,8 +12,6 @@ from warmpipe.system import settings
 
 MAX_ARGUMENTS = 100
 
-_Contents = dict[str, str | tuple[str, ...]]
-
 
 def arguments(value: Any, folder: Path) -> tuple[TensorArgument, ...]:
     """Reads `FILE`, `ARGUMENT=FILE[:NAME]`, a table of `ARGUMENT = "FILE[:NAME]"`, or a list."""
@@ -56,15 +54,15 @@ def _find(argument: str | None, place: str, folder: Path) -> Iterator[TensorArgu
     yield TensorArgument(argument or wanted, str(path), contents[wanted])
 
 
-def _contents(path: Path) -> _Contents:
-    """The file's names by argument. `name.0`, `name.1` and so on make a list called `name`."""
+def _contents(path: Path) -> dict[str, str | tuple[str, ...]]:
+    """Maps each argument in the file to its tensor's name. `x.0`, `x.1`... make the list `x`."""
     from safetensors import SafetensorError, safe_open
 
     shown = shortened(str(path))
     try:
         if not path.is_file():
             raise ValueError(f"There is no file {shown}")
-        path.open("rb").close()  # safetensors would call a file that it may not read missing.
+        path.open("rb").close()  # safetensors would report an unreadable file as missing.
         with safe_open(path, "numpy") as file:
             names = {*file.keys()}
     except OSError as error:
@@ -77,10 +75,8 @@ def _contents(path: Path) -> _Contents:
         ) from None
     if not names:
         raise ValueError(f"{shown} has no tensors")
-    contents: _Contents = {name: name for name in sorted(names)}
-    for stem in sorted(
-        name[:-2] for name in names if name.endswith(".0") and name[:-2] not in names
-    ):
+    contents: dict[str, str | tuple[str, ...]] = {name: name for name in sorted(names)}
+    for stem in sorted({name[:-2] for name in names if name.endswith(".0")} - names):
         items: list[str] = []
         while (item := f"{stem}.{len(items)}") in contents:
             items.append(item)
