@@ -1,16 +1,17 @@
-"""What lets one graph serve a peft layer through hot swaps, new weights and passing scales."""
+"""Describes LoRA and IP-Adapter layers so that one graph serves any adapter name and scale."""
 
 import functools
+import sys
+from collections.abc import Set
 from types import FrameType
 from typing import Any
 
 import torch
 
-from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.values import Place
+from warmpipe.integrations.quantizers import QuantizedWalker
 
-RANK_ATTRIBUTES = ("r", "lora_alpha")
-
+_ADAPTER_LISTS = ("_active_adapter", "merged_adapters")
 _SCALING_FUNCTIONS = ("scale_lora_layers", "unscale_lora_layers", "scale_layer")
 
 
@@ -19,51 +20,98 @@ class _InTensor(Place):
         return float(self.holder[self.key])
 
 
-class TensorScalings:
-    """Describes a scaling that is kept in a tensor as the float that it stands for.
+class AdapterWalker(QuantizedWalker):
+    """Labels adapters by position, and makes their scales inputs of the graph."""
 
-    Preparing for hot swaps makes tensors of the floats, and `set_adapters` floats of the tensors.
-    """
+    _scaling: object = None
+    """The `scaling` dict of the peft layer that is being walked."""
 
-    def __init__(self) -> None:
-        self._places: list[Place] = []
-        self._holder: object = None
+    def walk_contents(self, module: torch.nn.Module, path: str, skipped: Set[str]) -> None:
+        outer = self.renames
+        if _is_adapter_layer(module):
+            self.renames = _adapters_by_position(module)
+        super().walk_contents(module, path, skipped)
+        self.renames = outer
 
-    def expect(self, layer: object, name: str) -> None:
-        """Says that the walk comes to an attribute that may hold scalings."""
-        self._holder = vars(layer)[name] if is_pefts(layer) else None
+    def walk_attribute(self, owner: object, name: str, path: str) -> None:
+        if self.renames is not None and name in _ADAPTER_LISTS:
+            self.watch(names := vars(owner)[name])
+            self.facts[path] = f"[{', '.join(filter(None, map(self.renames.get, names)))}]"
+        elif self.renames is not None and name == "scaling":
+            self._scaling = vars(owner)[name] if _is_pefts_own(owner) else None
+            self._walk_scale(owner, name, path)
+        elif name == "scale" and is_processor(owner):  # `set_ip_adapter_scale` sets this.
+            self._walk_scale(owner, name, path)
+        else:
+            super().walk_attribute(owner, name, path)
+        if self.renames and name in ("r", "lora_alpha") and _is_pefts_own(owner):
+            for adapter, value in _at_padded_rank(owner, name).items():
+                if label := self.renames.get(adapter):
+                    self.walk(value, f"{path}[{label}]")
 
-    def add(self, walker: ModuleWalker, place: Place, path: str) -> bool:
-        """Returns whether the place has such a tensor."""
-        value = place.read() if place.holder is self._holder else None
-        if type(value) is not torch.Tensor or value.dim() or value.requires_grad:
-            return False
-        if value.dtype != torch.float32 or value.is_meta:
-            return False
-        if not self._places:  # A hot swap fills the tensors in place.
-            walker.watched.measures.append(functools.partial(_values, self._places))
-        self._places.append(place)
-        walker.add_number(path, _InTensor(*place))
-        return True
+    def walk_mutable(self, value: Any, path: str, place: Place | None) -> None:
+        """Describes a scaling that is held in a tensor as the float that it stands for.
+
+        Preparing for hot swaps turns the floats into tensors, and `set_adapters` turns them back.
+        """
+        if place and place.holder is self._scaling and _is_plain_scalar(place.read()):
+            if not self._tensor_scalings:  # A hot swap changes the tensors' values in place.
+                self.watched.measures.append(functools.partial(_values, self._tensor_scalings))
+            self._tensor_scalings.append(place)
+            self.add_number(path, _InTensor(*place))
+        else:
+            super().walk_mutable(value, path, place)
+
+    @functools.cached_property
+    def _tensor_scalings(self) -> list[Place]:
+        return []
+
+    def _walk_scale(self, owner: object, name: str, path: str) -> None:
+        before, self.floats_are_inputs = self.floats_are_inputs, True
+        super().walk_attribute(owner, name, path)
+        self.floats_are_inputs = before
+
+
+def is_processor(value: object) -> bool:
+    return "Processor" in type(value).__name__
+
+
+def _is_plain_scalar(value: object) -> bool:
+    if type(value) is not torch.Tensor or value.dim() or value.requires_grad:
+        return False
+    return value.dtype == torch.float32 and not value.is_meta
 
 
 def _values(places: list[Place]) -> list[float]:
-    """Waits for a GPU once, not once for each layer."""
+    """Reads the tensors together, so as to wait for a GPU only once."""
     tensors = [holder[key] for holder, key in places]
     if tensors[0].is_cpu or len({tensor.device for tensor in tensors}) > 1:
         return [*map(float, tensors)]
     return torch.stack(tensors).tolist()
 
 
-def is_pefts(layer: object) -> bool:
-    """A user's subclass may read its attributes in any way."""
+def _is_adapter_layer(module: torch.nn.Module) -> bool:
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    # `isinstance` is slow for an abstract class with many subclasses.
+    return tuners is not None and tuners.BaseTunerLayer in type(module).__mro__
+
+
+def _adapters_by_position(layer: Any) -> dict[object, str | None]:
+    """Labels a peft layer's adapters. One that is neither active nor merged gets `None`."""
+    held = dict.fromkeys(layer._all_available_adapter_names())
+    in_use = dict.fromkeys(n for n in (*layer.active_adapters, *layer.merged_adapters) if n in held)
+    return held | {name: f"<adapter {index}>" for index, name in enumerate(in_use)}
+
+
+def _is_pefts_own(layer: object) -> bool:
+    """Whether the class is from peft. A user's subclass may read its attributes in any way."""
     return type(layer).__module__.startswith("peft.")
 
 
-def at_padded_rank(layer: Any, name: str) -> dict[str, float]:
-    """`r` or `lora_alpha` of each padded adapter, were it made with the rank that it has now.
+def _at_padded_rank(layer: Any, name: str) -> dict[str, float]:
+    """The `r` or `lora_alpha` that each padded adapter would have if made at its padded rank.
 
-    They stay those of the adapter that was loaded first, and a call reads only their ratio.
+    Hot swaps leave both as the first adapter had them, and a call reads only their ratio.
     """
     found = {}
     for adapter, down in getattr(layer, "lora_A", {}).items():
@@ -78,6 +126,6 @@ def at_padded_rank(layer: Any, name: str) -> dict[str, float]:
 
 
 def skips_scaling_by_one(frame: FrameType) -> bool:
-    """Whether this is a function that returns early where it would scale by 1."""
+    """Whether the frame is of a LoRA scaling function, whose test for 1 only saves time."""
     home = str(frame.f_globals.get("__name__"))
     return frame.f_code.co_name in _SCALING_FUNCTIONS and home.startswith(("diffusers.", "peft."))

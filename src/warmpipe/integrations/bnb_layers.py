@@ -8,25 +8,25 @@ from typing import Any
 import torch
 
 
-def is_a(value: object, name: str) -> bool:
-    """Whether its class is just that one of the library. A subclass may do anything."""
+def _is_exactly(value: object, name: str) -> bool:
+    """Whether the value has exactly that class of bitsandbytes. A subclass may do anything."""
     return type(value) is getattr(sys.modules.get("bitsandbytes.nn"), name, None)
 
 
 def is_llm_int8(layer: Any) -> bool:
-    return is_a(layer, "Linear8bitLt") and not layer.state.has_fp16_weights
+    return _is_exactly(layer, "Linear8bitLt") and not layer.state.has_fp16_weights
 
 
 def settle(layer: Any) -> None:
-    """Does now what the layer's first call would do, so that this call and the next are alike."""
+    """Does the set-up of the layer's first call now, so that all calls have one fingerprint."""
     if is_llm_int8(layer) and getattr(layer.weight, "CB", None) is not None:
         layer.init_8bit_state()
-    state = getattr(layer.weight, "quant_state", None) if is_a(layer, "Linear4bit") else None
+    state = getattr(layer.weight, "quant_state", None) if _is_exactly(layer, "Linear4bit") else None
     if state is None or layer.training or layer.compute_dtype is None:
         return
     if layer.bias is not None and layer.bias.dtype != layer.compute_dtype:
         layer.bias.data = layer.bias.data.to(layer.compute_dtype)
-    # Some CPUs have a packing of their own. With an accelerator, the weight may only be offloaded.
+    # On some CPUs the first call repacks the weight. Skip that if it may be offloaded from a GPU.
     if (
         getattr(layer, "support_avx512bf16_for_cpu", False)
         and not getattr(state, "packing_format_for_cpu", False)
@@ -35,12 +35,12 @@ def settle(layer: Any) -> None:
         type(layer).forward(layer, torch.zeros(1, layer.in_features, dtype=layer.compute_dtype))
 
 
-def llm_int8_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    """LLM.int8 as one operator. Its own code keeps the outliers, whose number depends on data."""
+def _llm_int8_forward(layer: Any, x: torch.Tensor) -> Any:
+    """Runs LLM.int8 as one operator, since its own code has sizes that depend on the data."""
     state, bias = layer.state, layer.bias
-    if bias is not None and bias.dtype != x.dtype:
-        return type(layer).forward(layer, x)  # type: ignore[no-any-return]  # It casts the bias for good.
-    return _LLM_INT8(x, state.CB, state.SCB, bias, state.threshold)  # type: ignore[no-any-return]
+    if bias is not None and bias.dtype != x.dtype:  # The layer's own code replaces the bias.
+        return type(layer).forward(layer, x)
+    return _LLM_INT8(x, state.CB, state.SCB, bias, state.threshold)
 
 
 def _multiply(
@@ -59,9 +59,9 @@ def _fake(x: torch.Tensor, weight: torch.Tensor, *_: object) -> torch.Tensor:
 
 @functools.cache
 def traceable_forward() -> Callable[..., Any]:
-    """`llm_int8_forward`, made ready only now: that would slow every start."""
+    """The `forward` to trace for LLM.int8. Registering its fake at import would slow each start."""
     torch.library.register_fake("warmpipe::llm_int8", _fake, lib=_library)
-    return llm_int8_forward
+    return _llm_int8_forward
 
 
 _library = torch.library.Library("warmpipe", "FRAGMENT")

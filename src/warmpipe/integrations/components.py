@@ -1,4 +1,4 @@
-"""Finds the parts of a pipeline that are worth compiling, by what they are."""
+"""Finds the modules of a pipeline that are worth compiling, by their classes and signatures."""
 
 import inspect
 import itertools
@@ -16,17 +16,17 @@ from warmpipe.keys.explain import suggestion
 _DENOISER_KINDS = {"ControlNet": "controlnet", "UNet": "unet", "Transformer": "transformer"}
 _TIME_PARAMETERS = ("t", "time", "sigma", "sigmas")
 _VAE_HALVES = ("decoder", "encoder")
-_FEWEST_LAYERS = 2  # One alone is a single call into torch, which a graph does not speed up.
+_FEWEST_LAYERS = 2  # A single layer is one call into torch, which a graph does not speed up.
 
 
 @dataclass(frozen=True)
 class Component:
-    """A module that is served as one, and the model that it is part of."""
+    """A module whose calls are served, and the model that it belongs to."""
 
     name: str
     """Its path from the target, such as `vae.decoder` or `controlnet.nets.0`."""
     kind: str
-    """Its name in keys. It comes from the class, so a component has it in any pipeline or alone."""
+    """Its name in keys. It comes from the class, so it is the same in every pipeline."""
     module: torch.nn.Module
     model: torch.nn.Module
     """The module that has its config and its revision: for `vae.decoder`, the VAE."""
@@ -37,7 +37,7 @@ class Component:
 
 
 def members(target: Any) -> dict[str, torch.nn.Module]:
-    """A pipeline's modules by name. A module is its own only member, with no name."""
+    """A pipeline's modules by name. For a plain module, that module under the empty name."""
     if isinstance(target, torch.nn.Module):
         return {"": target}
     if not hasattr(type(target), "components"):
@@ -50,13 +50,11 @@ def members(target: Any) -> dict[str, torch.nn.Module]:
 def find(target: Any, names: Sequence[str] | None) -> list[Component]:
     """The named components, or by default the denoisers and the halves of each VAE."""
     available = members(target)
-    if names is not None and list(names) == ["all"]:
-        chosen = [(name, module, module) for name, module in available.items()]
-    elif names is None:
+    if names is None or list(names) == ["all"]:
         chosen = [
             (name, module, module)
             for name, module in available.items()
-            if not name or _is_vae(_uncompiled(module)) or _is_denoiser(name, _uncompiled(module))
+            if names or not name or _is_default(name, module)
         ]
     else:
         chosen = [_named(available, name) for name in names]
@@ -126,7 +124,7 @@ def _components_of(
             if isinstance(part := getattr(module, half, None), torch.nn.Module):
                 yield Component(f"{name or 'vae'}.{half}", f"vae.{half}", part, module)
     elif isinstance(nets := getattr(module, "nets", None), torch.nn.ModuleList):
-        # Several ControlNets. Taken one by one, those of one structure share a graph.
+        # Several ControlNets are served separately, so that equal ones share a graph.
         for index, net in enumerate(nets):
             yield Component(f"{prefix}nets.{index}", kind_of(net), net, net)
     else:
@@ -157,10 +155,6 @@ def _named(
         raise UsageError(f"the target has no component {name!r}. {hint}") from None
 
 
-def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    return next(module.children()) if internals.is_dynamo_wrapper(module) else module
-
-
 def _is_vae(module: torch.nn.Module) -> bool:
     return (
         callable(getattr(type(module), "decode", None))
@@ -169,9 +163,11 @@ def _is_vae(module: torch.nn.Module) -> bool:
     )
 
 
-def _is_denoiser(name: str, module: torch.nn.Module) -> bool:
-    """Whether the module is told the time, or has a name that denoisers have."""
+def _is_default(name: str, module: torch.nn.Module) -> bool:
+    """Whether it is a VAE or a denoiser. A denoiser is known by its name or a timestep argument."""
+    if internals.is_dynamo_wrapper(module):
+        module = next(module.children())
+    if _is_vae(module) or name.startswith(tuple(_DENOISER_KINDS.values())):
+        return True
     parameters = inspect.signature(type(module).forward).parameters
-    return name.startswith(tuple(_DENOISER_KINDS.values())) or any(
-        "timestep" in parameter or parameter in _TIME_PARAMETERS for parameter in parameters
-    )
+    return any("timestep" in each or each in _TIME_PARAMETERS for each in parameters)

@@ -4,11 +4,8 @@ import torch
 
 
 def dtype_argument(dtype: torch.dtype | None) -> dict[str, torch.dtype | None]:
-    """What has `from_pretrained` load in a dtype. Before 0.40 it ignores `dtype`."""
-    return {"dtype" if _release() >= (0, 40) else "torch_dtype": dtype}
-
-
-def _release() -> tuple[int, ...]:
+    """The argument that gives `from_pretrained` a dtype. Before 0.40 it ignores `dtype`."""
     import diffusers
 
-    return tuple(map(int, diffusers.__version__.split(".")[:2]))
+    release = tuple(map(int, diffusers.__version__.split(".")[:2]))
+    return {"dtype" if release >= (0, 40) else "torch_dtype": dtype}

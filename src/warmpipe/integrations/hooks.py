@@ -1,7 +1,7 @@
 """The hooks of accelerate and diffusers, which wrap a module's `forward`.
 
-A module's own hooks run around its graph. Those of a submodule would have to run inside, which only
-the pure ones can.
+A module's own hooks run around its graph. A submodule's hooks would have to run inside the graph,
+which is possible only for pure hooks: those that have no lasting effect.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _DIFFUSERS_HOOKS = "diffusers.hooks"
 
 
 def forward_place(attributes: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """The dict that has a module's own `forward`, inside all those hooks, and its name there."""
+    """The dict and the key that hold a module's own `forward`, underneath all hooks."""
     is_hooked = ACCELERATE_HOOK in attributes and ACCELERATE_FORWARD in attributes
     holder, name = attributes, ACCELERATE_FORWARD if is_hooked else "forward"
     while link := _link_of(holder.get(name)):
@@ -47,7 +47,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def is_offloaded(modules: Iterable[torch.nn.Module]) -> bool:
-    """Whether any is moved to its device for each use, and so to new addresses."""
+    """Whether any module is moved to its device for each use, which changes its addresses."""
     for attributes in map(vars, modules):
         hook, registry = attributes.get(ACCELERATE_HOOK), attributes.get(REGISTRY)
         if (hook and getattr(hook, "offload", True)) or (
@@ -63,17 +63,17 @@ def is_machinery(value: object) -> bool:
 
 
 class PureHook(NamedTuple):
-    """A hook that leaves nothing behind, as a context to run the inner `forward` in."""
+    """A hook with no lasting effect, expressed as a context manager around `forward`."""
 
     context: Callable[..., contextlib.AbstractContextManager[object]]
     dtypes: tuple[torch.dtype, ...] = ()
-    """For layerwise casting: those of storing and of computing."""
+    """For layerwise casting, the storage dtype and the compute dtype."""
     sources: tuple[object, ...] = ()
-    """The objects that this was read from."""
+    """The objects of diffusers that it was read from, which must be watched for changes."""
 
 
 def pure_hooks(forward: Any) -> tuple[tuple[PureHook, ...], Any]:
-    """The pure hooks that lie outermost around a `forward`, and what they wrap."""
+    """Unwraps the outermost pure hooks of a `forward`. Returns them and what they wrap."""
     forward = see_through(forward)
     if type(forward) is functools.partial and forward.func is _run_inside:
         return forward.keywords["_hooks"](), forward.args[1]
@@ -85,7 +85,7 @@ def pure_hooks(forward: Any) -> tuple[tuple[PureHook, ...], Any]:
 
 
 def stand_in(module: torch.nn.Module, hooks: tuple[PureHook, ...], inner: Forward) -> Forward:
-    """What the hooks and `inner` compute, for a copy of the module that shares its weights."""
+    """A `forward` that computes what the hooks and `inner` do, and changes no shared weight."""
     return functools.partial(_run_inside, module, inner, _hooks=lambda: hooks)
 
 
@@ -100,7 +100,7 @@ def _run_inside(
 
 @contextlib.contextmanager
 def _cast(module: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """As `module.to(dtype)` and back, but the tensors themselves are left alone."""
+    """Acts like `module.to(dtype)` and back, but swaps in copies and changes no tensor."""
     stored = [
         (members, name, tensor)
         for layer in module.modules()
@@ -130,7 +130,7 @@ def _as_pure(link: Any) -> PureHook | None:
 
 
 def _link_of(forward: object) -> Any:
-    """If diffusers made this wrapper for a hook, the object that says what it wraps."""
+    """If this is diffusers' wrapper for a hook, returns the link that records what it wraps."""
     function = forward.func if type(forward) is functools.partial else None
     if not isinstance(function, types.FunctionType) or not function.__closure__:
         return None

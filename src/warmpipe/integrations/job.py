@@ -1,4 +1,4 @@
-"""A pipeline to load, and a call of it to get ready."""
+"""Describes a job of a build plan: a pipeline to load, and one call to build graphs for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,23 +8,19 @@ from warmpipe.keys.explain import shortened
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode
 
+_BNB_CONFIG = "BitsAndBytesConfig"
 QUANTIZATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "torchao-int8": ("Int8WeightOnlyConfig", {}),
     "torchao-float8": ("Float8WeightOnlyConfig", {}),
     "torchao-int8-activations": ("Int8DynamicActivationInt8WeightConfig", {}),
     "torchao-float8-activations": ("Float8DynamicActivationFloat8WeightConfig", {}),
-    "bitsandbytes-int8": ("BitsAndBytesConfig", {"load_in_8bit": True}),
-    **{
-        f"bitsandbytes-{kind}": (
-            "BitsAndBytesConfig",
-            {"load_in_4bit": True, "bnb_4bit_quant_type": kind},
-        )
-        for kind in ("nf4", "fp4")
-    },
-    **{
-        f"quanto-{kind}": ("QuantoConfig", {"weights_dtype": kind})
-        for kind in ("int8", "float8", "int4", "int2")
-    },
+    "bitsandbytes-int8": (_BNB_CONFIG, {"load_in_8bit": True}),
+    "bitsandbytes-nf4": (_BNB_CONFIG, {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
+    "bitsandbytes-fp4": (_BNB_CONFIG, {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}),
+    "quanto-int8": ("QuantoConfig", {"weights_dtype": "int8"}),
+    "quanto-float8": ("QuantoConfig", {"weights_dtype": "float8"}),
+    "quanto-int4": ("QuantoConfig", {"weights_dtype": "int4"}),
+    "quanto-int2": ("QuantoConfig", {"weights_dtype": "int2"}),
 }
 """Each scheme's config class, and the arguments that select it."""
 
@@ -49,7 +45,7 @@ class Technique:
     name: str
     parameters: tuple[tuple[str, Any], ...] = ()
     components: tuple[str, ...] | None = None
-    """Those that it applies to; by default the denoisers."""
+    """The components that it applies to. `None` means the denoisers."""
 
     def __str__(self) -> str:
         given = [*self.parameters, *([("components", self.components)] if self.components else [])]
@@ -64,7 +60,7 @@ class TensorArgument:
     argument: str
     file: str
     names: str | tuple[str, ...]
-    """Its name in the file. Several make a list."""
+    """The tensor's name in the file, or several names if the argument is a list."""
 
 
 @dataclass(frozen=True)
@@ -102,23 +98,21 @@ class Job:
 
     def __str__(self) -> str:
         source = self.source
-        words = [source.model or source.factory, source.revision, source.dtype, source.device]
-        words += [
-            f"{label} {technique}"
-            for label, technique in (
-                ("quantization", source.quantization),
-                ("casting", source.layerwise_casting),
-                ("offload", source.offload),
-                ("step cache", source.step_cache),
-            )
-            if technique
+        words = [
+            source.model or source.factory,
+            source.revision,
+            source.dtype,
+            source.device,
+            source.quantization and f"quantization {source.quantization}",
+            source.layerwise_casting and f"casting {source.layerwise_casting}",
+            source.offload and f"offload {source.offload}",
+            source.step_cache and f"step cache {source.step_cache}",
+            self.components and shortened(f"components {' '.join(self.components)}"),
+            self.size and "{}x{}".format(*self.size),
+            f"batch {self.batch}",
+            self.guidance is not None and f"guidance {'on' if self.guidance else 'off'}",
+            self.mode != "default" and self.mode,
+            *(f"{shortened(name)}={shortened(repr(arg), 400)}" for name, arg in self.call.items()),
+            *(f"tensors {file}" for file in dict.fromkeys(each.file for each in self.tensors)),
         ]
-        words += [shortened(f"components {' '.join(self.components)}") if self.components else None]
-        words += [self.size and "{}x{}".format(*self.size), f"batch {self.batch}"]
-        words += [None if self.guidance is None else f"guidance {'on' if self.guidance else 'off'}"]
-        words += [None if self.mode == "default" else self.mode]
-        words += [
-            f"{shortened(name)}={shortened(repr(value), 400)}" for name, value in self.call.items()
-        ]
-        words += [f"tensors {file}" for file in dict.fromkeys(each.file for each in self.tensors)]
         return ", ".join(word for word in words if word)

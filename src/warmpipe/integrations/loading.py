@@ -31,7 +31,7 @@ def load_pipeline(source: Source) -> Any:
 
 
 def revision_label(source: Source) -> str | None:
-    """A Hub revision is recorded as the commit that it loaded. For a folder, it is a label."""
+    """The revision to record for a folder. A Hub model records the commit that it loaded."""
     return source.revision if source.model and _is_folder(source.model) else None
 
 
@@ -57,23 +57,23 @@ def _from_model(source: Source, dtype: torch.dtype | None) -> Any:
     pipe = DiffusionPipeline.from_pretrained(
         model, revision=revision, variant=source.variant, **dtype_argument(dtype), **more
     )
-    # What is to be offloaded may not fit on the device.
+    # A pipeline that will be offloaded may not fit on the device, so it is not moved.
     return pipe if source.offload else pipe.to(device, silence_dtype_warnings=True)
 
 
 def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:
-    """The function is passed the options that it has parameters for. The rest apply after it."""
+    """Calls the factory with the options it accepts, and applies the rest to its result."""
     module_name, _, name = str(source.factory).partition(":")
     factory = getattr(importlib.import_module(module_name), name)
     device = _device(source.device) if source.device else None
     device = "cpu" if device and source.offload else device
-    given = {
+    asked = {
         "revision": source.revision,
         "variant": source.variant,
         "dtype": dtype,
         "device": device,
     }
-    given = {option: value for option, value in given.items() if value is not None}
+    given = {option: value for option, value in asked.items() if value is not None}
     taken = given.keys() & inspect.signature(factory).parameters.keys()
     for option in given.keys() - taken - {"dtype", "device"}:
         raise UsageError(

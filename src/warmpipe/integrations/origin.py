@@ -17,7 +17,7 @@ _SAMPLED_ELEMENTS = 64
 
 
 class Origin(NamedTuple):
-    """Which model a module is, for people to read."""
+    """The name and revision of the model that a module came from."""
 
     name: str
     revision: str
@@ -38,7 +38,7 @@ def origin_of(model: torch.nn.Module, revision: str | None, target: object = Non
 
 
 def _folder_name(source: str) -> str:
-    """The name of the pipeline's folder, or the model's. Never more: entries get published."""
+    """The name of the pipeline's or model's folder. Not its path, since entries get published."""
     if not os.path.isdir(source):
         return ""
     parent, name = os.path.split(os.path.abspath(source))

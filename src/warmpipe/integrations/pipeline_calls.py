@@ -18,6 +18,7 @@ _STARTS_FROM_PICTURE = re.compile(
     "Img2Img|Inpaint|Control|Image(To|Variation)|Pix2Pix|Upscale|Fill"
 )
 _BATCH_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
+_GUIDANCE_PARAMETERS = ("guidance_scale", "max_guidance_scale")
 _SCHEDULES = ("sigmas", "timesteps")
 _USUAL_GUIDANCE = 7.5
 
@@ -43,10 +44,9 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
         arguments[batch] = job.batch
     elif job.batch != 1:
         raise UsageError(f"{pipeline} has no argument for a batch. Leave it out.")
-    if job.guidance is not None and "guidance_scale" in parameters:
-        arguments["guidance_scale"] = _USUAL_GUIDANCE if job.guidance else 1.0
-    elif job.guidance is not None and "max_guidance_scale" in parameters:
-        arguments["max_guidance_scale"] = _USUAL_GUIDANCE if job.guidance else 1.0
+    guidance = next((name for name in _GUIDANCE_PARAMETERS if name in parameters), None)
+    if guidance and job.guidance is not None:
+        arguments[guidance] = _USUAL_GUIDANCE if job.guidance else 1.0
     elif job.guidance:
         raise UsageError(f"{pipeline} has no guidance. Leave it out.")
 
@@ -59,12 +59,12 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
         arguments[each.argument] = _tensors(pipe, job, each)
         text = re.sub("_embed(ding)?s$", "", each.argument)
         if text.endswith("prompt") and text in parameters and text not in job.call:
-            arguments[text] = None  # Pipelines refuse a text beside its embeddings.
+            arguments[text] = None  # Pipelines refuse a prompt together with its embeddings.
     return arguments
 
 
 def _tensors(pipe: Any, job: Job, given: TensorArgument) -> Any:
-    """On the pipeline's device and in its dtype, as its own encoders would leave them."""
+    """Loads an argument onto the pipeline's device and in its dtype, as its encoders would."""
     dtype = getattr(torch, job.source.dtype) if job.source.dtype else None
     dtype = dtype or getattr(_denoiser(pipe), "dtype", None) or pipe.dtype
     device = getattr(pipe, "_execution_device", pipe.device)

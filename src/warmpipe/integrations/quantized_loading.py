@@ -1,4 +1,4 @@
-"""Has a pipeline quantized as it loads, through diffusers' own `quantization_config`."""
+"""Quantizes a pipeline while it loads, through diffusers' own `quantization_config`."""
 
 import importlib
 from typing import Any
@@ -10,8 +10,6 @@ from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.job import GGUF, QUANTIZATIONS, Technique
 from warmpipe.integrations.setups import chosen_names, make_config
 
-_PACKAGES = {"quanto": ("optimum.quanto", "optimum-quanto")}
-"""The module and the name to install, where they are not the scheme's first word."""
 _SKIPPED_LAYERS = "modules_to_not_convert"
 
 
@@ -22,13 +20,13 @@ def quantizing_arguments(
     revision: str | None,
     dtype: torch.dtype | None,
 ) -> dict[str, Any]:
-    """What to add to the pipeline's `from_pretrained`. `index` is its `model_index.json`."""
+    """Extra arguments for the pipeline's `from_pretrained`. `index` is its `model_index.json`."""
     import diffusers
 
     library = technique.name.partition("-")[0]
-    module, package = _PACKAGES.get(library, (library, library))
+    package = "optimum-quanto" if library == "quanto" else library
     try:
-        importlib.import_module(module)
+        importlib.import_module(package.replace("-", "."))
     except ModuleNotFoundError:
         raise UsageError(f"{technique.name} needs {package}: pip install {package}") from None
     classes = _model_classes(index)
@@ -69,12 +67,12 @@ def _model_classes(index: dict[str, Any]) -> dict[str, Any]:
 
 
 def _config(technique: Technique, model_class: type, dtype: torch.dtype | None) -> Any:
-    """Each of diffusers and transformers has its own configs, of the same names."""
+    """Makes the quantization config, from whichever of diffusers and transformers has the model."""
     owner = importlib.import_module(model_class.__module__.partition(".")[0])
     class_name, selecting = QUANTIZATIONS[technique.name]
     parameters = selecting | dict(technique.parameters)
     for name in parameters.keys() & {_SKIPPED_LAYERS, "llm_int8_skip_modules"}:
-        parameters[name] = [*parameters[name]]  # The libraries add to them.
+        parameters[name] = [*parameters[name]]  # The libraries append to these lists.
     if technique.name.startswith("torchao"):
         skipped = parameters.pop(_SKIPPED_LAYERS, None)
         cls = getattr(importlib.import_module("torchao.quantization"), class_name)

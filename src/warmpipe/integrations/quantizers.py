@@ -1,4 +1,4 @@
-"""What fingerprints must know of torchao, GGUF, bitsandbytes and quanto."""
+"""Tells fingerprints how to describe layers of torchao, GGUF, bitsandbytes and quanto."""
 
 from collections.abc import Callable, Set
 from typing import Any
@@ -10,7 +10,7 @@ from warmpipe.graph.fingerprint.packed import Scheme
 from warmpipe.integrations import bnb_layers
 
 LOADING_RECORDS = frozenset({"hf_quantizer", "quantization_config"})
-"""How a model was asked to be quantized. What came of it is in its layers."""
+"""Attributes that record the request to quantize. The layers themselves show the result."""
 
 
 class QuantizedWalker(ModuleWalker):
@@ -23,7 +23,7 @@ class QuantizedWalker(ModuleWalker):
             "bitsandbytes.nn.modules.Int8Params",
         }
     )
-    # bitsandbytes' `module` is the layer that was to be told of the quantization.
+    # bitsandbytes' `module` only points back from a weight to its layer.
     weight_bookkeeping = ModuleWalker.weight_bookkeeping | {"_is_hf_initialized", "module"}
 
     def walk_contents(self, module: torch.nn.Module, path: str, skipped: Set[str]) -> None:
@@ -31,11 +31,11 @@ class QuantizedWalker(ModuleWalker):
         weight = attributes["_parameters"].get("weight")
         if weight is not None and type(weight) is not torch.nn.Parameter:
             bnb_layers.settle(module)
-            skipped = skipped | {"extra_repr"}  # torchao's, for printing.
+            skipped = skipped | {"extra_repr"}  # torchao sets it, only for printing.
             if getattr(weight, "quant_state", None) is not None:
-                skipped = skipped | {"quant_state"}  # A spare, for a weight that has lost its own.
+                skipped = skipped | {"quant_state"}  # A backup of the weight's own state.
             if "weight_qtype" in attributes:
-                skipped = skipped | {"name"}  # quanto's note of the layer's path.
+                skipped = skipped | {"name"}  # quanto records the layer's path here.
             if bnb_layers.is_llm_int8(module):
                 skipped = skipped | {"state"}
                 self._llm_int8_state(module.state, f"{path}.state" if path else "state")
@@ -55,7 +55,7 @@ class QuantizedWalker(ModuleWalker):
         return Scheme(f"{name}({', '.join(notes)})" if notes else name, activations)
 
     def _llm_int8_state(self, state: object, path: str) -> None:
-        """Leaves out what each call sets, and none reads."""
+        """Describes the state, except for the attributes that each call sets and none reads."""
         self.watched.objects.append(state)
         self.facts[path] = self.describe_class(type(state))
         self.walk_attributes(state, f"{path}.", {"idx", "is_training"})

@@ -12,12 +12,12 @@ from warmpipe.system import forks
 
 _listeners: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
 _observers: dict[Any, Any] = {}
-"""By class, what stands in for its `__setattr__`."""
+"""Our wrapper around `__setattr__`, by the class that it is installed on."""
 _lock = forks.ChildSafeLock()
 
 
 def listen(pipeline: Any, listener: Callable[[], None]) -> None:
-    """The listener must not hold the pipeline."""
+    """Calls the listener when a module is replaced. The listener must not refer to the pipeline."""
     base = getattr(sys.modules.get("diffusers.pipelines.pipeline_utils"), "DiffusionPipeline", None)
     if base and isinstance(pipeline, base):
         with _lock():
@@ -27,7 +27,7 @@ def listen(pipeline: Any, listener: Callable[[], None]) -> None:
 
 
 def stop_listening(pipeline: Any, listener: Callable[[], None]) -> None:
-    """After the last listener, the class is as it was, unless someone has wrapped it further."""
+    """Removes a listener. The last one restores `__setattr__`, unless others have wrapped it."""
     with _lock():
         if listener in _listeners.get(pipeline, ()):
             _listeners[pipeline].remove(listener)

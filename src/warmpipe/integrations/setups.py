@@ -35,7 +35,7 @@ def chosen_names(technique: Technique, available: Collection[str]) -> list[str]:
 
 
 def make_config(cls: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
-    """A library's config. Some of them would swallow a mistyped parameter."""
+    """Makes a library's config. Checks the parameters first, since some configs ignore typos."""
     known = {
         name: parameter.default
         for name, parameter in inspect.signature(cls).parameters.items()
@@ -78,7 +78,7 @@ def offload(pipe: Any, technique: Technique, device: str) -> None:
         pipe.enable_model_cpu_offload(device=device)
         return
     chosen = _chosen(pipe, technique)
-    # A new folder: diffusers would take the files of another model in an old one for its own.
+    # The folder must be new, or diffusers would load another model's files from it.
     scratch = Scratch() if technique.name == "disk" else None
     weakref.finalize(pipe, lambda: scratch and scratch.remove())
     for name, model in members(pipe).items():
@@ -128,7 +128,7 @@ def _chosen(pipe: Any, technique: Technique) -> dict[str, Any]:
 
 
 def _with_dtype(name: str, value: Any) -> Any:
-    """A plan writes a dtype as text. quanto's `weights_dtype` is meant to be text."""
+    """Converts a dtype's name to the dtype. quanto's `weights_dtype` must stay text."""
     if not (name.endswith("_dtype") and isinstance(value, str)) or name == "weights_dtype":
         return value
     dtype = vars(torch).get(value.strip().lower().removeprefix("torch."))

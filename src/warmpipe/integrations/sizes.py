@@ -1,4 +1,4 @@
-"""Which axes of a component's inputs a pipeline's batch, picture sides and text length are."""
+"""Maps a pipeline's batch, picture sides and text length to the axes of a component's inputs."""
 
 import inspect
 import re
@@ -23,7 +23,7 @@ def is_tiling(target: Any, kind: str) -> bool:
 
 
 def require_inputs(names: Iterable[str], components: Sequence[Component]) -> None:
-    """Refuses the name of an axis of an argument that no component has."""
+    """Raises `UsageError` if a range names an axis of an argument that no component has."""
     arguments = {
         component.kind: inspect.signature(component.module.forward).parameters
         for component in components
@@ -38,16 +38,15 @@ def require_inputs(names: Iterable[str], components: Sequence[Component]) -> Non
 
 
 def needed(stated: Mapping[str, range], target: Any, key: Key, *, is_whole: bool) -> ranges.Needed:
-    """The stated ranges in terms of one call. Inside a component, a picture's sides are unknown."""
+    """Translates the user's ranges to one call's axes. Picture sides don't apply to parts."""
     kind, ranks = key.model.component, {n: len(t.shape) for n, t in key.call.tensors.items()}
     sample = max(ranks, key=lambda name: (name in _SAMPLES, ranks[name]), default=None)
     found: dict[str, Sequence[int]] = {}
     if sample and ranks[sample] and "batch" in stated:
-        batches = ranges.sample(stated["batch"])
-        doubled = [2 * size for size in batches] if _is_guided(target, kind) else []
-        found[size_variable(sample, 0)] = (
-            sorted({*batches, *doubled}) if doubled else stated["batch"]
-        )
+        batches: Sequence[int] = stated["batch"]
+        if _is_guided(target, kind):
+            batches = sorted({size * times for size in ranges.sample(batches) for times in (1, 2)})
+        found[size_variable(sample, 0)] = batches
     if sample and is_whole and not is_tiling(target, kind):
         found |= _sides(stated, sample, ranks[sample], _reduction(target, kind))
     text = next((name for name in _TEXTS if ranks.get(name, 0) >= 2), None)
@@ -80,7 +79,7 @@ def _sides(
 
 
 def _reduction(target: Any, kind: str) -> int:
-    """How many pixels make one step along a side of the component's input."""
+    """How many pixels of the picture correspond to one element along a side of the input."""
     if kind == "vae.encoder":
         return 1
     for name in ("vae_scale_factor_spatial", "vae_scale_factor", "spatial_compression_ratio"):
@@ -91,10 +90,7 @@ def _reduction(target: Any, kind: str) -> int:
 
 
 def _is_guided(target: Any, kind: str) -> bool:
-    """Whether the pipeline may give its denoisers each picture twice in one batch."""
-    is_property = isinstance(getattr(type(target), "do_classifier_free_guidance", None), property)
-    return (
-        is_property
-        and not kind.startswith("vae.")
-        and bool(getattr(target, "do_classifier_free_guidance", False))
-    )
+    """Whether classifier-free guidance may double the batch that this component gets."""
+    name = "do_classifier_free_guidance"
+    is_property = isinstance(getattr(type(target), name, None), property)
+    return is_property and not kind.startswith("vae.") and bool(getattr(target, name, False))
