@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 BYTES_OF_A_JOB = 2 << 30
-"""What a compiler child and its C++ compilers take at most, with room to spare."""
+"""The memory to allow for one compiler child and its C++ compilers."""
 MOST_DEFAULT_JOBS = 8
 
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
-# For control groups of version 2, and of version 1.
+# The files that hold each limit: those of cgroups version 2, then those of version 1.
 _CPU_QUOTAS = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 _MEMORY_LIMITS = (
     ("memory.max", "memory.current"),
@@ -34,7 +34,7 @@ def cores() -> int:
 
 
 def free_memory() -> int:
-    """In bytes. Cached files that are not in use count as free."""
+    """The bytes of memory that are available. Cached files that are not in use count as free."""
     free = [_field(_PROC / "meminfo", "MemAvailable:") * 1024]
     for group, (limit, used) in _limits("memory", _MEMORY_LIMITS):
         free.append(limit - used + _field(group / "memory.stat", "inactive_file"))
@@ -44,7 +44,7 @@ def free_memory() -> int:
 def _limits(
     controller: str, choices: tuple[tuple[str, ...], ...]
 ) -> Iterator[tuple[Path, tuple[int, int]]]:
-    """Each of our groups that has a limit, with the two numbers in its files."""
+    """Each control group of this process that sets a limit, with the two numbers in its files."""
     for group in _groups(controller):
         for names in choices:
             with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
@@ -53,7 +53,7 @@ def _limits(
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """A process's own groups and all above them. A container sees its own as the top one."""
+    """This process's control groups and their ancestors. In a container, its own is the root."""
     with contextlib.suppress(OSError):
         for line in (_PROC / "self/cgroup").read_text().splitlines():
             _, controllers, own = line.split(":", 2)

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 def start(call: Callable[[], Result]) -> Future[Result]:
-    """Starts a call in a thread. After a `.result(seconds)` times out, it ends by itself."""
+    """Starts a call in a new thread, which goes on even if the caller stops waiting for it."""
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -1,7 +1,7 @@
 """Keeps what every build shares, such as precompiled headers, on this machine's own disk.
 
-A file is named by a digest of how it was made. Beside it lies a record of its own digest and of
-its sources, which is also its lock. Any trouble here only means that the file is made again.
+Each file is named by a digest of its recipe. A JSON record beside it holds the file's own digest
+and lists its sources, and also serves as its lock. After any error, the file is simply made again.
 """
 
 import contextlib
@@ -30,11 +30,11 @@ _NAME = re.compile(r"[0-9a-f]{64}(\.json)?")
 class _Record(msgspec.Struct):
     digest: str
     sources: dict[str, tuple[int, int]]
-    """The size and the time of each file that it was made from."""
+    """The size and modification time of each file that it was made from."""
 
 
 def folder() -> Path | None:
-    """`None` if nothing is to be kept."""
+    """The folder for kept files, or `None` if keeping them is turned off."""
     given = settings.text("PREBUILT_DIR")
     if given is None:
         return settings.temp_dir() / f"warmpipe-prebuilt-{os.getuid()}"
@@ -44,9 +44,10 @@ def folder() -> Path | None:
 
 
 def obtain(recipe: str, target: Path, make: Callable[[], list[str]]) -> list[str]:
-    """Puts the recipe's file at `target`: the kept one, or else the one that `make` writes there.
+    """Puts the recipe's file at `target`, and returns the paths of its sources.
 
-    Both return the file's sources. Of processes that need it at once, one makes it.
+    Unless a valid copy is kept, `make` must write `target` and return those paths. If several
+    processes need the file at once, one makes it while the others wait.
     """
     with _locked(hashlib.sha256(os.fsencode(recipe)).hexdigest()) as kept:
         if kept and (record := _take(kept, target)):
@@ -55,7 +56,7 @@ def obtain(recipe: str, target: Path, make: Callable[[], list[str]]) -> list[str
         sources = make()
         if kept:
             with contextlib.suppress(OSError, UnicodeError):
-                _share(target, kept)
+                _link_or_copy(target, kept)
                 record = _Record(_digest(target), _stamps(sources))
                 kept.with_suffix(".json").write_bytes(msgspec.json.encode(record))
                 prune()
@@ -63,7 +64,7 @@ def obtain(recipe: str, target: Path, make: Callable[[], list[str]]) -> list[str
 
 
 def prune(max_age: float = math.inf, *, dry_run: bool = False) -> list[int]:
-    """Removes what went unused for that long, or is past the limits. Returns the files' sizes."""
+    """Removes files unused for `max_age` seconds or over the limits, and returns their sizes."""
     found, removed = {}, []
     with contextlib.suppress(OSError, StoreError):
         if (home := folder()) and _is_private(home):
@@ -81,7 +82,7 @@ def prune(max_age: float = math.inf, *, dry_run: bool = False) -> list[int]:
 
 @contextlib.contextmanager
 def _locked(name: str) -> Iterator[Path | None]:
-    """The place of a kept file, or `None` where there is none to be had."""
+    """Locks a kept file and yields its path. Yields `None` if the folder can't be used."""
     with contextlib.ExitStack() as stack:
         kept = None
         with contextlib.suppress(OSError):
@@ -97,18 +98,18 @@ def _locked(name: str) -> Iterator[Path | None]:
 
 
 def _is_private(home: Path) -> bool:
-    """Its files end up in libraries that this user runs, so nobody else may write to it."""
+    """Whether only this user can write to the folder. Its files become code that the user runs."""
     status = home.lstat()
     is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not is_shared
 
 
 def _take(kept: Path, target: Path) -> _Record | None:
-    """The digest is that of the file at `target`, which no prune can take away."""
+    """Puts a kept file at `target` if it is current. Checks it there, where no prune removes it."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         record = msgspec.json.decode(kept.with_suffix(".json").read_bytes(), type=_Record)
         if _stamps(record.sources) == record.sources:
-            _share(kept, target)
+            _link_or_copy(kept, target)
             if _digest(target) == record.digest:
                 os.utime(kept)
                 os.utime(kept.with_suffix(".json"))
@@ -116,7 +117,7 @@ def _take(kept: Path, target: Path) -> _Record | None:
     return None
 
 
-def _share(source: Path, target: Path) -> None:
+def _link_or_copy(source: Path, target: Path) -> None:
     target.unlink(missing_ok=True)
     try:
         os.link(source, target)
@@ -130,7 +131,7 @@ def _stamps(paths: Iterable[str]) -> dict[str, tuple[int, int]]:
 
 
 def _digest(path: Path) -> str:
-    """In large reads: after each, this thread waits for Inductor to give up Python's lock."""
+    """Hashes a file in large reads, since after each one this thread must wait for the GIL."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(4 << 20):

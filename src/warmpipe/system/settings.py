@@ -1,5 +1,6 @@
 """Reads users' paths, and the `WARMPIPE_*` environment variables that docs/settings.md lists."""
 
+import contextlib
 import math
 import os
 import re
@@ -36,13 +37,10 @@ def seconds(name: str, default: float) -> float:
     value = text(name)
     if value is None:
         return default
-    try:
-        number = float(value)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise UsageError(f"WARMPIPE_{name} is {value!r}. Set it to a number of seconds.")
-    return number
+    with contextlib.suppress(ValueError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise UsageError(f"WARMPIPE_{name} is {value!r}. Set it to a number of seconds.")
 
 
 def checked_lock_timeout(given: float | None) -> float | None:
@@ -66,7 +64,7 @@ def jobs(given: object, *, default: Jobs, name: str = "jobs") -> Jobs:
 
 
 def items(name: str) -> list[str]:
-    """A comma-separated list."""
+    """The items of a comma-separated setting."""
     return [item.strip() for item in (text(name) or "").split(",") if item.strip()]
 
 
@@ -96,17 +94,15 @@ def path(given: PathLike, name: str) -> Path:
 def cache_dir(given: PathLike | None = None) -> Path:
     if given:
         return path(given, "cache_dir").absolute()
-    return path(text("CACHE_DIR") or _users_cache_dir(), "WARMPIPE_CACHE_DIR").absolute()
+    if setting := text("CACHE_DIR"):
+        return path(setting, "WARMPIPE_CACHE_DIR").absolute()
+    import platformdirs  # Imported late, so that a server that names its cache starts sooner.
 
-
-def _users_cache_dir() -> Path:
-    import platformdirs  # A server names its cache, and starts sooner without this.
-
-    return platformdirs.user_cache_path("warmpipe")
+    return path(platformdirs.user_cache_path("warmpipe"), "WARMPIPE_CACHE_DIR").absolute()
 
 
 def temp_dir() -> Path:
-    """Where graphs are built, and unpacked to be loaded. It must allow execution."""
+    """The folder in which graphs are built and unpacked. It must allow execution."""
     try:
         return path(text("TMPDIR") or tempfile.gettempdir(), "WARMPIPE_TMPDIR").absolute()
     except FileNotFoundError as error:

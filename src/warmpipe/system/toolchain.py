@@ -15,7 +15,7 @@ from typing import NamedTuple
 from warmpipe.errors import CompileError
 
 _COMPILER_NAME = re.compile(r"\+\+|gcc|clang")
-# Flags that locate things, only report, or that Inductor's own override. No result depends on them.
+# Flags that can't change a result: search paths, diagnostics, and those that Inductor overrides.
 _HARMLESS_FLAG = re.compile(
     r"-(pipe|pthread|w|m64|O[0-3sg]?|g[0-3]?|f(PIC|pic)|fno-omit-frame-pointer)$"
     r"|-([BIL]|isystem|isysroot|-sysroot|-gcc-|std=|fuse-ld=|f(no-)?diagnostics-|W(?![ap],))"
@@ -27,7 +27,7 @@ class Compiler(NamedTuple):
 
     words: tuple[str, ...]
     name: str
-    """What Inductor must take it for. It picks flags by a compiler's name."""
+    """The name under which Inductor must see it, since Inductor picks flags by that name."""
 
     def __str__(self) -> str:
         return shlex.join(self.words)
@@ -38,7 +38,7 @@ class Compiler(NamedTuple):
         return f"{self} {_version(self.words)!r}"
 
     def write_script(self, path: Path) -> None:
-        """Writes it as one program, which is all that Inductor and Triton can run."""
+        """Writes the command as a script, since Inductor and Triton take only a program's path."""
         path.write_bytes(os.fsencode(f'#!/bin/sh\nexec {self} "$@"\n'))
         path.chmod(0o700)
 
@@ -47,7 +47,7 @@ def require_compiler() -> Compiler:
     """A working C++ compiler: `CXX`, else `g++`."""
     compiler = _find("CXX", "g++", "C++", "`apt install g++`, `dnf install gcc-c++`")
     words = compiler.words
-    # What comes before the compiler is its launcher's business.
+    # Words before the compiler belong to a launcher such as ccache, and are not checked.
     start = next((n for n, word in enumerate(words) if _COMPILER_NAME.search(Path(word).name)), 0)
     for word in words[start:]:
         if word.startswith(("-", "@")) and not _HARMLESS_FLAG.match(word):
@@ -60,7 +60,7 @@ def require_compiler() -> Compiler:
 
 
 def require_c_compiler() -> Compiler:
-    """The one for Triton's launchers. They are in no graph, so its flags don't matter."""
+    """A working C compiler for Triton's launchers. No graph holds them, so any flag is allowed."""
     default = "clang" if shutil.which("clang") and not shutil.which("gcc") else "gcc"
     return _find("CC", default, "C", "`apt install gcc`, `dnf install gcc`")
 
@@ -73,7 +73,7 @@ def torch_has_cuda() -> bool:
 def cuda_header_folders() -> list[Path]:
     """The CUDA headers that pip installs with torch, then Triton's, which complete them.
 
-    Without that wheel, torch was built on a toolkit of this machine, and finds it by itself.
+    Empty if pip installed none. Then torch was built with a local toolkit, and finds that itself.
     """
     runtime = _in_package("nvidia", "*/include/cuda_runtime_api.h")
     if not runtime:
@@ -117,7 +117,7 @@ def _find(variable: str, default: str, language: str, install: str) -> Compiler:
     except ValueError as error:
         raise CompileError(f"{variable} is {command!r}: {error}. Quote it as in a shell.") from None
     program = shutil.which(given[0])
-    # The compiler runs in other folders.
+    # Paths are made absolute, because the compiler runs in another folder.
     rest = (os.path.abspath(w) if os.sep in w and os.path.exists(w) else w for w in given[1:])
     words = (os.path.abspath(program), *rest) if program else ()
     version = None
@@ -136,6 +136,6 @@ def _find(variable: str, default: str, language: str, install: str) -> Compiler:
 
 @functools.cache
 def _version(words: tuple[str, ...]) -> bytes:
-    """The first line of `--version`. A failure is raised, and so is not cached."""
+    """The first line of `--version`. A failure raises an error, so it is not cached."""
     done = subprocess.run([*words, "--version"], capture_output=True, check=True, timeout=60)
     return done.stdout.partition(b"\n")[0]
