@@ -1,4 +1,4 @@
-"""torch's own samples of each operator that Inductor may generate, also with extreme values."""
+"""Compiles torch's own samples of each operator that Inductor may generate, and checks them."""
 
 import functools
 import io
@@ -39,7 +39,7 @@ SUMS = (
     "index_add",
 )
 UNDEFINED = ("empty", "dropout", "scatter", "index_put", "index_copy")
-"""Their results are not fixed: they are random, or depend on the order of writes to one place."""
+"""Operators whose results are random, or depend on the order of writes to one place."""
 
 
 @functools.cache
@@ -61,9 +61,10 @@ def cases_of(info, dtype):
         leaves, layout = _pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
         tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
         is_pure = not any(map(sample.kwargs.get, ("dropout_p", "training", "inplace")))
-        if sample.kwargs.get("num_classes") == -1:  # No graph has a size that depends on data so.
+        if sample.kwargs.get("num_classes") == -1:  # The output's size would depend on data.
             continue
-        is_noise = "norm" in info.name and sample.input.numel() == 1  # Eager code's own.
+        # The norm of one element is only rounding noise.
+        is_noise = "norm" in info.name and sample.input.numel() == 1
         if (
             is_pure
             and not is_noise
@@ -92,7 +93,7 @@ class Case:
 
 
 def compiled(cases, tensors):
-    """The cases as one graph. It is not checked, so that one wrong operator hides no other."""
+    """Compiles the cases as one unchecked graph, so that one wrong operator hides no other."""
 
     class Samples(nn.Module):
         def forward(self, *flat):
@@ -101,8 +102,8 @@ def compiled(cases, tensors):
             return tuple(chain(*(case(own) for case, own in zip(cases, inputs, strict=True))))
 
     module, flat = Samples(), tuple(chain(*tensors))
-    foreign_run = module.forward
-    module.forward = lambda *flat: callbacks.intercept(()) or foreign_run(*flat)
+    run_cases = module.forward
+    module.forward = lambda *flat: callbacks.intercept(()) or run_cases(*flat)
     operators.make_traceable()
     with isolation.confined_to_this_thread(), torch.no_grad():
         program = torch.export.export(module, flat, strict=False)
@@ -127,7 +128,7 @@ def difference(got, wanted, tolerance, *, may_overflow):
     got, wanted = got.double(), wanted.double()
     size = float(wanted[wanted.isfinite()].abs().median().nan_to_num()) + 1
     close = torch.isclose(got, wanted, tolerance, tolerance * size, equal_nan=True)
-    if may_overflow:  # Whether a sum does, and to what, depends on the order of its terms.
+    if may_overflow:  # Whether a sum overflows depends on the order of its terms.
         close |= ~(got.isfinite() & wanted.isfinite())
     return None if close.all() else f"{got[~close][:3].tolist()}, not {wanted[~close][:3].tolist()}"
 

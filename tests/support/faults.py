@@ -1,4 +1,4 @@
-"""Spoils traced graphs at random, to find out what the comparison with eager code catches."""
+"""Plants random faults in traced graphs, to measure what the comparison with eager code catches."""
 
 import copy
 import io
@@ -88,16 +88,16 @@ class WideConvolutions(TorchFunctionMode):
 
 
 class Outcome(NamedTuple):
-    """Of a fault that matters."""
+    """Whether the comparison caught one fault that is large enough to matter."""
 
     fault: str
     is_caught: bool
     first_error: agreement.Distance
-    """On the call that the graph was built for."""
+    """The error that the fault causes on the call that the graph was built for."""
 
 
 class Subject:
-    """A model, and the arguments of its steps. The graph is built for the first."""
+    """A model and the arguments of several steps. The graph is built for the first step."""
 
     def __init__(self, model, steps, dtype):
         def cast(args, dtype):
@@ -121,7 +121,7 @@ class Subject:
         assert not self._is_refused(self._graph), "the sound graph was refused"
 
     def outcomes(self, count, seed=0):
-        """Plants that many faults. One matters if it moves a step by five times its noise."""
+        """Plants `count` faults. Yields those that change a step by five times its noise."""
         rng = random.Random(seed)
         for number in range(count):
             graph = torch.fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph))
@@ -132,7 +132,7 @@ class Subject:
             try:
                 first = self._moved(graph, 0)
             except RuntimeError:
-                continue  # It fails by itself.
+                continue  # The graph raises an error, so no comparison is needed.
             later = (self._moved(graph, step) for step in range(1, len(self._calls)))
             errors = (error for errors in ([first], later) for error in errors)
             if any(

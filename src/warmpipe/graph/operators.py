@@ -1,8 +1,8 @@
-"""The one operator through which a graph calls every operator that is not torch's own.
+"""Defines `warmpipe::call`, through which a graph calls the operators that it does not compile.
 
-The compiler child knows no such operator, since it imports none of the user's code. This one tells
-it the results' layouts from its arguments alone. When the graph runs, it calls whatever is
-registered at that moment, and holds the results to what was traced.
+The compiler child imports none of the user's code, so it doesn't know custom operators. This one
+carries the real operator's name and its results' layouts in its arguments. At run time it calls
+whatever is registered under that name, and checks that the results are as they were traced.
 """
 
 import contextlib
@@ -20,15 +20,15 @@ from warmpipe.keys.records import Record
 
 
 class Operand(Record, frozen=True, omit_defaults=True):
-    """An operator's argument. Tensors and dynamic sizes are passed beside it, by their place."""
+    """One argument of an operator. For a tensor or a dynamic size, `value` is its index."""
 
     kind: Literal["tensor", "size", "list", "literal", "float", "torch", "device"]
     value: int | bool | str | None = None
     items: "list[Operand]" = []  # noqa: RUF012
 
 
-class Declared(Record, frozen=True):
-    """A result of an operator. Its shape and then its strides are among the sizes, from `start`."""
+class DeclaredResult(Record, frozen=True):
+    """One result of an operator. Its shape and then its strides are in `sizes`, from `start` on."""
 
     dtype: str
     device: str
@@ -43,10 +43,10 @@ class OperatorCall(Record, frozen=True):
     args: list[Operand]
     kwargs: dict[str, Operand]
     written: list[int]
-    """The tensors that it writes to. It gets copies, which follow its results."""
-    results: list[Declared | None]
+    """The indexes of the tensors that it writes to. It gets copies, returned after its results."""
+    results: list[DeclaredResult | None]
     autocast: dict[str, str]
-    """The dtype of each kind of device for which autocast was on."""
+    """The autocast dtype for each device type that had autocast on."""
 
 
 class _Layout(NamedTuple):
@@ -61,7 +61,7 @@ class _Layout(NamedTuple):
 
 class _Thread(threading.local):
     error: BaseException | None = None
-    """What an operator raised. A library passes on only that there was an error."""
+    """The exception that an operator raised. The library only reports that there was one."""
     called: set[Any] | None = None
 
 
@@ -73,7 +73,7 @@ def has_failed() -> bool:
 
 
 def take_failure() -> BaseException | None:
-    """The error of an operator that ended this thread's last run, if one did."""
+    """Returns and clears the operator's exception that ended this thread's last run, if any."""
     error, _thread.error = _thread.error, None
     return error
 
@@ -111,14 +111,16 @@ def _results(
     for index in call.written:
         tensors[index] = internals.clone_with_strides(tensors[index])
     read = functools.partial(_value, tensors=tensors, sizes=sizes)
-    with _autocasting(call.autocast):
+    with contextlib.ExitStack() as stack:
+        for device, dtype in call.autocast.items():
+            stack.enter_context(torch.autocast(device, vars(torch)[dtype]))
         returned = operator(*map(read, call.args), **{k: read(v) for k, v in call.kwargs.items()})
     results = [*internals.leaves(returned), *(tensors[index] for index in call.written)]
     layouts = _layouts(call, tensors, sizes)
-    got, wanted = ([*map(_appearance, each)] for each in (results, layouts))
+    got, wanted = ([*map(_described, each)] for each in (results, layouts))
     if got != wanted:
         raise TypeError(f"it returned {got}, where its fake implementation declared {wanted}")
-    # Copies: a library overwrites what it is done with, and a result may be in use elsewhere.
+    # Copy, since the library reuses a result's memory and the operator may still hold it.
     return [at.empty().copy_(result) for at, result in zip(layouts, results, strict=True) if at]
 
 
@@ -152,7 +154,7 @@ def _value(operand: Operand, tensors: list[torch.Tensor], sizes: list[int]) -> o
 def _layouts(
     call: OperatorCall, tensors: list[torch.Tensor], sizes: list[int]
 ) -> list[_Layout | None]:
-    def layout(result: Declared) -> _Layout:
+    def layout(result: DeclaredResult) -> _Layout:
         both = sizes[result.start : result.start + 2 * result.rank]
         shape, strides = both[: result.rank], both[result.rank :]
         return _Layout(shape, strides, vars(torch)[result.dtype], _device(result.device, tensors))
@@ -161,22 +163,14 @@ def _layouts(
 
 
 def _device(kind: str, tensors: list[torch.Tensor]) -> torch.device:
-    """One graph serves every GPU index."""
+    """Takes the device's index from the tensors, since one graph serves every GPU index."""
     return next((t.device for t in tensors if t.device.type == kind), torch.device(kind))
 
 
-def _appearance(result: Any) -> str | None:
+def _described(result: Any) -> str | None:
     if result is None:
         return None
     return f"{result.dtype} {list(result.shape)} on {result.device.type}"
-
-
-@contextlib.contextmanager
-def _autocasting(dtypes: dict[str, str]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device, dtype in dtypes.items():
-            stack.enter_context(torch.autocast(device, vars(torch)[dtype]))
-        yield
 
 
 _library = torch.library.Library("warmpipe", "DEF")
@@ -191,5 +185,5 @@ CALL = torch.ops.warmpipe.call.default
 
 @functools.cache
 def make_traceable() -> None:
-    """Not done on import: it searches every loaded module, and a warm start has no use for it."""
+    """Registers the fake implementation. This is slow and a warm start has no need of it."""
     torch.library.register_fake("warmpipe::call", _fake, lib=_library)

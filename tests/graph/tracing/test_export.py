@@ -145,7 +145,7 @@ def test_timestep_dtypes_share_a_graph_only_where_that_is_exact(body, exact):
     assert timesteps.converts_exactly(call, "timestep") == exact
     for timestep in (torch.tensor(0), torch.tensor(0.0)):
         call = observe(with_body(body), timestep)
-        recorder = timesteps.Recorder(call, "timestep")
+        recorder = timesteps.RunLog(call, "timestep")
         with contextlib.suppress(BadCall):
             trial.attempt(call, recorder)
         assert timesteps.converts_exactly(call, "timestep", recorder) == exact

@@ -74,7 +74,7 @@ READ_ONLY_BY_TRACERS = """next_id _is_in_torch_dispatch_mode current_meta DESCRI
 
 @pytest.mark.filterwarnings("ignore")
 def test_export_changes_nothing_that_is_not_known():
-    """A torch that changes more must be looked at, in `isolation.py`."""
+    """If a new torch changes more, `isolation.py` must be reviewed."""
     while_another_thread_traces(process_wide_state)  # Imports and lazy set-up are done after this.
     before, during = process_wide_state(), while_another_thread_traces(process_wide_state)
     changed = {name for name, value in before.items() if during.get(name, value) is not value}

@@ -177,7 +177,7 @@ def test_a_failed_export_prints_one_warning_and_is_remembered(
 
 
 def in_the_trace(monkeypatch, action, times=1):
-    """Has the action happen inside `torch.export`, on the first runs."""
+    """Calls `action` inside `torch.export`, on the first `times` traces."""
     run, left = Shadow.run, iter(range(times))
 
     def run_after_action(shadow):

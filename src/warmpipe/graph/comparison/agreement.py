@@ -13,23 +13,26 @@ EVIDENCE_NOTE = ". The inputs and both outputs are in"
 
 
 class Distance(NamedTuple):
-    """How far a tensor is from another, relative to that one's size."""
+    """The error of a tensor, relative to the magnitude of the expected one."""
 
     overall: float = 0
-    """In the L2 norm."""
+    """The error of the whole tensor, in the L2 norm."""
     worst: float = 0
-    """Of the element that is furthest off."""
+    """The error of the element that is furthest off."""
 
 
-# How many times eager code's own noise a graph may be off. A single element is more up to chance.
+# A graph's error may be this many times eager code's own noise. A single element varies more.
 _ALLOWED = Distance(2, 8)
 
 
 def require_comparable(eager: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor]) -> None:
-    """Raises `BadMoment` if these values could not show whether a graph is right."""
-    spoiled = [t for t in eager if t.layout == torch.strided and not is_finite(t)]
-    if any(not _has(t, torch.isfinite) for t in spoiled) or (
-        any(_has(t, torch.isnan) for t in spoiled) and not all(map(is_finite, inputs))
+    """Raises `BadMoment` if these eager outputs can't be used to check a graph.
+
+    That is so if an output has no finite value, or if it has a NaN and an input is not finite.
+    """
+    not_finite = [t for t in eager if t.layout == torch.strided and not is_finite(t)]
+    if any(not _has(t, torch.isfinite) for t in not_finite) or (
+        any(_has(t, torch.isnan) for t in not_finite) and not all(map(is_finite, inputs))
     ):
         raise BadMoment("the eager output is NaN or infinite, so there is nothing to compare with")
 
@@ -41,9 +44,9 @@ def require_agreement(
     inputs: Mapping[str, torch.Tensor] | None = None,
     values: str = "",
 ) -> None:
-    """Raises `Disagreement`. Given the inputs, it keeps them and both outputs in a file.
+    """Raises `Disagreement` unless the outputs differ by no more than rounding explains.
 
-    The eager outputs may lie on another device. It works in pieces, and so takes little memory.
+    If `inputs` are given, a failure saves them and both outputs. `values` goes into the message.
     """
     if len(compiled) != len(eager):
         raise Disagreement(f"the graph gave {len(compiled)} outputs, and eager code {len(eager)}")
@@ -61,7 +64,7 @@ def require_agreement(
 
 
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
-    """Of the elements that are finite in both."""
+    """Returns the relative error, over the elements that are finite in both tensors."""
     if not expected.numel() or actual.shape != expected.shape:
         return Distance()
     norms, peaks = [], []
@@ -81,7 +84,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor in a dtype that has every operator, which 8-bit floats don't."""
+    """Casts 8-bit floats to float32, since torch lacks most operators for them."""
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
@@ -90,19 +93,20 @@ def _has(tensor: torch.Tensor, test: Callable[[torch.Tensor], torch.Tensor]) -> 
 
 
 def _problem(actual: torch.Tensor, expected: torch.Tensor, noise: Distance) -> str | None:
+    """Says how an output differs from the eager one, or returns `None` if they agree."""
     got, wanted = (f"{t.dtype} {list(t.shape)}" for t in (actual, expected))
     if got != wanted:
         return f"it is {got}, not {wanted}"
     if all(torch.equal(*pair) for pair in _pairs(actual, expected)):
         return None
-    is_whole = not (expected.is_floating_point() or expected.is_complex())
-    if is_whole and not noise.overall:
+    is_integer = not (expected.is_floating_point() or expected.is_complex())
+    if is_integer and not noise.overall:
         return "its integers differ"
     if not _has(expected, torch.isfinite):
         return "the eager output is all NaN or infinite, so there is nothing to compare with"
     if not all(torch.equal(a.isfinite(), b.isfinite()) for a, b in _pairs(actual, expected)):
         return "they have NaN or infinite values in different places"
-    last_rounding = 0 if is_whole else torch.finfo(expected.dtype).eps / 2
+    last_rounding = 0 if is_integer else torch.finfo(expected.dtype).eps / 2
     error = distance(actual, expected)
     for found, own, factor, name in zip(
         error, noise, _ALLOWED, ("", "worst element's "), strict=True

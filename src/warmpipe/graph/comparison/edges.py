@@ -1,4 +1,4 @@
-"""The sizes at which to try a dynamic graph: the edges of what its conditions allow."""
+"""Chooses the sizes at which to test a dynamic graph: the edges of what its conditions allow."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,14 +12,14 @@ from warmpipe.keys.key import CallKey, size_variable
 
 Sizes = dict[str, float]
 
-# A trial may be twice as large as the traced call, or this large.
+# A trial may be twice as large as the traced call, and may always reach these sizes.
 _SMALL_SIZE, _SMALL_TENSOR = 64, 1 << 16
 
 
 class Trial(NamedTuple):
     sizes: Sizes
     retreat: list[Expression]
-    """The conditions that keep a graph away from these sizes, should it be wrong there."""
+    """The conditions to add if the graph is wrong at these sizes, so that it never serves them."""
 
 
 class Edges:
@@ -39,9 +39,12 @@ class Edges:
         self.free = [name for name in sizes if name not in self._tied]
 
     def trials(self) -> list[Trial]:
-        """The sizes to try, in order. One that fails may take later ones out of the range."""
+        """Returns the sizes to try, in order: small ones, each size at its lowest, large ones.
+
+        A failure narrows the key, so the caller must then make new `Edges` and ask again.
+        """
         floor = self._lowered(self._traced, dict.fromkeys(self.free, 1))
-        # At the floor, some size in the graph is 1. That hides faults, and has faults of its own.
+        # At the floor some size in the graph is 1, which hides some faults and causes others.
         low = self._lowered(self._traced, {name: 2 * floor[name] for name in self.free})
         shrunk = [name for name in self.free if low[name] < self._traced[name]]
         trials = [Trial(low, [[">=", name, self._traced[name]] for name in shrunk])]
@@ -52,12 +55,12 @@ class Edges:
             trials.append(Trial(floor, [["or", *([">", name, floor[name]] for name in floored)]]))
         for name in self.free:
             traced = int(self._traced[name])
-            high = self._first(low, name, range(max(2 * traced, _SMALL_SIZE), traced, -1))
+            high = self._first_possible(low, name, range(max(2 * traced, _SMALL_SIZE), traced, -1))
             trials.append(Trial(high, [["<=", name, traced]]))
         return trials
 
     def resized(self, tensors: Mapping[str, torch.Tensor], sizes: Sizes) -> dict[str, torch.Tensor]:
-        """The tensors, cut or repeated. So indexes stay valid, and values stay typical."""
+        """Cuts or repeats the tensors to these sizes, which keeps indexes and values valid."""
         resized = dict(tensors)
         for name in tensors:
             for axis, size in enumerate(self._shape(name, sizes)):
@@ -69,14 +72,14 @@ class Edges:
 
     def _lowered(self, sizes: Sizes, least: Mapping[str, float]) -> Sizes:
         for name, start in least.items():
-            sizes = self._first(sizes, name, range(int(start), int(sizes[name])))
+            sizes = self._first_possible(sizes, name, range(int(start), int(sizes[name])))
         return sizes
 
-    def _first(self, sizes: Sizes, name: str, candidates: Iterable[int]) -> Sizes:
-        trials = (self._completed(sizes | {name: size}) for size in candidates)
+    def _first_possible(self, sizes: Sizes, name: str, candidates: Iterable[int]) -> Sizes:
+        trials = (self._with_tied_sizes(sizes | {name: size}) for size in candidates)
         return next(filter(self._is_possible, trials), sizes)
 
-    def _completed(self, sizes: Sizes) -> Sizes:
+    def _with_tied_sizes(self, sizes: Sizes) -> Sizes:
         for name, value in self._tied.items():
             try:
                 sizes[name] = conditions.evaluate(value, sizes)

@@ -1,4 +1,4 @@
-"""Keeps the tensors of a disagreement in a file, for whoever looks into it."""
+"""Saves the tensors of a disagreement to a file, for debugging."""
 
 import contextlib
 import os
@@ -17,9 +17,9 @@ _PREFIX, _SUFFIX = "warmpipe-disagreement-", ".safetensors"
 
 
 def keep(tensors: Mapping[str, torch.Tensor]) -> Path | None:
-    """Writes a file that only this user can read, since inputs are private. `None` if it can't.
+    """Writes a file that only this user can read. Returns its path, or `None` if writing fails.
 
-    Past the size limit, the largest tensors are flattened and cut. The metadata has each shape.
+    To fit `MAX_BYTES`, the largest tensors are flattened and cut. The metadata has their shapes.
     """
     from safetensors.torch import save
 

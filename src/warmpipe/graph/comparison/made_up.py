@@ -1,7 +1,7 @@
-"""Made-up weights, inputs and numbers, on which every operator of a model matters.
+"""Makes up weights, inputs and numbers for which every operator of a model affects the output.
 
-A real call can hide much of a graph. At its first step a denoiser nearly returns its input, a new
-ControlNet has layers of zeros, and a scale may be 0. The graph goes on to serve other values.
+A real call can hide a fault. At its first step a denoiser nearly returns its input, a new
+ControlNet has layers of zeros, and a scale may be 0. The graph will later serve other values.
 """
 
 import math
@@ -20,27 +20,27 @@ from warmpipe.keys.conditions import Expression
 
 _SPACING = 64  # Elements between the starts of two weights. It keeps each one aligned.
 _LARGE_BYTES, _LARGE_SHARE = 8 << 20, 1 / 100
-_FAINT = 1 / 32
-_TIMESTEP = 90  # The sine of a larger one is mostly noise.
+_TINY = 1 / 32
+_TIMESTEP = 90  # The sine of a larger timestep is mostly rounding noise.
 
 
-class Spread(NamedTuple):
-    """Values that are spread evenly between two bounds."""
+class Uniform(NamedTuple):
+    """A uniform distribution between two bounds."""
 
     low: float
     high: float
 
-    def times(self, factor: float) -> "Spread":
-        return Spread(self.low * factor, self.high * factor)
+    def times(self, factor: float) -> "Uniform":
+        return Uniform(self.low * factor, self.high * factor)
 
     def draw(self, count: int, generator: torch.Generator) -> torch.Tensor:
         values = torch.empty(count, dtype=torch.float32, device="cpu")
         return values.uniform_(self.low, self.high, generator=generator)
 
 
-_POSITIVE, _SMALL, _UNIT = Spread(0.5, 1.5), Spread(-0.5, 0.5), Spread(-1.7, 1.7)
+_POSITIVE, _SMALL, _UNIT = Uniform(0.5, 1.5), Uniform(-0.5, 0.5), Uniform(-1.7, 1.7)
 
-_Pool = tuple[Spread, torch.dtype, torch.device]
+_Pool = tuple[Uniform, torch.dtype, torch.device]
 
 
 class _View(NamedTuple):
@@ -51,7 +51,7 @@ class _View(NamedTuple):
 
 
 class MadeUpWeights:
-    """Views at different offsets into a few random pools, which wait in the host's memory."""
+    """Random weights that take little memory: overlapping views of a few pools on the CPU."""
 
     def __init__(self, call: Call, gain: float, size: float = 1) -> None:
         large = max(_LARGE_BYTES, _LARGE_SHARE * sum(weight.nbytes for weight in call.weights))
@@ -61,9 +61,9 @@ class MadeUpWeights:
             if index in call.fingerprint.in_packed_weights or not _is_real_valued(weight):
                 continue
             # A buffer may be a table or a mask, and a copy of a large weight may not fit.
-            is_free = type(weight) is torch.nn.Parameter and weight.nbytes <= large
-            if is_free or _is_constant(weight):
-                pool = _spread_of(weight, gain, size), weight.dtype, weight.device
+            is_replaceable = type(weight) is torch.nn.Parameter and weight.nbytes <= large
+            if is_replaceable or _is_constant(weight):
+                pool = _distribution_for(weight, gain, size), weight.dtype, weight.device
                 view = _View(pool, weight.shape, weight.stride(), len(self._views) * _SPACING)
                 self._views[index] = view
                 lengths[pool] = max(lengths.get(pool, 0), view.offset + internals.extent(weight))
@@ -74,14 +74,14 @@ class MadeUpWeights:
         self.bytes = sum(pool.nbytes for pool in self._pools.values())
 
     def among(self, real: Tensors) -> Tensors:
-        """The weights, with the real ones where none is made up."""
+        """Returns the list of real weights, with each made-up weight in place of its original."""
         pools = {pool: values.to(pool[2]) for pool, values in self._pools.items()}
         made = {index: pools[at.pool].as_strided(*at[1:]) for index, at in self._views.items()}
         return [made.get(index, weight) for index, weight in enumerate(real)]
 
 
 class Values(NamedTuple):
-    """What one run takes. The tensors are on the host, and the call's own are left out."""
+    """The made-up values of one run, kept on the CPU. Whatever is missing keeps its real value."""
 
     weights: MadeUpWeights | None = None
     tensors: Mapping[str, torch.Tensor] = {}
@@ -91,7 +91,7 @@ class Values(NamedTuple):
 def choices(
     call: Call, tensors: Mapping[str, torch.Tensor], needed: Sequence[Expression]
 ) -> Iterator[Values]:
-    """Values to try, best first. A model may overflow on some, or take only its own inputs."""
+    """Yields values to try, best first. A model may overflow on some, or reject made-up inputs."""
     timesteps = call.fingerprint.conventions.timestep_arguments
     generator = _generator(2)
     inputs = {
@@ -102,23 +102,23 @@ def choices(
     data = {name: tensor for name, tensor in inputs.items() if name not in timesteps}
     numbers = _numbers(call, needed)
     yield Values(MadeUpWeights(call, 1), inputs, numbers)
-    gentle = MadeUpWeights(call, 0.5)
-    yield Values(gentle, inputs, numbers)
-    yield Values(gentle, data)
-    yield Values(gentle, {name: inputs[name] for name in inputs.keys() - data.keys()}, numbers)
-    yield Values(gentle)
+    smaller = MadeUpWeights(call, 0.5)
+    yield Values(smaller, inputs, numbers)
+    yield Values(smaller, data)
+    yield Values(smaller, {name: inputs[name] for name in inputs.keys() - data.keys()}, numbers)
+    yield Values(smaller)
     yield Values(None, inputs, numbers)
 
 
-def faint(call: Call, values: Values) -> Values:
-    """Values so small that a norm's epsilon matters."""
+def scaled_down(call: Call, values: Values) -> Values:
+    """Returns values so small that a norm's epsilon affects the result."""
     timesteps = call.fingerprint.conventions.timestep_arguments
-    tensors = {name: t if name in timesteps else t * _FAINT for name, t in values.tensors.items()}
-    return Values(values.weights and MadeUpWeights(call, 1, _FAINT), tensors, values.numbers)
+    tensors = {name: t if name in timesteps else t * _TINY for name, t in values.tensors.items()}
+    return Values(values.weights and MadeUpWeights(call, 1, _TINY), tensors, values.numbers)
 
 
 def _numbers(call: Call, needed: Sequence[Expression]) -> dict[str, float]:
-    """Each number is moved as far as the graph's conditions on it allow."""
+    """Gives each run-time number another value, if the graph's conditions allow one."""
     numbers, draw = dict(call.request.numbers), random.Random(0).uniform
     variables = call.request.variables
     for name, given in sorted(numbers.items()):
@@ -134,19 +134,19 @@ def _numbers(call: Call, needed: Sequence[Expression]) -> dict[str, float]:
 
 
 def _timestep(given: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """One from within a schedule, which runs to 1,000 or to 1."""
-    values = Spread(0.8, 1.2).draw(given.numel(), generator).view(given.shape) * _TIMESTEP
+    """Makes up a timestep near 90, or near 0.09 if the schedule runs from 0 to 1."""
+    values = Uniform(0.8, 1.2).draw(given.numel(), generator).view(given.shape) * _TIMESTEP
     is_fraction = given.is_floating_point() and bool(given.max() <= 1)
     return (values / 1000 if is_fraction else values.round()).to(given.dtype)
 
 
 def _input(given: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    spread = _POSITIVE if given.dim() < 2 and bool(given.float().min() >= 0) else _UNIT
-    return spread.draw(given.numel(), generator).view(given.shape).to(given.dtype)
+    uniform = _POSITIVE if given.dim() < 2 and bool(given.float().min() >= 0) else _UNIT
+    return uniform.draw(given.numel(), generator).view(given.shape).to(given.dtype)
 
 
 def _is_data(name: str, tensor: torch.Tensor) -> bool:
-    """Whether it is neither a mask nor a table of positions."""
+    """Whether an input holds ordinary data, rather than a mask or a table of positions."""
     if not _is_real_valued(tensor) or "mask" in name.lower():
         return False
     start = next(pieces.of(tensor))[0].float()
@@ -162,12 +162,16 @@ def _is_constant(tensor: torch.Tensor) -> bool:
     return all((piece.float() == first).all() for (piece,) in pieces.of(tensor))
 
 
-def _spread_of(weight: torch.Tensor, gain: float, size: float) -> Spread:
-    """A matrix keeps the size of what it multiplies. A gain or a variance stays positive."""
+def _distribution_for(weight: torch.Tensor, gain: float, size: float) -> Uniform:
+    """Chooses the distribution of a made-up weight.
+
+    A matrix gets values that keep the magnitude of what it multiplies. A vector that is positive,
+    such as a norm's gain or a variance, stays positive.
+    """
     if sum(length > 1 for length in weight.shape) > 1:
         bound = gain * math.sqrt(3 * len(weight) / weight.numel())
-        bound = 2 ** (round(2 * math.log2(bound)) / 2)  # So that few pools do.
-        return Spread(-bound, bound)
+        bound = 2 ** (round(2 * math.log2(bound)) / 2)  # Rounded, so that weights share pools.
+        return Uniform(-bound, bound)
     return (_POSITIVE if weight.float().min() > 0 else _SMALL).times(size)
 
 

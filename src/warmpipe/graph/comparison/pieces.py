@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 
 MOST_ELEMENTS = 1 << 18
-"""A comparison takes up to about 130 bytes for each element of a piece, if it is complex."""
+"""Limits memory: a comparison takes up to about 130 bytes for each complex element of a piece."""
 
 
 def of(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Matching views of tensors of one shape. Together they hold each element once."""
+    """Yields matching views of tensors of one shape. Together they cover each element once."""
     first = tensors[0]
     if first.numel() <= MOST_ELEMENTS:
         yield tensors

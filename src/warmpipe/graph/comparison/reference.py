@@ -1,7 +1,7 @@
-"""What eager code gives for some values, and how much of that is its own rounding noise."""
+"""Eager code's outputs for one set of values, and how much of them is rounding noise."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -14,13 +14,16 @@ from warmpipe.graph.results import outputs
 from warmpipe.graph.results.interface import Tensors
 from warmpipe.keys.conditions import Expression
 
-# The noise of a few operators, or of a few numbers, varies much. So it is measured several times.
+# With few operators or few output elements the noise varies a lot, so it is measured repeatedly.
 _MOST_RUNS, _ENOUGH_OPERATIONS, _ENOUGH_ELEMENTS = 8, 300, 64
 _HARDLY_NOISE, _MOSTLY_NOISE = 1e-4, 0.05
 
+Run = Callable[[Mapping[str, torch.Tensor], Mapping[str, float], Tensors], Tensors]
+"""Runs a graph on tensors, numbers and weights."""
+
 
 class Reference:
-    """Its outputs wait on the host, so that a graph has all the room that eager code had."""
+    """The outputs that a graph must match. They are kept on the CPU, to save GPU memory."""
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class Reference:
         self._given, self.values = tensors, values
         self._is_real = output is not None
         self.bytes = values.weights.bytes if values.weights else 0
-        self.numbers = {**call.request.numbers, **values.numbers}
+        self._numbers = {**call.request.numbers, **values.numbers}
         if output is None:
             output = self._run(call, shadow)
         self.output, expected = outputs.flatten(output)
@@ -42,27 +45,39 @@ class Reference:
         self.noise = [Distance()] * len(expected)
 
     def measure_noise(self, call: Call, shadow: Shadow) -> None:
+        """Runs again with random rounding errors, and keeps the largest change of each output."""
         operations = 0
         is_small = any(0 < tensor.numel() < _ENOUGH_ELEMENTS for tensor in self.expected)
         for seed in range(_MOST_RUNS):
             if operations >= _ENOUGH_OPERATIONS and not is_small:
                 break
-            dice = rounding.Dice(call, seed)
+            errors = rounding.RoundingNoise(call, seed)
             with contextlib.suppress(BadCall):
-                found = outputs.flatten(self._run(call, shadow, dice))[1]
+                found = outputs.flatten(self._run(call, shadow, errors))[1]
                 distances = map(agreement.distance, found, self.expected)
                 self.noise = [
                     Distance(*map(max, *pair)) for pair in zip(self.noise, distances, strict=True)
                 ]
                 del found
-            operations += dice.operations
+            operations += errors.operations
 
     @property
     def most_noise(self) -> float:
         return max((each.overall for each in self.noise), default=0)
 
-    def inputs(self, real_weights: Tensors) -> tuple[dict[str, torch.Tensor], Tensors]:
-        """The tensors, laid out as the call's own are, and the weights."""
+    def check(self, run: Run, weights: Tensors, sources: list[int], evidence: bool) -> Tensors:
+        """Runs a graph on these values, and returns its results if they agree with eager code.
+
+        `sources` says which result is which output. With `evidence`, a failure saves the tensors.
+        """
+        tensors, weights = self._inputs(weights)
+        results = run(tensors, self._numbers, weights)
+        chosen = [results[index] for index in sources if index < len(results)]
+        self.require_agreement(chosen, tensors if evidence else None)
+        return results
+
+    def _inputs(self, real_weights: Tensors) -> tuple[dict[str, torch.Tensor], Tensors]:
+        """Returns the tensors, with the strides of the call's own, and the weights."""
         tensors, weights = dict(self._given), self.values.weights
         for name, values in self.values.tensors.items():
             tensors[name] = torch.empty_like(tensors[name]).copy_(values)
@@ -74,12 +89,14 @@ class Reference:
         values = "" if self._is_real else " on made-up values"
         agreement.require_agreement(results, self.expected, self.noise, evidence, values)
 
-    def _run(self, call: Call, shadow: Shadow, dice: rounding.Dice | None = None) -> object:
-        tensors, weights = self.inputs(call.weights)
+    def _run(
+        self, call: Call, shadow: Shadow, noise: rounding.RoundingNoise | None = None
+    ) -> object:
+        tensors, weights = self._inputs(call.weights)
         pairs = [
             (real, own) for real, own in zip(call.weights, weights, strict=True) if own is not real
         ]
-        with shadow.having(pairs, self.values.numbers), rounding.OtherValues(pairs, dice):
+        with shadow.using(pairs, self.values.numbers), rounding.SwappedWeights(pairs, noise):
             return run_eagerly(lambda: shadow.run_on(tensors))
 
 
@@ -90,17 +107,18 @@ def on_made_up_values(
     conditions: Sequence[Expression],
     real: Reference,
 ) -> list[Reference]:
-    """On the first choice of values that the model takes, and on which it is not mostly noise.
+    """Returns up to two references on made-up values.
 
-    Where that noise is very low, there is a second on faint values. Otherwise the second has the
-    real weights, in which a deep layer may matter more than it does among random ones.
+    The first uses the best values that the model accepts and that don't give mostly noise. If its
+    noise is very low, the second uses tiny values. Otherwise the second uses the real weights, with
+    which a deep layer may matter more than it does among random ones.
     """
 
     def attempt(values: made_up.Values) -> Reference | None:
         with contextlib.suppress(BadCall, ModelFault):
             made = Reference(call, shadow, tensors, values)
             pairs = zip(made.expected, real.expected, strict=False)
-            if made.output == real.output and all(_is_as_telling(*pair) for pair in pairs):
+            if made.output == real.output and all(_is_usable(*pair) for pair in pairs):
                 made.measure_noise(call, shadow)
                 return made
         return None
@@ -111,13 +129,13 @@ def on_made_up_values(
     if best.most_noise > _MOSTLY_NOISE:
         best = min(best, next(possible, best), key=lambda each: each.most_noise)
     if best.most_noise < _HARDLY_NOISE:
-        second = attempt(made_up.faint(call, best.values))
+        second = attempt(made_up.scaled_down(call, best.values))
     else:
         second = attempt(best.values._replace(weights=None)) if best.values.weights else None
     return [best, second] if second else [best]
 
 
-def _is_as_telling(made: torch.Tensor, real: torch.Tensor) -> bool:
-    if made.numel() and not agreement.is_finite(real):  # Such as a mask.
+def _is_usable(made: torch.Tensor, real: torch.Tensor) -> bool:
+    if made.numel() and not agreement.is_finite(real):  # For example, a mask that holds -inf.
         return bool(made.float().isfinite().any())
     return agreement.is_finite(made)

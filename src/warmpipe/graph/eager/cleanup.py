@@ -1,6 +1,7 @@
-"""Takes a trace's stand-ins out of the places that no copy of a module cuts off.
+"""Removes a trace's stand-ins, its fake tensors and symbolic numbers, from shared state.
 
-Those are globals, libraries' classes, what either holds, and memoized functions.
+The trace runs on a copy of the module, but can still reach globals, classes and memoized functions.
+A stand-in that stayed there would break the next eager call.
 """
 
 import collections
@@ -8,13 +9,13 @@ import contextlib
 import gc
 import itertools
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from warmpipe.graph.eager.numbers import RuntimeNumber
-from warmpipe.graph.eager.writes import put_back
+from warmpipe.graph.eager.writes import overwrite
 from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.snapshot import Watchlist
 
@@ -24,8 +25,8 @@ _SYMBOLIC = (RuntimeNumber, torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_DATA = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 
 
-class Surroundings:
-    """What the code of a call can reach by its own routes, as it is now."""
+class SharedState:
+    """A snapshot of the globals, classes and memoized functions that a call's code can reach."""
 
     def __init__(self, *watchlists: Watchlist) -> None:
         scopes = [scope for watched in watchlists for scope in watched.scopes.values()]
@@ -36,13 +37,13 @@ class Surroundings:
             for namespace, names in watched.variables
             for name in names
         }
-        boxes = {id(box): (label, box) for scope in scopes for label, box in _boxes(scope)}
-        self._saved = [(label, box, _items(box)) for label, box in boxes.values()]
+        found = {id(c): (label, c) for scope in scopes for label, c in _containers_in(scope)}
+        self._saved = [(label, container, _items(container)) for label, container in found.values()]
 
     def clean(self, *, with_variables: bool) -> str | None:
-        """Puts back what stand-ins displaced, and names the first place. Real values may stay.
+        """Undoes each write of a stand-in, and returns the name of the first. Real values stay.
 
-        `with_variables` also takes back assignments to the variables of the user's modules.
+        With `with_variables`, it also undoes any assignment to a global of the user's own modules.
         """
         if not with_variables:
             self._assignable.clear()
@@ -52,17 +53,17 @@ class Surroundings:
         changed = [name for saved in self._saved for name in self._clean(*saved)]
         return next(iter(changed), None)
 
-    def _clean(self, label: str, box: Any, saved: dict[Any, Any]) -> Iterator[str]:
-        for key, value in _items(box).items():
+    def _clean(self, label: str, container: Any, saved: dict[Any, Any]) -> Iterator[str]:
+        for key, value in _items(container).items():
             if saved.get(key, _ABSENT) is value:
                 continue
-            if (id(box), key) in self._assignable or holds_stand_in((key, value)):
-                _put_back(box, key, saved)
+            if (id(container), key) in self._assignable or holds_stand_in((key, value)):
+                _put_back(container, key, saved)
                 yield label or str(key)
 
 
-def _boxes(scope: Any) -> Iterator[tuple[str, Any]]:
-    """A namespace or a class, and the containers and plain objects that lie directly in it."""
+def _containers_in(scope: Any) -> Iterator[tuple[str, Any]]:
+    """Yields a namespace or class, and the containers and plain objects directly in it."""
     if isinstance(scope, MEMOIZED):
         return
     yield "", scope
@@ -79,24 +80,25 @@ def _boxes(scope: Any) -> Iterator[tuple[str, Any]]:
                 yield name, object.__getattribute__(value, "__dict__")
 
 
-def _items(box: Any) -> dict[Any, Any]:
-    if isinstance(box, type | dict):
-        return dict(vars(box)) if isinstance(box, type) else dict(dict.items(box))
-    return {id(item): item for item in list(box)}
+def _items(container: Any) -> dict[Any, Any]:
+    if isinstance(container, type | dict):
+        return dict(vars(container)) if isinstance(container, type) else dict(dict.items(container))
+    return {id(item): item for item in list(container)}
 
 
-def _put_back(box: Any, key: Any, saved: Mapping[Any, Any]) -> None:
-    if isinstance(box, type | dict):
-        put_back(box, key, saved)
-    elif isinstance(box, set):
-        box.difference_update([item for item in [*box] if id(item) == key])
+def _put_back(container: Any, key: Any, saved: dict[Any, Any]) -> None:
+    if isinstance(container, type | dict):
+        overwrite(container, saved, [key])
+    elif isinstance(container, set):
+        container.difference_update([item for item in [*container] if id(item) == key])
     else:
-        for index in reversed([index for index, item in enumerate([*box]) if id(item) == key]):
-            del box[index]
+        indexes = [index for index, item in enumerate([*container]) if id(item) == key]
+        for index in reversed(indexes):
+            del container[index]
 
 
 def holds_stand_in(value: object) -> bool:
-    """Searches what the value refers to, nearest first."""
+    """Whether the value is or refers to a stand-in. It searches only the nearest objects."""
     found, seen = [value], set()
     for item in itertools.islice(found, _MAX_ITEMS):
         cls = type(item)

@@ -1,7 +1,7 @@
-"""Finds the keys by which running code looks into dicts and sets.
+"""Finds the keys that running code looks up in dicts and sets.
 
-A registry grows with whatever else a process loads. If only some of its entries were looked up,
-only they decide whether a graph serves. Any other use of it counts as a use of all.
+A registry grows with whatever else a process loads. If a call only does `REGISTRY["gelu"]`, only
+that entry decides whether its graph serves. Any other use, such as a loop, depends on all entries.
 """
 
 import ast
@@ -19,15 +19,15 @@ _OWN_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.La
 
 
 class _Use(NamedTuple):
-    """A mention of what may be a container, and the key if it is only looked into."""
+    """An expression that may be a container. `key` is set if the code only looks up that key."""
 
     container: ast.expr
     method: str = ""
     key: ast.expr | None = None
 
 
-class KeyedUses:
-    """The uses in one run."""
+class Lookups:
+    """The keys that one run looked up in each container."""
 
     def __init__(self) -> None:
         self._keys: dict[int, tuple[object, list[object]]] = {}
@@ -36,7 +36,7 @@ class KeyedUses:
         """The names of values whose uses were not followed."""
 
     def can_follow(self, frame: types.FrameType) -> bool:
-        """Whether a function that is starting names a container, and has its source at hand."""
+        """Whether a function that is starting names a dict or set, and its source is available."""
         code = frame.f_code
         first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         classes = (first if issubclass(type(first), type) else type(first)).__mro__  # type: ignore[union-attr]
@@ -60,7 +60,7 @@ class KeyedUses:
                     self._whole[id(container)] = container
 
     def keys_of(self, name: str, container: object) -> list[object] | None:
-        """The keys that were looked up, or `None` if more of it may have been read."""
+        """Returns the keys that were looked up, or `None` if more may have been read."""
         is_keyed = id(container) in self._keys and id(container) not in self._whole
         return self._keys[id(container)][1] if is_keyed and name not in self.unclear else None
 
@@ -68,14 +68,14 @@ class KeyedUses:
         if use.key is None:
             raise LookupError
         keys = self._keys.setdefault(id(container), (container, []))[1]
-        # A subclass's own method will show which key it takes.
+        # If a subclass overrides the method, that method's own lines show which key it uses.
         is_overridden = inspect.isfunction(getattr(type(container), use.method, None))
         if not is_overridden or isinstance(use.container, ast.Call):
             keys.append(_value(use.key, frame))
 
 
 def _value(node: ast.expr, frame: types.FrameType) -> Any:
-    """Evaluates the simplest expressions, and runs none of the model's code."""
+    """Evaluates a simple expression without running the model's code, or raises `LookupError`."""
     match node:
         case ast.Constant(value):
             return value
@@ -100,7 +100,7 @@ def _value(node: ast.expr, frame: types.FrameType) -> Any:
 def _uses_by_line(file: str) -> dict[int, list[_Use]]:
     nodes = [*ast.walk(ast.parse("".join(linecache.getlines(file))))]
     keyed = {use.container: use for use in map(_as_look_up, nodes) if use}
-    # A line is seen before it runs, so a key that it assigns to is not known then.
+    # The hook sees a line before it runs, so a name that this line assigns has no value yet.
     assigned = {
         (node.lineno, node.id)
         for node in nodes

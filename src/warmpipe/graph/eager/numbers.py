@@ -1,8 +1,8 @@
-"""Python numbers that become inputs of a graph, where tracing would bake in their values.
+"""Lets Python numbers be inputs of a graph, where tracing would bake in their values.
 
-A `RuntimeNumber` stands in for one while the model's code runs. Arithmetic on it is replayed in
-the graph. A comparison becomes a condition on the graph. Any other use pins the value, again as a
-condition, so no use can go unnoticed.
+A `RuntimeNumber` stands in for such a number while the model's code runs. `x * scale` is computed
+in the graph. `scale > 0` becomes a condition of the graph. Any other use, such as `int(scale)`,
+pins the number: it adds a condition like `scale == 0.5`. So no use goes unnoticed.
 """
 
 import math
@@ -19,11 +19,12 @@ from warmpipe.keys import conditions
 from warmpipe.keys.conditions import Expression
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _NEGATED = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
-class Ledger(Mapping[str, Any]):
-    """The numbers of one trace, as elements of one input tensor, and what was assumed of them."""
+class NumberTable(Mapping[str, Any]):
+    """Maps each number of a trace to its element of one input tensor, and collects conditions."""
 
     def __init__(self, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -59,6 +60,7 @@ class Ledger(Mapping[str, Any]):
             self._conditions[repr(condition)] = condition
 
     def pin(self, expression: Expression) -> Any:
+        """Evaluates the expression, and limits the graph to its numbers' present values."""
         for name in conditions.variables(expression):
             self.assume(["==", name, self.concrete[name]])
         return conditions.evaluate(expression, self.concrete)
@@ -75,7 +77,7 @@ def _arithmetic(symbol: str, method: str, *, reflected: bool = False) -> Callabl
         if type(other) is not RuntimeNumber and not _is_plain(other):
             return _pinning(method)(self, other)
         operands = [self.expression, getattr(other, "expression", other)]
-        return RuntimeNumber(self.ledger, [symbol, *(operands[::-1] if reflected else operands)])
+        return RuntimeNumber(self.table, [symbol, *(operands[::-1] if reflected else operands)])
 
     return operate
 
@@ -85,11 +87,11 @@ def _comparison(symbol: str, method: str) -> Callable[..., Any]:
         if type(other) is not RuntimeNumber and not _is_plain(other):
             return _pinning(method)(self, other)
         is_one = symbol == "==" and _is_plain(other) and other == 1
-        if is_one and self.ledger.skips_scaling_by_one(sys._getframe(1)):
-            return False  # So one graph serves a factor of 1 and any other.
+        if is_one and self.table.skips_scaling_by_one(sys._getframe(1)):
+            return False  # Do the multiplication anyway, so that one graph serves any factor.
         operands = [self.expression, getattr(other, "expression", other)]
-        result = conditions.evaluate([symbol, *operands], self.ledger.concrete)
-        self.ledger.assume([symbol if result else _NEGATED[symbol], *operands])
+        result = conditions.evaluate([symbol, *operands], self.table.concrete)
+        self.table.assume([symbol if result else _NEGATED[symbol], *operands])
         return result
 
     return compare
@@ -103,19 +105,19 @@ def _pinning(method: str) -> Callable[..., Any]:
 
 
 class RuntimeNumber:
-    """A number's stand-in. It is no `float`, whose value C code would read without asking."""
+    """A number's stand-in. It is not a `float` subclass, which C code could read unnoticed."""
 
-    __slots__ = ("expression", "ledger")
+    __slots__ = ("expression", "table")
 
-    def __init__(self, ledger: Ledger, expression: Expression) -> None:
-        self.ledger = ledger
+    def __init__(self, table: NumberTable, expression: Expression) -> None:
+        self.table = table
         self.expression = expression
-        conditions.evaluate(expression, ledger.concrete)  # Raises where Python would.
+        conditions.evaluate(expression, table.concrete)  # Raises where Python would.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Makes `isinstance(number, float)` true."""
-        return type(conditions.evaluate(self.expression, self.ledger.concrete))
+        return type(conditions.evaluate(self.expression, self.table.concrete))
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(self.__class__, name):
@@ -126,35 +128,28 @@ class RuntimeNumber:
         return bool(self.__ne__(0))
 
     def __neg__(self) -> "RuntimeNumber":
-        return RuntimeNumber(self.ledger, ["*", self.expression, -1])
+        return RuntimeNumber(self.table, ["*", self.expression, -1])
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return apply(func, args, kwargs or {})
 
-    def undone(self) -> Expression:
-        """The expression, with `x * s / s` as `x`: that is how a passing scale is put back."""
+    def without_undone_scale(self) -> Expression:
+        """Returns the expression, with `x * s / s` as `x`: that is how code undoes a scaling."""
         match self.expression:
             case ["/", ["*", original, factor], divisor] if factor == divisor:
                 return original
         return self.expression
 
     def tensor(self) -> torch.Tensor:
-        result: torch.Tensor = conditions.evaluate(self.expression, self.ledger)
+        result: torch.Tensor = conditions.evaluate(self.expression, self.table)
         return result
 
 
 for _name, _symbol in {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}.items():
     setattr(RuntimeNumber, f"__{_name}__", _arithmetic(_symbol, f"__{_name}__"))
     setattr(RuntimeNumber, f"__r{_name}__", _arithmetic(_symbol, f"__r{_name}__", reflected=True))
-for _name, _symbol in {
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-}.items():
+for _name, _symbol in _COMPARISONS.items():
     setattr(RuntimeNumber, f"__{_name}__", _comparison(_symbol, f"__{_name}__"))
 for _name in (
     *("float", "int", "index", "hash", "repr", "str", "format", "abs", "pos", "round", "trunc"),
@@ -164,7 +159,7 @@ for _name in (
 
 
 def pinned(value: Any) -> Any:
-    return value.ledger.pin(value.expression) if type(value) is RuntimeNumber else value
+    return value.table.pin(value.expression) if type(value) is RuntimeNumber else value
 
 
 def apply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -178,11 +173,8 @@ def apply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         listed = type(args[0]) in (list, tuple)
         numbers = args[0] if listed else [args[0]]
         if all(type(number) is RuntimeNumber for number in numbers):
-            inferred = (
-                torch.get_default_dtype()
-                if any(isinstance(n, float) for n in numbers)
-                else torch.int64
-            )
+            has_floats = any(isinstance(number, float) for number in numbers)
+            inferred = torch.get_default_dtype() if has_floats else torch.int64
             stacked = torch.stack([number.tensor() for number in numbers])
             device = kwargs.get("device") or torch.get_default_device()
             return (stacked if listed else stacked[0]).to(device, kwargs.get("dtype") or inferred)
@@ -191,10 +183,10 @@ def apply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _operand_for(tensor: Any, number: Any) -> torch.Tensor | None:
-    """The number as a tensor that promotes like a Python scalar, if there is such a tensor."""
+    """Returns the number as a tensor that promotes like a Python scalar, or `None` if none does."""
     if not isinstance(tensor, torch.Tensor) or type(number) is not RuntimeNumber:
         return None
-    if not tensor.is_floating_point() or tensor.device != number.ledger.vector.device:  # type: ignore[union-attr]
+    if not tensor.is_floating_point() or tensor.device != number.table.vector.device:  # type: ignore[union-attr]
         return None
     working_dtype = torch.promote_types(tensor.dtype, torch.float32)
     if tensor.dim() == 0 and tensor.dtype != working_dtype:

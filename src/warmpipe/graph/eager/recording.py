@@ -1,8 +1,8 @@
 """Records what an eager call reads outside its module and its arguments.
 
-Python's trace hook sees each line that runs. What it names, in its own globals and in the
-modules and classes that it handles, becomes a reading (`fingerprint/readings.py`). A call into
-native code that may read a file, the clock or hidden state keeps that part in Python.
+Python's trace hook sees each line that runs. Each global or class attribute that such a line names
+becomes a reading (`fingerprint/readings.py`), such as `boost.SETTINGS`. If the call runs native
+code that may read a file, the clock or hidden state, it gets no graph.
 """
 
 import builtins
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from warmpipe.graph.call import Call
-from warmpipe.graph.eager.lookups import KeyedUses
+from warmpipe.graph.eager.lookups import Lookups
 from warmpipe.graph.eager.shadow import Shadow, run_eagerly, side_effect
 from warmpipe.graph.eager.watching import watching
 from warmpipe.graph.errors import BadMoment, ModelFault, Unsupported
@@ -32,76 +32,77 @@ from warmpipe.graph.fingerprint.readings import EVERYTHING, Readings, is_data, i
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.conditions import CODE, ENVIRONMENT, VALUE
 
-# The native modules whose functions compute with their arguments alone.
+# Native modules whose functions depend on nothing but their arguments.
 _PURE = frozenset(
     """builtins math cmath itertools operator functools collections abc re sre contextvars thread
     sys warnings weakref struct heapq bisect json typing string types hashlib decimal unicodedata
     torch numpy msgspec""".split()  # noqa: SIM905
 )
 _NEVER_PURE = ("fromfile", "input", "eval", "exec", "globals")
-# Nothing that they do, or call, reaches a result.
+# What these modules do, or call, never affects a result.
 _REPORTING = ("logging", "warnings", "inspect", "traceback", "linecache")
 _IMPORTING = ("importlib._bootstrap", "importlib._bootstrap_external")
-_ASIDE = tuple(f"{name}." for name in (*_REPORTING, *_IMPORTING, *internals.COMPILER_MODULES))
+_IGNORED = tuple(f"{name}." for name in (*_REPORTING, *_IMPORTING, *internals.COMPILER_MODULES))
 _CONSTANTS = ("NotImplemented", "Ellipsis")
 _TORCHS_LAYERS = ("torch.nn.", "torch.functional")
-# `torch.compile` patches these. The fingerprint has what a call goes through.
+# These are skipped, as `torch.compile` patches them. The fingerprint covers what a call uses.
 _TORCHS_BOOKKEEPING = ("torch.nn.modules.module", "torch.nn.modules.container")
 _BY_COMPUTED_NAME = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 _ENVIRONMENT = type(os.environ)
 
 
 class _Function(NamedTuple):
-    """What was seen of a function's calls."""
+    """What was seen of one function during the run."""
 
     code: types.CodeType
     namespace: dict[str, Any]
     is_followed: bool
     lines: set[int | None]
     handled: dict[int, Any]
-    """The modules and classes among its local values, and the classes of the others."""
+    """By id, the modules and classes among its locals, and the classes of its other locals."""
     texts: set[str]
 
 
 class Recording:
-    """What one eager run in this thread reads."""
+    """Records what one eager run in this thread reads."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
         self._packages = call.fingerprint.conventions.walker.packages
         self.uses_memoized = call.fingerprint.has_memoized_helper
-        """Whether a value may come from an earlier call of a helper, which no reading shows."""
+        """Whether the call uses a memoized helper, whose cached values no reading covers."""
         self._ran: dict[tuple[int, int], _Function] = {}
-        self._keyed = KeyedUses()
+        self._lookups = Lookups()
         self._variables: set[str] = set()
         self._code: defaultdict[str, set[str]] = defaultdict(set)
         self._values: set[str] = set()
-        self._aside: tuple[types.FrameType, str] | None = None
-        """The frame and the event that end what is being left out."""
+        self._ignored_until: tuple[types.FrameType, str] | None = None
+        """While ignored code runs, the frame and the event that mark its end."""
         self._is_collecting = False
-        self._unseen: str | None = None
+        self._refusal: str | None = None
 
     @contextlib.contextmanager
     def of_run(self) -> Iterator[None]:
-        with self._without_finalizers(), watching(self._enter, self._see_native):
+        """Records the block. Raises `ModelFault` if it read something that can't be checked."""
+        with self._without_finalizers(), watching(self._on_call, self._on_native):
             yield
         used = [(ran, bytecode.on_lines(ran.code, ran.lines)) for ran in self._ran.values()]
         for ran, read in used:
-            self._keyed.unclear |= set() if ran.is_followed else read.names
+            self._lookups.unclear |= set() if ran.is_followed else read.names
         for ran, read in used:
             self._note_function(ran, read)
         self._ran.clear()
-        self._keyed = KeyedUses()
-        if self._unseen:
-            raise ModelFault(f"it {self._unseen} while it runs, which a graph would not repeat")
+        self._lookups = Lookups()
+        if self._refusal:
+            raise ModelFault(f"it {self._refusal} while it runs, which a graph would not repeat")
         self._digests = self._read()
 
     def settled(self, shadow: Shadow) -> dict[str, int]:
-        """The digest of each reading, if the runs since the recorded one have changed none."""
+        """Returns each reading's digest, or raises if one has changed since the recorded run."""
         self._call.fingerprint.readings.forget()
         if (now := self._read()) == self._digests:
             return now
-        run_eagerly(shadow.run)
+        run_eagerly(shadow.run)  # If it changes again, the call itself is the cause.
         for name, digest in self._read().items():
             if digest != now[name]:
                 raise side_effect(f"the {name}")
@@ -109,7 +110,7 @@ class Recording:
 
     @contextlib.contextmanager
     def _without_finalizers(self) -> Iterator[None]:
-        """A garbage collection runs other people's code, which is no part of the call."""
+        """Ignores the finalizers that a garbage collection runs, which are no part of the call."""
         thread = threading.get_ident()
 
         def note(of_phase: str, phase: str, _: object) -> None:
@@ -134,69 +135,69 @@ class Recording:
         except Unsupported as error:
             raise ModelFault(f"it reads what can't be checked: {error}") from None
 
-    def _enter(self, frame: types.FrameType, event: str, _: object) -> Any:
-        if self._aside or self._is_collecting:
+    def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
+        if self._ignored_until or self._is_collecting:
             return None
         home, code = str(frame.f_globals.get("__name__")), frame.f_code
-        if f"{home}.".startswith(_ASIDE) or internals.calls_custom_operator(frame):
-            self._aside = frame, "return"
+        if f"{home}.".startswith(_IGNORED) or internals.calls_custom_operator(frame):
+            self._ignored_until = frame, "return"
         elif home == "os" and isinstance(frame.f_locals.get("self"), _ENVIRONMENT):
             if code.co_name == "__getitem__":
                 self._variables.add(os.fsdecode(frame.f_locals["key"]))
             else:
-                self._unseen = "goes through the environment, or changes it,"
+                self._refusal = "goes through the environment, or changes it,"
         elif home.startswith(_TORCHS_LAYERS) and home not in _TORCHS_BOOKKEEPING:
             self._note_code(home, code.co_qualname)
         elif _identity(frame) in self._ran:
-            return self._see_line
+            return self._on_line
         elif self._is_watched(home):
-            is_followed = self._keyed.can_follow(frame)
+            is_followed = self._lookups.can_follow(frame)
             self._ran[_identity(frame)] = _Function(
                 code, frame.f_globals, is_followed, set(), {}, set()
             )
-            return self._see_line
+            return self._on_line
         return None
 
-    def _see_line(self, frame: types.FrameType, event: str, _: object) -> Any:
+    def _on_line(self, frame: types.FrameType, event: str, _: object) -> Any:
         ran = self._ran[_identity(frame)]
         ran.lines.add(frame.f_lineno)
         if event == "line" and ran.is_followed:
-            self._keyed.see_line(frame)
+            self._lookups.see_line(frame)
         for value in frame.f_locals.values() if event == "return" else ():
             if type(value) is str:
                 ran.texts.add(value)
             else:
                 scope = value if issubclass(type(value), type | types.ModuleType) else type(value)
                 ran.handled[id(scope)] = scope
-        return self._see_line
+        return self._on_line
 
-    def _see_native(self, frame: types.FrameType, event: str, function: Any) -> None:
-        if self._aside == (frame, event.replace("exception", "return")):
-            self._aside = None
-        elif event == "c_call" and not (self._aside or self._is_collecting):
+    def _on_native(self, frame: types.FrameType, event: str, function: Any) -> None:
+        if self._ignored_until == (frame, event.replace("exception", "return")):
+            self._ignored_until = None
+        elif event == "c_call" and not (self._ignored_until or self._is_collecting):
             self._call_native(frame, function)
 
     def _call_native(self, frame: types.FrameType, function: Any) -> None:
         owner = getattr(function, "__self__", None)
         if function.__module__ or isinstance(owner, types.ModuleType | None):
             home = function.__module__ or getattr(owner, "__name__", "builtins")
-        else:  # A method, of the nearest class that has a native one of its name.
+        else:  # For a method, find the nearest class that defines it natively.
             classes = (owner if isinstance(owner, type) else type(owner)).__mro__
             members = ((cls, vars(cls).get(function.__name__)) for cls in classes)
             home = next(
                 (c for c, m in members if hasattr(m, "__objclass__")), classes[0]
             ).__module__
         if function.__name__ == "print":
-            self._aside = frame, "c_return"
+            self._ignored_until = frame, "c_return"
         elif function is os.fspath or package_of(frame.f_globals.get("__name__")) == "warmpipe":
             return
         elif package_of(home).strip("_") not in _PURE or (
             function.__name__ in _NEVER_PURE and _identity(frame) in self._ran
         ):
-            self._unseen = self._unseen or f"calls {home.lstrip('_')}.{function.__qualname__}"
+            self._refusal = self._refusal or f"calls {home.lstrip('_')}.{function.__qualname__}"
 
     def _is_watched(self, home: str) -> bool:
-        """Whether it is a user's or a package's code. That of torch and Python has no settings."""
+        """Whether a module is a user's or a package's, not Python's, torch's, numpy's or ours."""
         package = package_of(home)
         return (
             package not in ("torch", "numpy", "warmpipe") and self._packages.version(package) != ""
@@ -206,10 +207,11 @@ class Recording:
         self._code[home].add(path.partition(".<")[0])
 
     def _note_function(self, ran: _Function, read: bytecode.Code) -> None:
+        """Records the code and the values that one function named on the lines that ran."""
         code, namespace, texts = ran.code, ran.namespace, ran.texts
         home = str(namespace.get("__name__"))
-        is_computing = not _BY_COMPUTED_NAME.isdisjoint(read.names)
-        names = read.names | (read.strings | texts if is_computing else set())
+        computes_names = not _BY_COMPUTED_NAME.isdisjoint(read.names)
+        names = read.names | (read.strings | texts if computes_names else set())
         is_described = code in self._call.fingerprint.described_code
         has_name = getattr(sys.modules.get(home), "__dict__", None) is namespace
         if has_name and not is_described:
@@ -219,7 +221,7 @@ class Recording:
         for name in read.globals:
             value = namespace.get(name, vars(builtins).get(name))
             scopes.append(value)
-            if is_computing and name in read.handed_on and isinstance(value, types.ModuleType):
+            if computes_names and name in read.handed_on and isinstance(value, types.ModuleType):
                 self._note_all(value)
             if name not in namespace:
                 if name in vars(builtins) and is_data(name, value) and name not in _CONSTANTS:
@@ -227,7 +229,7 @@ class Recording:
             elif has_name and not is_described:
                 self._note_value(home, name, value)
             elif not is_described and is_data(name, value):
-                self._unseen = f"reads {name} in code that belongs to no module"
+                self._refusal = f"reads {name} in code that belongs to no module"
         seen: set[int] = set()
         for scope in scopes:
             if id(scope) not in seen:
@@ -235,15 +237,15 @@ class Recording:
                 scopes += self._note_members(scope, names, is_described)
 
     def _note_members(self, scope: Any, names: Set[str], is_described: bool) -> Iterator[Any]:
-        """Notes what a module or a class has under these names, and yields the values."""
+        """Records what a module or class has under these names, and yields the values."""
         if not issubclass(type(scope), type | types.ModuleType):
-            yield from self._inside(scope, names)
+            yield from self._values_in(scope, names)
             scope = type(scope)
         is_class = isinstance(scope, type)
         for owner in scope.__mro__ if is_class else [scope]:
             home = owner.__module__ if is_class else owner.__name__
             prefix = f"{owner.__qualname__}." if is_class else ""
-            # The fingerprint has what a user's code can reach of the user's own.
+            # The fingerprint already covers the user's own values that the user's code can reach.
             is_known = owner in self._call.fingerprint.described_code or (
                 is_described and not self._packages.is_library(home)
             )
@@ -257,19 +259,19 @@ class Recording:
                 if owner is sys and type(value) is list:
                     self._note_value(home, name, value)
                 elif owner is numpy and name == "random":
-                    self._unseen = "uses numpy.random"
+                    self._refusal = "uses numpy.random"
                 elif self._is_watched(home) and not is_known:
                     if "<" in prefix and literal(value) is None:
-                        self._unseen = f"reads {prefix}{name}, of a class that has no name,"
+                        self._refusal = f"reads {prefix}{name}, of a class that has no name,"
                     self._note_value(home, prefix + name, value)
                 yield value
 
-    def _inside(self, value: Any, names: Set[str]) -> list[Any]:
-        """What an object or a container holds, which may be further classes and modules."""
+    def _values_in(self, value: Any, names: Set[str]) -> list[Any]:
+        """Returns what an object or container holds, which may be more classes and modules."""
         if value is sys.modules:
             return []
         if issubclass(type(value), dict):
-            keys = self._keyed.keys_of("", value)
+            keys = self._lookups.keys_of("", value)
             return [
                 item
                 for key, item in [*dict.items(value)]
@@ -291,7 +293,7 @@ class Recording:
         if not is_data(path, value):
             self._note_code(home, path)
             return
-        keys = self._keyed.keys_of(path.rpartition(".")[2], value)
+        keys = self._lookups.keys_of(path.rpartition(".")[2], value)
         of_entry = self._call.fingerprint.readings.of_entry
         entries = {of_entry(home, path, value, key) for key in keys or ()}
         is_whole = not entries or None in entries
@@ -299,12 +301,12 @@ class Recording:
 
 
 def _identity(frame: types.FrameType) -> tuple[int, int]:
-    """Equal code may run with other globals."""
+    """Identifies a frame's function. The same code may run with different globals."""
     return id(frame.f_code), id(frame.f_globals)
 
 
 def _imported(code: bytecode.Code, home: str, texts: Set[str]) -> list[types.ModuleType]:
-    """The modules that a function imports while it runs, or looks up by their names."""
+    """Returns the modules that a function imports while it runs, or looks up by name."""
     names = {*code.imports}
     if {"modules", "import_module", "__import__"} & code.names:
         names |= code.strings | texts

@@ -21,8 +21,8 @@ from warmpipe.errors import WarmpipeError
 from warmpipe.graph.call import Arguments, Call
 from warmpipe.graph.device import gpu_memory
 from warmpipe.graph.eager import writes
-from warmpipe.graph.eager.cleanup import Surroundings, holds_stand_in
-from warmpipe.graph.eager.numbers import Ledger, RuntimeNumber, pinned
+from warmpipe.graph.eager.cleanup import SharedState, holds_stand_in
+from warmpipe.graph.eager.numbers import NumberTable, RuntimeNumber, pinned
 from warmpipe.graph.errors import BadCall, ModelFault, Opaque, OutOfMemory, Unsupported, summary
 from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.fingerprint.modules import ModuleWalker
@@ -35,143 +35,141 @@ from warmpipe.keys.matching import mapping_differences
 
 
 class Shadow:
-    """The copy of one call. Of each pair in `twins`, it has the second in the first's place."""
+    """A copy of one call's module and arguments.
 
-    def __init__(self, call: Call, twins: Iterable[tuple[object, object]] = ()) -> None:
-        fingerprint = call.fingerprint
-        self._new_walker = fingerprint.conventions.walker
-        described = self._new_walker()
+    `replacements` holds (original, replacement) pairs. The copy uses each replacement where the
+    module or the arguments had the original.
+    """
+
+    def __init__(self, call: Call, replacements: Iterable[tuple[object, object]] = ()) -> None:
+        fingerprint = self._fingerprint = call.fingerprint
+        described = fingerprint.conventions.walker()
         described.walk_root(fingerprint.module, fingerprint.forward)
         instances = described.watched.objects + call.arguments.walker.watched.objects
         self._copier = _Copier({*map(id, instances)}, described.stand_ins)
-        for original, twin in twins:
-            self._copier.remember(original, twin)
+        for original, replacement in replacements:
+            self._copier.remember(original, replacement)
         self.module: torch.nn.Module = self._copier.copy(fingerprint.module)
         self.forward = self._copier.copy(fingerprint.forward)
         named = self._copier.copy(call.arguments.named)
         self.arguments = Arguments(fingerprint, named, call.arguments.positional)
-        self._fingerprint = fingerprint
         self._holders = state.of_module(self._copier.copies_among(described.holders))
         self._number_places = fingerprint.number_places | call.arguments.walker.numbers
-        self._skips_scaling_by_one = fingerprint.conventions.skips_scaling_by_one
         for name, (holder, key) in self._number_places.items():
-            if torch.is_tensor(holder[key]):  # Its conventions take it for a number.
+            if torch.is_tensor(holder[key]):  # A tensor that the conventions treat as a number.
                 self._copier.copy(holder)[key] = call.request.numbers[name]
         self.held: set[int] = set()
-        """While side effects are forbidden, the ids of the containers that outlive the call."""
+        """The ids of the objects that outlive the call. `forbidding_side_effects` sets it."""
 
     def run(self) -> Any:
-        """The call's output, with any state that it may leave. That is taken back."""
+        """Runs the call. Changes to its state are undone, and returned with the output."""
         return self._run(self.arguments)
 
     def run_on(self, tensors: Mapping[str, torch.Tensor]) -> Any:
         """Runs the call with other tensors in its arguments."""
-        return self._run(self._arguments_with(tensors))
+        own = self.arguments
+        copier = _Copier({*map(id, own.walker.watched.objects)}, {})
+        for name, tensor in tensors.items():
+            copier.remember(own.tensors[name], tensor)
+        return self._run(Arguments(self._fingerprint, copier.copy(own.named), own.positional))
 
-    def require_settling(self, output: object, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Raises `ModelFault` if what a call has put into the module changes again in the next."""
-        if not (places := state.filled_in_module(output)):
+    def require_stable_state(self, output: object, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Raises `ModelFault` if the call wrote to the module, and a second call does so again."""
+        if not (places := state.paths_written_in_module(output)):
             return
         assert isinstance(output, Changed)
         undo = state.StateWatch(self._holders)
         own = [change for change in output.changes if change[0] in self._holders]
         state.apply(Changed(None, tuple(own)), self._holders)
         try:
-            with self.forbidding_side_effects(Ledger({})):
+            with self.forbidding_side_effects(NumberTable({})):
                 again = run_eagerly(lambda: self.run_on(tensors))
         finally:
             undo.with_changes(None)
-        if state.filled_in_module(again):
+        if state.paths_written_in_module(again):
             raise side_effect(places[0])
-
-    def _arguments_with(self, tensors: Mapping[str, torch.Tensor]) -> Arguments:
-        arguments = self.arguments
-        copier = _Copier({*map(id, arguments.walker.watched.objects)}, {})
-        for name, tensor in tensors.items():
-            copier.remember(arguments.tensors[name], tensor)
-        return Arguments(self._fingerprint, copier.copy(arguments.named), arguments.positional)
 
     def _run(self, arguments: Arguments) -> Any:
         watch = state.StateWatch(self._holders | arguments.walker.holders)
         return watch.with_changes(arguments.pass_to(self.forward))
 
     def take_weights(self, call: Call, values: list[torch.Tensor]) -> Call:
-        """Has these values in the place of the call's weights. Returns the call that it then is."""
+        """Makes the copy use `values` as its weights. Returns the call with those weights."""
         weights = [*map(alias, call.weights, values)]
         self._copier.replace(dict(zip(map(id, call.weights), weights, strict=True)))
         return dataclasses.replace(call, weights=weights)
 
     @contextlib.contextmanager
-    def having(
+    def using(
         self, weights: list[tuple[torch.Tensor, torch.Tensor]], numbers: Mapping[str, float]
     ) -> Iterator[None]:
-        """Meanwhile it has these numbers, and the second of each pair in the first's place."""
-        twins = [(real, alias(real, values)) for real, values in weights]
-        places = {name: self._own(self._number_places[name]) for name in numbers}
+        """Temporarily uses these numbers, and the new values from (weight, values) pairs."""
+        pairs = [(real, alias(real, values)) for real, values in weights]
+        places = {name: self._place_of(name) for name in numbers}
         before = {name: at.read() for name, at in places.items() if at.read() != numbers[name]}
-        self._copier.replace({id(real): twin for real, twin in twins})
+        self._copier.replace({id(real): other for real, other in pairs})
         try:
             for name in before:
                 places[name].holder[places[name].key] = numbers[name]
             yield
         finally:
-            self._copier.replace({id(twin): real for real, twin in twins})
+            self._copier.replace({id(other): real for real, other in pairs})
             for name, value in before.items():
                 places[name].holder[places[name].key] = value
 
-    def _own(self, place: Place) -> Place:
-        return Place(self._copier.copy(place.holder), place.key)
+    def _place_of(self, number: str) -> Place:
+        holder, key = self._number_places[number]
+        return Place(self._copier.copy(holder), key)
 
-    def lift(self, ledger: Ledger, names: list[str]) -> None:
-        """Puts stand-ins in the place of those numbers, and pins all others."""
-        ledger.skips_scaling_by_one = self._skips_scaling_by_one
-        for name in ledger:
-            original = self._number_places[name]
-            holder = self._copier.copy(original.holder)
+    def lift(self, table: NumberTable, names: list[str]) -> None:
+        """Replaces the named numbers with `RuntimeNumber`s, and pins all others to their values."""
+        table.skips_scaling_by_one = self._fingerprint.conventions.skips_scaling_by_one
+        for name in table:
+            holder, key = self._place_of(name)
             if name in names and not isinstance(holder, tuple):
-                holder[original.key] = RuntimeNumber(ledger, name)
+                holder[key] = RuntimeNumber(table, name)
             else:
-                ledger.pin(name)
+                table.pin(name)
 
     @contextlib.contextmanager
-    def forbidding_side_effects(self, ledger: Ledger) -> Iterator[None]:
-        """Raises `ModelFault` if state changes, and undoes what this thread wrote."""
+    def forbidding_side_effects(self, table: NumberTable) -> Iterator[None]:
+        """Raises `ModelFault` if the block changes any state, and undoes this thread's writes."""
         before = self._describe()
         numbers = {path: place.read() for path, place in before.numbers.items()}
         tensors = {path: id(place.read()) for path, place in before.tensors.items()}
-        boxes = [*before.user_classes, *filter(_is_writable, before.watched.containers)]
-        saved = [(box, writes.contents(box)) for box in boxes]
+        containers = [*before.user_classes, *filter(_is_writable, before.watched.containers)]
+        saved = [(container, writes.contents(container)) for container in containers]
         is_alone = not writes.has_other_threads()
-        shared = (
-            {} if is_alone else {id(box): box for box in boxes if not self._copier.has_made(box)}
-        )
+        # Other threads may write to what was not copied, so our own writes to that are tracked.
+        shared = {id(c): c for c in containers if not (is_alone or self._copier.has_made(c))}
         modules = [] if is_alone else [namespace for namespace, _ in before.watched.variables]
-        own = writes.OwnWrites([*shared.values(), *modules])
-        surroundings = Surroundings(before.watched, before.library_code)
+        own = writes.WriteTracker([*shared.values(), *modules])
+        shared_state = SharedState(before.watched, before.library_code)
         self.held = {*map(id, before.watched.containers), *map(id, before.watched.objects)}
         try:
             with own.watched():
                 yield
-            changed = self._first_change(before, numbers, tensors, ledger)
+            changed = self._first_change(before, numbers, tensors, table)
         finally:
+            # Undo our tracked writes, then any stand-ins, then all that can't be another thread's.
             for change in reversed(own.changes):
                 change.undo()
-            left = surroundings.clean(with_variables=is_alone)
-            is_disturbed = False
-            for box, old in saved:
-                if writes.are_same(old, now := writes.contents(box)):
+            left = shared_state.clean(with_variables=is_alone)
+            others_wrote = False
+            for container, old in saved:
+                if writes.are_same(old, now := writes.contents(container)):
                     continue
-                if id(box) in shared and not holds_stand_in(now):
-                    is_disturbed = True
+                if id(container) in shared and not holds_stand_in(now):
+                    others_wrote = True
                 else:
-                    writes.Change(box, old, now).undo()
-        if changed and is_disturbed and not own.changes:
+                    writes.Change(container, old, now).undo()
+        if changed and others_wrote and not own.changes:
             raise Opaque(f"another thread changed {changed} while the module was being traced")
         if target := changed or left:
             raise side_effect(target)
 
     def _describe(self) -> ModuleWalker:
-        walker = self._new_walker()
+        walker = self._fingerprint.conventions.walker()
         walker.walk_root(self.module, self.forward)
         walker.floats_are_inputs = True
         for name, value in self.arguments.named.items():
@@ -180,36 +178,38 @@ class Shadow:
         return walker
 
     def _first_change(
-        self, before: ModuleWalker, numbers: dict[str, Any], tensors: dict[str, int], ledger: Ledger
+        self, before: ModuleWalker, numbers: dict[str, Any], ids: dict[str, int], table: NumberTable
     ) -> str | None:
+        """Names a place that has changed. `numbers` and the tensors' `ids` are the old values."""
         names = {
             (id(self._copier.copy(s.holder)), s.key): n for n, s in self._number_places.items()
         }
         for path, place in before.numbers.items():
-            with contextlib.suppress(LookupError):  # A removal shows in the facts.
+            with contextlib.suppress(LookupError):  # A removed number shows in the facts below.
                 name = names.get((id(place.holder), place.key))
-                if not _is_unchanged(place.read(), numbers[path], name, ledger):
+                if not _is_unchanged(place.read(), numbers[path], name, table):
                     return path
                 if not isinstance(place.holder, tuple):
                     place.holder[place.key] = numbers[path]
         for name, value in self.arguments.named.items():
             if type(value) is RuntimeNumber:
-                self.arguments.named[name] = ledger.concrete[name]
+                self.arguments.named[name] = table.concrete[name]
         try:
             after = self._describe()
         except Unsupported as error:
-            # It stored a traced value there, or added a hook.
+            # The call stored a traced value or added a hook. The message starts with the place.
             return re.split(" (?:is|has) ", str(error))[0]
         now = {path: id(place.read()) for path, place in after.tensors.items()}
-        changes = [
-            *mapping_differences(before.facts, after.facts),
-            *mapping_differences(tensors, now),
-        ]
+        changes = [*mapping_differences(before.facts, after.facts), *mapping_differences(ids, now)]
         return changes[0].field if changes else None
 
 
+class StopRun(BaseException):
+    """Ends an eager run early. A model's `except Exception` can't catch it."""
+
+
 def run_eagerly(run: Callable[[], object]) -> object:
-    """Runs a module's own code, and tells its failures from this machine's."""
+    """Runs a module's own code. If that fails, it raises `BadCall` or `OutOfMemory`."""
     try:
         with bypassed():
             return run()
@@ -222,7 +222,7 @@ def run_eagerly(run: Callable[[], object]) -> object:
 
 
 def alias(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """A tensor like the weight in the memory of `values`. No cast of a module reaches it."""
+    """Returns a tensor like `weight` in the memory of `values`. `module.to` won't change it."""
     made = values.detach()
     if type(weight) is torch.nn.Parameter:
         made = torch.nn.Parameter(made, requires_grad=False)
@@ -234,11 +234,11 @@ def side_effect(target: str) -> ModelFault:
     return ModelFault(f"it has a side effect: it changes {target}")
 
 
-def _is_unchanged(now: Any, before: float, name: str | None, ledger: Ledger) -> bool:
-    if type(now) is RuntimeNumber and now.undone() == name:
+def _is_unchanged(now: Any, before: float, name: str | None, table: NumberTable) -> bool:
+    if type(now) is RuntimeNumber and now.without_undone_scale() == name:
         return True
-    if name in ledger.concrete:
-        ledger.pin(name)
+    if name in table.concrete:
+        table.pin(name)
     value = pinned(now)
     return type(value) is type(before) and math.isclose(value, before, rel_tol=1e-12)
 
@@ -247,15 +247,8 @@ def _is_writable(container: object) -> bool:
     return not isinstance(container, types.MappingProxyType | frozenset)
 
 
-def _fill(mapping: dict[Any, Any], items: Any) -> None:
-    """Bypasses a subclass's `__setitem__`, which may refuse or do more."""
-    base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
-    for key, value in items:
-        base.__setitem__(mapping, key, value)
-
-
 class _Copier:
-    """Copies containers, and the instances that the fingerprint looked into."""
+    """Deep-copies containers, and the instances that the fingerprint looked into, but no tensor."""
 
     def __init__(self, instances: set[int], stand_ins: Mapping[int, Forward]) -> None:
         self._instances = instances
@@ -308,7 +301,7 @@ class _Copier:
             if isinstance(result, torch.nn.Module) and is_class_forward(
                 attributes.get("forward"), result
             ):
-                del attributes["forward"]  # Only a garbage collection would free that cycle.
+                del attributes["forward"]  # It is a cycle, which would keep the weights alive.
         for name in slot_names(cls):
             if hasattr(value, name):
                 object.__setattr__(result, name, self.copy(getattr(value, name)))
@@ -316,16 +309,17 @@ class _Copier:
 
     def _copy_items(self, source: Any, target: Any) -> None:
         if isinstance(source, dict):
-            _fill(target, [(key, self.copy(item)) for key, item in list(source.items())])
+            writes.overwrite(target, {key: self.copy(item) for key, item in list(source.items())})
         elif isinstance(source, list | collections.deque):
             for index, item in enumerate(list(source)):
                 target[index] = self.copy(item)
 
     def replace(self, values: Mapping[int, Any]) -> None:
-        """Replaces values, by their ids, in the dicts that it has made."""
+        """Replaces values in all dicts that were copied. `values` maps old ids to new values."""
         for _, made in self._copies.values():
             if isinstance(made, dict):
-                _fill(made, [(k, values[id(v)]) for k, v in dict.items(made) if id(v) in values])
+                found = {key: values[id(v)] for key, v in dict.items(made) if id(v) in values}
+                writes.overwrite(made, found)
 
     def has_made(self, value: object) -> bool:
         return id(value) in self._made

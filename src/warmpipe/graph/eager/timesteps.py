@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.call import Call
-from warmpipe.graph.eager.shadow import Shadow, run_eagerly
+from warmpipe.graph.eager.shadow import Shadow, StopRun, run_eagerly
 from warmpipe.graph.errors import OutOfMemory
 from warmpipe.graph.results import outputs
 from warmpipe.graph.torch_compat import internals
@@ -23,8 +23,8 @@ _PRODUCTS = frozenset({"mul", "__mul__"})
 _HARMLESS = _KEEP_VALUES | _CASTS | _READ_SIZES | _PRODUCTS
 
 
-def shareable(call: Call) -> str | None:
-    """The name of a timestep argument whose two usual dtypes might share a graph."""
+def convertible_argument(call: Call) -> str | None:
+    """Returns the name of an int64 or float32 timestep, since one graph might serve both dtypes."""
     for name in call.fingerprint.conventions.timestep_arguments:
         tensor = call.arguments.tensors.get(name)
         if tensor is not None and tensor.dtype in (torch.int64, torch.float32):
@@ -32,61 +32,54 @@ def shareable(call: Call) -> str | None:
     return None
 
 
-def converts_exactly(call: Call, name: str, trial: "Recorder | None" = None) -> bool:
-    """Whether the model treats an int64 timestep as the float32 of the same value.
+def converts_exactly(call: Call, name: str, trial: "RunLog | None" = None) -> bool:
+    """Whether the model treats an int64 timestep like the float32 of the same value.
 
-    It must do nothing with the integers but rearrange and cast them, take the same steps for
-    both dtypes, and give the same bits. The record of the call's `trial` may spare a run.
+    The model may only reshape and cast the integers, and both dtypes must run the same operations
+    and give the same bits. `trial`, the log of the call's trial run, can save one of the two runs.
     """
     given = call.arguments.tensors[name]
     integers, floats = given.long(), given.long().float()
     is_whole = torch.equal(floats, given.float())
     if not is_whole and call.device.type != "cpu":
-        return False  # Another value could become a bad index, which ends a CUDA context.
+        return False  # A rounded value could be a bad index, which breaks the CUDA context.
     if trial and trial.call is call and is_whole:
         if not trial.only_converted:
             return False
-        other = _converted(call, name, integers if given.is_floating_point() else floats)
-        if _are_same(trial, other):  # They are not, if the trial made something on first use.
+        other = _recorded(call, name, integers if given.is_floating_point() else floats)
+        if _are_same(trial, other):  # They differ if the trial created something on first use.
             return other.only_converted
-    first = _converted(call, name, integers)
-    return first.only_converted and _are_same(first, _converted(call, name, floats))
+    first = _recorded(call, name, integers)
+    return first.only_converted and _are_same(first, _recorded(call, name, floats))
 
 
-def uploadable(call: Call) -> str | None:
-    """The name of a timestep on the CPU that a GPU model treats as it would one on the GPU."""
+def uploadable_argument(call: Call) -> str | None:
+    """Returns the name of a CPU timestep that can be moved to the GPU with the same results."""
     for name in call.fingerprint.conventions.timestep_arguments:
         tensor = call.arguments.tensors.get(name)
         if tensor is not None and tensor.device != call.device:
-            runs = (_recorded(call, name, each) for each in (tensor, tensor.to(call.device)))
+            both = tensor, tensor.to(call.device)
+            runs = (_recorded(call, name, each, stops=False) for each in both)
             return name if _are_same(*runs) else None
     return None
 
 
-def _converted(call: Call, name: str, timestep: torch.Tensor) -> "Recorder":
-    """A run that stops before an integer timestep is put to any use, such as that of an index."""
-    return _recorded(call, name, timestep, stops=True)
-
-
-def _recorded(call: Call, name: str, timestep: torch.Tensor, *, stops: bool = False) -> "Recorder":
-    recorder = Recorder(call.with_arguments({name: timestep}), name, stops=stops)
-    shadow = Shadow(recorder.call)
+def _recorded(call: Call, name: str, timestep: torch.Tensor, *, stops: bool = True) -> "RunLog":
+    """Runs the call with this timestep. With `stops`, it ends before an integer one is used."""
+    log = RunLog(call.with_arguments({name: timestep}), name, stops=stops)
+    shadow = Shadow(log.call)
     try:
         with torch.no_grad():
-            run_eagerly(lambda: recorder.record(shadow.run))
+            run_eagerly(lambda: log.record(shadow.run))
     except OutOfMemory:
-        raise  # The graph's key must not get narrower for that.
-    except (WarmpipeError, _Used):
-        pass  # The model may take only one of the two.
-    return recorder
+        raise  # A lack of memory must not narrow the graph's key.
+    except (WarmpipeError, StopRun):
+        pass  # The model may accept only one dtype or device. Then the log has no results.
+    return log
 
 
-class _Used(BaseException):
-    """Ends a run. No `except Exception` in the model may catch this."""
-
-
-def _are_same(first: "Recorder", second: "Recorder") -> bool:
-    """Whether both runs led through the same steps to the same bits."""
+def _are_same(first: "RunLog", second: "RunLog") -> bool:
+    """Whether both runs made the same operations and gave the same bits."""
     expected, actual = first.results, second.results
     return (
         expected is not None
@@ -97,8 +90,8 @@ def _are_same(first: "Recorder", second: "Recorder") -> bool:
     )
 
 
-class Recorder(TorchFunctionMode):
-    """Lists the operations of a run, and follows an integer timestep until it is cast."""
+class RunLog(TorchFunctionMode):
+    """Logs the operations of a run, and whether an integer timestep was only reshaped and cast."""
 
     def __init__(self, call: Call, name: str, *, stops: bool = False) -> None:
         super().__init__()
@@ -123,7 +116,7 @@ class Recorder(TorchFunctionMode):
         if has_integers and not (name in _HARMLESS and args and id(args[0]) in self._integers):
             self.only_converted = False
         if self._stops and not self.only_converted:
-            raise _Used
+            raise StopRun
         result = func(*args, **(kwargs or {}))
         self.steps.append(f"{name}{[n for n in operands if type(n) in (int, float, bool)]}")
         if has_integers and self.only_converted:

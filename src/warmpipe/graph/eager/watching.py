@@ -1,4 +1,4 @@
-"""Python's hooks for watching this thread's code, borrowed from any debugger or profiler."""
+"""Sets this thread's trace and profile hooks, and gives them back to any debugger afterwards."""
 
 import contextlib
 import sys

@@ -1,7 +1,7 @@
 """Tells this thread's writes to shared containers from those of other threads.
 
-A trial or a trace must take back what the model's code wrote, and nothing else. So each line that
-writes is watched: what changes in its target while that line runs is the model's doing.
+After a trial or a trace, what the model's code wrote must be undone, and nothing else. So a trace
+hook watches each line that may write, and compares its target before and after that line.
 """
 
 import collections
@@ -28,56 +28,57 @@ _WRITING_METHODS -= _ONLY_READING
 _ALSO_OF_TENSORS = ("add", "sort")
 _CLASSES = {"dict", "list", "set", "type", "object", "super"}
 _UNKNOWN = "()"
-"""Stands for a call among the names of a target, which may then be any container."""
+"""Marks a target that comes from a call, as in `f()[0] = 1`, and so may be any container."""
 _WRITING_FUNCTIONS = ("setattr", "delattr", "setitem", "heappush", "heappop", "insort", "shuffle")
 
 
 class Change(NamedTuple):
-    """A container or a class, and what it held at two times."""
+    """The contents of a container or class before and after a write."""
 
-    box: Any
+    target: Any
     before: list[Any]
     after: list[Any]
 
     def undo(self) -> None:
-        """Leaves what has been written since."""
-        box, before, after = self
-        if isinstance(box, dict | type):
+        """Undoes this write, and as far as possible keeps what has been written since."""
+        target, before, after = self
+        if isinstance(target, dict | type):
             old, new = (dict(zip(each[::2], each[1::2], strict=True)) for each in (before, after))
-            for key in (
-                key for key in {**old, **new} if old.get(key, ...) is not new.get(key, ...)
-            ):
-                put_back(box, key, old)
-        elif isinstance(box, set):
-            box.symmetric_difference_update({*before} ^ {*after})
-        elif are_same(before, after[: len(before)]) and are_same(after, [*box][: len(after)]):
+            changed = [key for key in old | new if old.get(key, ...) is not new.get(key, ...)]
+            overwrite(target, old, changed)
+        elif isinstance(target, set):
+            target.symmetric_difference_update({*before} ^ {*after})
+        elif are_same(before, after[: len(before)]) and are_same(after, [*target][: len(after)]):
             for _ in after[len(before) :]:
-                del box[len(before)]
+                del target[len(before)]
         else:
-            box.clear()
-            box.extend(before)
+            target.clear()
+            target.extend(before)
 
 
-def contents(box: Any) -> list[Any]:
-    if isinstance(box, Mapping | type):
-        items = [*(vars(box) if isinstance(box, type) else box).items()]
+def contents(target: Any) -> list[Any]:
+    """Lists a container's items. A mapping or a class gives its keys and values in turn."""
+    if isinstance(target, Mapping | type):
+        items = [*(vars(target) if isinstance(target, type) else target).items()]
         return [part for item in items for part in item]
-    return list(box)
+    return list(target)
 
 
 def are_same(one: list[Any], other: list[Any]) -> bool:
     return [*map(id, one)] == [*map(id, other)]
 
 
-def put_back(box: Any, key: Any, saved: Mapping[Any, Any]) -> None:
-    """Bypasses a subclass's `__setitem__`, which may refuse or do more."""
-    base: Any = collections.OrderedDict if isinstance(box, collections.OrderedDict) else dict
-    if isinstance(box, type):
-        setattr(box, key, saved[key]) if key in saved else delattr(box, key)
-    elif key in saved:
-        base.__setitem__(box, key, saved[key])
-    else:
-        base.pop(box, key, None)
+def overwrite(target: Any, source: Mapping[Any, Any], keys: Iterable[Any] | None = None) -> None:
+    """Copies `keys`, or all keys, into a dict or class. It deletes those that `source` lacks."""
+    # Bypass a subclass's `__setitem__`, which may refuse or do more.
+    base: Any = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
+    for key in source if keys is None else keys:
+        if isinstance(target, type):
+            setattr(target, key, source[key]) if key in source else delattr(target, key)
+        elif key in source:
+            base.__setitem__(target, key, source[key])
+        else:
+            base.pop(target, key, None)
 
 
 def has_other_threads() -> bool:
@@ -85,37 +86,34 @@ def has_other_threads() -> bool:
     return any(not each.name.startswith("warmpipe-") for each in others)
 
 
-class OwnWrites:
-    """This thread's changes to some containers and classes."""
+class WriteTracker:
+    """Records the changes that this thread makes to some containers and classes."""
 
-    def __init__(self, boxes: Iterable[Any]) -> None:
-        self._boxes = {id(box): box for box in boxes}
+    def __init__(self, containers: Iterable[Any]) -> None:
+        self._containers = {id(target): target for target in containers}
         self._running: dict[types.FrameType, list[tuple[Any, list[Any]]]] = {}
         self.changes: list[Change] = []
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
-        return watching(self._enter) if self._boxes else contextlib.nullcontext()
+        return watching(self._on_call) if self._containers else contextlib.nullcontext()
 
-    def _enter(self, frame: types.FrameType, event: str, _: object) -> Any:
-        is_models = package_of(frame.f_globals.get("__name__")) not in (
-            "torch",
-            "warmpipe",
-            "sympy",
-        )
-        return self._see if is_models and _targets(frame.f_code) else None
+    def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
+        package = package_of(frame.f_globals.get("__name__"))
+        is_model_code = package not in ("torch", "warmpipe", "sympy")
+        return self._on_line if is_model_code and _written_names(frame.f_code) else None
 
-    def _see(self, frame: types.FrameType, event: str, _: object) -> Any:
-        for box, before in self._running.pop(frame, ()):
-            if not are_same(before, after := contents(box)):
-                self.changes.append(Change(box, before, after))
-        if event == "line" and (names := _targets(frame.f_code).get(frame.f_lineno)):
-            self._running[frame] = [(box, contents(box)) for box in self._reached(frame, names)]
-        return self._see
+    def _on_line(self, frame: types.FrameType, event: str, _: object) -> Any:
+        for target, before in self._running.pop(frame, ()):
+            if not are_same(before, after := contents(target)):
+                self.changes.append(Change(target, before, after))
+        if event == "line" and (names := _written_names(frame.f_code).get(frame.f_lineno)):
+            self._running[frame] = [(each, contents(each)) for each in self._reached(frame, names)]
+        return self._on_line
 
     def _reached(self, frame: types.FrameType, names: list[str]) -> Iterator[Any]:
-        """The boxes that these names lead to, as variables and as attributes, and those inside."""
+        """Yields the watched containers that these names reach, as variables or as attributes."""
         if _UNKNOWN in names:
-            yield from self._boxes.values()
+            yield from self._containers.values()
             return
         found = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
         seen: set[int] = set()
@@ -126,15 +124,16 @@ class OwnWrites:
             found += [inspect.getattr_static(value, name, None) for name in names]
             found += [type(value)] if "__class__" in names else []
             is_class = issubclass(type(value), type)
-            for box in (value, None if is_class else getattr(value, "__dict__", None)):
-                if id(box) in self._boxes:
-                    yield box
-                    found += (item for item in contents(box) if id(item) in self._boxes)
+            for target in (value, None if is_class else getattr(value, "__dict__", None)):
+                if id(target) in self._containers:
+                    yield target
+                    found += (item for item in contents(target) if id(item) in self._containers)
 
 
 @functools.lru_cache(maxsize=4096)
-def _targets(code: types.CodeType) -> dict[int | None, list[str]]:
-    """By line, the names in what it writes to. Those of `a.b[c] = d` all start where it does."""
+def _written_names(code: types.CodeType) -> dict[int | None, list[str]]:
+    """Maps each line to the names in what it writes to: `a.b[c] = d` gives `a` and `b`."""
+    # The instructions that load `a`, `a.b` and `a.b[c]` all start at the same line and column.
     starts: dict[object, list[str]] = defaultdict(list)
     lines: dict[int | None, list[str]] = defaultdict(list)
     targets: dict[int | None, list[str]] = defaultdict(list)

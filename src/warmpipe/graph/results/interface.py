@@ -1,4 +1,4 @@
-"""How to call a compiled library, and what to make of its results."""
+"""Describes how to call a compiled library, and how to turn its results into the output."""
 
 import torch
 
@@ -10,15 +10,15 @@ Tensors = list[torch.Tensor]
 
 
 class Form(Record, frozen=True):
-    """What eager code returns for one layout of the inputs, less the values."""
+    """The structure and memory layout of eager code's output, for one layout of the inputs."""
 
     output: outputs.Node
     placements: list[Placement]
     sources: list[int]
-    """For each tensor, the library's result that has its values."""
+    """For each output tensor, the index of the library's result that has its values."""
 
     def filled(self, results: Tensors, inputs: Tensors) -> object:
-        """What the caller gets. `inputs` are the call's tensors, and then the weights."""
+        """Builds the output from the results. `inputs` has the call's tensors, then the weights."""
         chosen = [results[index] for index in self.sources]
         return outputs.rebuild(self.output, placement.place(chosen, self.placements, inputs))
 
@@ -31,10 +31,10 @@ class Interface(Record, frozen=True, omit_defaults=True):
     weights: int
     output: outputs.Node
     uploads: list[str] = []  # noqa: RUF012
-    """The tensors that come on the CPU, and that the library takes on its GPU."""
+    """The tensors that the caller passes on the CPU, and that must be moved to the GPU first."""
     capturable: bool = False
     """Whether the library only launches GPU kernels and calls custom operators."""
     checked: dict[str, Form] = {}  # noqa: RUF012
-    """The layouts of inputs on which the graph agreed with eager code when it was built."""
+    """The output's form for each layout of the inputs that was checked during the build."""
     borrows: bool = False
-    """Whether it holds a tensor that its code found ready-made, as in a memoized helper."""
+    """Whether the graph contains a tensor made before the call, such as a memoized table."""

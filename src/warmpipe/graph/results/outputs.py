@@ -1,4 +1,4 @@
-"""The shape of a module's return value, as data, so that it can be rebuilt around new tensors."""
+"""Describes the structure of a module's output as data, to rebuild it around new tensors."""
 
 import collections
 import enum
@@ -36,25 +36,25 @@ _CONTAINERS: dict[Kind, Any] = {
 class Node(Record, frozen=True, omit_defaults=True):
     kind: Kind
     value: bool | int | float | str | None = None
-    """A tensor's position among the graph's outputs, a constant, or an object's `module:class`.
+    """A tensor's index among the graph's outputs, a constant, or an object's `module:class`.
 
-    For `again`, the position among the mutable values that are complete by then.
+    An `again` node repeats a mutable value, and has its index among those completed so far.
     """
     names: list[str] = []  # noqa: RUF012
     items: list["Node"] = []  # noqa: RUF012
     contents: "Node | None" = None
-    """What an object holds as a container, beside its attributes."""
+    """The items of an object that is also a tuple, list or dict. `items` has its attributes."""
 
 
 class Changed(NamedTuple):
-    """What a call returns, with the state that it leaves. `state.py` has the rules."""
+    """A call's output together with the changes that it made to its state. See `state.py`."""
 
     output: Any
     changes: tuple[Any, ...]
 
 
 def flatten(output: Any, held: Set[int] = frozenset()) -> tuple[Node, list[torch.Tensor]]:
-    """Describes `output`, and lists its tensors. `held` has the ids of what outlives the call."""
+    """Describes `output` and lists its tensors. It must contain no object whose id is in `held`."""
     flattener = _Flattener(held)
     return flattener.node(output), flattener.tensors
 
@@ -82,10 +82,10 @@ class _Flattener:
             return self._compound(value)
         if id(value) in self._complete:
             return Node("again", self._complete[id(value)])
-        if id(value) in self._held:  # A copy would not follow later changes.
-            raise _unfit(value, "is also kept elsewhere")
+        if id(value) in self._held:  # A rebuilt copy would miss later changes to the original.
+            raise _refusal(value, "is also kept elsewhere")
         if id(value) in self._entered:
-            raise _unfit(value, "holds itself")
+            raise _refusal(value, "holds itself")
         self._entered.add(id(value))
         node = self._compound(value)
         self._complete[id(value)] = len(self._complete)
@@ -97,7 +97,7 @@ class _Flattener:
             return contents
         name = f"{cls.__module__}:{cls.__qualname__}"
         if not _is_plain(cls) or _find_class(name) is not cls:
-            raise _unfit(value, "can't be rebuilt")
+            raise _refusal(value, "can't be rebuilt")
         slots = {slot: getattr(value, slot) for slot in slot_names(cls) if hasattr(value, slot)}
         attributes = getattr(value, "__dict__", {}) | slots
         items = [*map(self.node, attributes.values())]
@@ -111,7 +111,7 @@ class _Flattener:
                 return Node(kind, items=[*map(self.node, base.__iter__(value))])
             names = list(base.keys(value))
             if any(type(name) is not str for name in names):
-                raise _unfit(value, "has keys that are not texts")
+                raise _refusal(value, "has keys that are not texts")
             items = [self.node(dict.__getitem__(value, name)) for name in names]
             return Node(kind, names=names, items=items)
         return None
@@ -149,13 +149,14 @@ def _rebuilt_compound(node: Node, tensors: Sequence[torch.Tensor], complete: lis
     cls = _find_class(str(node.value))
     if cls is None or not _is_plain(cls):
         raise Unsupported(f"the output class {node.value} is not imported")
-    return _as_left(cls, fields, contents)
+    return _restored(cls, fields, contents)
 
 
 def sources(wanted: Node, traced: Node) -> list[int] | None:
-    """For each tensor of `wanted`, the one in its place in `traced`. `None` if more differs.
+    """Returns, for each tensor of `wanted`, the index of the tensor at that place in `traced`.
 
-    Whether two places hold one tensor may depend on strides, as with `x` and `x.contiguous()`.
+    Returns `None` if the structures differ. Equal structures can have different indexes, because
+    the strides of `x` decide whether `(x, x.contiguous())` is one tensor or two.
     """
     found: dict[Any, Any] = {}
 
@@ -172,8 +173,8 @@ def sources(wanted: Node, traced: Node) -> list[int] | None:
     return [found[index] for index in sorted(found)] if match(wanted, traced) else None
 
 
-def _as_left(cls: type, attributes: dict[str, Any], contents: Any) -> Any:
-    """An object in a given state. None of its class's code runs: that has run in the graph."""
+def _restored(cls: type, attributes: dict[str, Any], contents: Any) -> Any:
+    """Creates an object without running its class's code, whose work the graph has already done."""
     base: Any = object if contents is None else type(contents)
     result = base.__new__(cls, contents) if base is tuple else base.__new__(cls)
     if isinstance(contents, dict):
@@ -190,19 +191,19 @@ def _as_left(cls: type, attributes: dict[str, Any], contents: Any) -> Any:
     return result
 
 
-def _unfit(value: object, reason: str) -> ModelFault:
+def _refusal(value: object, reason: str) -> ModelFault:
     return ModelFault(f"it returns a {type(value).__name__}, which {reason}", try_blocks=True)
 
 
 def _is_plain(cls: type) -> bool:
-    """Whether an instance is no more than its attributes and what it holds as a container."""
+    """Whether an instance can be rebuilt from its attributes and its items alone."""
     native = {base for base in cls.__mro__ if not is_python_class(base)}
-    has_own_life = issubclass(cls, enum.Enum) or hasattr(cls, "__del__")
-    return cls is not object and native <= {object, *_CONTAINERS.values()} and not has_own_life
+    has_identity = issubclass(cls, enum.Enum) or hasattr(cls, "__del__")
+    return cls is not object and native <= {object, *_CONTAINERS.values()} and not has_identity
 
 
 def _name_of(value: object) -> str | None:
-    """The text of a dtype, a device or a class. One graph serves every GPU index."""
+    """Returns the name of a dtype, device or class. A device's index is left out."""
     if isinstance(value, torch.dtype):
         return str(value).replace(".", ":")
     if isinstance(value, torch.device):
@@ -224,7 +225,7 @@ def _find_class(name: str) -> type | None:
 
 
 def _find(name: str) -> object:
-    """Looks only in modules that are imported already: a cache must not choose what to import."""
+    """Looks up `module:name` in modules already imported, so that a cache can't cause an import."""
     module_name, _, path = name.partition(":")
     found: Any = sys.modules.get(module_name)
     for part in path.split("."):

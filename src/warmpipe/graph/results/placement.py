@@ -1,7 +1,7 @@
-"""Where eager code leaves each output in memory: its strides, and what it is a view of.
+"""Gives a graph's outputs the strides and the aliasing that they have in eager code.
 
 Callers depend on both. Seeded noise follows a tensor's strides, `.view` needs them, and a write to
-a view reaches its base. A library knows neither, so they are read off an eager run.
+a view reaches its base. A compiled library keeps neither, so they are read from an eager run.
 """
 
 from collections import Counter
@@ -19,20 +19,20 @@ _WIDEST_ELEMENT = 16
 
 
 class Placement(Record, frozen=True, omit_defaults=True):
-    """How to get one output from what the library returns, and from its inputs."""
+    """How to get one output: as the library's result, an input, a view of an input, or a copy."""
 
     kind: Literal["result", "input", "view", "copy"]
     of: int = 0
-    """For an input or a view, the input's place. Copies with one number share their memory."""
+    """For an input or a view, the input's index. Copies with the same number share their memory."""
     shape: list[int] = []  # noqa: RUF012
     strides: list[int] = []  # noqa: RUF012
     offset: int = 0
     memory: int = 0
-    """The bytes that a copy lies in, unless it has them to itself."""
+    """The size in bytes of a copy's storage, or 0 if it is unshared and has no offset."""
 
 
 def describe(expected: Tensors, given: Tensors) -> list[Placement]:
-    """How the outputs of an eager run lie, relative to each other and to what it was given."""
+    """Describes the memory of eager outputs, relative to each other and to the `given` inputs."""
     users = Counter(map(_memory_of, expected))
     memories = [*map(_memory_of, given)]
 
@@ -46,7 +46,7 @@ def describe(expected: Tensors, given: Tensors) -> list[Placement]:
         if starts := {
             i: int(given[i].storage_offset()) for i, m in enumerate(memories) if m == memory
         }:
-            # Of weights that lie in one buffer, the last to start before it.
+            # Several weights may share a buffer. Take the last that starts at or before the view.
             base = min(starts, key=lambda i: (starts[i] > offset, -starts[i]))
             if given[base].dtype != tensor.dtype:
                 raise ModelFault("it returns a view of an input in another dtype", try_blocks=True)
@@ -58,18 +58,19 @@ def describe(expected: Tensors, given: Tensors) -> list[Placement]:
 
 
 def simplified(placements: list[Placement], results: Tensors, inputs: Tensors) -> list[Placement]:
-    """Spares the copy of each result that the library leaves just as eager code does."""
+    """Drops the copy for each result that the library already lays out as eager code does."""
     users = Counter(map(_memory_of, (*results, *inputs)))
 
     def is_needless(at: Placement, result: torch.Tensor) -> bool:
-        lies_so = (list(result.stride()), result.storage_offset()) == (at.strides, 0)
-        return at.kind == "copy" and not at.memory and lies_so and users[_memory_of(result)] == 1
+        matches = (list(result.stride()), result.storage_offset()) == (at.strides, 0)
+        return at.kind == "copy" and not at.memory and matches and users[_memory_of(result)] == 1
 
     pairs = zip(placements, results, strict=True)
     return [Placement("result") if is_needless(at, result) else at for at, result in pairs]
 
 
 def place(results: Tensors, placements: Sequence[Placement], inputs: Tensors) -> list[torch.Tensor]:
+    """Returns the output tensors, each laid out as its placement says."""
     memories: dict[int, torch.Tensor] = {}
 
     def placed(result: torch.Tensor, at: Placement) -> torch.Tensor:
@@ -81,7 +82,7 @@ def place(results: Tensors, placements: Sequence[Placement], inputs: Tensors) ->
             base = inputs[at.of]
             return base.as_strided(at.shape, at.strides, base.storage_offset() + at.offset)
         like: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
-        if list(result.shape) != at.shape:  # It depends on data, so only the order of axes holds.
+        if list(result.shape) != at.shape:  # The shape depends on data. Keep the order of axes.
             order = sorted(range(result.dim()), key=lambda axis: -at.strides[axis])
             return torch.empty_permuted(result.shape, order, **like).copy_(result)
         if not at.memory:
@@ -96,7 +97,7 @@ def place(results: Tensors, placements: Sequence[Placement], inputs: Tensors) ->
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
-    """A number that is the same for tensors that share their memory."""
+    """Returns a number that is the same for tensors that share their memory."""
     return tensor.untyped_storage().data_ptr() or id(tensor)
 
 

@@ -1,7 +1,8 @@
-"""State that a call leaves behind, as further outputs of its graph.
+"""Turns the state that a call leaves behind, such as a cache of features, into graph outputs.
 
-What a call reads of its state is among the inputs already. What it writes is found on a copy, comes
-out beside the return value, and is put into the caller's own objects after each run.
+The state that a call reads is already among its inputs. What it writes is found by running a copy.
+The graph returns that beside the output, and `write_back` puts it into the caller's own objects. A
+holder is a dict or list that a call may write to, and its address is its path.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,28 +15,28 @@ from warmpipe.graph.results.outputs import Changed
 from warmpipe.graph.torch_compat import internals
 
 Change = tuple[str, Any, Any] | tuple[str, int]
-"""A holder's address, with a key and its new value, or with the length that a list is cut to."""
+"""(address, key, new value) for a write, or (address, length) for a list that was cut short."""
 
 _OF_MODULE = "self."
 
 
 def of_module(holders: Mapping[str, Any]) -> dict[str, Any]:
-    """A module's holders by address. Those of arguments go by their paths alone."""
+    """Gives a module's holders their addresses: "self." and the path. Arguments have no prefix."""
     return {_OF_MODULE + path: holder for path, holder in holders.items()}
 
 
 class StateWatch:
     """Finds what a run writes to some dicts and lists.
 
-    A call may change its arguments in any way but deleting a key. In the module it may only put
-    tensors where there was nothing: a module that changes at each call would need a graph for each.
+    A call may change its arguments in any way except deleting a key. In the module it may only fill
+    empty places with tensors. A module that changed at every call would need a new graph each time.
     """
 
     def __init__(self, holders: Mapping[str, Any]) -> None:
         self._saved = [(address, holder, _items(holder)) for address, holder in holders.items()]
 
     def with_changes(self, output: object) -> object:
-        """Takes those changes back, and returns them with the output. Others stay."""
+        """Undoes the allowed changes and returns them with the output. It leaves any others."""
         changes: list[Change] = []
         for address, holder, before in self._saved:
             found = [*_changes(address, holder, before)]
@@ -48,8 +49,8 @@ class StateWatch:
         return Changed(output, tuple(changes)) if changes else output
 
 
-def filled_in_module(output: object) -> list[str]:
-    """The places in the module to which a run wrote."""
+def paths_written_in_module(output: object) -> list[str]:
+    """Returns the paths of the places in the module that a run wrote to."""
     changes = output.changes if isinstance(output, Changed) else ()
     paths = (f"{address}.{key}" for address, key, *_ in changes if address.startswith(_OF_MODULE))
     return [path.removeprefix(_OF_MODULE).lstrip(".") for path in paths]
@@ -60,7 +61,7 @@ def write_back(output: object, call: Call) -> object:
     if not isinstance(output, Changed):
         return output
     holders = call.arguments.walker.holders
-    if filled_in_module(output):
+    if paths_written_in_module(output):
         walker = call.fingerprint.conventions.walker()
         walker.walk_root(call.module, call.fingerprint.forward)
         holders = holders | of_module(walker.holders)
@@ -92,8 +93,8 @@ def _changes(address: str, holder: Any, before: dict[Any, Any]) -> Iterator[Chan
             for key, value in written.items()
             if before.get(key) is None and any(map(torch.is_tensor, internals.leaves(value)))
         }
-        is_more = len(now) != len(before) or len(fills) != len(written)
-        written = {} if is_list and is_more else fills
+        does_more = len(now) != len(before) or len(fills) != len(written)
+        written = {} if is_list and does_more else fills
     elif is_list and len(now) < len(before):
         yield address, len(now)
     elif not is_list and list(now)[: len(before)] != list(before):

@@ -1,4 +1,4 @@
-"""The private torch names that a serving process uses. The compiler's are in `inductor.py`."""
+"""The private torch names that a serving process uses. The compiler child has its own."""
 
 import contextlib
 import functools
@@ -19,10 +19,10 @@ from warmpipe.graph.torch_compat import torch_versions
 Run = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 CALL_SLOT = "_compiled_call_impl"
-"""What `Module.__call__` runs when it is set. Copies and pickles of a module leave it out."""
+"""The attribute that `Module.__call__` runs if it is set. Copies and pickles leave it out."""
 
 STATE_SLOT = "__getstate__"
-"""What `copy` and `pickle` ask a module for. They find one that is set on the instance."""
+"""The method that `copy` and `pickle` call on a module. They find it on the instance too."""
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -32,16 +32,16 @@ MODULE_CALL_PATH = {
     "_call_impl": "_call_impl",
     "__getattr__": "__getattr__",
 }
-"""The members of `Module` that a call goes through, and the names of torch's own functions."""
+"""The members of `Module` that a call goes through, each with the name of torch's function."""
 
 OPERATORS = frozenset(vars(type(torch._C._VariableFunctions)))
 TENSOR_METHODS = frozenset(vars(torch._C.TensorBase))
 
 TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "export", "profiler"})
-"""The operators that every process with torch has."""
+"""The namespaces of the operators that every process with torch has."""
 
 COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._logging")
-"""Where `torch.compile` works, which flex attention and `torch.cond` call even in eager code."""
+"""The modules behind `torch.compile`. Flex attention and `torch.cond` run it even in eager code."""
 
 _KEYS_OF_A_GPU = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 
@@ -73,12 +73,12 @@ def is_dynamo_wrapper(value: object) -> bool:
 
 
 def without_dynamos_globals(namespace: dict[str, Any]) -> dict[str, Any]:
-    """`torch.compile` adds globals with numbered names to a module, which its code never reads."""
+    """Returns a module's globals without the numbered ones that `torch.compile` adds."""
     return {name: v for name, v in list(namespace.items()) if not _is_dynamos_global(name)}
 
 
 def active_mode() -> str | None:
-    """The name of a tracer or mode that expects to see each of this thread's operations."""
+    """Returns the name of any tracer or mode that expects to see this thread's operations."""
     if torch._C._get_tracing_state():
         return "torch.jit.trace"
     if torch._C._are_functorch_transforms_active():
@@ -91,7 +91,7 @@ def active_mode() -> str | None:
 
 
 def default_device_type() -> str:
-    """Only a function mode sets another than the CPU, and torch takes long to look for one."""
+    """Returns the default device type. It skips torch's slow look-up if no mode could set one."""
     return torch.get_default_device().type if torch._C._len_torch_function_stack() else "cpu"
 
 
@@ -103,9 +103,9 @@ def has_tangents(tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A check that tensors have the class, dtype, device, shape and strides of these.
+    """Returns a test that tensors have the class, dtype, device, shape and strides of these.
 
-    It keeps none of them alive.
+    The test keeps none of these tensors alive.
     """
     guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     if guards is not None:
@@ -123,7 +123,7 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often the tensor was written to in place."""
+    """Returns how often the tensor was written to in place."""
     return tensor._version
 
 
@@ -135,8 +135,8 @@ def size_one_is_not_special(enabled: bool = True) -> Iterator[None]:
         yield
 
 
-def named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
-    """The arguments of an operation, defaults included."""
+def _named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    """Returns an operation's arguments by name, defaults included."""
     schema = operator._schema.arguments
     defaults = {item.name: item.default_value for item in schema if item.has_default_value()}
     given = {item.name: value for item, value in zip(schema, args, strict=False)}
@@ -144,13 +144,13 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> list[torch.Tensor]:
-    """The tensors that an operation writes to."""
+    """Returns the tensors that an operation writes to."""
     schema = operator._schema
     if not schema.is_mutable and "_norm" not in schema.name:
         return []
-    given = named_arguments(operator, args, kwargs)
+    given = _named_arguments(operator, args, kwargs)
     names = [item.name for item in schema.arguments if item.alias_info and item.alias_info.is_write]
-    if given.get("training") or given.get("use_input_stats"):  # Their schemas don't say so.
+    if given.get("training") or given.get("use_input_stats"):  # Norms don't declare these writes.
         names += ["running_mean", "running_var"]
     return [leaf for leaf in leaves([*map(given.get, names)]) if isinstance(leaf, torch.Tensor)]
 
@@ -158,7 +158,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> list[t
 def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Any) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
         return False
-    given = named_arguments(operator, args, kwargs)
+    given = _named_arguments(operator, args, kwargs)
     return all(given.get(name, True) for name in ("train", "training", "p", "dropout_p", "dropout"))
 
 
@@ -167,7 +167,7 @@ def is_operator(value: object) -> bool:
 
 
 def calls_custom_operator(frame: FrameType) -> bool:
-    """Whether the frame is torch's own, for the call of an operator that is not."""
+    """Whether this is the frame in which torch calls a custom operator."""
     if frame.f_code.co_name != "__call__" or frame.f_globals is not vars(torch._ops):
         return False
     operator = frame.f_locals.get("self")
@@ -176,7 +176,7 @@ def calls_custom_operator(frame: FrameType) -> bool:
 
 
 def operator_name(operator: Any) -> tuple[str, str]:
-    """The name with its namespace, and the overload."""
+    """Returns the name and the overload, such as `("aten::add", "Tensor")`."""
     return operator._schema.name, operator._overloadname
 
 
@@ -186,7 +186,7 @@ def find_operator(name: str, overload: str) -> Any:
 
 
 def foreign_operators(names: Container[str]) -> list[Any]:
-    """The operators that are not torch's own, and whose namespace and name are among these."""
+    """Returns the custom operators whose namespace and name are both in `names`."""
     split = (full.partition("::") for full in torch._C._dispatch_get_all_op_names())
     return [
         find_operator(f"{namespace}::{name}", overload)
@@ -199,7 +199,7 @@ def foreign_operators(names: Container[str]) -> list[Any]:
 
 
 def operators_behind(value: Any) -> list[Any]:
-    """The overloads that a value calls, if it is an operator, a set of them or a `custom_op`."""
+    """Returns the overloads behind an operator, an overload packet or a `custom_op`, else none."""
     if isinstance(value, torch._library.custom_ops.CustomOpDef):
         return [value._opoverload]
     if isinstance(value, torch._ops.OpOverloadPacket):
@@ -221,14 +221,14 @@ def returns_tensors(operator: Any) -> bool:
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether it is written in terms of other operators."""
+    """Whether the operator is written in terms of other operators."""
     return torch._C._dispatch_has_kernel(operator.name()) and (
         torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
     )
 
 
 def fake_of(operator: Any) -> Any:
-    """The function that was registered as an operator's fake implementation."""
+    """Returns the function that was registered as an operator's fake implementation."""
     if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
         return definition._abstract_fn
     kernel = torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel
@@ -238,63 +238,39 @@ def fake_of(operator: Any) -> Any:
 
 
 def python_kernels(operator: Any) -> tuple[object, ...]:
-    """What decides which Python a `custom_op` runs. Nothing, for any other operator."""
+    """Returns what decides which function a `custom_op` runs, or () for other operators."""
     if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
         return definition._backend_fns, definition._init_fn, definition._disabled_kernel
     return ()
 
 
 def has_hidden_kernel(operator: Any) -> bool:
-    """Whether a GPU runs Python that `Library.impl` registered, which torch doesn't hand back."""
+    """Whether the GPU kernel is Python code from `Library.impl`, which torch doesn't expose."""
     prefix = operator.name().replace("::", "/")
     return not python_kernels(operator) and any(
         f"{prefix}/{key}" in torch.library._impls for key in _KEYS_OF_A_GPU
     )
 
 
-def recording_mode() -> Any:
-    """The mode that writes this thread's operations into the program that is being exported."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    return get_proxy_mode()
-
-
-def symbolic_kernels() -> contextlib.AbstractContextManager[object]:
-    """Has torch work out its results' sizes in Python, where C++ would fix the dynamic ones."""
-    from torch._dispatch.python import enable_python_dispatcher
-
-    context: contextlib.AbstractContextManager[object] = enable_python_dispatcher()
-    return context
-
-
-def is_sized_by_data(tensor: torch.Tensor) -> bool:
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    return bool(free_unbacked_symbols(tensor))
-
-
 def has_own_dispatch(cls: Any) -> bool:
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def subclasses_see_functions() -> bool:
-    """False while a subclass's `__torch_function__` passes a call on."""
-    return torch._C._is_torch_function_enabled()
-
-
-def handles_functions(cls: Any) -> bool:
-    return cls.__torch_function__ is not torch._C._disabled_torch_function_impl
+def handles_functions_now(cls: Any) -> bool:
+    """Whether torch would call the class's `__torch_function__`. It won't from inside one."""
+    has_handler = cls.__torch_function__ is not torch._C._disabled_torch_function_impl
+    return has_handler and torch._C._is_torch_function_enabled()
 
 
 def with_class(tensor: torch.Tensor, cls: Any) -> torch.Tensor:
-    """A tensor of that class in the same memory, made without the code of either class."""
+    """Returns a tensor of class `cls` in the same memory, without running either class's code."""
     with torch._C.DisableTorchFunction():
         made: torch.Tensor = torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)
         return made
 
 
 def outer_layout(wrapper: torch.Tensor) -> dict[str, Any]:
-    """What a wrapper says of itself."""
+    """Returns the layout that a wrapper subclass reports, whatever the tensors inside it are."""
     with torch._C.DisableTorchFunction():
         return {
             "size": wrapper.shape,
@@ -306,7 +282,7 @@ def outer_layout(wrapper: torch.Tensor) -> dict[str, Any]:
 
 
 def empty_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
-    """A wrapper of the same class and layout, with no attributes."""
+    """Returns a wrapper of the same class and layout, with no attributes."""
     return torch.Tensor._make_wrapper_subclass(type(wrapper), **outer_layout(wrapper))
 
 
@@ -316,7 +292,7 @@ def forget_example_inputs(program: torch.export.ExportedProgram) -> None:
 
 
 def chosen_attention_kernels() -> list[Any]:
-    """The kernels that an enclosing `sdpa_kernel` allows, in the order that a GPU tries them."""
+    """Returns the kernels that an enclosing `sdpa_kernel` allows, in the order they are tried."""
     if torch._C._get_overrideable_sdp_enabled():  # `sdpa_kernel` turns off all that it isn't given.
         return []
     settle_attention_priority()
@@ -326,24 +302,24 @@ def chosen_attention_kernels() -> list[Any]:
 
 @functools.cache
 def settle_attention_priority() -> None:
-    """Has torch choose a kernel once: on some GPUs, the first choice overwrites the order."""
+    """Makes torch choose a kernel once, since on some GPUs the first choice resets the order."""
     query = torch.empty(1, 1, 8, 64, dtype=torch.float16, device="cuda")
     with contextlib.suppress(RuntimeError):
         torch._fused_sdp_choice(query, query, query)
 
 
 def position(tensor: torch.Tensor) -> object:
-    """Equal for two tensors that are the same elements of the same memory."""
+    """Returns a value that is equal for tensors that are the same elements of the same memory."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def extent(tensor: torch.Tensor) -> int:
-    """How many elements of memory lie between its first and its last."""
+    """Returns how many elements of memory the tensor spans, gaps included."""
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy at the start of its own memory, with the same strides even where they leave gaps."""
+    """Copies a tensor to the start of new memory, keeping its strides even if they leave gaps."""
     if not tensor.numel():
         return tensor.new_empty_strided(tensor.shape, tensor.stride())
     flat = tensor.as_strided([extent(tensor)], [1])
@@ -351,7 +327,7 @@ def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor at the same address, which does not keep that memory allocated."""
+    """Returns a tensor at the same address, which does not keep that memory allocated."""
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), tensor.device, storage.nbytes()
@@ -360,7 +336,7 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def recover_from_capture(failed: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
-    """A failed capture keeps its pool, and leaves the allocator and the generator capturing."""
+    """Frees a failed capture's pool, and ends capture mode in the allocator and the generator."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
     graph = torch.cuda.CUDAGraph()
@@ -374,9 +350,9 @@ def recover_from_capture(failed: torch.cuda.CUDAGraph, device: torch.device, poo
 
 
 def load_library(library: Path, device: torch.device, instances: int) -> Run | None:
-    """Loads in milliseconds, where the public loader probes the compiler for seconds.
+    """Loads a library with torch's private runner, or returns `None` if this torch lacks it.
 
-    Returns `None` if this torch has no such loader.
+    That takes milliseconds, while the public loader probes the compiler for seconds.
     """
     try:
         runners: Any = torch._C._aoti
@@ -392,7 +368,7 @@ def load_library(library: Path, device: torch.device, instances: int) -> Run | N
 
 
 def load_package(package: Path, device: torch.device, instances: int) -> Run:
-    """The public loader."""
+    """Loads a package with torch's public loader, which is the slow fallback."""
     from torch._inductor.package.package import load_package
 
     index = -1 if device.index is None else device.index

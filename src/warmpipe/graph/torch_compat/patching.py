@@ -1,4 +1,4 @@
-"""Replaces things inside torch. No replacement lapses in silence when torch changes."""
+"""Patches torch, and raises an error if a new version of torch no longer fits a patch."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ _VARIABLE = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Patch:
-    """One replacement. Raises `CompileError` unless torch has the target, in the expected form."""
+    """Replaces one attribute. Raises `CompileError` if it is missing or has other parameters."""
 
     def __init__(self, owner: object, name: str, replacement: object) -> None:
         self._owner, self._name = owner, name
@@ -25,7 +25,7 @@ class Patch:
 
     @classmethod
     def counted(cls, owner: object, name: str, function: Callable[..., Any]) -> "Patch":
-        """A patch that `require_called` can prove."""
+        """Makes a patch that counts its calls, so `require_called` can prove that it ran."""
 
         @functools.wraps(function)
         def counting(*args: Any, **kwargs: Any) -> Any:
@@ -47,7 +47,7 @@ class Patch:
 
 
 def for_speed(owner: object, name: str, make: Callable[[Any], object]) -> bool:
-    """Replaces the target with `make(target)` where it fits. No result depends on it."""
+    """Applies an optional patch, `make(target)`, that only saves time. Returns whether it fit."""
     try:
         Patch(owner, name, make(original(owner, name)))
     except CompileError:
@@ -69,7 +69,7 @@ def refuse(finding: str) -> NoReturn:
 
 
 def _require_same_parameters(owner: object, name: str, old: Any, new: Any) -> None:
-    """The replacement names its parameters as torch does, or hands the rest on."""
+    """Refuses a replacement unless it names its parameters as torch does, or takes `*args`."""
     new = getattr(new, "__func__", new)
     if not (inspect.isfunction(getattr(old, "__wrapped__", old)) and inspect.isfunction(new)):
         return

@@ -16,7 +16,7 @@ _MATMUL_PRECISIONS = {"highest": "none", "high": "tf32", "medium": "bf16"}
 FORGETS_FAILED_CAPTURES = torch.__version__ < "2.12"
 """Whether a CUDA graph whose capture failed never gives up its share of the memory pool."""
 
-# Inductor 2.8 declares kernels that take float8 in a source which lacks these.
+# Inductor 2.8 declares kernels that take float8 in a source file that lacks these headers.
 MISSING_INCLUDES = "".join(
     f"#include <c10/util/Float8_{kind}.h>\n"
     for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
@@ -24,10 +24,10 @@ MISSING_INCLUDES = "".join(
 )
 
 
-class ModeBesideCompile(TorchDispatchMode):
-    """A mode under which `torch.compile` works. Flex attention calls it, even in eager code.
+class CompileFriendlyMode(TorchDispatchMode):
+    """A dispatch mode under which `torch.compile` still works, as flex attention needs.
 
-    Under any other mode it gives up on the code that it meets, for good.
+    Under any other mode, `torch.compile` permanently gives up on the code that it meets.
     """
 
     supports_higher_order_operators = True
@@ -42,7 +42,7 @@ class ModeBesideCompile(TorchDispatchMode):
 
 
 def float32_precisions(device_type: str) -> tuple[str, str]:
-    """How exactly float32 is computed in matrix products, and in convolutions."""
+    """Returns the precision of float32 in matrix products and in convolutions, such as "tf32"."""
     if _HAS_PRECISIONS:
         if device_type == "cuda":
             return _backends.cuda.matmul.fp32_precision, _backends.cudnn.conv.fp32_precision
@@ -66,19 +66,19 @@ def set_float32_precisions(device_type: str, matmul: str, conv: str) -> None:
 
 
 def unguarded_module(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
-    """The program as a module, without the checks of its inputs that 2.9 began to add."""
+    """Returns the program as a module, without the input checks that torch 2.9 began to add."""
     takes_it = "check_guards" in inspect.signature(program.module).parameters
     return program.module(check_guards=False) if takes_it else program.module()
 
 
 def share_operator_list(lowered: Any, parent: Any) -> None:
-    """A library calls operators by their place in one list. In 2.8, a subgraph starts its own."""
+    """Makes a subgraph use its parent's list of operators. In torch 2.8 it starts its own."""
     if hasattr(parent, "extern_kernel_nodes"):
         lowered.extern_kernel_nodes = parent.extern_kernel_nodes
 
 
 def mend_inductor() -> None:
-    """For the compiler child. Inductor 2.8 fails to round where eager code does, on a CPU."""
+    """Fixes Inductor 2.8 in the compiler child: on a CPU, it skips roundings of eager code."""
     from torch._inductor.codegen import cpp
 
     convert = original(cpp.CppVecOverrides, "to_dtype")

@@ -1,8 +1,8 @@
 """Keeps torch's choice of a convolution back end out of a graph's conditions.
 
-To predict a result's strides, torch asks which back end these sizes would get, and each threshold
-in that choice becomes a condition: a batch of 1, a batch under 16, an area. A library checks the
-strides that it gets at run time, so the prediction need only be right for the traced sizes.
+To predict a result's strides, torch asks which back end would run. Each threshold in that choice,
+such as `batch < 16`, would become a condition. The compiled library checks the real strides at run
+time, so the prediction only has to be right for the traced sizes.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _CHOICES = ("_select_conv_backend", "_conv_determine_backend_memory_format")
 
 
 def unconditional_choices() -> Iterator[tuple[object, str, Callable[..., Any]]]:
-    """The owner and name of each such function of torch's, and what to put in its place."""
+    """Yields (owner, name, replacement) for each torch function that chooses a back end."""
     for name in _CHOICES:
         yield torch._C, name, _unconditional(original(torch._C, name))
 

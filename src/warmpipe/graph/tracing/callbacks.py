@@ -1,37 +1,40 @@
-"""Traces what the compiler must not get: wrappers of tensors, and operators that it can't do."""
+"""Traces what Inductor must not see: wrapper subclasses, and operators that are left to torch."""
 
 from collections.abc import Container
 from typing import Any
 
 import msgspec
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from warmpipe.graph import operators
 from warmpipe.graph.device import gpu_memory
 from warmpipe.graph.device.switches import dtype_name
 from warmpipe.graph.errors import ModelFault, summary
 from warmpipe.graph.fingerprint import packed
-from warmpipe.graph.operators import Declared, Operand, OperatorCall
+from warmpipe.graph.operators import DeclaredResult, Operand, OperatorCall
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.torch_compat.patching import Patch, original
 from warmpipe.graph.tracing import generated, shapes
 
-_MACHINE_ERRORS = (OSError, ImportError, RecursionError)
+MACHINE_ERRORS = (OSError, ImportError, RecursionError)
 _NAMED_BY_TORCH = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def intercept(inlined: Container[str]) -> None:
-    """Takes effect for the rest of this thread's trace.
+    """Patches this thread's trace to unwrap wrappers, and to record callbacks for operators.
 
-    Composite operators of the `inlined` namespaces are traced through: the key must cover them.
+    Composite operators of the `inlined` namespaces are traced through, so the key must cover them.
     """
-    recorder = internals.recording_mode()
+    recorder: Any = get_proxy_mode()
     record = original(recorder, "__torch_dispatch__")
 
     def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = func, kwargs or {}
         wrappers = [leaf for leaf in internals.leaves((args, kwargs)) if packed.is_wrapper(leaf)]
-        if not wrappers and not must_be_called(operator, args, kwargs):
+        if not wrappers and not needs_callback(operator, args, kwargs):
             return record(operator, types, args, kwargs)
         if (wrappers or operator.namespace in inlined) and internals.is_composite(operator):
             with recorder:
@@ -45,12 +48,12 @@ def intercept(inlined: Container[str]) -> None:
     Patch(recorder, "__torch_dispatch__", dispatch)
 
 
-def must_be_called(operator: Any, args: Any, kwargs: Any) -> bool:
-    """Whether it is an operator that only this process may know, or that Inductor may get wrong."""
+def needs_callback(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Whether to call an operator through torch: it is custom, or Inductor may get it wrong."""
     if not internals.is_operator(operator) or operator is operators.CALL:
         return False
-    is_foreign = operator.namespace not in internals.TORCH_NAMESPACES
-    return is_foreign or generated.is_left_to_torch(operator, args, kwargs)
+    is_custom = operator.namespace not in internals.TORCH_NAMESPACES
+    return is_custom or generated.is_left_to_torch(operator, args, kwargs)
 
 
 def refusal(operator: Any, reason: str) -> ModelFault:
@@ -70,7 +73,7 @@ def _call_back(operator: Any, args: Any, kwargs: dict[str, Any], recorder: Any) 
         schema=internals.schema_of(operator),
         args=[*map(inputs.operand, args)],
         kwargs={name: inputs.operand(value) for name, value in kwargs.items()},
-        written=[*map(inputs.place, written)],
+        written=[*map(inputs.index, written)],
         results=[*map(inputs.declare, [*results, *written])],
         autocast={
             device: dtype_name(torch.get_autocast_dtype(device))
@@ -81,7 +84,7 @@ def _call_back(operator: Any, args: Any, kwargs: dict[str, Any], recorder: Any) 
     with recorder:
         text = msgspec.json.encode(call).decode()
         outputs = iter(
-            operators.CALL(text, inputs.tensors, shapes.recorded(inputs.sizes, recorder))
+            operators.CALL(text, inputs.tensors, shapes.recomputed(inputs.sizes, recorder))
         )
         traced = [None if result is None else next(outputs) for result in results]
         for tensor in written:
@@ -97,30 +100,30 @@ def _call_back(operator: Any, args: Any, kwargs: dict[str, Any], recorder: Any) 
 
 
 def _declared_results(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """What the operator's fake implementation returns."""
+    """Runs the operator's fake implementation, to learn the layouts of its results."""
     if internals.returns_views(operator):
         raise refusal(operator, "returns a view of an argument")
     try:
-        with internals.symbolic_kernels():
+        with enable_python_dispatcher():  # The C++ kernels would make dynamic sizes static.
             return operator(*args, **kwargs)
     except Exception as error:
-        if isinstance(error, _MACHINE_ERRORS) or gpu_memory.is_lacking(error):
+        if isinstance(error, MACHINE_ERRORS) or gpu_memory.is_lacking(error):
             raise
-        if internals.fake_of(operator) is None:  # And its kernel can't stand in for one.
+        if internals.fake_of(operator) is None:  # Its real kernel failed on fake tensors.
             advice = "Give it one with torch.library.register_fake"
             raise refusal(operator, f"has no fake implementation. {advice}") from error
         raise refusal(operator, f"can't be traced: {summary(error)}") from error
 
 
 class _Inputs:
-    """Collects the tensors and sizes of one call."""
+    """Collects the tensors and sizes of one operator call into the lists for `operators.CALL`."""
 
     def __init__(self, operator: Any) -> None:
         self._operator = operator
         self.tensors: list[torch.Tensor] = []
         self.sizes: list[int | torch.SymInt] = []
 
-    def place(self, tensor: torch.Tensor) -> int:
+    def index(self, tensor: torch.Tensor) -> int:
         if id(tensor) not in (known := [*map(id, self.tensors)]):
             self.tensors.append(tensor)
             return len(known)
@@ -128,7 +131,7 @@ class _Inputs:
 
     def operand(self, value: Any) -> Operand:
         if isinstance(value, torch.Tensor):
-            return Operand("tensor", self.place(value))
+            return Operand("tensor", self.index(value))
         if isinstance(value, torch.SymInt):
             self.sizes.append(value)
             return Operand("size", len(self.sizes) - 1)
@@ -144,13 +147,13 @@ class _Inputs:
             return Operand("device", value.type)
         raise refusal(self._operator, f"takes a value of type {type(value).__name__}")
 
-    def declare(self, result: Any) -> Declared | None:
+    def declare(self, result: Any) -> DeclaredResult | None:
         if result is None:
             return None
         if not isinstance(result, torch.Tensor):
             raise refusal(self._operator, f"returns a value of type {type(result).__name__}")
-        if internals.is_sized_by_data(result):
+        if free_unbacked_symbols(result):
             raise refusal(self._operator, "returns a tensor whose size depends on data")
         start = len(self.sizes)
         self.sizes += [*result.shape, *result.stride()]
-        return Declared(dtype_name(result.dtype), result.device.type, result.dim(), start)
+        return DeclaredResult(dtype_name(result.dtype), result.device.type, result.dim(), start)

@@ -1,9 +1,9 @@
-"""Exports a call as a program that takes every weight as an input, and so holds none."""
+"""Exports a call as a program that takes every weight as an input, so it contains no weights."""
 
 import io
 import traceback
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,46 +35,47 @@ class Exported(NamedTuple):
     """A traced call: its program, the calls that it serves, and how to run it."""
 
     program: bytes
-    """As `torch.export.save` writes it."""
+    """The bytes that `torch.export.save` wrote."""
     call: CallKey
     interface: Interface
     sized_by_data: set[int]
-    """The outputs whose size or offset comes from a tensor's values."""
+    """The indexes of the outputs whose size or offset depends on a tensor's values."""
 
 
 def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] = ()) -> Exported:
-    """Exports a call. `lift` makes its floats inputs; a timestep always is one.
+    """Exports a call. With `lift`, its floats become inputs of the graph, as a timestep always is.
 
-    `derived` is memory that was computed from the weights or the arguments, and kept.
+    `derived` has the storages that an earlier run computed from the weights or arguments, and kept.
     """
     operators.make_traceable()
     shadow = Shadow(call)
     _use_traced_forwards(shadow, call)
-    submodules.mark_calls_in(shadow.module)
-    ledger = numbers.Ledger(call.request.numbers)
+    submodules.label_calls_in(shadow.module)
+    table = numbers.NumberTable(call.request.numbers)
     lifted = [
-        name for name in ledger if lift or name in call.fingerprint.conventions.timestep_arguments
+        name for name in table if lift or name in call.fingerprint.conventions.timestep_arguments
     ]
-    traced = _Traced(shadow, ledger, call)
+    flat = _FlatCall(shadow, table, call)
     try:
-        with shadow.forbidding_side_effects(ledger):
-            shadow.lift(ledger, lifted)
+        with shadow.forbidding_side_effects(table):
+            shadow.lift(table, lifted)
             with confined_to_this_thread():
-                program = _export(traced, dynamic)
-        _refuse_randomness(program)
-        _refuse_foreign_operators(program)
+                program = _export(flat, dynamic)
+        _refuse_bad_operators(program)
         _refuse_baked_weights(program, call)
-        if any(memory in derived for memory in traced.borrowed):
+        # A borrowed tensor becomes a constant, so it must not depend on weights or arguments.
+        if any(memory in derived for memory in flat.borrowed):
             raise side_effect("a table of what it has computed from its weights or arguments")
-        if any(w.untyped_storage() in traced.borrowed for w in call.fingerprint.normed_weights()):
+        if any(w.untyped_storage() in flat.borrowed for w in call.fingerprint.normed_weights()):
             raise ModelFault("it reads a weight that weight_norm has left from an earlier call")
-        return _describe(program, traced, call)
+        return _describe(program, flat, call)
     except ModelFault as fault:
-        fault.conditions = ledger.conditions
+        fault.conditions = table.conditions
         raise
 
 
 def _use_traced_forwards(shadow: Shadow, call: Call) -> None:
+    """Gives each layer of the copy the traceable `forward` that the conventions have for it."""
     for layer in shadow.module.modules():
         if function := call.fingerprint.conventions.walker.traced_forward(layer):
             bound, own = types.MethodType(function, layer), vars(layer).get("forward")
@@ -84,19 +85,19 @@ def _use_traced_forwards(shadow: Shadow, call: Call) -> None:
                 vars(layer)["forward"] = bound
 
 
-class _Traced:
+class _FlatCall:
     """The call as a function from a flat list of tensors to a flat list of tensors."""
 
     output: outputs.Node
 
-    def __init__(self, shadow: Shadow, ledger: numbers.Ledger, call: Call) -> None:
-        self.shadow, self.ledger, self.call = shadow, ledger, call
+    def __init__(self, shadow: Shadow, table: numbers.NumberTable, call: Call) -> None:
+        self.shadow, self.table, self.call = shadow, table, call
         self.names = list(shadow.arguments.tensors)
         self.borrowed: list[torch.UntypedStorage] = []
-        """The memory of the real tensors that it used, and that are no inputs."""
+        """The storages of real tensors that the call used and that are not inputs of the graph."""
 
     def as_module(self) -> torch.nn.Module:
-        """The call as a module with no attributes, which export would take for its state."""
+        """Wraps the call in a module without attributes, since export takes those for state."""
         run = self._run
 
         class Program(torch.nn.Module):
@@ -111,13 +112,13 @@ class _Traced:
             tensor.detach().clone(memory_format=torch.contiguous_format)
             for tensor in self.shadow.arguments.tensors.values()
         ]
-        if self.ledger:
-            inputs.append(self.ledger.example(self.call.device))
+        if self.table:
+            inputs.append(self.table.example(self.call.device))
         return inputs + [_alias(weight) for weight in self.call.weights]
 
     def _run(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         count, weights = len(self.names), self.call.weights
-        self.ledger.vector = inputs[count] if self.ledger else None
+        self.table.vector = inputs[count] if self.table else None
         real = [*self.shadow.arguments.tensors.values(), *weights]
         if len({*map(id, real)}) != len(real):
             raise CompileError("one of its arguments is also one of its weights")
@@ -141,7 +142,7 @@ class _Traced:
 
 
 def _alias(weight: torch.Tensor) -> torch.Tensor:
-    """The same memory as a tensor of its own, as the library will see it: no offset, no base."""
+    """Returns a tensor in the weight's memory, with no offset or base, as the library sees it."""
     return torch.empty(0, dtype=weight.dtype, device=weight.device).set_(
         weight.untyped_storage(), 0, weight.shape, weight.stride()
     )
@@ -163,18 +164,16 @@ class _Substitution(TorchFunctionMode):
         }
 
     def follow_memory(self, weight: torch.Tensor) -> None:
-        """Swaps each tensor that lies just where this one does. Packed weights make such views."""
-        if (
-            self._by_memory.setdefault(_extent(weight), self._fakes[id(weight)])
-            is not self._fakes[id(weight)]
-        ):
+        """Swaps every tensor that has this weight's elements. Quantized layers make such views."""
+        fake = self._fakes[id(weight)]
+        if self._by_memory.setdefault(_position(weight), fake) is not fake:
             raise ModelFault("two of its quantized weights lie in the same memory", try_blocks=True)
 
     def substitute(self, value: Any) -> Any:
         if packed.is_wrapper(value):
             return packed.twin(value, self.substitute) if _holds_real(value) else value
-        may_be_twin = self._by_memory and id(value) not in self._fakes and _is_real(value)
-        if may_be_twin and (fake := self._by_memory.get(_extent(value))) is not None:
+        may_be_view = self._by_memory and id(value) not in self._fakes and _is_real(value)
+        if may_be_view and (fake := self._by_memory.get(_position(value))) is not None:
             return fake
         if type(value) is torch.nn.Parameter and id(value) not in self._fakes:
             raise ModelFault("a parameter that it does not hold would be baked into the graph")
@@ -185,7 +184,7 @@ class _Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signals.deliver()
         if any(map(_is_left_to_class, types)):
-            return NotImplemented  # Its class computes with plain tensors, and those come here.
+            return NotImplemented  # The subclass runs first, and its plain operations come here.
         args, kwargs = internals.map_leaves(self.substitute, (args, kwargs or {}))
         if any(type(leaf) is numbers.RuntimeNumber for leaf in internals.leaves((args, kwargs))):
             return numbers.apply(func, args, kwargs)
@@ -194,7 +193,7 @@ class _Substitution(TorchFunctionMode):
             raise side_effect(source[2])
         result = func(*args, **kwargs)
         if source and getattr(func, "__self__", None) is torch.Tensor.data:
-            # Writes through `.data` are counted apart from the tensor's own.
+            # `.data` has its own version counter, so watch that too.
             self._watched[id(result)] = result, internals.version(result), source[2]
         return result
 
@@ -205,11 +204,7 @@ class _Substitution(TorchFunctionMode):
 
 
 def _is_left_to_class(cls: type) -> bool:
-    return (
-        packed.wraps(cls)
-        and internals.handles_functions(cls)
-        and internals.subclasses_see_functions()
-    )
+    return packed.wraps(cls) and internals.handles_functions_now(cls)
 
 
 def _is_real(value: object) -> bool:
@@ -221,34 +216,34 @@ def _holds_real(value: object) -> bool:
     return _is_real(value) or any(map(_holds_real, parts.values()))
 
 
-def _extent(tensor: torch.Tensor) -> object:
+def _position(tensor: torch.Tensor) -> object:
     return internals.position(packed.own_bytes(tensor))
 
 
-def _export(traced: _Traced, dynamic: bool) -> torch.export.ExportedProgram:
+def _export(flat: _FlatCall, dynamic: bool) -> torch.export.ExportedProgram:
     with torch.inference_mode(False), torch.no_grad():
-        module, inputs = traced.as_module(), tuple(traced.examples())
+        module, inputs = flat.as_module(), tuple(flat.examples())
         try:
             if not dynamic:
                 return torch.export.export(module, inputs, strict=False)
             free = [dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in inputs]
-            sizes = (*free[: len(traced.names)], *[None] * (len(inputs) - len(traced.names)))
+            sizes = (*free[: len(flat.names)], *[None] * (len(inputs) - len(flat.names)))
             with internals.size_one_is_not_special():
                 return torch.export.export(module, inputs, dynamic_shapes=(sizes,), strict=False)
         except WarmpipeError:
             raise
-        except (OSError, ImportError, RecursionError) as error:
+        except callbacks.MACHINE_ERRORS as error:
             raise CompileError(f"tracing it failed on this machine: {error!r}") from error
         except Exception as error:
             if gpu_memory.is_lacking(error):
                 raise OutOfMemory.of("tracing it") from error
-            place = _locate(error, traced.shadow.module)
+            place = _locate(error, flat.shadow.module)
             reason = f"it can't be exported{place}: {summary(error)}"
             raise ModelFault(reason, try_blocks=True) from error
 
 
 def require_working_tracer() -> None:
-    """Raises `CompileError` if this process can export nothing, so that no model is blamed."""
+    """Raises `CompileError` if even a trivial export fails, so that the model is not blamed."""
     try:
         with confined_to_this_thread(), torch.inference_mode(False):
             torch.export.save(torch.export.export(torch.nn.SiLU(), (torch.ones(2),)), io.BytesIO())
@@ -257,7 +252,7 @@ def require_working_tracer() -> None:
 
 
 def _locate(error: BaseException, root: torch.nn.Module) -> str:
-    """The innermost submodule, and the innermost line that is not torch's or ours."""
+    """Says in which submodule, and at which line of the model's own code, an error arose."""
     names = {id(module): name for name, module in root.named_modules()}
     submodule, line = "", ""
     for frame, number in traceback.walk_tb(error.__traceback__):
@@ -267,27 +262,20 @@ def _locate(error: BaseException, root: torch.nn.Module) -> str:
     return f" in {submodule or type(root).__name__}{line}"
 
 
-def _operations(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
-    for module in program.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            yield from module.graph.nodes
-
-
-def _refuse_randomness(program: torch.export.ExportedProgram) -> None:
-    """A graph would draw other numbers than eager code does from the same seed."""
-    for node in _operations(program):
+def _refuse_bad_operators(program: torch.export.ExportedProgram) -> None:
+    graphs = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+    nodes = [node for module in graphs for node in module.graph.nodes]
+    for node in nodes:
+        # From the same seed, a graph would draw other numbers than eager code does.
         if internals.draws_random_numbers(node.target, node.args, node.kwargs):
             raise ModelFault(f"it draws random numbers ({node.target})")
-
-
-def _refuse_foreign_operators(program: torch.export.ExportedProgram) -> None:
-    for node in _operations(program):
-        if callbacks.must_be_called(node.target, node.args, node.kwargs):
+    for node in nodes:
+        if callbacks.needs_callback(node.target, node.args, node.kwargs):
             raise callbacks.refusal(node.target, "is called inside an operator for control flow")
 
 
 def _refuse_baked_weights(program: torch.export.ExportedProgram, call: Call) -> None:
-    """The proof that the graph is weightless: no constant in it is one of the module's tensors."""
+    """Raises `ModelFault` if any constant of the program is one of the module's tensors."""
     module, weights = call.module, zip(call.fingerprint.weight_names, call.weights, strict=True)
     held = {
         tensor.untyped_storage().data_ptr(): name
@@ -295,32 +283,29 @@ def _refuse_baked_weights(program: torch.export.ExportedProgram, call: Call) -> 
         if type(tensor) in packed.PLAIN and tensor.numel()
     }
     for constant in (*program.constants.values(), *program.state_dict.values()):
-        name = (
-            "an object"
-            if not isinstance(constant, torch.Tensor)
-            else held.get(constant.untyped_storage().data_ptr())
-        )
-        if name:
+        if not isinstance(constant, torch.Tensor):
+            raise ModelFault("an object would be baked into the graph")
+        if name := held.get(constant.untyped_storage().data_ptr()):
             raise ModelFault(f"{name} would be baked into the graph")
 
 
-def _describe(program: torch.export.ExportedProgram, traced: _Traced, call: Call) -> Exported:
+def _describe(program: torch.export.ExportedProgram, flat: _FlatCall, call: Call) -> Exported:
     inputs = shapes.user_inputs(program)
-    fakes = dict(zip(traced.names, inputs, strict=False))
+    fakes = dict(zip(flat.names, inputs, strict=False))
     key = replace(
         call.request.key.call,
         tensors={
             name: TensorKey([dtype_name(fake.dtype)], shapes.static_shape(fake), fake.device.type)
             for name, fake in fakes.items()
         },
-        conditions=traced.ledger.conditions + shapes.size_conditions(fakes),
+        conditions=flat.table.conditions + shapes.size_conditions(fakes),
     )
     interface = Interface(
-        traced.names,
-        list(traced.ledger),
+        flat.names,
+        list(flat.table),
         len(call.weights),
-        traced.output,
-        borrows=bool(traced.borrowed),
+        flat.output,
+        borrows=bool(flat.borrowed),
     )
     internals.forget_example_inputs(program)
     saved = io.BytesIO()

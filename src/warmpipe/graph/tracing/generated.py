@@ -1,8 +1,8 @@
-"""Which of torch's operators Inductor may generate code for. A graph calls torch for any other.
+"""Lists the operators that Inductor may generate code for. A graph calls torch for any other.
 
-Inductor's own versions of many are right only for ordinary values: they drop a check of an input's
-range, or treat NaN and infinity in another way. `tests/graph/test_operator_samples.py` holds those
-that are named here to eager code, on extreme values too.
+Inductor's versions of many operators are right only for ordinary values: they drop a range check,
+or treat NaN and infinity differently. `tests/graph/test_operator_samples.py` compares each operator
+that is listed here with eager code, on extreme values too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ _LAYERS = """
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d
 """
-# Inductor has no version of these, and the library calls torch's without going through Python.
+# Inductor has no version of these. The library calls torch's kernels without going through Python.
 _CALLED = """
     _int_mm _scaled_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _weight_int8pack_mm polar
     _scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention
@@ -55,11 +55,12 @@ _KINDS = _MOVING, _MAKING, _INDEXING, _ARITHMETIC, _LOGIC, _ACTIVATIONS, _REDUCT
 NAMES = frozenset(name.strip("_") for kind in (*_KINDS, _CALLED) for name in kind.split())
 
 _FOR_INTEGERS = ("floor_divide", "floordiv", "fmod", "remainder")
-# No stand-in can be declared for a size that depends on data. Random operators are refused later.
+# A callback can't declare a size that depends on data, and random operators are refused later.
 _NOT_FOR_CALLING = {torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 
 
 def is_left_to_torch(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a graph must call torch's own kernel for this aten operation."""
     if not internals.is_operator(operator) or operator.namespace != "aten":
         return False
     name = operator.overloadpacket.__name__.strip("_")
@@ -80,5 +81,5 @@ def is_left_to_torch(operator: Any, args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def _has_whole_scales(args: Sequence[Any]) -> bool:
-    """With any other, eager code ignores the scale at some sizes, and Inductor does not."""
+    """Whether all scales are whole. At some sizes, only eager code ignores a fractional scale."""
     return all(each.is_integer() for each in internals.leaves(args) if type(each) is float)

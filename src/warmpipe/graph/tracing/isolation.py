@@ -30,7 +30,7 @@ _Function = Callable[..., Any]
 
 
 class _InTracingThread:
-    """A flag that is true in one thread, while that traces."""
+    """A flag that is true only in the thread that is tracing."""
 
     thread: int | None = None
 
@@ -41,17 +41,17 @@ class _InTracingThread:
         return other is self or bool(self) == other
 
     def match(self, message: str) -> bool:
-        """As the pattern of a warnings filter."""
+        """Lets the flag be a warnings filter's pattern, which matches only in that thread."""
         return bool(self)
 
 
 _is_tracing = _InTracingThread()
-_outside: dict[str, object] = {}
+_before_export: dict[str, object] = {}
 
 
 @contextlib.contextmanager
 def confined_to_this_thread() -> Iterator[None]:
-    """Sets up for an export in this thread. Other exports of ours, and `torch.compile`, wait."""
+    """Confines an export to this thread. Our other exports, and `torch.compile`, wait for it."""
     with compile_lock, contextlib.ExitStack() as undo:
         undo.callback(setattr, _is_tracing, "thread", _is_tracing.thread)
         _is_tracing.thread = threading.get_ident()
@@ -60,17 +60,17 @@ def confined_to_this_thread() -> Iterator[None]:
             undo.callback(Patch(owner, name, _is_tracing).undo)
         for owner, name, replacement in _functions():
             undo.callback(Patch(owner, name, _by_thread(replacement, original(owner, name))).undo)
-        _outside.clear()
-        _outside.update(_seen_by_other_threads())
+        _before_export.clear()
+        _before_export.update(_seen_by_other_threads())
         yield
 
 
 def require_confined() -> None:
-    """For the middle of an export. Raises `CompileError` if that has changed what others see."""
+    """Raises `CompileError` if the export that is running has changed what other threads see."""
     for name, value in _seen_by_other_threads().items():
-        if value is not _outside[name]:
+        if value is not _before_export[name]:
             refuse(f"changes {name} for all threads while it exports")
-    if not shapes.notes_questions():
+    if not shapes.is_bool_recorded():
         refuse("does not call SymBool.__bool__")
 
 
@@ -86,7 +86,7 @@ def _seen_by_other_threads() -> dict[str, object]:
 
 @contextlib.contextmanager
 def _ignoring_warnings() -> Iterator[None]:
-    """`catch_warnings` would silence every thread, and undo the filters that those add."""
+    """Silences this thread only. `catch_warnings` would silence all, and drop their new filters."""
     rule: Any = ("ignore", _is_tracing, Warning, None, 0)
     filters: Any = warnings.filters
     filters.insert(0, rule)
@@ -105,22 +105,24 @@ def _flags() -> Iterator[tuple[object, str]]:
 
 
 def _functions() -> Iterator[tuple[object, str, _Function]]:
+    """Yields (owner, name, replacement) for each function that the tracing thread sees replaced."""
     for name in ("_ignore_backend_decomps", "_compiling_state_context", "_override_builtin_ops"):
         yield _trace, name, contextlib.nullcontext
-    # Export prints the partial graph of a failure, and logs more. Our one warning says it all.
+    # Export prints and logs the partial graph when it fails. We give one warning instead.
     yield builtins, "print", lambda *args, **kwargs: None
     yield logging.Logger, "isEnabledFor", lambda logger, level: False
     yield warnings.catch_warnings, "__enter__", lambda *_: []
     yield warnings.catch_warnings, "__exit__", lambda *_: None
     for name in ("simplefilter", "filterwarnings"):
         yield warnings, name, lambda *args, **kwargs: None
-    # Saving makes a second form of the program, only to see that it can.
+    # Saving builds a canonical copy of the program and then throws it away.
     yield serialize, "canonicalize", lambda program, *args, **kwargs: program
     trace = _with_own_globals(original(_symbolic_trace.Tracer, "trace"), _new_patcher=_NoPatches)
     yield _symbolic_trace.Tracer, "trace", _without_stack_traces(trace)
     yield from backends.unconditional_choices()
-    yield torch.SymBool, "__bool__", shapes.noting_truth
+    yield torch.SymBool, "__bool__", shapes.recording_bool
 
+    # Let export patch private copies of `max`, `min` and `pow`, and use those in this thread.
     copies: Any = types.SimpleNamespace(max=max, min=min, pow=math.pow)
     own = _with_own_globals(
         original(non_strict_utils, "_override_builtin_ops"), builtins=copies, math=copies
@@ -131,7 +133,7 @@ def _functions() -> Iterator[tuple[object, str, _Function]]:
 
 
 class _NoPatches(_symbolic_trace._Patcher):
-    """A patcher that does nothing. Its patches track submodules, and our program has none."""
+    """A patcher that does nothing. The real one tracks submodules, and our program has none."""
 
     def patch(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -141,7 +143,7 @@ class _NoPatches(_symbolic_trace._Patcher):
 
 
 def _without_stack_traces(trace: _Function) -> _Function:
-    """Noting where each operation came from is a tenth of an export, and nothing reads it."""
+    """Turns off the nodes' stack traces. They take a tenth of an export, and nothing reads them."""
 
     def traced(tracer: Any, *args: Any, **kwargs: Any) -> Any:
         tracer.record_stack_traces = False
@@ -155,7 +157,7 @@ def _by_thread(tracing: _Function, others: _Function) -> _Function:
 
 
 def _with_own_globals(function: Any, **changes: object) -> _Function:
-    """A copy of the bare function, whose assignments to global names nobody else sees."""
+    """Copies the undecorated function with private globals, so no one else sees what it assigns."""
     function = inspect.unwrap(function)
     names = function.__globals__ | changes
     return types.FunctionType(

@@ -1,11 +1,9 @@
-"""The assumptions that a trace makes about dynamic sizes, as conditions.
+"""Turns what a trace assumed about dynamic sizes into conditions, as no library checks them.
 
-A compiled library enforces none of them.
-
-One kind is left out. Torch reasons about strides, where a size of 1 is special, and so assumes of
-many sizes that they are larger. Its code is nearly always right at 1 as well, and a graph is
-compared with eager code at each size before it serves that size. What the model's own code asks
-of a size is always kept.
+One kind of assumption is dropped. A size of 1 is a special case for strides, so torch assumes that
+many sizes are larger. Its code is nearly always right at 1 as well, and a graph is compared with
+eager code at each size before it serves that size. But a test in the model's own code is always
+kept, such as `if x.shape[0] > 1`.
 """
 
 import math
@@ -25,7 +23,7 @@ from warmpipe.graph.errors import ModelFault
 from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import size_variable
 
-# By the name of the sympy class.
+# The operator in a condition for each class of sympy expression.
 _OPERATORS = {
     **{"Add": "+", "Mul": "*", "And": "and", "Or": "or", "Not": "not", "Max": "max", "Min": "min"},
     **{"Equality": "==", "Unequality": "!=", "StrictLessThan": "<", "LessThan": "<="},
@@ -38,14 +36,17 @@ _OPERATORS = {
     **dict.fromkeys(("ceiling", "CeilToInt"), "ceil"),
 }
 
-_truth = torch.SymBool.__bool__
+_torch_bool = torch.SymBool.__bool__
 _asked_by_model: weakref.WeakKeyDictionary[Any, dict[Any, None]] = weakref.WeakKeyDictionary()
-"""By shape environment. It makes no guard of a question whose answer it has assumed before."""
+"""The model's own tests of sizes, by shape environment.
+
+torch's guards are not enough: it adds none for a test whose answer it has already assumed.
+"""
 
 
-def noting_truth(question: Any) -> bool:
-    """Stands for `SymBool.__bool__`, and notes each question that code outside torch asks."""
-    answer: bool = _truth(question)  # type: ignore[no-untyped-call]
+def recording_bool(question: Any) -> bool:
+    """Replaces `SymBool.__bool__`, and records each test of a size by code outside torch."""
+    answer: bool = _torch_bool(question)  # type: ignore[no-untyped-call]
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
@@ -57,19 +58,19 @@ def noting_truth(question: Any) -> bool:
     return answer
 
 
-def notes_questions() -> bool:
-    """Whether a question about a size gets to `noting_truth`."""
+def is_bool_recorded() -> bool:
+    """Whether `bool()` of a `SymBool` really reaches `recording_bool`."""
     question, environment = object.__new__(torch.SymBool), _Probe()
     question.node = SimpleNamespace(bool_=lambda: True, expr=sympy.true, shape_env=environment)
     return bool(question) and environment in _asked_by_model
 
 
 class _Probe:
-    """Stands for a shape environment."""
+    """A dummy shape environment."""
 
 
 def user_inputs(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
-    """The fake tensors that stand for a program's inputs."""
+    """Returns the fake tensors that stand for a program's inputs."""
     fakes = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
     return [fakes[name] for name in program.graph_signature.user_inputs]
 
@@ -80,22 +81,22 @@ class _InPython(PythonReferenceAnalysis):
         return math.trunc(x)
 
 
-def recorded(sizes: list[Any], recorder: Any) -> list[Any]:
-    """Computes sizes again from those of the inputs, so that the program says how."""
+def recomputed(sizes: list[Any], recorder: Any) -> list[Any]:
+    """Computes symbolic sizes again from the inputs' sizes, so that the program records how."""
     inputs = (node.meta.get("val") for node in recorder.tracer.graph.find_nodes(op="placeholder"))
     given: Any = (size for each in inputs if torch.is_tensor(each) for size in each.shape)
     known = {size.node.expr: size for size in given if not isinstance(size, int)}
 
-    def again(size: Any) -> Any:
+    def recompute(size: Any) -> Any:
         if not isinstance(size, torch.SymInt) or not size.node.expr.free_symbols <= known.keys():
             return size
         return sympy_interp(_InPython, known, size.node.expr)
 
-    return [*map(again, sizes)] if any(isinstance(n, torch.SymInt) for n in sizes) else sizes
+    return [*map(recompute, sizes)] if any(isinstance(n, torch.SymInt) for n in sizes) else sizes
 
 
 def sized_by_data(program: torch.export.ExportedProgram) -> set[int]:
-    """The places of the outputs whose layout depends on a tensor's values."""
+    """Returns the indexes of the outputs whose layout depends on a tensor's values."""
     outputs: Any = program.graph.output_node().args[0]
     return {i for i, node in enumerate(outputs) if free_unbacked_symbols(node.meta["val"])}
 
@@ -107,8 +108,8 @@ def static_shape(tensor: torch.Tensor) -> list[int | None]:
 
 
 def size_conditions(tensors: Mapping[str, Any]) -> list[Expression]:
-    """What the shape environment of these fake inputs has assumed so far."""
-    # A shared size is named after the first of these, which is the sample where there is one.
+    """Returns what torch has assumed so far about the sizes of these fake inputs, as conditions."""
+    # A size that tensors share is named after the first in this order, usually the sample.
     ordered = sorted(tensors, key=lambda name: (-tensors[name].dim(), len(name), name))
     sizes: dict[str, Any] = {
         size_variable(name, axis): size.node
@@ -131,7 +132,7 @@ def size_conditions(tensors: Mapping[str, Any]) -> list[Expression]:
     ]
     asserted = (item for items in environment.deferred_runtime_asserts.values() for item in items)
     assumed = [environment.replace(guard.expr) for guard in (*environment.guards, *asserted)]
-    kept = [*map(_admitting_one, assumed)]
+    kept = [*map(_allowing_size_one, assumed)]
     above_one = {s for expr in {*assumed} - {*kept} for s in expr.free_symbols}
     for symbol, variable in names.items():
         found += _range(variable, environment.var_to_range[symbol], symbol in above_one)
@@ -142,8 +143,8 @@ def size_conditions(tensors: Mapping[str, Any]) -> list[Expression]:
     return found
 
 
-def _admitting_one(guard: Any) -> Any:
-    """The guard, less what it says against a size of 1, as `h > 1` and `h * w != w` do."""
+def _allowing_size_one(guard: Any) -> Any:
+    """Weakens a guard that rules out a size of 1. For example, `h > 1` becomes `h >= 1`."""
     operator = getattr(guard, "rel_op", "==")
     if operator == "==" or any(
         "Mod" in type(part).__name__ for part in guard.atoms(sympy.Function)
@@ -160,12 +161,12 @@ def _admitting_one(guard: Any) -> Any:
 
 
 def _depends_on_data(expr: Any, environment: Any) -> bool:
-    """The library checks these itself, since only it knows the values."""
+    """Whether a guard depends on a tensor's values. The library checks those guards itself."""
     return any(environment.is_unbacked_symint(symbol) for symbol in expr.free_symbols)
 
 
 def _range(variable: str, bounds: Any, is_kept_above_one: bool) -> Iterator[Expression]:
-    """Where the lower bound is left out, the guards that led to it are conditions still."""
+    """Yields a size's bounds. If the lower one drops to 1, the guards behind it still apply."""
     lowest = int(bounds.lower)
     yield [">=", variable, 1 if is_kept_above_one or lowest <= 2 else lowest]
     if bounds.upper.is_Integer:

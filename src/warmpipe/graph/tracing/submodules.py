@@ -1,7 +1,4 @@
-"""Marks each operation of a program with the calls of submodules that it was made in.
-
-The compiler finds the repeated blocks among these calls.
-"""
+"""Labels each operation with the submodule calls it ran in, so the compiler finds equal blocks."""
 
 import functools
 import itertools
@@ -9,15 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from warmpipe.graph.torch_compat import internals
 
-_SAVED = "custom"  # The one place in a node's `meta` that a saved program keeps for others.
+_SAVED = "custom"  # The only key of a node's `meta` under which a saved program keeps our data.
 _CALLS = "warmpipe_calls"
 
 
-def mark_calls_in(root: torch.nn.Module) -> None:
-    """Changes the submodules of a copy, so that their calls mark what an export records."""
+def label_calls_in(root: torch.nn.Module) -> None:
+    """Makes the submodules label the operations that they run. `root` must be a copy."""
     numbers = itertools.count()
     for layer in itertools.islice(root.modules(), 1, None):
         if next(layer.children(), None) is not None:
@@ -25,7 +23,7 @@ def mark_calls_in(root: torch.nn.Module) -> None:
 
 
 def take(node: torch.fx.Node) -> list[int]:
-    """Removes a node's marks, and returns the numbers of its calls."""
+    """Removes a node's labels, and returns the numbers of the submodule calls that it ran in."""
     calls: list[int] = node.meta.get(_SAVED, {}).get(_CALLS, [])
     if calls:
         node.meta[_SAVED] = {key: v for key, v in node.meta[_SAVED].items() if key != _CALLS}
@@ -33,7 +31,7 @@ def take(node: torch.fx.Node) -> list[int]:
 
 
 def _call(layer: torch.nn.Module, numbers: Iterator[int], /, *args: Any, **kwargs: Any) -> Any:
-    mode = internals.recording_mode()
+    mode: Any = get_proxy_mode()
     nodes = mode.tracer.graph.nodes if mode else ()
     before = next(iter(reversed(nodes)), None)
     output = internals.call_with_hooks(layer, *args, **kwargs)

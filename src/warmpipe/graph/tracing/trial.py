@@ -1,7 +1,7 @@
-"""A first eager run of a call, which stops before it could change anything.
+"""Runs a call eagerly before it is traced, and stops before it could change anything.
 
-It finds the calls that fail anyway, at the price of a step and not of a trace. And what code makes
-on first use, it now makes of real tensors, where the trace would leave stand-ins.
+A call that fails anyway then costs one step, not a whole trace. And whatever the code creates on
+first use, such as a memoized table, is made of real tensors instead of the trace's fake ones.
 """
 
 import contextlib
@@ -16,36 +16,32 @@ from torch.overrides import TorchFunctionMode
 from warmpipe.errors import CompileError
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison import agreement
-from warmpipe.graph.eager.numbers import Ledger
-from warmpipe.graph.eager.shadow import Shadow, run_eagerly, side_effect
-from warmpipe.graph.eager.timesteps import Recorder
+from warmpipe.graph.eager.numbers import NumberTable
+from warmpipe.graph.eager.shadow import Shadow, StopRun, run_eagerly, side_effect
+from warmpipe.graph.eager.timesteps import RunLog
 from warmpipe.graph.errors import ModelFault
 from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.results import outputs
 from warmpipe.graph.torch_compat import internals
-from warmpipe.graph.torch_compat.torch_versions import ModeBesideCompile
+from warmpipe.graph.torch_compat.torch_versions import CompileFriendlyMode
 from warmpipe.system import signals
 
-Memories = weakref.WeakSet[torch.UntypedStorage]
+Storages = weakref.WeakSet[torch.UntypedStorage]
 
 
-class _Stop(BaseException):
-    """The run has come to a side effect. No `except Exception` in the model may catch this."""
+def attempt(call: Call, log: RunLog | None = None) -> Storages:
+    """Runs the trial. Raises `BadMoment` if this call can't be used to check a graph.
 
-
-def attempt(call: Call, recorder: Recorder | None = None) -> Memories:
-    """Raises `BadMoment` for a call that can't show whether a graph is right.
-
-    Returns the memory that is still in use, and was computed from the weights or the arguments.
+    Returns the storages that were computed from the weights or arguments, and are still alive.
     """
     shadow = Shadow(call)
     tensors = shadow.arguments.tensors
-    guard = _Guard(call.named_inputs())
-    watching = shadow.forbidding_side_effects(Ledger(call.request.numbers))
-    # Export finds the side effects again, and knows for which numbers they occur.
-    with contextlib.suppress(_Stop, ModelFault), watching:
+    guard = _WriteGuard(call.named_inputs())
+    forbidding = shadow.forbidding_side_effects(NumberTable(call.request.numbers))
+    # Export will find the side effect again, and can also tell for which numbers it occurs.
+    with contextlib.suppress(StopRun, ModelFault), forbidding:
         with _NoAssignments(guard), guard:
-            output = run_eagerly(partial(recorder.record, shadow.run) if recorder else shadow.run)
+            output = run_eagerly(partial(log.record, shadow.run) if log else shadow.run)
         agreement.require_comparable(outputs.flatten(output)[1], tensors.values())
     if guard.unseen_by_export:
         raise side_effect(guard.unseen_by_export)
@@ -53,9 +49,9 @@ def attempt(call: Call, recorder: Recorder | None = None) -> Memories:
 
 
 def settles(call: Call) -> bool:
-    """Whether a trial changes what the call reads outside its module.
+    """Runs a trial, and returns whether that changed anything the call reads outside its module.
 
-    A package may import a module, or fill a table, on first use. A build saw it after that.
+    A package may fill a table on first use. A cached graph's conditions expect the filled table.
     """
     with contextlib.suppress(CompileError), signals.deferred():
         attempt(call)
@@ -64,61 +60,61 @@ def settles(call: Call) -> bool:
     return has_changed
 
 
-class _Guard(ModeBesideCompile):
-    """Stops at a write to memory that the run did not make, and at a random number."""
+class _WriteGuard(CompileFriendlyMode):
+    """Stops the run before it draws a random number, or writes to memory that it did not make."""
 
     def __init__(self, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.derived = Memories()
+        self.derived = Storages()
         self.unseen_by_export: str | None = None
-        self._made = Memories()
+        self._made = Storages()
         self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs}
 
-    def require_own(self, tensor: torch.Tensor) -> None:
-        if packed.is_wrapper(tensor) or (
-            tensor.layout == torch.strided and tensor.untyped_storage() not in self._made
-        ):
-            raise _Stop
+    def has_made(self, tensor: torch.Tensor) -> bool:
+        if packed.is_wrapper(tensor):
+            return False
+        return tensor.layout != torch.strided or tensor.untyped_storage() in self._made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         signals.deliver()
         if any(map(packed.wraps, types)):
-            return NotImplemented  # The wrapper goes first, and its own operations come here.
+            return NotImplemented  # The wrapper runs first, and its inner operations come here.
         if internals.draws_random_numbers(func, args, kwargs):
-            raise _Stop
-        is_plain = internals.is_operator(func)
-        written = internals.written_arguments(func, args, kwargs) if is_plain else []
-        for memory in _memories(written):
-            if memory not in self._made:
-                # Export counts the writes to inputs, where the operator declares them.
-                name = self._inputs.get(memory, "a tensor that it does not hold")
-                if memory not in self._inputs or "_norm" in str(func):
+            raise StopRun
+        is_operator = internals.is_operator(func)
+        written = internals.written_arguments(func, args, kwargs) if is_operator else []
+        for storage in _storages(written):
+            if storage not in self._made:
+                # Export only notices writes to its inputs, and batch norm does not declare its own.
+                name = self._inputs.get(storage, "a tensor that it does not hold")
+                if storage not in self._inputs or "_norm" in str(func):
                     self.unseen_by_export = name
-                raise _Stop
-        read = _memories((args, kwargs))
+                raise StopRun
+        read = _storages((args, kwargs))
         result = func(*args, **kwargs)
         is_literal = func is torch.ops.aten.lift_fresh.default
-        new = [memory for memory in _memories(result) if is_literal or memory not in read]
+        new = [storage for storage in _storages(result) if is_literal or storage not in read]
         self._made.update(new)
-        if any(memory in self._inputs or memory in self.derived for memory in read):
-            self.derived.update([*new, *_memories(written)])
+        if any(storage in self._inputs or storage in self.derived for storage in read):
+            self.derived.update([*new, *_storages(written)])
         return result
 
 
 class _NoAssignments(TorchFunctionMode):
-    """Stops at `weight.data = ...`, which is no operator."""
+    """Stops the run at `weight.data = ...`, which is not an operator, so the guard misses it."""
 
-    def __init__(self, guard: _Guard) -> None:
+    def __init__(self, guard: _WriteGuard) -> None:
         super().__init__()
         self._guard = guard
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("__set__", "requires_grad_"):
-            self._guard.require_own(args[0])
+        assigns = getattr(func, "__name__", "") in ("__set__", "requires_grad_")
+        if assigns and not self._guard.has_made(args[0]):
+            raise StopRun
         return func(*args, **(kwargs or {}))
 
 
-def _memories(values: object) -> list[torch.UntypedStorage]:
+def _storages(values: object) -> list[torch.UntypedStorage]:
     tensors = (leaf for leaf in internals.leaves(values) if isinstance(leaf, torch.Tensor))
     return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
