@@ -49,7 +49,7 @@ def compare(example, wave):
         given = tensors["sample"], tensors["timestep"], numbers["scale"]
         return [denoised(*given, first, first_bias, second, second_bias, wave)]
 
-    example.form_for(run, outputs.Node("tensor", 0), keeps_evidence=False)
+    example.check(run, outputs.Node("tensor", 0), keeps_evidence=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

@@ -148,7 +148,7 @@ class Subject:
 
     def _is_refused(self, graph):
         try:
-            self._example.form_for(
+            self._example.check(
                 lambda *given: _run(graph, *given),
                 self._exported.interface.output,
                 keeps_evidence=False,

@@ -1,4 +1,4 @@
-"""What the oldest libraries that are tested do differently. docs/versions.md tells users."""
+"""What the oldest libraries that are tested do differently. docs/settings.md tells users."""
 
 import diffusers
 import torch

@@ -71,8 +71,10 @@ class GraphBuild:
         self._require_ranges(self.key())
         shadow = Shadow(call)
         recording = Recording(call)
-        example = Example(call, self._exported.call.conditions, shadow, watching=recording.of_run())
-        self._readings = recording.settled(shadow)
+        example = Example(
+            call, self._exported.call.conditions, shadow, watching=recording.watch_run()
+        )
+        self._readings = recording.stable_digests(shadow)
         self._exported = _reading(self._exported, self._readings, recording.uses_memoized)
         self._example: Example | None = example
         self._bytes_of_a_call = gpu_memory.needed_by_a_call(call.device)
@@ -225,14 +227,14 @@ class GraphBuild:
             except (OutOfMemory, WeightsChanged):
                 continue  # A call of that size will be checked.
             except CompileError:
-                key = self.key([*key.call.conditions, *trial.retreat])
+                key = self.key([*key.call.conditions, *trial.exclusions])
                 trials = Edges(key.call, variables).trials()
         return key
 
     def _check(self, example: Example, runner: Runner, *, keeps_evidence: bool) -> Tensors:
         try:
             traced = self._exported.interface.output
-            form, results = example.form_for(runner.run, traced, keeps_evidence=keeps_evidence)
+            form, results = example.check(runner.run, traced, keeps_evidence=keeps_evidence)
         except WeightsChanged:
             raise
         except BadMoment as error:

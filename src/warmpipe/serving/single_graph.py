@@ -58,7 +58,7 @@ class Graph:
         except Unsupported as error:
             raise _unsupported(self._manifest, error) from None
         if (found := differences(key, call.request)) and call.fingerprint.readings:
-            forks.imported("warmpipe.graph.tracing.trial").settles(call)
+            forks.imported("warmpipe.graph.tracing.trial").changes_readings(call)
             found = differences(key, call.request)
         if found:
             raise refusal(self._store, self._manifest, found, call.fingerprint.structure)

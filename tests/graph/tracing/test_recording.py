@@ -96,10 +96,10 @@ def record(watcher):
     call = watcher.call()
     shadow, recording = Shadow(call), Recording(call)
     run_eagerly(shadow.run)
-    with recording.of_run():
+    with recording.watch_run():
         run_eagerly(shadow.run)
     run_eagerly(shadow.run)
-    needed = [["==", *each] for each in recording.settled(shadow).items()]
+    needed = [["==", *each] for each in recording.stable_digests(shadow).items()]
 
     def serves():
         now = watcher.call().request

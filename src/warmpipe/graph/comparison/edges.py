@@ -18,7 +18,7 @@ _SMALL_SIZE, _SMALL_TENSOR = 64, 1 << 16
 
 class Trial(NamedTuple):
     sizes: Sizes
-    retreat: list[Expression]
+    exclusions: list[Expression]
     """The conditions to add if the graph is wrong at these sizes, so that it never serves them."""
 
 

@@ -79,7 +79,7 @@ class Example:
         pairs = zip(self._sources_in(traced), self._placements, strict=True)
         return {source for source, at in pairs if at.kind == "view" or at.memory}
 
-    def form_for(
+    def check(
         self, run: Run, traced: outputs.Node, *, keeps_evidence: bool = True
     ) -> tuple[Form, Tensors]:
         """Checks a graph against eager code. Returns the output's form and the graph's results.

@@ -99,7 +99,7 @@ class Inductor:
             Patch(*choice)
         shortcuts.take()
         _know_that_slices_end()
-        torch_versions.mend_inductor()
+        torch_versions.fix_inductor_rounding()
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
         execute = original(cpp_builder, "run_compile_cmd")
         self._cxx = Cxx(cpu_level, folder, local_paths, cuda_flags, execute, compiler)

@@ -82,7 +82,7 @@ class Recording:
         self._refusal: str | None = None
 
     @contextlib.contextmanager
-    def of_run(self) -> Iterator[None]:
+    def watch_run(self) -> Iterator[None]:
         """Records the block. Raises `ModelFault` if it read something that can't be checked."""
         with self._without_finalizers(), watching(self._on_call, self._on_native):
             yield
@@ -97,7 +97,7 @@ class Recording:
             raise ModelFault(f"it {self._refusal} while it runs, which a graph would not repeat")
         self._digests = self._read()
 
-    def settled(self, shadow: Shadow) -> dict[str, int]:
+    def stable_digests(self, shadow: Shadow) -> dict[str, int]:
         """Returns each reading's digest, or raises if one has changed since the recorded run."""
         self._call.fingerprint.readings.forget()
         if (now := self._read()) == self._digests:

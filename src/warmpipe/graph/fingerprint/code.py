@@ -259,7 +259,7 @@ class CodeWalker(ValueWalker):
         self.described_code.update(bytecode.blocks(function.__code__))
         self.mentioned |= code.names | code.strings
         if "ops" in code.names:
-            self.walk_operators(internals.foreign_operators(code.names | code.strings))
+            self.walk_operators(internals.custom_operators(code.names | code.strings))
         self.watched.reaches(function.__globals__)
         self.watched.owners.append(function)
         self.watched.containers.append(vars(function))
@@ -298,7 +298,7 @@ class CodeWalker(ValueWalker):
         """Describes the names that code reads of a user's module, or all if it passes it on."""
         if user and module.__name__.startswith("torch.ops"):
             names = {*user.names, *user.strings, module.__name__.rpartition(".")[2]}
-            self.walk_operators(internals.foreign_operators(names))
+            self.walk_operators(internals.custom_operators(names))
         namespace = vars(module)
         used: Set[str] = user.names if user else namespace.keys()
         if self.packages.is_library(module.__name__):

@@ -81,7 +81,9 @@ class Runner:
             try:
                 results, way = self._launch(tensors, call.request.numbers, call.weights, capture)
             except RunFailure:
-                _example(call, None)  # Nearly always, the call is at fault.
+                # Nearly always, the call is at fault, and eager code raises a clearer error.
+                shadow = forks.imported("warmpipe.graph.eager.shadow")
+                shadow.run_eagerly(shadow.Shadow(call).run)
                 raise
         call.fingerprint.renew_normed_weights()
         output = verdict.filled(results, [*tensors.values(), *call.weights])
@@ -121,7 +123,7 @@ class Runner:
         is_seen = any(type(v) is Form and sizes_in(at) == sizes for at, v in [*verdicts.items()])
         try:
             example = _example(call, None if is_seen else self._conditions)
-            verdict, results = example.form_for(self.run, self._interface.output)
+            verdict, results = example.check(self.run, self._interface.output)
         except (Disagreement, ModelFault) as error:
             verdicts[call.layout] = Disagreement(str(error))
             raise Disagreement(str(error)) from None

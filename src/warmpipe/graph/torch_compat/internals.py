@@ -115,11 +115,12 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
             ).check
             return check
 
-    def layouts(values: Sequence[torch.Tensor]) -> list[object]:
-        return [(type(t), t.dtype, t.device, t.shape, t.stride(), t.requires_grad) for t in values]
+    def layout(t: torch.Tensor) -> object:
+        is_plain = t.layout == torch.strided and not (t.is_nested or t.is_conj() or t.is_neg())
+        return is_plain and (type(t), t.dtype, t.device, t.shape, t.stride(), t.requires_grad)
 
-    expected = layouts(tensors)
-    return lambda *values: layouts(values) == expected
+    expected = [*map(layout, tensors)]
+    return lambda *values: [*map(layout, values)] == expected
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -185,7 +186,7 @@ def find_operator(name: str, overload: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
 
 
-def foreign_operators(names: Container[str]) -> list[Any]:
+def custom_operators(names: Container[str]) -> list[Any]:
     """Returns the custom operators whose namespace and name are both in `names`."""
     split = (full.partition("::") for full in torch._C._dispatch_get_all_op_names())
     return [

@@ -77,7 +77,7 @@ def share_operator_list(lowered: Any, parent: Any) -> None:
         lowered.extern_kernel_nodes = parent.extern_kernel_nodes
 
 
-def mend_inductor() -> None:
+def fix_inductor_rounding() -> None:
     """Fixes Inductor 2.8 in the compiler child: on a CPU, it skips roundings of eager code."""
     from torch._inductor.codegen import cpp
 

@@ -22,7 +22,7 @@ def label_calls_in(root: torch.nn.Module) -> None:
             vars(layer)[internals.CALL_SLOT] = functools.partial(_call, layer, numbers)
 
 
-def take(node: torch.fx.Node) -> list[int]:
+def pop_labels(node: torch.fx.Node) -> list[int]:
     """Removes a node's labels, and returns the numbers of the submodule calls that it ran in."""
     calls: list[int] = node.meta.get(_SAVED, {}).get(_CALLS, [])
     if calls:

@@ -48,7 +48,7 @@ def attempt(call: Call, log: RunLog | None = None) -> Storages:
     return guard.derived
 
 
-def settles(call: Call) -> bool:
+def changes_readings(call: Call) -> bool:
     """Runs a trial, and returns whether that changed anything the call reads outside its module.
 
     A package may fill a table on first use. A cached graph's conditions expect the filled table.

@@ -71,7 +71,7 @@ class Builder:
             self.has_garbage = False
             gc.collect()
 
-    def settles(self, call: Call) -> bool:
+    def changes_readings(self, call: Call) -> bool:
         """Runs the call once in eager code, and returns whether a cached graph may fit after all.
 
         A package may fill a table on first use, and the graph's build saw the filled table.
@@ -80,7 +80,7 @@ class Builder:
             return False
         self._tried.add(call.signature)
         self.has_garbage = True
-        return bool(forks.imported("warmpipe.graph.tracing.trial").settles(call))
+        return bool(forks.imported("warmpipe.graph.tracing.trial").changes_readings(call))
 
     def require_buildable(self, call: Call) -> None:
         """Raises if this build has failed before, or the module has had too many."""

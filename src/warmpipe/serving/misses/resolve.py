@@ -98,7 +98,7 @@ class Resolver:
         """Finds or builds the call's whole graph for `Cache.compile`, and does not load it."""
         lookup = self._lookup(call, model_name, lambda found: found.manifest)
         try:
-            found = lookup.find() or (self.builder.settles(call) and lookup.find())
+            found = lookup.find() or (self.builder.changes_readings(call) and lookup.find())
             outcome = found or self._build_now(Job(call.identity), call, lookup)
         finally:
             self.builder.collect_garbage()
@@ -129,7 +129,7 @@ class Resolver:
             )
             if isinstance(in_parts := search.find(), InParts):
                 return in_parts
-        return self._find(call, module, lookup) if self.builder.settles(call) else None
+        return self._find(call, module, lookup) if self.builder.changes_readings(call) else None
 
     def _miss(self, call: Call, module: Served, lookup: Lookup[Ready]) -> Outcome:
         """Counts a miss, and starts the kind of build that the call asks for."""

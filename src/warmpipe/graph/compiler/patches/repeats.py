@@ -70,7 +70,7 @@ def _equal_blocks(graph: Graph) -> list[list[list[Node]]]:
     nodes = list(graph.nodes)
     places: dict[int, list[int]] = collections.defaultdict(list)
     for place, node in enumerate(nodes):
-        for call in submodules.take(node):
+        for call in submodules.pop_labels(node):
             places[call].append(place)
     groups: dict[str, list[list[Node]]] = collections.defaultdict(list)
     for first, *_, last in (found for found in places.values() if len(found) >= FEWEST_OPERATIONS):
