@@ -85,7 +85,7 @@ def test_list_imports_no_torch_and_passes_over_a_bad_manifest(store, cachectl):
     assert f"warning: entry {bad.id[:8]} is damaged" in done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"torch", "diffusers", "huggingface_hub"}
+    assert not imported & {"torch", "diffusers", "huggingface_hub", "filelock"}
 
 
 def test_a_manifests_text_stays_text(store, cachectl):

@@ -7,7 +7,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
+import filelock
 import pytest
 
 from support.entries import make_key
@@ -16,6 +18,8 @@ from support.folders import age
 from support.forks import PATIENCE, Fork, context, failing
 from warmpipe.errors import UsageError
 from warmpipe.store import LockTimeout, Store, mounts
+from warmpipe.system import file_locks
+from warmpipe.system.scratch import Scratch
 
 KEY = make_key()
 
@@ -49,6 +53,61 @@ def is_free(store, key=KEY, timeout=0):
             return True
     except LockTimeout:
         return False
+
+
+def can_flock(path):
+    """Tries for the lock as releases without `filelock` do."""
+    with open(path, "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+
+def test_locks_are_taken_through_filelock(store):
+    with (
+        mock.patch.object(filelock, "lock_descriptor", wraps=filelock.lock_descriptor) as lock,
+        mock.patch.object(
+            filelock, "unlock_descriptor", wraps=filelock.unlock_descriptor
+        ) as unlock,
+    ):
+        with store.build_lock(KEY):
+            assert (lock.call_count, unlock.call_count) == (1, 0)
+        assert unlock.call_count == 1
+        with Scratch():
+            assert lock.call_count == 2
+
+
+def test_a_release_that_calls_flock_itself_is_excluded_and_excludes(store):
+    with builder(store):
+        (path,) = store.layout.locks.glob("*/0.lock")
+        assert not can_flock(path)
+    with path.open("a") as file:  # The lease is not released, so only this lock shows life.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert not is_free(store)
+    assert is_free(store)
+
+
+@pytest.mark.parametrize(
+    ("code", "result"),
+    [("EAGAIN", False), ("EACCES", False), ("ENOLCK", None), ("ENOSYS", None), ("EIO", None)],
+)
+def test_a_lock_that_fails_is_told_from_one_that_is_held(tmp_path, monkeypatch, code, result):
+    monkeypatch.setattr(fcntl, "flock", failing(getattr(errno, code)))
+    with file_locks.locked(tmp_path / "lock", 0o600) as found:
+        assert found is result
+
+
+def test_a_forked_child_neither_frees_nor_keeps_its_parents_lock(tmp_path):
+    path = tmp_path / "lock"
+    lock = file_locks.locked(path, 0o600)
+    assert lock.__enter__()
+    Fork(lock.__exit__, None, None, None).result()
+    assert not can_flock(path)
+    with Fork(time.sleep, PATIENCE):
+        lock.__exit__(None, None, None)
+        assert can_flock(path)
 
 
 def test_eight_cold_processes_make_one_build(store, kernel_locks):

@@ -13,10 +13,9 @@ import msgspec
 from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
-from warmpipe.store.locks import kernel_lock
 from warmpipe.store.modes import Modes
 from warmpipe.store.units import format_size
-from warmpipe.system import settings
+from warmpipe.system import file_locks, settings
 from warmpipe.system.scratch import Scratch
 from warmpipe.system.toolchain import require_compiler, require_gpu_tools, torch_has_cuda
 
@@ -131,7 +130,7 @@ def _locks(layout: Layout) -> Finding:
         return "ok", f"file locks are not used on FUSE. {slower}"
     path = files.temporary_name(folder)
     try:
-        with kernel_lock(path, 0o600) as first, kernel_lock(path, 0o600) as second:
+        with file_locks.locked(path, 0o600) as first, file_locks.locked(path, 0o600) as second:
             excludes = first is True and second is False
     finally:
         files.remove(path)

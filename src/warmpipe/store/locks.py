@@ -26,7 +26,7 @@ from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
 from warmpipe.store.modes import Modes
 from warmpipe.store.watchdog import CacheHung, Watchdog
-from warmpipe.system import settings, signals
+from warmpipe.system import file_locks, settings, signals
 
 DEFAULT_TIMEOUT = 3600.0
 DEFAULT_LEASE = 30.0
@@ -121,6 +121,7 @@ class Lock:
         """Goes on without the lock where it can't be made."""
         if timeout is None:
             timeout = settings.seconds("LOCK_TIMEOUT", DEFAULT_TIMEOUT)
+        file_locks.library()  # Not in the watchdog, which would take a slow import for a hang.
         with ExitStack() as turn:
             try:
                 self._wait(self._trier(turn), activity, timeout, cancelled or threading.Event())
@@ -207,7 +208,7 @@ class Lock:
         # the start of every child process, and the exit.
         if mounts.mount_of(self._folder).is_fuse:
             return nullcontext()
-        return kernel_lock(self._path(number, "lock"), Modes.of(self._layout.root).file)
+        return file_locks.locked(self._path(number, "lock"), Modes.of(self._layout.root).file)
 
     @contextmanager
     def _beating(self, path: Path, lease: Lease) -> Iterator[None]:
@@ -256,36 +257,6 @@ class Lock:
 
     def _path(self, number: int, kind: str) -> Path:
         return self._folder / f"{number}.{kind}"
-
-
-@contextmanager
-def kernel_lock(path: Path, mode: int) -> Iterator[bool | None]:
-    """Tries once. True if we got it, false if it is taken, and `None` where there are no locks."""
-    # Not the filelock package: while one of its calls hangs, it delays a fork and ends the child.
-    import fcntl  # Not on Windows, where the package must still import.
-
-    owner = os.getpid()
-
-    def unlock(descriptor: int) -> None:
-        with suppress(OSError):
-            if os.getpid() == owner:  # Closing is not enough: a forked child shares the lock.
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-        with suppress(OSError):
-            os.close(descriptor)
-
-    locked: bool | None = None
-    with ExitStack() as opened:
-        with suppress(OSError):
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
-            opened.callback(unlock, descriptor)
-            with suppress(OSError):  # It may be another user's.
-                os.fchmod(descriptor, mode)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                locked = True
-            except (BlockingIOError, PermissionError):
-                locked = False
-        yield locked
 
 
 def lease_seconds() -> float:

@@ -1,4 +1,4 @@
-"""Private temporary folders that outlive neither a normal exit nor, for long, a killed process."""
+"""Private temporary folders. They are removed at exit, or by a later build after a crash."""
 
 import contextlib
 import os
@@ -11,14 +11,15 @@ from pathlib import Path
 
 from warmpipe.errors import StoreError
 from warmpipe.system import settings
+from warmpipe.system.file_locks import try_lock as try_lock
 
 _PREFIX = "warmpipe-scratch-"
-_UNCLAIMED_SECONDS = 60  # Between making a folder and locking it.
+_UNCLAIMED_SECONDS = 60  # A new folder may take this long to get its lock.
 _LOADER_TOKEN = re.compile(r"\$\{?(ORIGIN|LIB|PLATFORM)\b\}?")
 
 
 class Scratch:
-    """A folder that its process holds a lock on. One that nobody holds is abandoned."""
+    """A temporary folder. Its process holds a lock on it, to show that it is still in use."""
 
     def __init__(self) -> None:
         parent = settings.temp_dir()
@@ -43,6 +44,7 @@ class Scratch:
 
 
 def unusable(cause: object) -> StoreError:
+    """The error to raise when the temporary folder can't be used."""
     reason = getattr(cause, "strerror", None) or cause
     return StoreError(
         f"the temporary folder {settings.temp_dir()} can't be used: {reason}. "
@@ -51,6 +53,7 @@ def unusable(cause: object) -> StoreError:
 
 
 def remove_abandoned() -> None:
+    """Removes this user's folders that no process holds a lock on."""
     for folder in settings.temp_dir().glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -61,17 +64,6 @@ def remove_abandoned() -> None:
                     shutil.rmtree(folder, ignore_errors=True)
             finally:
                 os.close(descriptor)
-
-
-def try_lock(descriptor: int) -> bool:
-    """Takes the kernel's lock on an open file, unless another holds it."""
-    import fcntl  # Not on Windows, where the package must still import.
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
 
 
 def _remove(path: Path, descriptor: int, owner: int) -> None:
