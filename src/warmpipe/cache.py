@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
-from warmpipe.store import Store, counters, upkeep
-from warmpipe.store.counters import CacheStats
-from warmpipe.store.filters import parse_filters, parse_sort
-from warmpipe.store.prune import PruneReport, Rules
-from warmpipe.store.verify import VerifyReport, verify
+from warmpipe.store import Store
+from warmpipe.store.contents import counters
+from warmpipe.store.contents.counters import CacheStats
+from warmpipe.store.upkeep import commands as upkeep
+from warmpipe.store.upkeep.filters import parse_filters, parse_sort
+from warmpipe.store.upkeep.prune import PruneReport, Rules
+from warmpipe.store.upkeep.verify import VerifyReport, verify
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 

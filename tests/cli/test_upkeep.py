@@ -13,7 +13,7 @@ from support.folders import add, package_file, snapshot, temporaries
 from warmpipe.cache import Cache
 from warmpipe.cli.app import app
 from warmpipe.store import Store
-from warmpipe.store.prune import upkeep_lock
+from warmpipe.store.upkeep.prune import upkeep_lock
 
 HOSTILE = "[red]x[/] :smile: \x1b[2J\x9b\n\u202e"
 

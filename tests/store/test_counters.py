@@ -9,7 +9,8 @@ import pytest
 from support.folders import add, snapshot
 from support.forks import PATIENCE, Fork, at_file_operation, die, failing
 from warmpipe.cache import Cache
-from warmpipe.store import Store, counters
+from warmpipe.store import Store
+from warmpipe.store.contents import counters
 
 
 @pytest.fixture(autouse=True)

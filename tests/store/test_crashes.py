@@ -14,7 +14,8 @@ from support.folders import add, age, temporaries
 from support.forks import Fork, at_file_operation, die, failing
 from warmpipe.cache import Cache
 from warmpipe.errors import CacheMiss, StoreError, UsageError
-from warmpipe.store import Store, locks
+from warmpipe.store import Store
+from warmpipe.store.locks import lock as locks
 
 NEW = make_entry(dtype="float16")
 PINNED = make_entry(shape=(7,))

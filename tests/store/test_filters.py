@@ -5,8 +5,8 @@ import pytest
 from support.entries import make_entry
 from warmpipe.errors import UsageError
 from warmpipe.keys.entry import Entry
-from warmpipe.store.filters import parse_filters, parse_sort
 from warmpipe.store.units import format_duration, format_size, parse_age, parse_size
+from warmpipe.store.upkeep.filters import parse_filters, parse_sort
 
 OLD = Entry.from_manifest(
     make_entry(torch_version="2.9.1+cu128", revision="3f9a1c07d2", model="Acme/old [v1]")[0],

@@ -11,7 +11,9 @@ from support.folders import add, age, package_file, snapshot
 from support.schemas import validate_cache
 from warmpipe.errors import CacheMiss, UsageError
 from warmpipe.keys.manifest import Manifest
-from warmpipe.store import Store, manifests, prune, usage
+from warmpipe.store import Store
+from warmpipe.store.contents import manifests, usage
+from warmpipe.store.upkeep import prune
 
 
 def add_10kb(store, days, **fields):
@@ -136,7 +138,7 @@ def test_a_damaged_note_of_the_size_is_passed_over(store, noted):
 def test_a_large_cache_at_its_limit_is_pruned_seldom(store, monkeypatch):
     monkeypatch.setattr("warmpipe.store.store._FEW_BLOBS", 50)
     limited = Store(store.root, max_size=100_000)
-    with mock.patch("warmpipe.store.prune.prune", wraps=prune.prune) as pruning:
+    with mock.patch("warmpipe.store.upkeep.prune.prune", wraps=prune.prune) as pruning:
         for number in range(130):
             add(limited, shape=(number,), payload=os.urandom(830))
             assert usage.measure(store.layout).size <= 100_000

@@ -12,7 +12,8 @@ from support.forks import failing
 from warmpipe.errors import CacheMiss, CorruptArtifact, StoreError, UsageError
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Failure
-from warmpipe.store import Store, files, manifests
+from warmpipe.store import Store, files
+from warmpipe.store.contents import manifests
 
 
 @pytest.fixture

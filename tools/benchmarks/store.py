@@ -15,7 +15,8 @@ from support.entries import make_entry, make_key
 from warmpipe.cache import Cache
 from warmpipe.keys.key import Request, TensorKey
 from warmpipe.keys.manifest import Manifest
-from warmpipe.store import Store, manifests, usage
+from warmpipe.store import Store
+from warmpipe.store.contents import manifests, usage
 
 SIZES = (10, 1_000, 10_000)
 UPKEEP_ENTRIES, UPKEEP_IDS = 20_000, 4_000

@@ -16,9 +16,10 @@ from warmpipe.errors import CorruptArtifact
 from warmpipe.keys import conditions, explain
 from warmpipe.keys.key import Key
 from warmpipe.keys.matching import describe, mapping_differences
-from warmpipe.store import Store, upkeep
-from warmpipe.store.filters import parse_filters, parse_sort
+from warmpipe.store import Store
 from warmpipe.store.units import format_size
+from warmpipe.store.upkeep import commands as upkeep
+from warmpipe.store.upkeep.filters import parse_filters, parse_sort
 from warmpipe.system import settings
 
 

@@ -11,7 +11,7 @@ from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_json, print_table, say
 from warmpipe.errors import UsageError
 from warmpipe.keys.explain import printable
-from warmpipe.store.counters import CacheStats
+from warmpipe.store.contents.counters import CacheStats
 from warmpipe.store.units import format_duration
 
 

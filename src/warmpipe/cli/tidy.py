@@ -13,9 +13,9 @@ from warmpipe.cli.output import counted, print_entries, print_json, say
 from warmpipe.errors import UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.store.layout import Layout
-from warmpipe.store.prune import PruneReport, Rules
 from warmpipe.store.units import format_size
-from warmpipe.store.upkeep import prune_here
+from warmpipe.store.upkeep.commands import prune_here
+from warmpipe.store.upkeep.prune import PruneReport, Rules
 from warmpipe.system import settings
 
 

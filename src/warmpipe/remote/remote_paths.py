@@ -7,7 +7,7 @@ from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import BlobRef, Claims, Manifest
 from warmpipe.keys.records import sha256
 from warmpipe.remote.contract import Upload
-from warmpipe.store.blobs import DOOMED
+from warmpipe.store.contents.blobs import DOOMED
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FILE, KEY_FOLDER, SHARD, Layout
 
 _STORE = Layout(Path())

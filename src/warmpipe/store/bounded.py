@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from warmpipe.store.locks import Lock
+from warmpipe.store.locks.lock import Lock
 from warmpipe.store.store import Store
 from warmpipe.store.watchdog import CacheHung, Watchdog
 

@@ -16,11 +16,13 @@ from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest, NewerEntry
 from warmpipe.keys.records import canonical, sha256
-from warmpipe.store import blobs as blob_files
-from warmpipe.store import counters, files, manifests, pins_and_uses, sweep
+from warmpipe.store import files
+from warmpipe.store.contents import blobs as blob_files
+from warmpipe.store.contents import counters, manifests, pins_and_uses
 from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
-from warmpipe.store.locks import Lock
+from warmpipe.store.locks.lock import Lock
 from warmpipe.store.units import parse_size
+from warmpipe.store.upkeep import sweep
 from warmpipe.system import settings
 
 MAX_SIGNATURE_BYTES = 1 << 16
@@ -157,7 +159,7 @@ class Store:
         return winner.blobs == manifest.blobs
 
     def set_aside(self, manifest: Manifest) -> None:
-        from warmpipe.store.verify import set_aside  # A hit does not need it.
+        from warmpipe.store.upkeep.verify import set_aside  # A hit does not need it.
 
         with suppress(StoreError), self._writing():
             set_aside(self.layout, manifest)
@@ -241,8 +243,8 @@ class Store:
         return sum(blob_files.put(self.layout, ref, data) for ref, data in contents.items())
 
     def _keep_to_limit(self, newest: Manifest) -> None:
-        from warmpipe.store import usage  # A hit needs neither.
-        from warmpipe.store.prune import Rules, prune
+        from warmpipe.store.contents import usage  # A hit needs neither.
+        from warmpipe.store.upkeep.prune import Rules, prune
 
         try:
             with self.layout.access("read"):

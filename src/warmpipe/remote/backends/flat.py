@@ -7,7 +7,7 @@ from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.backends.retries import Unsettled
 from warmpipe.remote.contract import Changes, Upload
 from warmpipe.remote.reading import uses
-from warmpipe.store.blobs import DOOMED
+from warmpipe.store.contents.blobs import DOOMED
 
 
 class FlatRemote(ABC):

@@ -9,7 +9,8 @@ from pathlib import Path
 from warmpipe.errors import RemoteError, StoreError
 from warmpipe.remote.backends.retries import RemoteTimeout, Unsettled
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
-from warmpipe.store import Store, files, pins_and_uses
+from warmpipe.store import Store, files
+from warmpipe.store.contents import pins_and_uses
 from warmpipe.store.layout import KEY_DEPTH
 from warmpipe.system import daemons
 

@@ -9,7 +9,7 @@ from warmpipe.keys.explain import printable
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest, NewerEntry
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Remote
-from warmpipe.store import blobs as stored_blobs
+from warmpipe.store.contents import blobs as stored_blobs
 from warmpipe.store.store import MAX_SIGNATURE_BYTES, MAX_SIGNATURES
 
 

@@ -20,9 +20,10 @@ from warmpipe.remote.sync.pushing import Push
 from warmpipe.remote.sync.report import Progress, SyncReport, SyncTally
 from warmpipe.remote.trust import signing_keys
 from warmpipe.remote.trust.signing import Trust
-from warmpipe.store import Store, pins_and_uses
-from warmpipe.store import manifests as stored_manifests
-from warmpipe.store.filters import models_named, parse_filters
+from warmpipe.store import Store
+from warmpipe.store.contents import manifests as stored_manifests
+from warmpipe.store.contents import pins_and_uses
+from warmpipe.store.upkeep.filters import models_named, parse_filters
 from warmpipe.system.settings import PathLike
 
 __all__ = ["Progress", "SyncReport", "list_remote", "opener", "pull", "push"]

@@ -21,7 +21,7 @@ from warmpipe.keys.records import canonical, sha256
 from warmpipe.remote import remote_paths
 from warmpipe.remote.contract import Remote
 from warmpipe.store.layout import DIGEST
-from warmpipe.store.locks import BEATS_PER_LEASE, Lease, lease_seconds
+from warmpipe.store.locks.lock import BEATS_PER_LEASE, Lease, lease_seconds
 from warmpipe.system import daemons
 
 is_lease = re.compile(rf"{remote_paths.LOCKS}/{DIGEST.pattern}/([0-9]{{1,18}})\.lease").fullmatch

@@ -23,7 +23,7 @@ from warmpipe.remote.sync.leases import RemoteLease, Turn
 from warmpipe.remote.sync.pushing import Push
 from warmpipe.remote.sync.report import SyncTally
 from warmpipe.remote.trust import signing_keys
-from warmpipe.store.locks import DEFAULT_TIMEOUT, LockTimeout, gave_up, lease_seconds, who
+from warmpipe.store.locks.lock import DEFAULT_TIMEOUT, LockTimeout, gave_up, lease_seconds, who
 from warmpipe.system import daemons, forks, settings, signals
 from warmpipe.system.settings import PathLike
 

@@ -12,11 +12,12 @@ from warmpipe.remote.contract import Remote
 from warmpipe.remote.reading.download import manifest_paths
 from warmpipe.remote.sync.commands import LISTING_PATIENCE_SECONDS, opener
 from warmpipe.remote.sync.settling import settle
+from warmpipe.remote.upkeep.inventory import Survey, pins_in
 from warmpipe.remote.upkeep.removal import Removal
-from warmpipe.remote.upkeep.survey import Survey, pins_in
-from warmpipe.store import manifests, pins_and_uses, upkeep
+from warmpipe.store.contents import manifests, pins_and_uses
 from warmpipe.store.layout import Layout, id_of
-from warmpipe.store.prune import PruneReport, Rules, choose, prune
+from warmpipe.store.upkeep import commands as upkeep
+from warmpipe.store.upkeep.prune import PruneReport, Rules, choose, prune
 from warmpipe.system.settings import PathLike
 
 _log = logging.getLogger("warmpipe")

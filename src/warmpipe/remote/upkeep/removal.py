@@ -12,11 +12,11 @@ from warmpipe.remote.contract import Listed, Remote, Server
 from warmpipe.remote.reading.catalog import Catalog
 from warmpipe.remote.sync.leases import is_lease
 from warmpipe.remote.sync.settling import settle
-from warmpipe.remote.upkeep.survey import Survey, pins_in
-from warmpipe.store.blobs import DOOMED
+from warmpipe.remote.upkeep.inventory import Survey, pins_in
+from warmpipe.store.contents.blobs import DOOMED
 from warmpipe.store.layout import id_of
-from warmpipe.store.prune import PruneReport
-from warmpipe.store.sweep import GRACE_SECONDS
+from warmpipe.store.upkeep.prune import PruneReport
+from warmpipe.store.upkeep.sweep import GRACE_SECONDS
 
 Choose = Callable[[Remote, Survey], Collection[str]]
 """Gives the ids of the entries that are to go."""

@@ -13,9 +13,10 @@ from warmpipe.remote.reading import download
 from warmpipe.remote.reading.catalog import Catalog
 from warmpipe.remote.sync.commands import opener
 from warmpipe.remote.sync.settling import settle
-from warmpipe.store import Store, manifests
+from warmpipe.store import Store
+from warmpipe.store.contents import manifests
 from warmpipe.store.layout import id_of
-from warmpipe.store.verify import Problem, VerifyReport
+from warmpipe.store.upkeep.verify import Problem, VerifyReport
 from warmpipe.system.settings import PathLike
 
 Held = TypeVar("Held")

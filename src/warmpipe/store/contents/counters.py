@@ -21,7 +21,7 @@ from warmpipe.errors import CorruptArtifact, WarmpipeError
 from warmpipe.keys.records import canonical
 from warmpipe.store import files
 from warmpipe.store.layout import Layout
-from warmpipe.store.locks import Lock
+from warmpipe.store.locks.lock import Lock
 from warmpipe.store.watchdog import Watchdog, timeout_seconds
 
 Event = Literal["hit", "miss", "compile", "eager"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from warmpipe.keys.manifest import Claims, Manifest
 from warmpipe.store import files
 from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FOLDER, SHARD, Layout, key_files
-from warmpipe.store.locks import TURN_FILE
+from warmpipe.store.locks.lock import TURN_FILE
 
 GRACE_SECONDS = 3600.0
 """Longer than any write takes, and than the clocks of a fleet disagree."""

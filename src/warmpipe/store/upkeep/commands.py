@@ -12,9 +12,10 @@ from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import suggestion
 from warmpipe.keys.manifest import Manifest, NewerEntry
-from warmpipe.store import files, manifests, pins_and_uses
+from warmpipe.store import files
+from warmpipe.store.contents import manifests, pins_and_uses
 from warmpipe.store.layout import Layout, id_of
-from warmpipe.store.prune import PruneReport, Rules, prune, prune_ids, upkeep_lock
+from warmpipe.store.upkeep.prune import PruneReport, Rules, prune, prune_ids, upkeep_lock
 from warmpipe.system import prebuilt
 
 Inventory = list[tuple[Entry, Manifest]]

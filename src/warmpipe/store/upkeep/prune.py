@@ -14,11 +14,13 @@ import msgspec
 from warmpipe.errors import CorruptArtifact, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import BlobRef, Claims, Manifest, NewerEntry
-from warmpipe.store import blobs, files, manifests, pins_and_uses, sweep
-from warmpipe.store.filters import Predicate, fields_tested, parse_filters
+from warmpipe.store import files
+from warmpipe.store.contents import blobs, manifests, pins_and_uses
 from warmpipe.store.layout import DIGEST, Layout, id_of
-from warmpipe.store.locks import Lock
+from warmpipe.store.locks.lock import Lock
 from warmpipe.store.units import parse_age, parse_size
+from warmpipe.store.upkeep import sweep
+from warmpipe.store.upkeep.filters import Predicate, fields_tested, parse_filters
 
 
 class PruneReport(msgspec.Struct, frozen=True, kw_only=True):

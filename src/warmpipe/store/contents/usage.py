@@ -10,7 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from warmpipe.errors import CorruptArtifact
-from warmpipe.store import blobs, files
+from warmpipe.store import files
+from warmpipe.store.contents import blobs
 from warmpipe.store.layout import SHARD, Layout
 
 _MAX_BYTES = 1 << 16

@@ -7,7 +7,8 @@ import msgspec
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import MAX_BLOB_BYTES, BlobRef, Manifest, NewerEntry
 from warmpipe.keys.records import sha256
-from warmpipe.store import blobs, files, manifests
+from warmpipe.store import files
+from warmpipe.store.contents import blobs, manifests
 from warmpipe.store.layout import Layout, id_of, key_files
 
 

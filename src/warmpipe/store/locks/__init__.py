@@ -1,0 +1,1 @@
+"""Locks that keep several processes from doing the same work."""

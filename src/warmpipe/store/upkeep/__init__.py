@@ -1,0 +1,1 @@
+"""Lists, pins, prunes and verifies the entries of a cache folder."""
