@@ -1,4 +1,4 @@
-"""A cache folder, as a Python object. Its upkeep imports no torch."""
+"""The public `Cache` class. Listing, pruning and syncing through it import no torch."""
 
 from __future__ import annotations
 
@@ -13,24 +13,24 @@ from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.store import Store
 from warmpipe.store.contents import counters
 from warmpipe.store.contents.counters import CacheStats
-from warmpipe.store.upkeep import commands as upkeep
+from warmpipe.store.upkeep.commands import Upkeep
 from warmpipe.store.upkeep.filters import parse_filters, parse_sort
 from warmpipe.store.upkeep.prune import PruneReport, Rules
-from warmpipe.store.upkeep.verify import VerifyReport, verify
+from warmpipe.store.upkeep.verify import VerifyReport
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 
 if TYPE_CHECKING:
     import torch
 
-    from warmpipe.remote.sync.commands import SyncReport
+    from warmpipe.remote.sync.report import SyncReport
     from warmpipe.remote.upkeep.commands import RemoteUpkeep
     from warmpipe.serving.single_graph import Graph
     from warmpipe.store.doctor import Check
 
 
 class Cache:
-    """The cache in `cache_dir`, else in `WARMPIPE_CACHE_DIR`, else in the user's cache folder.
+    """A cache folder: `cache_dir`, or else `WARMPIPE_CACHE_DIR`, or else the user's default.
 
     With `max_size`, adding an entry removes the least recently used ones that no longer fit.
     `lock_timeout` is how many seconds to wait for another builder. An entry is named by any
@@ -102,7 +102,7 @@ class Cache:
         return self._store.describe(manifest)
 
     def load(self, entry_id: str, module: torch.nn.Module) -> Graph:
-        """The entry's graph on the module's weights, or `ArtifactMismatch` if it doesn't fit."""
+        """Loads a graph for the module's weights. Raises `ArtifactMismatch` if it doesn't fit."""
         from warmpipe.serving.single_graph import load_graph
 
         return load_graph(self._store, entry_id, module)
@@ -116,10 +116,7 @@ class Cache:
     ) -> list[Entry]:
         """The entries that pass every filter, such as `"dtype=float16"` or `"size>10MB"`."""
         passes, order = parse_filters(filters), parse_sort(sort)
-        if remote is not None:
-            return order(filter(passes, (entry for entry, _ in self._at(remote).inventory())))
-        self._store.check_access()
-        return order(filter(passes, upkeep.entries(self._store.layout)))
+        return order(entry for entry, _ in self._upkeep(remote).entries() if passes(entry))
 
     def prune(
         self,
@@ -137,42 +134,28 @@ class Cache:
         entries may go.
         """
         rules = Rules.parse(max_size, older_than, filters, all)
-        if remote is not None:
-            return self._at(remote).prune(rules, dry_run=dry_run)
-        layout = self._store.layout
-        return upkeep.prune_here(layout, rules, dry_run=dry_run, timeout=self._lock_timeout)
+        return self._upkeep(remote).prune(rules, dry_run=dry_run)
 
     def remove(
         self, *entry_ids: str, dry_run: bool = False, remote: PathLike | None = None
     ) -> PruneReport:
-        """Takes ids, or models' names. Removes nothing unless all exist and are unpinned."""
-        if remote is not None:
-            return self._at(remote).remove(entry_ids, dry_run=dry_run)
-        layout = self._store.layout
-        return upkeep.remove(layout, entry_ids, dry_run=dry_run, timeout=self._lock_timeout)
+        """Removes entries by id or by model. Nothing goes unless all exist and are unpinned."""
+        return self._upkeep(remote).remove(entry_ids, dry_run=dry_run)
 
     def pin(self, *entry_ids: str, remote: PathLike | None = None) -> list[str]:
-        """Keeps entries through every prune. Returns their whole ids."""
-        if remote is not None:
-            return self._at(remote).pin(entry_ids)
-        return upkeep.pin(self._store.layout, entry_ids, self._lock_timeout)
+        """Protects entries from every prune. Returns their full ids."""
+        return self._upkeep(remote).pin(entry_ids)
 
     def unpin(self, *entry_ids: str, remote: PathLike | None = None) -> list[str]:
-        if remote is not None:
-            return self._at(remote).unpin(entry_ids)
-        return upkeep.unpin(self._store.layout, entry_ids)
+        """Lets entries be pruned again. Returns their full ids."""
+        return self._upkeep(remote).unpin(entry_ids)
 
     def verify(self, *, repair: bool = False, remote: PathLike | None = None) -> VerifyReport:
         """Rehashes everything. `repair` sets damaged entries aside, so that they are rebuilt.
 
         In a remote it restores them from this cache where it can, and removes the others.
         """
-        self._store.check_access()
-        if remote is not None:
-            from warmpipe.remote.upkeep.repair import verify_remote
-
-            return verify_remote(self._store, remote, repair=repair)
-        return verify(self._store.layout, repair=repair)
+        return self._upkeep(remote).verify(repair=repair)
 
     def stats(self) -> CacheStats:
         """Hits, misses and time saved, over all the processes that share the cache."""
@@ -237,7 +220,17 @@ class Cache:
             dry_run=dry_run,
         )
 
-    def _at(self, remote: PathLike) -> RemoteUpkeep:
-        from warmpipe.remote.upkeep.commands import RemoteUpkeep
+    def _upkeep(self, remote: PathLike | None) -> Upkeep | RemoteUpkeep:
+        return open_upkeep(self._store, remote, self._lock_timeout)
 
-        return RemoteUpkeep(remote, self._store.layout, self._lock_timeout)
+
+def open_upkeep(
+    store: Store, remote: PathLike | None, lock_timeout: float | None = None
+) -> Upkeep | RemoteUpkeep:
+    """The upkeep commands for `remote`, or for the store itself if that is `None`."""
+    if remote is None:
+        store.check_access()
+        return Upkeep(store.layout, lock_timeout)
+    from warmpipe.remote.upkeep.commands import RemoteUpkeep
+
+    return RemoteUpkeep(remote, store, lock_timeout)

@@ -5,11 +5,11 @@ import gzip
 import pytest
 
 from support.entries import make_entry
-from support.sites import SERVERS, only
+from support.sites import SERVERS, list_remote, only
 from warmpipe import Cache
 from warmpipe.errors import CorruptArtifact
 from warmpipe.remote import remote_paths
-from warmpipe.remote.sync.commands import list_remote, pull, push
+from warmpipe.remote.sync.commands import pull, push
 
 pytestmark = only(*SERVERS)
 

@@ -13,10 +13,10 @@ import pytest
 from support import scripts
 from support.entries import make_key
 from support.fleet import get_through_remote
-from support.sites import WITH_LEASES, only
+from support.sites import WITH_LEASES, list_remote, only
 from warmpipe import CompileError, UsageError
 from warmpipe.lookup import Caches
-from warmpipe.remote.sync.commands import list_remote, pull
+from warmpipe.remote.sync.commands import pull
 from warmpipe.store import LockTimeout, Store
 
 ALWAYS = float("inf")
@@ -109,14 +109,14 @@ def test_a_build_that_fails_lets_all_the_waiters_go_on(site, new_node, caplog):
 @only("s3")
 def test_a_waiter_that_missed_the_end_of_a_failed_build_goes_on_too(site, new_node):
     key, turns = make_key(), []
-    lease = new_node("a").write_back.lease(key, turns.append)
-    assert lease.claim(1)
+    lease = new_node("a").write_back.turns(key)
+    assert lease.claim(1, turns.append)
 
     def pauses():
         yield 0
         turns[0].release()
         turns[0].ended.result(60)
-        assert lease.claim(2)
+        assert lease.claim(2, turns.append)
         yield from itertools.repeat(0.05)
 
     waiter = new_node("b").write_back

@@ -10,8 +10,15 @@ from support import object_stores
 from support.hub import hub  # noqa: F401
 from support.object_stores import azurite, minio  # noqa: F401
 from warmpipe.remote.backends import hub_client
+from warmpipe.remote.upkeep.commands import RemoteUpkeep
+from warmpipe.store import Store
 
 _SHARED = ("v1/entries/", "v1/blobs/", "v1/signatures/")
+
+
+def list_remote(address):
+    """The manifests that `cachectl list --remote` finds."""
+    return [manifest for _, manifest in RemoteUpkeep(address, Store.open(None), None).entries()]
 
 
 class _Site:

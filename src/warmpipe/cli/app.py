@@ -58,7 +58,7 @@ def main() -> None:
     logger.propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Unwind, so that nothing is left behind. Schedulers stop a job with SIGTERM.
+    # Exit by an exception, so that clean-up code runs. Schedulers stop a job with SIGTERM.
     for stop in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))
@@ -73,6 +73,6 @@ def main() -> None:
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
             say(f"error: {error}")
-        # Else Python reports the unwritten output once more, as it exits.
+        # Otherwise Python reports the unwritten output once more, as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from warmpipe.cache import open_upkeep
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, print_table, say
 from warmpipe.errors import CorruptArtifact
@@ -18,7 +19,6 @@ from warmpipe.keys.key import Key
 from warmpipe.keys.matching import describe, mapping_differences
 from warmpipe.store import Store
 from warmpipe.store.units import format_size
-from warmpipe.store.upkeep import commands as upkeep
 from warmpipe.store.upkeep.filters import parse_filters, parse_sort
 from warmpipe.system import settings
 
@@ -46,17 +46,10 @@ def list_entries(
       cachectl list --filter dtype=float16 --sort size
       cachectl list --remote hf://acme/graphs --json
     """
-    gc.disable()  # Thousands of entries make many objects, and no cycles.
+    gc.disable()  # Thousands of entries make many objects, none of which form cycles.
     passes, order = parse_filters(filters), parse_sort(sort)
     store = Store.open(cache_dir)
-    if remote is None:
-        store.check_access()
-        place, found = str(store.root), upkeep.inventory(store.layout)
-    else:
-        from warmpipe.remote.upkeep.commands import RemoteUpkeep
-
-        place, found = remote, RemoteUpkeep(remote, store.layout, None).inventory()
-    found = [pair for pair in found if passes(pair[0])]
+    found = [pair for pair in open_upkeep(store, remote).entries() if passes(pair[0])]
     entries = order(entry for entry, _ in found)
     if as_json:
         print_json([entry.id for entry in entries] if quiet else entries)
@@ -67,7 +60,7 @@ def list_entries(
         sys.stdout.flush()
         blobs = {ref for _, manifest in found for ref in manifest.blobs.values()}
         total = format_size(sum(ref.size for ref in blobs))
-        say(f"{counted(len(entries))} in {place}, {total} in all")
+        say(f"{counted(len(entries))} in {remote or store.root}, {total} in all")
 
 
 @click.command
@@ -115,7 +108,7 @@ def diff(first: str, second: str, as_json: bool, cache_dir: Path | None) -> None
     store = Store.open(cache_dir)
     old, new = store.get(first), store.get(second)
     found = list(mapping_differences(_fields(old.key), _fields(new.key)))
-    with suppress(CorruptArtifact):  # Then the two digests have to do.
+    with suppress(CorruptArtifact):  # Without the blobs, only the digests can be shown.
         structures = (store.read_blob(each.blobs["structure"]) for each in (old, new))
         found = explain.with_structure(found, *structures)
     if as_json:
@@ -143,7 +136,7 @@ def folder(as_json: bool, cache_dir: Path | None) -> None:
 
 
 def _fields(key: Key) -> dict[str, object]:
-    """The key, flat."""
+    """The key's fields as a flat mapping, under the names that users see."""
     machine = msgspec.structs.asdict(key.machine).items()
     return {
         "revision": key.model.revision,

@@ -11,7 +11,7 @@ Command = Callable[..., None]
 
 
 class _Path(click.Path):
-    """A path, read as the library reads one. Click's class gives it shell completion."""
+    """A path that is checked as the library checks one. The base class gives shell completion."""
 
     def convert(
         self, value: settings.PathLike, param: click.Parameter | None, ctx: click.Context | None
@@ -19,9 +19,10 @@ class _Path(click.Path):
         return settings.path(value, param.opts[0] if param else "the path")
 
 
-def _or_that_before_the_command(
+def _inherited_cache_dir(
     context: click.Context, _: click.Parameter, given: Path | None
 ) -> Path | None:
+    """`--cache-dir` may also come before the command's name."""
     return given or context.find_root().params.get("cache_dir")
 
 
@@ -49,7 +50,7 @@ cache_dir = click.option(
     "--cache-dir",
     type=PATH,
     metavar="DIR",
-    callback=_or_that_before_the_command,
+    callback=_inherited_cache_dir,
     help="The cache. Default: WARMPIPE_CACHE_DIR, else the user's cache folder.",
 )
 

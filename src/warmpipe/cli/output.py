@@ -83,12 +83,10 @@ def _shortened(text: str) -> str:
 
 
 def _aligned(column: Sequence[object]) -> list[str]:
-    """Pads a column's cells to one width. Most are repeats, so each text is padded once."""
-    texts = [*map(str, column)]
-    shown = {text: printable(text) for text in set(texts)}
-    width = min(_WIDEST_CELL, max(map(_width, shown.values())))
-    padded = {text: cell + " " * (width - _width(cell)) for text, cell in shown.items()}
-    return [padded[text] for text in texts]
+    """Pads a column's cells to one width."""
+    cells = [printable(str(cell)) for cell in column]
+    width = min(_WIDEST_CELL, max(map(_width, cells)))
+    return [cell + " " * (width - _width(cell)) for cell in cells]
 
 
 def _width(text: str) -> int:

@@ -140,14 +140,14 @@ def _working_on(
     from warmpipe.cli.progress import showing_activity
 
     given |= {name: [*given[name]] for name in ("size", "batch", "components")}
-    given["tensors"] = given["tensors"] and [[*given["tensors"]]]  # All are for one call.
+    given["tensors"] = given["tensors"] and [[*given["tensors"]]]  # The files are for one call.
     given["call"] = dict(map(_call_argument, arg))
     given["dynamic"] = dict(map(_size_range, ranges)) or given["dynamic"]
     table = {key: value for key, value in given.items() if value}
     jobs = _jobs(plan, table if guidance is None else {**table, "guidance": guidance})
     # A factory's module is found as `python -m` would find it, and beside the plan.
     sys.path += [str(Path.cwd()), *([str(plan.parent.absolute())] if plan else [])]
-    # What a pipeline prints is not this command's data.
+    # Send what a pipeline prints to stderr, so that stdout has only this command's output.
     with showing_activity(), contextlib.redirect_stdout(sys.stderr):
         yield jobs
 
@@ -160,7 +160,7 @@ def _size_range(text: str) -> tuple[str, list[int]]:
 
 
 def _call_argument(text: str) -> tuple[str, Any]:
-    """The value is read as in a plan, and as plain text where it is no TOML."""
+    """Parses `--arg NAME=VALUE`. The value is TOML, as in a plan, or else plain text."""
     import tomllib
 
     from warmpipe.plan import bounded_toml

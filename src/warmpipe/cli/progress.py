@@ -21,7 +21,7 @@ stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, std
 
 
 class _Activity(logging.Handler):
-    """The library's latest message is what it is doing."""
+    """Keeps the library's latest log message, which says what it is doing now."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class _Activity(logging.Handler):
 
 @contextlib.contextmanager
 def showing_activity() -> Iterator[None]:
-    """A live line on a terminal; in a log, a line now and then."""
+    """Shows the current activity: live on a terminal, and otherwise as an occasional line."""
     activity, done = _Activity(), threading.Event()
 
     def keep_logging() -> None:

@@ -1,9 +1,8 @@
 """Commands that share entries: push, pull and keygen."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,7 +12,7 @@ from warmpipe.store import Store
 from warmpipe.store.units import format_size
 
 if TYPE_CHECKING:
-    from warmpipe.remote.sync.commands import SyncReport
+    from warmpipe.remote.sync.report import SyncReport
 
 
 @click.command
@@ -26,16 +25,7 @@ if TYPE_CHECKING:
 @click.option("--public", is_flag=True, help="If the Hub repo or bucket is new, make it public.")
 @flags.dry_run
 @flags.common
-def push(
-    remote: str,
-    ids: Sequence[str],
-    filters: Sequence[str],
-    sign_key: Path | None,
-    public: bool,
-    dry_run: bool,
-    as_json: bool,
-    cache_dir: Path | None,
-) -> None:
+def push(as_json: bool, cache_dir: Path | None, **options: Any) -> None:
     """Send a remote the entries that it lacks: all, or those named.
 
     REMOTE is hf://owner/repo[@revision], hf://buckets/owner/name, s3://bucket/prefix (or gs://,
@@ -50,16 +40,7 @@ def push(
     from warmpipe.remote.sync import commands
 
     with progress_bar("pushing") as progress:
-        report = commands.push(
-            Store.open(cache_dir),
-            remote,
-            ids,
-            filters=filters,
-            sign_key=sign_key,
-            public=public,
-            dry_run=dry_run,
-            progress=progress,
-        )
+        report = commands.push(Store.open(cache_dir), progress=progress, **options)
     _print_report(report, "push", "to", as_json)
 
 
@@ -83,17 +64,7 @@ def push(
 )
 @flags.dry_run
 @flags.common
-def pull(
-    remote: str,
-    model: str | None,
-    this_machine: bool,
-    filters: Sequence[str],
-    trust_keys: Sequence[Path],
-    trust_unsigned: bool,
-    dry_run: bool,
-    as_json: bool,
-    cache_dir: Path | None,
-) -> None:
+def pull(this_machine: bool, as_json: bool, cache_dir: Path | None, **options: Any) -> None:
     """Take the trusted entries that this cache lacks.
 
     REMOTE is hf://owner/repo[@revision], hf://buckets/owner/name, s3://bucket/prefix (or gs://,
@@ -107,27 +78,18 @@ def pull(
     from warmpipe.cli.progress import progress_bar
     from warmpipe.remote.sync import commands
 
-    machine = None
+    for name in ("trust_keys", "trust_unsigned"):
+        options[name] = options[name] or None  # Without the flag, the setting applies.
     if this_machine:
         from warmpipe.graph.device.machine import local_machines
 
-        machine = local_machines()
+        options["machine"] = local_machines()
     with progress_bar("pulling") as progress:
-        report = commands.pull(
-            Store.open(cache_dir),
-            remote,
-            filters=filters,
-            model=model,
-            machine=machine,
-            trust_keys=trust_keys or None,
-            trust_unsigned=trust_unsigned or None,
-            dry_run=dry_run,
-            progress=progress,
-        )
+        report = commands.pull(Store.open(cache_dir), progress=progress, **options)
     found = report.transferred or report.signed or report.unchanged or report.different
-    if found or as_json:  # Else the library has said why there is nothing.
+    if found or as_json:  # Otherwise `pull` has logged why there is nothing.
         _print_report(report, "pull", "from", as_json)
-    if not found and (filters or model is not None or this_machine):
+    if not found and (options["filters"] or options["model"] is not None or this_machine):
         sys.exit(1)
 
 

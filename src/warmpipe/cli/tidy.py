@@ -1,22 +1,19 @@
 """Commands that remove entries, or keep them."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from warmpipe.cache import Cache
+from warmpipe.cache import Cache, open_upkeep
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, say
 from warmpipe.errors import UsageError
 from warmpipe.keys.entry import Entry
-from warmpipe.store.layout import Layout
+from warmpipe.store import Store
 from warmpipe.store.units import format_size
-from warmpipe.store.upkeep.commands import prune_here
 from warmpipe.store.upkeep.prune import PruneReport, Rules
-from warmpipe.system import settings
 
 
 @click.command
@@ -56,13 +53,9 @@ def prune(
       cachectl prune --filter 'torch_version<2.13' --dry-run
       cachectl prune --remote s3://acme/graphs --filter 'diffusers_version<0.40'
     """
-    layout = Layout(settings.cache_dir(cache_dir))
+    store = Store.open(cache_dir, max_size=0)
     rules = Rules.parse(max_size, older_than, filters, everything)
-    run: Callable[..., PruneReport] = partial(prune_here, layout)
-    if remote is not None:
-        from warmpipe.remote.upkeep.commands import RemoteUpkeep
-
-        run = RemoteUpkeep(remote, layout, None).prune
+    run = open_upkeep(store, remote).prune
     report = run(rules, dry_run=dry_run or not yes)
     if yes or dry_run or not (report.removed or report.leftovers):
         _print_report(report, as_json)
@@ -72,7 +65,7 @@ def prune(
         agreed = {entry.id for entry in report.removed}
 
         def among_agreed(entry: Entry) -> bool:
-            # One that was used while the question stood may no longer pass.
+            # An entry that was used while we waited for the answer may no longer pass.
             return entry.id in agreed and rules.among(entry)
 
         report = run(rules._replace(among=among_agreed), dry_run=False)

@@ -1,4 +1,4 @@
-"""Reads what users write for remotes: addresses, lists and the timeout."""
+"""Parses the addresses of remotes, and the settings that go with them."""
 
 import os
 import re
@@ -112,7 +112,7 @@ def _prefix(text: str | None) -> str:
 
 
 def paths_or_setting(given: Paths, setting: str) -> Sequence[PathLike]:
-    """One path or several, or for `None` those in `WARMPIPE_<setting>`."""
+    """Returns the given path or paths as a list. For `None`, it reads `WARMPIPE_<setting>`."""
     if given is None:
         return settings.items(setting)
     paths = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)

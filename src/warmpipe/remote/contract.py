@@ -1,4 +1,4 @@
-"""What every kind of remote offers. One contract suite holds each kind to it."""
+"""The interface that every kind of remote implements. One test suite checks them all."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -16,7 +16,7 @@ class Access(NamedTuple):
     patience: float
     """The longest wait for a rate limit's end, in seconds."""
     push: bool = False
-    """It is to be written, and need not exist yet."""
+    """Whether the remote will be written to. If so, it need not exist yet."""
     public: bool = False
 
 
@@ -25,11 +25,13 @@ class Listed(NamedTuple):
 
     size: int
     tag: str = ""
-    """Changes when the contents do. Empty in a folder, where reading is cheap."""
+    """A value that changes with the contents. It is empty in a folder, where reading is cheap."""
     modified: float | None = None
 
 
 class Upload(NamedTuple):
+    """What a push sends for one entry."""
+
     manifest: Manifest
     blobs: Blobs
     """Empty if the remote has the entry, and lacks only signatures."""
@@ -37,18 +39,18 @@ class Upload(NamedTuple):
     """The roles of the blobs that the remote lacks, and that no earlier upload brings."""
     signatures: list[bytes]
     replaces: bool = False
-    """The key has a damaged entry there."""
+    """Whether it replaces a damaged entry of the same key."""
 
 
 class Remote(Protocol):
-    """Files in the store's layout. Absence is a value; failure is a `RemoteError`.
+    """Files in the store's layout. A missing file is not an error. A failure raises `RemoteError`.
 
-    A write may raise `Unsettled`: open the remote again, look, and repeat what is left to do.
+    If a write raises `Unsettled`, open the remote again, look, and repeat what is left to do.
     """
 
     name: str
     commit: str | None
-    """The one state that all reads see, where the remote has such a thing."""
+    """The commit that all reads see, or `None` if the remote has no commits."""
     records_use: bool
 
     def files(self, folder: str) -> dict[str, Listed]:
@@ -64,14 +66,14 @@ class Remote(Protocol):
         """Writes and deletes files, in any order."""
 
     def create(self, path: str, data: bytes) -> bool | None:
-        """Writes a file unless it exists. `None`, and no write, where that can't be one step."""
+        """Writes a file unless it exists. Returns `None` if the remote can't do this atomically."""
 
     def note_use(self, ids: Collection[str]) -> None:
         """Records that a node wants these entries now, if the remote `records_use`."""
 
 
 class Server(Remote, Protocol):
-    """A remote that is no folder. A folder is pruned by the store's own rules."""
+    """A remote that is not a folder. A folder needs no `drop_blobs`, as the store prunes it."""
 
     def drop_blobs(self, paths: Collection[str], needed: Callable[[], Collection[str]]) -> None:
-        """Deletes blobs, but for those that entries added meanwhile have `needed`."""
+        """Deletes blobs, except those that `needed` reports as being in use by then."""

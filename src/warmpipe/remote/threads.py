@@ -15,7 +15,7 @@ REQUESTS_AT_ONCE = 8
 
 
 def concurrently(call: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Works as `map` does, on a few items at a time."""
+    """Like `map`, but runs a few calls at a time in threads."""
     running: deque[Future[Result]] = deque()
     for item in items:
         running.append(daemons.start(partial(call, item)))

@@ -1,11 +1,10 @@
-"""The store of attached models, which a hung mount delays by a bounded time."""
+"""The store that attached models use. A hung mount delays their calls only by a timeout."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from warmpipe.store.locks.lock import Lock
 from warmpipe.store.store import Store
 from warmpipe.store.watchdog import CacheHung, Watchdog
 
@@ -14,7 +13,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 def _raising(method: Method) -> Method:
     def bounded(store: "BoundedStore", *args: Any, **kwargs: Any) -> Any:
-        return store.watchdog.run(lambda: method(store, *args, **kwargs))
+        return store._watchdog.run(lambda: method(store, *args, **kwargs))
 
     return cast(Method, bounded)
 
@@ -28,23 +27,25 @@ def _skipping(method: Method) -> Method:
 
 
 def _stepping(method: Method, *ends_quietly_on: type[Exception]) -> Method:
-    """For a generator. It stays lazy: a slot may hold many entries, and a hit reads one."""
+    """Bounds each step of a generator, so that a hit still reads only the entries it needs."""
 
     def bounded(store: "BoundedStore", *args: Any, **kwargs: Any) -> Iterator[Any]:
         items = method(store, *args, **kwargs)
         with suppress(*ends_quietly_on):
-            while item := store.watchdog.run(lambda: next(items, None)):
+            while item := store._watchdog.run(lambda: next(items, None)):
                 yield item
 
     return cast(Method, bounded)
 
 
 class BoundedStore(Store):
-    """A store whose operations raise `CacheHung`, or are skipped, while its folder is silent."""
+    """A store whose operations raise `CacheHung`, or are skipped, while its folder hangs."""
+
+    _watchdog: Watchdog
 
     def __init__(self, root: Path, *, read_only: bool = False, max_size: int | None = None) -> None:
         super().__init__(root, read_only=read_only, max_size=max_size)
-        self.watchdog = Watchdog(self.root)
+        self._watchdog = Watchdog(self.root)
 
     exists = _raising(Store.exists)
     at = _raising(Store.at)
@@ -66,6 +67,3 @@ class BoundedStore(Store):
 
     scan = _stepping(Store.scan)
     failures = _stepping(Store.failures, CacheHung)
-
-    def _new_lock(self, name: str) -> Lock:
-        return Lock(self.layout, name, self.watchdog)

@@ -29,7 +29,7 @@ _ROOM_TO_BUILD = 1_000_000_000
 class Check(msgspec.Struct, frozen=True):
     name: str
     status: Status
-    """After a warning, cached graphs still serve. After an error, they may not."""
+    """With a warning, cached graphs can still be used. With an error, they may not load."""
     detail: str
 
 
@@ -153,7 +153,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def _walk(top: Path) -> Iterator[str]:
-    """Yields each path before its contents, so that a folder that can't be entered is seen."""
+    """Yields every path below `top`, including the folders that can't be entered."""
     yield str(top)
     for parent, folders, names in os.walk(top):
         for name in (*folders, *names):

@@ -1,4 +1,4 @@
-"""File operations that hold up on NFS, beside other writers, and through a crash."""
+"""File operations that are safe on NFS, with concurrent writers, and if the process crashes."""
 
 import errno
 import os
@@ -34,9 +34,7 @@ def read(path: AnyPath, limit: int) -> bytes:
             if found.st_size > limit:
                 raise CorruptArtifact(f"it has {found.st_size} bytes, more than {limit}")
             data = os.read(descriptor, found.st_size)
-            while len(data) < found.st_size and (
-                more := os.read(descriptor, found.st_size - len(data))
-            ):
+            while (left := found.st_size - len(data)) and (more := os.read(descriptor, left)):
                 data += more
             return data
 
@@ -49,23 +47,17 @@ def read(path: AnyPath, limit: int) -> bytes:
 
 
 def write(
-    root: Path,
-    path: Path,
-    data: bytes,
-    *,
-    replace: bool = False,
-    staging: Path | None = None,
-    durable: bool = True,
+    root: Path, staging: Path, path: Path, data: bytes, *, replace: bool, durable: bool
 ) -> bool:
-    """Makes the whole file appear at once, with the permissions of `root`, a folder above it.
+    """Writes a file atomically, with the permissions of `root`, which is a folder above it.
 
-    Returns false if the file is there already and `replace` is false. The temporary file lies
-    in `staging`, or else beside `path`. Missing folders are made.
+    Returns false if the file exists and `replace` is false. The temporary file is written in
+    `staging`. Missing folders are made.
     """
 
     def attempt() -> bool:
-        temporary = temporary_name(staging or path.parent)
-        _make_folder(root, temporary.parent)
+        temporary = temporary_name(staging)
+        _make_folder(root, staging)
         try:
             with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
                 rest = memoryview(data)
@@ -96,7 +88,7 @@ def make_folder(root: Path, folder: Path) -> None:
 
 
 def remove(path: AnyPath) -> bool:
-    """Removes a file. False if it was gone already."""
+    """Removes a file. Returns false if it was gone already."""
     try:
         _retry(lambda: os.unlink(path), errno.ESTALE)
     except (FileNotFoundError, NotADirectoryError):
@@ -104,13 +96,10 @@ def remove(path: AnyPath) -> bool:
     return True
 
 
-def move(source: AnyPath, target: AnyPath) -> bool:
-    """Renames a file. False if it was gone already."""
-    try:
+def move(source: AnyPath, target: AnyPath) -> None:
+    """Renames a file, unless it is gone."""
+    with suppress(FileNotFoundError):
         _retry(lambda: os.replace(source, target), errno.ESTALE)
-    except FileNotFoundError:
-        return False
-    return True
 
 
 def status(path: AnyPath) -> os.stat_result | None:
@@ -121,7 +110,7 @@ def status(path: AnyPath) -> os.stat_result | None:
 
 
 def children(folder: AnyPath, pattern: re.Pattern[str]) -> Iterator[os.DirEntry[str]]:
-    """Yields what a folder holds under names that fit. A missing folder holds nothing."""
+    """Yields the folder's children whose names match. A missing folder counts as empty."""
     seen: set[str] = set()
     for pause in (*_RETRY_PAUSES, None):
         try:
@@ -155,7 +144,7 @@ def refresh(root: Path, folder: Path) -> None:
 
 
 def _in_folder(root: Path, folder: Path, attempt: Callable[[], T]) -> T:
-    # While a folder is empty, a prune may remove it, or another writer's may replace it.
+    # While a folder is empty, a prune may remove it, or another writer may replace it.
     return _retry(attempt, errno.ENOENT, errno.ESTALE, between=lambda: refresh(root, folder))
 
 
@@ -182,7 +171,7 @@ def _make_root(root: Path) -> None:
 
 
 def _make_with_modes(folder: Path, modes: Modes) -> None:
-    # By rename, so that no crash leaves a folder that other users can't enter.
+    # Set the modes and then rename, so that no crash leaves a folder that others can't enter.
     temporary = temporary_name(folder.parent)
     os.mkdir(temporary, 0o700)
     try:
@@ -200,7 +189,7 @@ def _link(temporary: Path, path: Path) -> bool:
     try:
         os.link(temporary, path)
     except FileExistsError:
-        # NFS reports a link that it made as existing, if its first reply was lost.
+        # If NFS loses its first reply, it repeats the request and then finds its own link.
         return os.stat(temporary).st_nlink == 2
     except OSError as error:
         if error.errno not in UNSUPPORTED:

@@ -37,6 +37,8 @@ _FIXES = {
 
 
 class Layout:
+    """The paths inside one cache folder, and the way to write to them."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.top = root / f"v{FORMAT_VERSION}"
@@ -67,17 +69,15 @@ class Layout:
     def write(
         self, path: Path, data: bytes, *, replace: bool = False, durable: bool = True
     ) -> bool:
-        if replace and os.path.isdir(path):  # No rename puts a file in a folder's place.
+        if replace and os.path.isdir(path):  # A rename can't replace a folder with a file.
             self.set_aside(path)
-        return files.write(
-            self.root, path, data, replace=replace, staging=self.staging, durable=durable
-        )
+        return files.write(self.root, self.staging, path, data, replace=replace, durable=durable)
 
     def refresh(self, folder: Path) -> None:
         files.refresh(self.root, folder)
 
     def set_aside(self, path: files.AnyPath) -> None:
-        """Keeps a damaged file for a while, for whoever wants to know what happened."""
+        """Moves a damaged file to `damaged/`, where it can be inspected until it is pruned."""
         files.make_folder(self.root, self.damaged)
         files.move(path, self.damaged / f"{os.path.basename(path)}.{os.urandom(8).hex()}")
 
@@ -103,7 +103,7 @@ class Layout:
 
     @contextmanager
     def access(self, verb: str) -> Iterator[None]:
-        """Checks the folder before a use of it, and puts that use's errors in plain words."""
+        """Checks the folder first, and turns an `OSError` into a `StoreError` with advice."""
         try:
             self.check_access()
             yield

@@ -1,4 +1,4 @@
-"""Who may read and write. Everything in a cache takes its permissions from the cache's folder."""
+"""Gives each new file in a cache the permissions of the cache's own folder."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 UNSUPPORTED = frozenset({errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP})
-"""How file systems say that they lack modes, hard links or fsync."""
+"""The errors by which a file system says that it lacks modes, hard links or fsync."""
 
 _GROUP_FOLDER = stat.S_ISGID | stat.S_IWGRP
 
@@ -33,14 +33,14 @@ class Modes(NamedTuple):
     def apply(self, descriptor: int) -> None:
         found = os.fstat(descriptor)
         mode = self.folder if stat.S_ISDIR(found.st_mode) else self.file
-        if found.st_uid == 0 != self.owner:  # Or one run under sudo would lock the owner out.
+        if found.st_uid == 0 != self.owner:  # Otherwise a run under sudo locks the owner out.
             with suppress(OSError):
                 os.fchown(descriptor, self.owner, -1)
         if mode & stat.S_IRWXG and found.st_gid != self.group:
             try:
                 os.fchown(descriptor, -1, self.group)
             except OSError:
-                # It stays in another group, which gets no more than everybody does.
+                # The file stays in another group, so give that group only what everybody has.
                 mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
         try:
             os.fchmod(descriptor, mode)

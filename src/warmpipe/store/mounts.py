@@ -42,7 +42,7 @@ def find_mount(table: str, path: Path) -> Mount:
 
 
 def lock_scope(folder: Path) -> str:
-    """Processes with the same scope see each other's kernel locks. Empty if it isn't known."""
+    """A name shared by all processes that see each other's file locks here. Empty if unknown."""
     if mount_of(folder).server_keeps_locks:
         return "server"
     try:

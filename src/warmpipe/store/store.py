@@ -1,4 +1,4 @@
-"""What builders, loaders and remotes ask of a cache folder. A hit needs no write and no lock."""
+"""Finds, reads and publishes the entries of a cache folder. A hit needs no write and no lock."""
 
 import logging
 import threading
@@ -23,6 +23,7 @@ from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
 from warmpipe.store.locks.lock import Lock
 from warmpipe.store.units import parse_size
 from warmpipe.store.upkeep import sweep
+from warmpipe.store.watchdog import Watchdog
 from warmpipe.system import settings
 
 MAX_SIGNATURE_BYTES = 1 << 16
@@ -35,7 +36,9 @@ logger = logging.getLogger("warmpipe")
 
 
 class Store:
-    """A cache folder. It is made at the first write, and with `read_only` never written."""
+    """A cache folder. The first write creates it. With `read_only`, nothing is ever written."""
+
+    _watchdog: Watchdog | None = None
 
     def __init__(self, root: Path, *, read_only: bool = False, max_size: int | None = None) -> None:
         self.root = Path(root).absolute()
@@ -47,7 +50,7 @@ class Store:
 
     @classmethod
     def open(cls, cache_dir: settings.PathLike | None, max_size: int | str | None = None) -> Self:
-        """The store that a user's arguments name. For `None`, the settings apply."""
+        """Opens the store that a user names. An argument that is `None` comes from the settings."""
         limit = None if max_size is None else parse_size(max_size)
         return cls(settings.cache_dir(cache_dir), max_size=limit)
 
@@ -55,7 +58,7 @@ class Store:
         return self.root.is_dir()
 
     def check_access(self) -> None:
-        """Raises `StoreError` if anyone can write to the cache. Reports formats that are newer."""
+        """Raises `StoreError` if the cache is world-writable, and warns once of newer formats."""
         with self.layout.access("read"):
             if not self._has_reported_formats:
                 self._has_reported_formats = True
@@ -67,7 +70,7 @@ class Store:
                         )
 
     def at(self, key: Key, *, fresh: bool = False) -> Manifest | None:
-        """The entry of exactly this key. `fresh` gets past NFS's cached look-ups."""
+        """The entry that has exactly this key. `fresh` bypasses NFS's cache of look-ups."""
         path = self.layout.manifest(key)
         with self.layout.access("read"):
             if fresh:
@@ -77,7 +80,7 @@ class Store:
     def scan(
         self, folder: str, *, fresh: bool = False, on_damage: manifests.OnDamage | None = None
     ) -> Iterator[Manifest]:
-        """Yields the sound manifests at or below `family/structure/slot`, or a start of that."""
+        """Yields the undamaged manifests in a key's folder, or below one of its parents."""
         paths = manifests.below(self.layout, folder)
         with self.layout.access("read"):
             if fresh:
@@ -92,14 +95,10 @@ class Store:
                 path = next((path for path in paths if id_of(path) == id_or_prefix), None)
                 if path and (manifest := manifests.read(path)):
                     return manifest
-            self.layout.refresh(self.layout.entries)
-            path = manifests.locate(self.root, id_or_prefix, key_files(self.layout.entries))
-            if manifest := manifests.read(path):
-                return manifest
-            raise manifests.no_entry(self.root, id_or_prefix)
+            return next(manifests.with_ids(self.layout, [id_or_prefix]))
 
     def nearest(self, request: Request, structure: bytes = b"") -> Manifest | None:
-        """The entry of this family with the fewest differences, among a bounded number."""
+        """The entry of the same class that differs least from the request. Only some are read."""
         self.check_access()
         with self.layout.access("read"):
             return manifests.nearest(self.layout, request, len(structure))
@@ -107,9 +106,8 @@ class Store:
     def describe(self, manifest: Manifest) -> Entry:
         """The entry with its last use and its pin, where those can be read."""
         with suppress(OSError):
-            return pins_and_uses.describe(
-                self.layout, manifest, pins_and_uses.is_pinned(self.layout, manifest.id)
-            )
+            is_pinned = pins_and_uses.is_pinned(self.layout, manifest.id)
+            return pins_and_uses.describe(self.layout, manifest, is_pinned)
         return Entry.from_manifest(manifest)
 
     def read(self, manifest: Manifest) -> dict[str, bytes]:
@@ -124,7 +122,7 @@ class Store:
             return blob_files.read(self.layout, ref)
 
     def publish(self, manifest: Manifest, blobs: Blobs) -> Manifest:
-        """Stores an entry, and returns the one that the key has now: the first writer wins.
+        """Stores an entry and returns it. If the key has a sound entry already, returns that one.
 
         Blobs that the cache has already may be left out.
         """
@@ -141,14 +139,14 @@ class Store:
                 if winner := self._whole(manifest.key):
                     return winner
                 self.layout.write(path, encoded, replace=True)
-            self._put_blobs(contents)  # A prune may have taken one before it saw the manifest.
+            self._put_blobs(contents)  # A prune may have removed one in the meantime.
         self.touch(manifest)
         if grew and self.max_size:
             self._keep_to_limit(manifest)
         return manifest
 
     def publish_signed(self, manifest: Manifest, blobs: Blobs, signatures: Sequence[bytes]) -> bool:
-        """Publishes with signatures. False if the key has another build already, which stays."""
+        """Publishes an entry with its signatures. Returns false if the key has another build."""
         # Signatures go first, so that no reader finds the entry unsigned.
         for data in signatures:
             self.add_signature(manifest, data)
@@ -171,7 +169,7 @@ class Store:
     def build_lock(
         self, key: Key, *, timeout: float | None = None, cancelled: threading.Event | None = None
     ) -> AbstractContextManager[None]:
-        """Excludes other builders of this graph, whatever their revision."""
+        """The lock for building this graph. All revisions of the model share it."""
         activity = f"building {printable(key.model.component)}"
         return self._hold(f"build {key.folder}", activity, timeout, cancelled)
 
@@ -250,7 +248,7 @@ class Store:
             with self.layout.access("read"):
                 used = usage.measure(self.layout)
             if used.size > self.max_size:
-                # A prune reads every entry. So in a large cache it makes room for many more.
+                # A prune reads every entry, so in a large cache it frees 5% more than it must.
                 spare = self.max_size // 20 if used.files > _FEW_BLOBS else 0
                 rules = Rules(lambda entry: entry.id != newest.id, max_size=self.max_size - spare)
                 prune(self.layout, rules, timeout=_LIMIT_LOCK_SECONDS)
@@ -263,11 +261,8 @@ class Store:
         if self.read_only:
             return nullcontext()
         self.check_access()
-        lock = self._locks.setdefault(name, self._new_lock(name))
+        lock = self._locks.setdefault(name, Lock(self.layout, name, self._watchdog))
         return lock.held(activity, timeout, cancelled)
-
-    def _new_lock(self, name: str) -> Lock:
-        return Lock(self.layout, name)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

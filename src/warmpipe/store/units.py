@@ -1,4 +1,4 @@
-"""Sizes and ages, read as people type them and written as people read them."""
+"""Parses and formats sizes such as `10GB` and ages such as `2 weeks`."""
 
 import math
 import re
@@ -33,7 +33,7 @@ _SECONDS = {
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes. `GB` and `G` are powers of 1000; `GiB` and `Gi` are powers of 1024."""
+    """Returns bytes. `GB` and `G` are powers of 1000; `GiB` and `Gi` are powers of 1024."""
     amount = _amount(str(size), _BYTES)
     if amount is None:
         raise UsageError(f"{size!r} is not a size. Write it like 500MB, 10GB or 1.5GiB.")
@@ -41,7 +41,7 @@ def parse_size(size: int | str) -> int:
 
 
 def parse_age(age: float | str | timedelta) -> float:
-    """Seconds. Text needs a unit, since a bare `30` could mean seconds or days."""
+    """Returns seconds. Text needs a unit, since a bare `30` could mean seconds or days."""
     if isinstance(age, str):
         amount = _amount(age, _SECONDS)
     else:

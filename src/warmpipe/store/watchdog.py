@@ -1,6 +1,6 @@
 """Runs work on a cache folder in a thread, and stops waiting when the folder stops answering.
 
-It times silence, not work: a long prune goes on for as long as its file operations return.
+The timeout restarts whenever a file operation returns, so a long prune is not taken for a hang.
 """
 
 import math
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 DEFAULT_TIMEOUT = 10.0
 
-# The operations that were given up on. Keyed by process: a child has none of its parent's threads.
+# The operations that timed out, by process id and folder. A forked child lacks their threads.
 _stuck: dict[tuple[int, Path], Future[Any]] = {}
 
 
@@ -48,18 +48,18 @@ def timeout_seconds() -> float:
 
 
 class Watchdog:
-    """Bounds the wait for one folder. All that watch a folder share the news that it hangs."""
+    """Limits the wait for one folder. Once one watchdog finds that it hangs, all of them know."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._seconds = timeout_seconds()
 
     def run(self, call: Callable[[], Result], *, is_clean_up: bool = False) -> Result:
-        """Returns `call()`, or raises `CacheHung`: at once, while an earlier call is still stuck.
+        """Returns `call()`, or raises `CacheHung`. While an earlier call hangs, it raises at once.
 
-        A clean-up is started even then, to take effect when the folder answers.
+        A clean-up is started even then, so that it takes effect when the folder answers.
         """
-        if _watch.answers:  # A step of an operation that is watched already.
+        if _watch.answers:  # This thread is being watched already.
             return call()
         folder, answers = (os.getpid(), self._root), [0]
         is_hung = folder in _stuck and not _stuck[folder].done()
@@ -83,7 +83,7 @@ class Watchdog:
         raise self._hung()
 
     def _ends(self, future: Future[Result], answers: list[int]) -> bool:
-        # Counted in short waits, so that a pause of the whole process is not blamed on the folder.
+        # Count short waits, so that a pause of the whole process is not blamed on the folder.
         most = max(10, math.ceil(self._seconds))
         silent, heard = 0, 0
         while silent < most:

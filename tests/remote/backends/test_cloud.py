@@ -9,11 +9,11 @@ import pytest
 from support.entries import make_entry
 from support.loopback import Reply
 from support.object_stores import KEY, SECRET
-from support.sites import only
+from support.sites import list_remote, only
 from warmpipe.errors import RemoteError, UsageError
 from warmpipe.remote import ReadThrough, addresses
 from warmpipe.remote.backends.retries import RemoteTimeout
-from warmpipe.remote.sync.commands import list_remote, pull, push
+from warmpipe.remote.sync.commands import pull, push
 
 pytestmark = only("s3")
 

@@ -9,14 +9,14 @@ import pytest
 from msgspec.structs import replace
 
 from support.entries import CPU, make_entry, make_key
-from support.sites import only
+from support.sites import list_remote, only
 from warmpipe import Cache
 from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UntrustedArtifact
 from warmpipe.keys import package
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import ReadThrough, remote_paths
-from warmpipe.remote.sync.commands import list_remote, pull, push
+from warmpipe.remote.sync.commands import pull, push
 from warmpipe.store import Store
 
 

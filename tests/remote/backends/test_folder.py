@@ -1,8 +1,9 @@
 import pytest
 
 from support.entries import make_entry
+from support.sites import list_remote
 from warmpipe.errors import RemoteError
-from warmpipe.remote.sync.commands import list_remote, pull, push
+from warmpipe.remote.sync.commands import pull, push
 
 
 def test_a_plain_cache_is_a_remote_and_is_only_read(builder, node):

@@ -10,12 +10,12 @@ from huggingface_hub import HfApi, constants
 from support.entries import make_entry
 from support.hub import READ_TOKEN, TOKEN, FakeHub
 from support.loopback import Reply
-from support.sites import FLAT, only
+from support.sites import FLAT, list_remote, only
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import remote_paths
 from warmpipe.remote.backends import hub_client, retries
-from warmpipe.remote.sync.commands import list_remote, pull, push
+from warmpipe.remote.sync.commands import pull, push
 
 REPO = "acme/graphs"
 REMOTE = f"hf://{REPO}"

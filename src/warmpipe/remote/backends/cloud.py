@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+from warmpipe.errors import RemoteError
 from warmpipe.remote import threads
 from warmpipe.remote.addresses import CloudAddress
 from warmpipe.remote.backends import cloud_errors, cloud_requests
@@ -13,16 +14,15 @@ from warmpipe.remote.contract import Access, Changes, Listed
 
 MAX_LISTED_FILES = 2_000_000
 
-# A listing's pages are asked for within one call, so it gets the time of a download this large.
+# One call fetches all the pages of a listing, so it gets the time of a download this large.
 _LISTING_BYTES = 32 << 20
 
 
-class CloudRemote(FlatRemote):
+class CloudRemote(FlatRemote, Calls):
     def __init__(self, address: CloudAddress, access: Access) -> None:
-        self.name = str(address)
-        translate = partial(cloud_errors.translate, address, access)
-        self._calls = Calls(self.name, access.timeout, translate)
-        self._send = self._calls.repeat(partial(cloud_requests.sender, address, access.timeout))
+        super().__init__(str(address), access)
+        self.name, self._address = str(address), address
+        self._send = self.repeat(partial(cloud_requests.sender, address, access.timeout))
 
     def files(self, folder: str) -> dict[str, Listed]:
         rows = self._ask("list", folder, MAX_LISTED_FILES, size=_LISTING_BYTES)
@@ -50,11 +50,11 @@ class CloudRemote(FlatRemote):
         return {path for path, exists in zip(paths, found, strict=True) if not exists}
 
     def _move(self, targets: Mapping[str, str]) -> None:
-        list(
-            threads.concurrently(
-                lambda pair: self._ask("move", *pair, writes=True), targets.items()
-            )
-        )
+        move = partial(self._ask, "move", writes=True)
+        list(threads.concurrently(lambda source: move(source, targets[source]), targets))
 
     def _ask(self, verb: str, *arguments: object, size: int = 0, writes: bool = False) -> Any:
-        return self._calls.repeat(partial(self._send, verb, *arguments), size, writes=writes)
+        return self.repeat(partial(self._send, verb, *arguments), size, writes=writes)
+
+    def _translate(self, error: Exception) -> RemoteError:
+        return cloud_errors.translate(self._address, self._access, error)

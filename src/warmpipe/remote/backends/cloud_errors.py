@@ -1,4 +1,4 @@
-"""Puts the failures of a cloud's object store into words. obstore tells them apart only in text."""
+"""Turns obstore's errors into `RemoteError`s with advice. Only their text tells them apart."""
 
 import re
 
@@ -60,5 +60,5 @@ def _refusal(address: CloudAddress, access: Access, code: int, text: str) -> Rem
 
 def _quote(text: str) -> str:
     brief = text.partition("\n\nDebug source")[0]
-    without_queries = re.sub(r"\?\S+", "", brief)  # One may be a signature that grants access.
+    without_queries = re.sub(r"\?\S+", "", brief)  # A query may hold a secret signature.
     return printable(" ".join(without_queries.split())[:300])

@@ -30,7 +30,7 @@ _ERRORS: dict[str, type[Exception]] = {
 
 
 def sender(address: CloudAddress, timeout: float) -> Callable[..., Any]:
-    """A function that takes the name of one of `_Requests`' methods, and its arguments."""
+    """Returns a function that sends a request, given a `_Requests` method's name and arguments."""
     if os.getpid() != _IMPORTED_IN:
         return partial(_send_from_helper, address, timeout)
     requests = _Requests(address, timeout)
@@ -40,7 +40,7 @@ def sender(address: CloudAddress, timeout: float) -> Callable[..., Any]:
 class _Requests:
     def __init__(self, address: CloudAddress, timeout: float) -> None:
         open_store = cloud_settings.opener(address)
-        # The client's timeout for silence also runs while a large request is being sent.
+        # Writes get no read timeout, because it would also run while a large body is being sent.
         self._reader, self._writer = open_store(timeout), open_store(None)
 
     def list(self, folder: str, limit: int) -> builtins.list[tuple[str, int, str, float]]:

@@ -1,6 +1,6 @@
 """Opens a cloud's object store with the settings that the provider's own tools read.
 
-obstore reads most of their variables itself. These are the rest.
+obstore reads most of their environment variables itself. This module reads the rest.
 """
 
 import os
@@ -19,7 +19,7 @@ _CREDENTIALS_LAST = timedelta(minutes=9)
 
 
 def opener(address: CloudAddress) -> Callable[[float | None], Any]:
-    """A function that makes a client, which gives up after that many seconds of silence."""
+    """Returns a function that makes a client, given its read timeout in seconds."""
     store, read = {"s3": (S3Store, _s3), "gs": (GCSStore, _gcs), "az": (AzureStore, _azure)}[
         address.scheme
     ]
@@ -48,7 +48,7 @@ def _variable(*names: str) -> str | None:
 
 
 def _s3() -> dict[str, Any]:
-    """botocore finds credentials as the AWS command does: in profiles, SSO and roles too."""
+    """The options for S3. botocore finds credentials in the same places as the `aws` command."""
     import botocore.session
 
     session = botocore.session.Session()
@@ -81,7 +81,7 @@ def _s3() -> dict[str, Any]:
 def _gcs() -> dict[str, Any]:
     if emulator := _variable("STORAGE_EMULATOR_HOST"):
         url = emulator if "://" in emulator else f"http://{emulator}"
-        # Told to skip signing, the client still asks the metadata service before a write.
+        # Without a token, the client would ask the metadata service for one before a write.
         anonymous = {"token": "anonymous", "expires_at": None}
         return {"base_url": url.rstrip("/"), "credential_provider": lambda: anonymous}
     return {"base_url": _variable("GOOGLE_BASE_URL")}

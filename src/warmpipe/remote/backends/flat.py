@@ -11,6 +11,8 @@ from warmpipe.store.contents.blobs import DOOMED
 
 
 class FlatRemote(ABC):
+    """The base of remotes that have no commits, so that the order of writes matters."""
+
     name: str
     commit: str | None = None
     records_use = True
@@ -23,18 +25,18 @@ class FlatRemote(ABC):
 
     @abstractmethod
     def _absent(self, paths: Collection[str]) -> Collection[str]:
-        """Those of the files that do not exist."""
+        """Returns the paths at which there is no file."""
 
     @abstractmethod
     def _move(self, targets: Mapping[str, str]) -> None:
-        """Renames those of the files that exist."""
+        """Renames files, and skips those that are missing."""
 
     def add(self, uploads: Sequence[Upload]) -> None:
         first = (remote_paths.files_before_manifest(upload) for upload in uploads)
         self.change({path: data for files in first for path, data in files.items()})
         new = {remote_paths.manifest(each.manifest.key): each for each in uploads if each.blobs}
         is_placed = self._place(new)
-        # A prune may have taken a blob before it saw the manifest.
+        # A prune may have removed a blob before it saw the manifest, so write those again.
         blobs = {
             remote_paths.blob(ref): upload.blobs[role]
             for upload in new.values()
@@ -56,7 +58,7 @@ class FlatRemote(ABC):
         self.change(dict.fromkeys(doomed - spared))
 
     def _place(self, uploads: Mapping[str, Upload]) -> bool:
-        """Writes manifests. False if another writer got one of their names first."""
+        """Writes manifests. Returns false if another writer got one of their names first."""
         data = {path: upload.manifest.encode() for path, upload in uploads.items()}
         fresh = [path for path, upload in uploads.items() if not upload.replaces]
         results = threads.concurrently(lambda path: self.create(path, data[path]), fresh)

@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from warmpipe.errors import RemoteError, StoreError
-from warmpipe.remote.backends.retries import RemoteTimeout, Unsettled
+from warmpipe.remote.backends.retries import Unsettled, within
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
 from warmpipe.store import Store, files
 from warmpipe.store.contents import pins_and_uses
 from warmpipe.store.layout import KEY_DEPTH
-from warmpipe.system import daemons
 
 _OUR_NAME = re.compile(r"[0-9a-f]{2,64}(\.json)?|[0-9]{1,18}\.lease")
 
@@ -26,10 +25,7 @@ class FolderRemote:
         self._root = root
         # WARMPIPE_MAX_SIZE is about this machine's cache, and must not prune the team's.
         self._store = Store(root, max_size=0)
-        try:
-            daemons.start(lambda: self._check(access.push)).result(access.timeout)
-        except TimeoutError:
-            raise RemoteTimeout(self.name, access.timeout) from None
+        within(access.timeout, self.name, lambda: self._check(access.push))
 
     def files(self, folder: str) -> dict[str, Listed]:
         with self._access():

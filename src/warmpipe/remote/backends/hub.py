@@ -48,7 +48,7 @@ class _Row(msgspec.Struct):
 
 
 class HubRemote:
-    records_use = False  # Each record would be a commit.
+    records_use = False  # Each record of use would need a commit.
 
     def __init__(self, address: HubAddress, access: Access) -> None:
         self.name = str(address)
@@ -58,9 +58,9 @@ class HubRemote:
         self._api = self._calls.api
         self._is_set_up = False
         try:
-            self._pin()
+            self._read_head()
         except NoSuchRepo:
-            # A new repo would have no other branch.
+            # A push may create the repo, but a new repo has only the default branch.
             if not access.push or address.revision not in (None, constants.DEFAULT_REVISION):
                 raise
 
@@ -94,7 +94,7 @@ class HubRemote:
             self._commit(dict(items[start : start + _CHANGES_PER_COMMIT]), "Tidy warmpipe's files")
 
     def create(self, path: str, data: bytes) -> None:
-        """A lease's beats would use up the commit quota."""
+        """Does nothing. A repo has no leases, as their heartbeats would use up the commit quota."""
 
     def note_use(self, ids: Collection[str]) -> None:
         pass
@@ -103,7 +103,7 @@ class HubRemote:
         self.change(dict.fromkeys(paths))  # A commit fails if an entry was added meanwhile.
 
     def _commit(self, changes: Changes, message: str) -> None:
-        """One commit, on top of the pinned one or not at all."""
+        """Makes one commit. It fails if the branch has moved since this remote was opened."""
         additions = [CommitOperationAdd(p, data) for p, data in changes.items() if data is not None]
         deletions = [CommitOperationDelete(p) for p, data in changes.items() if data is None]
         # Without Xet the client sends several files from a pool of threads that it waits for at
@@ -119,9 +119,9 @@ class HubRemote:
             revision=self._address.revision,
             parent_commit=self.commit,
         )
-        self.commit = self._calls.write(commit, _size(additions)).oid
+        self.commit = self._calls.once(commit, _size(additions), writes=True).oid
 
-    def _pin(self) -> None:
+    def _read_head(self) -> None:
         ask = partial(
             self._api.model_info,
             self._address.repo_id,
@@ -129,16 +129,15 @@ class HubRemote:
             expand=["sha"],
             timeout=self._access.timeout,
         )
-        self.commit = self._calls.repeat(ask).sha
-        if not isinstance(self.commit, str) or not constants.REGEX_COMMIT_OID.fullmatch(
-            self.commit
-        ):
+        self.commit = commit = self._calls.repeat(ask).sha
+        if not isinstance(commit, str) or not constants.REGEX_COMMIT_OID.fullmatch(commit):
             raise RemoteError(f"{self.name} did not name a commit. Is HF_ENDPOINT a Hub?")
 
     def _create(self) -> None:
         repo_id, private = self._address.repo_id, not self._access.public
-        self._calls.write(partial(self._api.create_repo, repo_id, private=private, exist_ok=True))
-        self._pin()
+        create = partial(self._api.create_repo, repo_id, private=private, exist_ok=True)
+        self._calls.once(create, writes=True)
+        self._read_head()
         if self.files(remote_paths.ENTRIES):
             raise Unsettled(f"another push created {self.name} at the same time.")
 
@@ -151,7 +150,7 @@ class HubRemote:
         return {_CARD_PATH: _CARD.format(repo_id=self._address.repo_id).encode()}
 
     def _attributes(self) -> dict[str, bytes]:
-        """One pattern for all blobs, in place of a line for each."""
+        """Rewrites `.gitattributes`, if needed, to have one pattern for all blobs."""
         lines = (self.read(_ATTRIBUTES_PATH, _MAX_ATTRIBUTES_BYTES) or b"").splitlines()
         if [line for line in lines if line.startswith(_BLOB_LINES)] == [_BLOB_PATTERN]:
             return {}
@@ -168,11 +167,11 @@ class HubRemote:
             # The repo's own .gitignore could silently drop a blob, and keep its manifest.
             gitignore_content="# Nothing is ignored.\n",
         )
-        self._calls.write(send, _size(additions) * threads.REQUESTS_AT_ONCE)
+        self._calls.once(send, _size(additions) * threads.REQUESTS_AT_ONCE, writes=True)
 
 
 def _binaries_apart(additions: list[CommitOperationAdd]) -> list[list[CommitOperationAdd]]:
-    """Groups files: each that LFS takes alone, and the rest, which need no upload, together."""
+    """Puts each file that LFS uploads in a group of its own, and all the others in one group."""
 
     def is_uploaded(each: CommitOperationAdd) -> bool:
         return each.path_in_repo.startswith((remote_paths.BLOBS, remote_paths.INDEX))

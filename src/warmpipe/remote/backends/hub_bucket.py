@@ -88,7 +88,7 @@ class BucketRemote(FlatRemote):
             self._calls.repeat(send, sum(len(data or b"") for data in paths.values()), writes=True)
 
     def create(self, path: str, data: bytes) -> None:
-        """Buckets have no conditional write."""
+        """Does nothing, because buckets have no conditional write."""
 
     def _absent(self, paths: Collection[str]) -> Collection[str]:
         return {*paths} - self._hashes(paths).keys()
@@ -115,7 +115,7 @@ class BucketRemote(FlatRemote):
 
 @contextmanager
 def _without_progress_bars() -> Iterator[None]:
-    """The client draws a bar for each file, even in a log. Only a global switch stops it."""
+    """Stops the client from drawing a bar for each file. It has only a global switch for that."""
     bars: Any = utils
     if bars.are_progress_bars_disabled() or constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
         yield

@@ -1,4 +1,4 @@
-"""Calls to the Hub, for repos and buckets alike, and their failures in words.
+"""Makes calls to the Hub, for repos and buckets alike, and explains their failures.
 
 Listings and downloads use the client's session, and not its helpers: those have no timeout and
 no size limit, log each retry, and keep bytes in the client's cache before anyone has hashed them.
@@ -39,30 +39,22 @@ _SECONDS = {"second": 1, "minute": 60, "hour": 3600}
 
 
 class NoSuchRepo(RemoteError):
-    """The Hub gives one answer for a missing repo or bucket and for one that is hidden."""
+    """The repo or bucket is missing, or the token can't see it. The Hub does not say which."""
 
 
-class HubCalls:
+class HubCalls(Calls):
     def __init__(self, address: HubAddress | BucketAddress, access: Access) -> None:
         if constants.HF_HUB_OFFLINE:
             raise RemoteError(f"{address} can't be asked offline. Unset HF_HUB_OFFLINE.")
-        self._address, self._access, self._token = address, access, ""
-        self._calls = Calls(str(address), access.timeout, self._translate)
-        self._headers = self._calls.repeat(partial(_headers, need_token=access.push))
+        super().__init__(str(address), access)
+        self._address, self._token = address, ""
+        self._headers = self.repeat(partial(_headers, need_token=access.push))
         self._token = self._headers.get("authorization", "").removeprefix("Bearer ")
         self.api = HfApi(token=self._token or False, library_name="warmpipe")
 
-    def repeat(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
-        """Makes a call that is safe to make twice, and repeats it after a passing failure."""
-        call = partial(_unsettling_uploads, call) if writes else call
-        return self._calls.repeat(
-            partial(hub_client.raising_rate_limits, call), size, writes=writes
-        )
-
-    def write(self, call: Callable[[], Result], size: int = 0) -> Result:
-        """Makes a call that may land although it fails: the caller must look before repeating."""
-        call = partial(hub_client.raising_rate_limits, partial(_unsettling_uploads, call))
-        return self._calls.once(call, size, writes=True)
+    def once(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
+        call = partial(_marking_upload_errors, call) if writes else call
+        return super().once(partial(hub_client.raising_rate_limits, call), size, writes=writes)
 
     def listing(self, url: str, row: type[Row]) -> Iterator[Row]:
         query = "recursive=true"
@@ -101,11 +93,11 @@ class HubCalls:
         if isinstance(error, errors.HfHubHTTPError) and error.response is not None:
             return self._refusal(error)
         if isinstance(error, hub_client.TIMEOUTS):
-            return RemoteTimeout(str(self._address), self._access.timeout)
+            return RemoteTimeout(self._name, self._access.timeout)
         said = self._quote(error)
         if is_upload and re.search(r"\b429\b", said):
             message = f"{self._address} refused an upload ({said})."
-            return RateLimited(message, str(self._address), 0, self._access)
+            return RateLimited(message, self._name, 0, self._access)
         if is_upload and re.search(r"\b40[13]\b", said):
             return RemoteError(f"{self._address} refused an upload ({said}). {_RIGHTS_ADVICE}")
         if is_upload or isinstance(error, hub_client.CONNECTION_ERRORS):
@@ -150,11 +142,11 @@ class HubCalls:
 
 
 class _UploadFailed(RuntimeError):
-    """Marks its cause as that of a transfer."""
+    """An upload failed. Its `__cause__` is the client's error."""
 
 
-def _unsettling_uploads(call: Callable[[], Result]) -> Result:
-    """Xet sends from Rust, and its errors are built-in ones or its own, never the session's."""
+def _marking_upload_errors(call: Callable[[], Result]) -> Result:
+    """Wraps an upload's errors. Xet uploads from Rust, so it never raises the session's errors."""
     try:
         return call()
     except Exception as error:
@@ -178,7 +170,7 @@ def _headers(*, need_token: bool) -> dict[str, str]:
 def _asked_wait(headers: Any, message: str) -> int:
     if quota := _SPENT_QUOTA.search(headers.get("RateLimit", "")):
         return int(quota[1])
-    # The commit quota names its wait in the message alone, after that of the request quota.
+    # The wait for the commit quota is only in the message, after the one for the request quota.
     waits = [
         (int(number) if number.isdecimal() else 1) * _SECONDS[unit]
         for number, unit in _WAIT_IN_WORDS.findall(message)

@@ -1,4 +1,4 @@
-"""All that differs between versions of the Hub's client: it is built on requests, then httpx."""
+"""Hides the differences between versions of the Hub's client, which use requests or httpx."""
 
 import importlib
 import threading
@@ -30,7 +30,7 @@ _thread = threading.local()
 
 @contextmanager
 def streaming(url: str, headers: Mapping[str, str], timeout: float) -> Iterator[Iterator[bytes]]:
-    """The chunks of a download. A refusal raises the client's own error."""
+    """Opens a download and gives its chunks. An HTTP error raises the client's own exception."""
     session: Any = get_session()
     if _IS_REQUESTS:
         opened = session.get(url, headers=headers, timeout=timeout, stream=True)
@@ -46,7 +46,7 @@ def reason(response: Any) -> str:
 
 
 def raising_rate_limits(call: Callable[[], Result]) -> Result:
-    """Makes a call in which a rate limit raises. The client would sleep, past our timeout."""
+    """Makes a call, and raises on a rate limit. The client would otherwise sleep for too long."""
     session: Any = get_session()
     hooks = (session.hooks if _IS_REQUESTS else session.event_hooks)["response"]
     hooks.append(_raise_rate_limit)

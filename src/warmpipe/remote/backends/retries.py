@@ -1,22 +1,26 @@
-"""Bounds and repeats calls to a server, and waits out its rate limits."""
+"""Limits how long a call to a remote may take, repeats it, and waits out rate limits."""
 
 import logging
 import math
 import random
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from time import sleep
 
 from warmpipe.errors import RemoteError, WarmpipeError
-from warmpipe.remote.contract import Access
+from warmpipe.remote.contract import Access, Remote
 from warmpipe.system import daemons
+from warmpipe.system.daemons import Result
 
 # Big transfers get the time that they would take on a link this slow.
 SLOWEST_BYTES_PER_SECOND = 64 << 10
+MAX_ROUNDS = 100
 
 _PAUSES_SECONDS = (0.2, 0.6, 1.8)
-_RATE_LIMITS_IN_A_ROW = 14  # With no wait named, these pauses outlast a window of five minutes.
-# A server is silent while it checks each file of a write.
+_RATE_LIMITS_IN_A_ROW = 14  # So many pauses add up to more than a quota's five minutes.
+# A write gets this many timeouts, because a server is silent while it checks each file.
 _WRITE_PATIENCE = 4
 
 _log = logging.getLogger("warmpipe")
@@ -34,17 +38,17 @@ class RemoteTimeout(RemoteError):
 
 
 class Unsettled(RemoteError):
-    """A failure that may pass. A write may have landed all the same: look before repeating it."""
+    """A temporary failure. A write may have succeeded anyway, so look before repeating it."""
 
     def pause(self, failures: int) -> None:
-        """Waits before another try, or gives up. Jitter parts nodes that failed together."""
+        """Waits before another try, or gives up. Jitter keeps nodes from retrying together."""
         if failures > len(_PAUSES_SECONDS):
             raise RemoteError(f"{self} Try again later.") from None
         sleep(_PAUSES_SECONDS[failures - 1] * random.uniform(1, 1.5))
 
 
 class RateLimited(Unsettled):
-    """The server asks for a wait, of `asked` seconds if it says how long."""
+    """The server asks for a wait. `asked` is its length in seconds, or 0 if none was given."""
 
     def __init__(self, message: str, name: str, asked: int, access: Access) -> None:
         super().__init__(message)
@@ -58,7 +62,7 @@ class RateLimited(Unsettled):
             raise RemoteError(f"{self} Try again {when}.") from None
         backoff = min(60, _PAUSES_SECONDS[0] * 2 ** (1 if self._asked else failures))
         left = self._asked + backoff * random.uniform(1, 1.5)
-        # Many threads meet one limit, and one of them tells of it.
+        # Many threads meet the same limit, so only one of them logs the countdown.
         if not (is_patient and left >= 1 and _counting_down.acquire(blocking=False)):
             sleep(left)
             return
@@ -72,18 +76,14 @@ class RateLimited(Unsettled):
             _counting_down.release()
 
 
-class Calls:
-    """Calls to one server. `translate` puts its client's errors into words."""
+class Calls(ABC):
+    """Makes calls to one server. A subclass turns its client's errors into `RemoteError`."""
 
-    def __init__(
-        self, name: str, timeout: float, translate: Callable[[Exception], RemoteError]
-    ) -> None:
-        self._name, self._timeout, self._translate = name, timeout, translate
+    def __init__(self, name: str, access: Access) -> None:
+        self._name, self._access = name, access
 
-    def repeat(
-        self, call: Callable[[], daemons.Result], size: int = 0, *, writes: bool = False
-    ) -> daemons.Result:
-        """Makes a call that is safe to make twice, and repeats it after a passing failure."""
+    def repeat(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
+        """Makes a call that is safe to make twice, and repeats it after a temporary failure."""
         failures = 0
         while True:
             try:
@@ -92,19 +92,49 @@ class Calls:
                 failures += 1
                 error.pause(failures)
 
-    def once(
-        self, call: Callable[[], daemons.Result], size: int = 0, *, writes: bool = False
-    ) -> daemons.Result:
-        seconds = self._timeout * (_WRITE_PATIENCE if writes else 1)
-        seconds += size / SLOWEST_BYTES_PER_SECOND
+    def once(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
+        """Makes a call, with enough time to transfer `size` bytes."""
+        seconds = self._access.timeout * (_WRITE_PATIENCE if writes else 1)
         try:
-            return daemons.start(call).result(seconds)
+            return within(seconds + size / SLOWEST_BYTES_PER_SECOND, self._name, call)
         except WarmpipeError:
             raise
-        except TimeoutError:
-            problem: RemoteError = RemoteTimeout(self._name, seconds)
         except Exception as error:
-            # Besides its own errors, a client lets out whatever a malformed reply causes.
+            # Besides its own errors, a client raises whatever a malformed reply causes.
             problem = self._translate(error)
         # Raised out here, so that no traceback carries the client's error, which holds the token.
         raise problem
+
+    @abstractmethod
+    def _translate(self, error: Exception) -> RemoteError: ...
+
+
+def within(seconds: float, name: str, call: Callable[[], Result]) -> Result:
+    """Returns `call()`, or raises `RemoteTimeout` if that takes too long."""
+    with suppress(TimeoutError):
+        return daemons.start(call).result(seconds)
+    raise RemoteTimeout(name, seconds)
+
+
+def until_settled(
+    connect: Callable[[], Remote],
+    attempt: Callable[[Remote], Result],
+    left: Callable[[], int] = lambda: 0,
+) -> Result:
+    """Runs `attempt`, which reads a remote and then writes to it, until it clearly succeeds.
+
+    After a lost race or an unclear reply, the remote is opened again. `left` counts the work to do.
+    """
+    remote, failures, rounds = connect(), 0, 0
+    while rounds < MAX_ROUNDS:
+        commit, before = remote.commit, left()
+        try:
+            return attempt(remote)
+        except Unsettled as error:
+            error.pause(failures := failures + 1)
+            rounds += not isinstance(error, RateLimited)
+        remote = connect()
+        # If the remote has changed, somebody's write succeeded, and our turn will come.
+        if (remote.commit, left()) != (commit, before):
+            failures = 0
+    raise Unsettled(f"{remote.name} changed under {MAX_ROUNDS} tries in a row. Try again.")

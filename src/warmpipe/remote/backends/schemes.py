@@ -1,4 +1,4 @@
-"""The table of the kinds of remote."""
+"""Opens the right kind of remote for an address."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ from warmpipe.remote.addresses import Address, BucketAddress, CloudAddress, HubA
 from warmpipe.remote.contract import Access, Remote
 from warmpipe.system import forks
 
-# By the class of the address. Imported when first used: the clients are slow to import.
+# The module and class for each kind of address. The clients are slow to import, so they are named.
 _BACKENDS = {
     Path: ("folder", "FolderRemote"),
     HubAddress: ("hub", "HubRemote"),
@@ -18,7 +18,7 @@ _BACKENDS = {
 
 
 def connector(address: Address, access: Access) -> Callable[[], Remote]:
-    """A function that opens the remote as it is then. For a push, the first write may create it."""
+    """Returns a function that opens the remote anew on each call."""
     module, name = next(row for kind, row in _BACKENDS.items() if isinstance(address, kind))
     backend = getattr(forks.imported(f"{__package__}.{module}"), name)
     return partial(backend, address, access)

@@ -1,4 +1,4 @@
-"""Learns a remote's manifests with few requests.
+"""Gets all of a remote's manifests with few requests.
 
 The listing says which entries there are, and gives each file a tag. A manifest is downloaded only
 if neither our own copy nor the remote's index has the contents that go with its tag.
@@ -22,7 +22,7 @@ from warmpipe.remote.reading import download
 MAX_INDEX_BYTES = 16 << 20
 MAX_UNPACKED_INDEX_BYTES = 256 << 20
 
-# So few manifests are downloaded as quickly as an index, and are not worth a new one.
+# Up to this many manifests are downloaded one by one, which is as quick as using the index.
 _FEW = 8
 
 Own = Callable[[str], Manifest | None]
@@ -51,7 +51,7 @@ class Catalog:
     def manifests(
         self, paths: Iterable[str] | None, problems: list[WarmpipeError]
     ) -> list[Manifest]:
-        """Those at the paths, or all, that are there and whole. Damage goes to `problems`."""
+        """The manifests at `paths`, or all for `None`. Damaged ones are added to `problems`."""
         wanted = [*self.listed] if paths is None else [p for p in paths if p in self.listed]
         found = {path: each for path in wanted if (each := self._own_copy(path))}
         if sum(path not in found and bool(self.listed[path].tag) for path in wanted) > _FEW:
@@ -61,7 +61,7 @@ class Catalog:
         return [found[path] for path in wanted if path in found]
 
     def renew_index(self) -> None:
-        """Writes the index if it is far behind. It only saves requests, so a failure passes."""
+        """Rewrites the index if it is far behind. A failure is only logged, as it is a hint."""
         try:
             tagged = [path for path, file in self.listed.items() if file.tag]
             if not tagged:

@@ -14,7 +14,7 @@ from warmpipe.store.store import MAX_SIGNATURE_BYTES, MAX_SIGNATURES
 
 
 def joined(chunks: Iterable[bytes], limit: int) -> bytes:
-    """A download's bytes. It stops, with `CorruptArtifact`, once they are too many."""
+    """Joins a download's chunks. Raises `CorruptArtifact` as soon as they exceed `limit` bytes."""
     data = bytearray()
     for chunk in chunks:
         data += chunk
@@ -37,7 +37,7 @@ def manifest_paths(remote: Remote, folder: str = remote_paths.ENTRIES) -> list[s
 def manifests(
     remote: Remote, paths: Iterable[str], problems: list[WarmpipeError]
 ) -> Iterator[Manifest]:
-    """Reads the manifests that are there and whole. Damage goes to `problems`."""
+    """Downloads manifests. Missing ones are skipped, and damaged ones are added to `problems`."""
     for found in threads.concurrently(partial(manifest_at, remote), paths):
         if isinstance(found, Manifest):
             yield found
@@ -57,7 +57,7 @@ def signatures(remote: Remote, paths: Iterable[str]) -> list[bytes]:
 
 
 def blobs(remote: Remote, manifest: Manifest, held: Blobs | None = None) -> dict[str, bytes]:
-    """The entry's blobs, hashed, with a safe package. Those in `held` are not downloaded."""
+    """Downloads the blobs that are not in `held`. Checks their digests and the package's paths."""
     found = dict(held or {})
     wanted = {role: ref for role, ref in manifest.blobs.items() if role not in found}
     try:

@@ -1,7 +1,7 @@
 """Finds the entries of a remote that serve a request, reading few manifests.
 
-A file's name is the digest of its key, so only reading it tells what it holds. But a slot is
-mostly one graph under many revisions, and any one of them gives the name of each other.
+A file is named by the digest of its key, so it must be read to learn what it holds. But a slot is
+mostly one graph under many revisions, and from one of them the name of any other can be computed.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -37,7 +37,7 @@ def find(
     problems: list[WarmpipeError],
     on_download: Callable[[int], None],
 ) -> tuple[Manifest, dict[str, bytes], list[bytes]] | None:
-    """The best entry that is trusted and whole. Why others were passed over goes to `problems`."""
+    """Downloads the best trusted, undamaged entry. Reasons to refuse others go to `problems`."""
     for manifest in islice(_candidates(remote, query, problems), MAX_REFUSALS):
         try:
             signatures = download.signatures(

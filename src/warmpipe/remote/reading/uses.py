@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from warmpipe.errors import CorruptArtifact, RemoteError
@@ -27,7 +28,7 @@ class Use(NamedTuple):
 
 
 def records(ids: Collection[str]) -> dict[str, bytes]:
-    """An empty file for each of a few entries, and one list for many."""
+    """The files that record a use: an empty one for each of a few ids, or one list of many."""
     if len(ids) <= _FILES_AT_MOST:
         return {f"{remote_paths.USED}/{entry_id}": b"" for entry_id in ids}
     listed = "\n".join(sorted(ids)).encode()
@@ -36,7 +37,7 @@ def records(ids: Collection[str]) -> dict[str, bytes]:
 
 @contextmanager
 def noting(remote: Remote, ids: Collection[str], wait: float = _WAIT_SECONDS) -> Iterator[None]:
-    """Records a use beside the download. Nothing fails for it: most nodes may only read."""
+    """Records a use while the body runs. A failure is only logged, as most nodes may not write."""
     noted = daemons.start(lambda: remote.note_use(ids) if ids else None)
     yield
     try:
@@ -49,14 +50,13 @@ def read(remote: Remote) -> dict[str, Use]:
     """The remote's records, by path."""
     listed = remote.files(remote_paths.USED) if remote.records_use else {}
     names = [match for path in listed if (match := _RECORD.fullmatch(path))]
+    ids = {name[0]: [name[1]] for name in names if not name[2]}
+    lists = [name[0] for name in names if name[2]]
+    ids.update(zip(lists, threads.concurrently(partial(_ids_in, remote), lists), strict=True))
+    return {path: Use(used, listed[path].modified or 0) for path, used in ids.items()}
 
-    def ids_in(name: re.Match[str]) -> list[str]:
-        with suppress(CorruptArtifact):
-            return DIGEST.findall((remote.read(name[0], _MAX_LIST_BYTES) or b"").decode("latin-1"))
-        return []
 
-    lists = [name for name in names if name[2]]
-    ids = dict(zip((name[0] for name in lists), threads.concurrently(ids_in, lists), strict=True))
-    return {
-        name[0]: Use(ids.get(name[0], [name[1]]), listed[name[0]].modified or 0) for name in names
-    }
+def _ids_in(remote: Remote, path: str) -> list[str]:
+    with suppress(CorruptArtifact):
+        return DIGEST.findall((remote.read(path, _MAX_LIST_BYTES) or b"").decode("latin-1"))
+    return []

@@ -17,6 +17,8 @@ _log = logging.getLogger("warmpipe")
 
 
 class Pull:
+    """One run of `pull`."""
+
     def __init__(
         self, store: Store, remote: Remote, trust: signing.Trust, tally: SyncTally, *, dry_run: bool
     ) -> None:
@@ -46,7 +48,7 @@ class Pull:
                     _log.warning("entry %s was removed during the pull", theirs.id[:8])
 
     def _look(self, theirs: Manifest) -> tuple[Manifest | None, list[bytes]]:
-        """Our whole entry of this key, and the signatures that could add to it."""
+        """Returns our own sound entry of this key, if any, and the signatures that we lack."""
         paths = set(self._signature_paths.get(remote_paths.signatures(theirs), ()))
         if ours := self._whole(theirs):
             held = {remote_paths.signature(theirs, data) for data in self._store.signatures(ours)}

@@ -1,4 +1,4 @@
-"""Sends a remote what it lacks, beside other pushes."""
+"""Sends a remote the entries that it lacks. Other nodes may be pushing at the same time."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Protocol
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import BlobRef, Blobs, Manifest
 from warmpipe.remote import remote_paths
+from warmpipe.remote.backends.retries import until_settled
 from warmpipe.remote.contract import Remote, Upload
 from warmpipe.remote.reading.catalog import Catalog
 from warmpipe.remote.sync.report import SyncOutcome, SyncTally
-from warmpipe.remote.sync.settling import settle
 from warmpipe.remote.trust import signing
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ class EntrySource(Protocol):
 
 
 class Push:
+    """One run of `push`. It remembers what has arrived, so that a retry sends only the rest."""
+
     def __init__(
         self,
         store: EntrySource,
@@ -48,22 +50,22 @@ class Push:
         self._key = key
         self._tally = tally
         self._pins = pins
-        self._tried: dict[str, Upload] = {}
+        self._tried: dict[str, tuple[SyncOutcome, list[str]]] = {}  # With the roles of the blobs.
 
     def run(self, connect: Callable[[], Remote], *, dry_run: bool) -> Remote:
-        return settle(connect, partial(self._send, dry_run), self._pending.__len__)
+        return until_settled(connect, partial(self._send, dry_run), self._pending.__len__)
 
     def _send(self, dry_run: bool, remote: Remote) -> Remote:
         for batch in _batches(self._uploads(remote)):
-            self._tried.update((each.manifest.id, _receipt(each)) for each in batch)
+            for upload in batch:
+                outcome: SyncOutcome = "transferred" if upload.blobs else "signed"
+                self._tried[upload.manifest.id] = outcome, upload.missing
             if not dry_run:
                 remote.add(batch)
             for upload in batch:
                 self._arrived(upload.manifest)
         if not dry_run:
-            if pins := {
-                remote_paths.pin(each) for each in self._tally.outcomes if each in self._pins
-            }:
+            if pins := {*map(remote_paths.pin, self._tally.outcomes.keys() & self._pins)}:
                 remote.change(dict.fromkeys(pins - remote.files(remote_paths.PINS).keys(), b""))
             if self._tried:
                 Catalog(remote, self._ours.get).renew_index()
@@ -91,11 +93,11 @@ class Push:
 
         whole = {each.id for each in theirs.values() if all(map(has, each.blobs.values()))}
         for ours in list(self._pending.values()):
-            # Where the blobs agree their manifest stays, with the signatures filed under it.
+            # If the blobs are equal, the remote keeps its manifest and gets signatures for it.
             target = theirs.get(ours.id, ours)
             if target.blobs != ours.blobs:
                 if ours.id in whole:
-                    self._settle(ours, "different")
+                    self._finish(ours, "different")
                     continue
                 target = ours
             signatures = [
@@ -123,25 +125,17 @@ class Push:
         try:
             return self._store.read(manifest)
         except CorruptArtifact as error:
-            self._settle(manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`."))
+            self._finish(manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`."))
             return None
 
     def _arrived(self, manifest: Manifest) -> None:
-        """What we tried to send and then find there counts as sent, whatever the reply said."""
-        tried = self._tried.get(manifest.id)
-        if tried is None:
-            self._settle(manifest, "unchanged")
-        else:
-            self._tally.moved.update(manifest.blobs[role] for role in tried.missing)
-            self._settle(manifest, "transferred" if tried.blobs else "signed")
+        """Records an entry that the remote has. If we tried to send it, it counts as sent."""
+        outcome, roles = self._tried.get(manifest.id, ("unchanged", []))
+        self._tally.moved.update(manifest.blobs[role] for role in roles)
+        self._finish(manifest, outcome)
 
-    def _settle(self, manifest: Manifest, outcome: SyncOutcome | CorruptArtifact) -> None:
+    def _finish(self, manifest: Manifest, outcome: SyncOutcome | CorruptArtifact) -> None:
         self._tally.record(self._pending.pop(manifest.id), outcome)
-
-
-def _receipt(upload: Upload) -> Upload:
-    """The upload without its bytes, which would add up over a long push."""
-    return upload._replace(blobs=dict.fromkeys(upload.blobs, b""))
 
 
 def _batches(uploads: Iterator[Upload]) -> Iterator[list[Upload]]:

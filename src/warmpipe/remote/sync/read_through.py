@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from warmpipe.remote.reading.search import Query
     from warmpipe.remote.sync.write_back import WriteBack
 
-# One start has many misses, and should wait once. A server should see the remote come back.
+# A remote that fails is skipped for this long, so that a start with many misses waits only once.
 REST_SECONDS = 300
 
 _log = logging.getLogger("warmpipe")
 
 
 class Fetched(NamedTuple):
-    """A trusted entry whose every byte was hashed. It may be of another revision."""
+    """A trusted, verified entry from a remote. It may be of another revision."""
 
     manifest: Manifest
     blobs: dict[str, bytes]
@@ -32,7 +32,7 @@ class Fetched(NamedTuple):
 
 
 class ReadThrough:
-    """Remotes to look in, in order. For each argument, `None` stands for its setting.
+    """The remotes to look in, in order. An argument that is `None` comes from the settings.
 
     The remote of a `write_back` is asked last, and its key is trusted.
     """
@@ -62,7 +62,7 @@ class ReadThrough:
         return bool(self._addresses)
 
     def is_resting(self, address: Address) -> bool:
-        """Whether the remote has failed lately, and is left alone."""
+        """Whether the remote failed recently, and is being skipped for now."""
         return address in self._resting and time.monotonic() < self._resting[address][0]
 
     def fetch(
@@ -72,7 +72,7 @@ class ReadThrough:
         share_revisions: bool,
         problems: list[WarmpipeError],
     ) -> Fetched | None:
-        """Looks in those slots. It stores nothing, and adds what goes wrong to `problems`."""
+        """Downloads an entry for the request, without storing it. Errors go to `problems`."""
         from warmpipe.remote.reading.search import Query  # A hit does not need it.
 
         for address in self._addresses:
@@ -99,7 +99,7 @@ class ReadThrough:
                 failure = error
             except Exception as error:
                 signals.raise_interruption(error)
-                # Whatever a remote's bytes cause, the pipeline can still compile.
+                # No error from a remote's data may keep the pipeline from compiling.
                 failure = RemoteError(f"{address} could not be read: {error!r}")
             self._resting[address] = (time.monotonic() + REST_SECONDS, failure)
         problems.append(self._resting[address][1])
@@ -109,8 +109,8 @@ class ReadThrough:
         self, address: Address, query: "Query", problems: list[WarmpipeError]
     ) -> Fetched | None:
         """Gives the remote the timeout to find an entry, and more time for its download."""
-        from warmpipe.remote.backends import retries, schemes  # Nor any of these.
-        from warmpipe.remote.reading import search  # A hit does not need it.
+        from warmpipe.remote.backends import retries, schemes  # A hit does not need these.
+        from warmpipe.remote.reading import search
 
         access = Access(self._timeout, self._timeout, push=address in self._written)
         connect = schemes.connector(address, access)

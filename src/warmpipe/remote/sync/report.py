@@ -24,17 +24,17 @@ class SyncReport(msgspec.Struct, frozen=True, kw_only=True):
     """The Hub commit that a pull read, or that a push left. `None` for other remotes."""
     transferred: list[Entry]
     signed: list[Entry]
-    """Already there, and given further signatures."""
+    """Entries that were there already, and only got new signatures."""
     unchanged: list[Entry]
     different: list[Entry]
-    """The other side has another build of the same key, and keeps it."""
+    """Entries for whose key the other side has another build, which it keeps."""
     size_bytes: int
-    """Of the blobs that were transferred."""
+    """The size of the blobs that were transferred."""
     dry_run: bool
 
 
 class SyncTally:
-    """Collects outcomes. One bad entry holds no other back, but fails the run at its end."""
+    """Collects each entry's outcome. A bad entry does not stop the others; `report` raises it."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
         self.outcomes: dict[str, tuple[SyncOutcome, Entry]] = {}

@@ -1,4 +1,4 @@
-"""Shares what this node builds with a fleet that has no shared disk. No failure here is raised."""
+"""Pushes the graphs that this node builds to a remote. A failure there only logs a warning."""
 
 import atexit
 import logging
@@ -8,28 +8,27 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from warmpipe.errors import CompileError, UsageError
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs, Found, Manifest
 from warmpipe.remote import addresses
-from warmpipe.remote.backends.retries import RemoteTimeout
+from warmpipe.remote.backends.retries import within
 from warmpipe.remote.backends.schemes import connector
 from warmpipe.remote.contract import Access
-from warmpipe.remote.sync.leases import RemoteLease, Turn
+from warmpipe.remote.sync.leases import RemoteTurns
 from warmpipe.remote.sync.pushing import Push
 from warmpipe.remote.sync.report import SyncTally
 from warmpipe.remote.trust import signing_keys
-from warmpipe.store.locks.lock import DEFAULT_TIMEOUT, LockTimeout, gave_up, lease_seconds, who
+from warmpipe.store.locks import leases
+from warmpipe.store.locks.leases import Heartbeat
 from warmpipe.system import daemons, forks, settings, signals
+from warmpipe.system.daemons import Result
 from warmpipe.system.settings import PathLike
 
 EXIT_SECONDS = 30
-
-Result = TypeVar("Result")
 
 _PUSH_PATIENCE_SECONDS = 600
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
@@ -38,6 +37,8 @@ _log = logging.getLogger("warmpipe")
 
 
 class WriteBack:
+    """The remote that a process writes back to, and its pushes that are under way."""
+
     def __init__(
         self, remote: PathLike, sign_key: PathLike | None, trust_unsigned: bool | None
     ) -> None:
@@ -51,7 +52,7 @@ class WriteBack:
             )
         self.key = None if sign_key is None else signing_keys.read_private(sign_key)
         self._timeout = addresses.timeout_seconds()
-        self._lease_seconds = lease_seconds()
+        self._lease_seconds = leases.lease_seconds()
         self._warned: set[str] = set()
         self.after_fork()
         forks.follow(self)
@@ -61,16 +62,16 @@ class WriteBack:
 
     @contextmanager
     def building(self, cancelled: threading.Event) -> Iterator["SharedBuild"]:
-        """One build. A lease that it takes lasts until its graph is pushed."""
+        """Surrounds one build. If the build takes a lease, that lasts until its graph is pushed."""
         build = SharedBuild(self, cancelled)
         try:
             yield build
         except CompileError:
             if not cancelled.is_set():  # It would fail for the next holder too.
-                build.end(Turn.release)
+                build.end(Heartbeat.release)
             raise
         finally:
-            build.end(Turn.abandon)
+            build.end(Heartbeat.abandon)
 
     def send(self, entry: Found, then: Callable[[], object] = lambda: None) -> None:
         """Signs and pushes an entry in the background."""
@@ -94,7 +95,7 @@ class WriteBack:
         _in_use.add(self)
 
     def wait(self, timeout: float | None) -> bool:
-        """Waits for the pushes under way. False if `timeout` seconds came first."""
+        """Waits for the pushes under way. Returns false if that takes over `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while unfinished := [work for work in [*self._unfinished] if not work.done()]:
             left = None if deadline is None else max(0, deadline - time.monotonic())
@@ -102,16 +103,12 @@ class WriteBack:
                 return False
         return True
 
-    def lease(self, key: Key, on_turn: Callable[[Turn], None]) -> RemoteLease:
-        access = Access(self._timeout, self._timeout, push=True)
-        remote = self.bounded(connector(self.address, access))
-        return RemoteLease(remote, f"write back {key.folder}", on_turn)
+    def turns(self, key: Key) -> RemoteTurns:
+        connect = connector(self.address, Access(self._timeout, self._timeout, push=True))
+        return RemoteTurns(self.bounded(connect), f"write back {key.folder}")
 
-    def bounded(self, call: Callable[[], Result]) -> Result:
-        try:
-            return daemons.start(call).result(self._timeout)
-        except TimeoutError:
-            raise RemoteTimeout(str(self.address), self._timeout) from None
+    def bounded(self, call: Callable[..., Result], *args: object) -> Result:
+        return within(self._timeout, str(self.address), lambda: call(*args))
 
     def pauses(self) -> Iterator[float]:
         pause = _FIRST_PAUSE
@@ -128,80 +125,78 @@ class WriteBack:
         patience = max(_PUSH_PATIENCE_SECONDS, self._timeout)
         connect = connector(self.address, Access(self._timeout, patience, push=True))
         push = Push(_InMemory(entry.blobs), [entry.manifest], self.key, SyncTally(1, None))
-        _log.info(
-            "wrote %s back to %s", entry.manifest.id[:8], push.run(connect, dry_run=False).name
-        )
+        push.run(connect, dry_run=False)
+        _log.info("wrote %s back to %s", entry.manifest.id[:8], self.address)
 
 
 class SharedBuild:
-    """One graph's way through the fleet: wait for whoever builds it, or build and push it."""
+    """Coordinates one graph's build with other nodes: waits for theirs, or pushes ours."""
 
     def __init__(self, write_back: WriteBack, cancelled: threading.Event) -> None:
         self._write_back, self._cancelled = write_back, cancelled
-        self._turn: Turn | None = None
+        self._turn: Heartbeat | None = None
         self._is_over = False
 
     def await_others(
         self, key: Key, look: Callable[[], Result | None], timeout: float | None
     ) -> Result | None:
-        """What `look` finds once another node has built it. With `None`, the build is ours.
+        """Waits for another node's build, and returns what `look` finds. On `None`, build it here.
 
         Raises `LockTimeout` if another node is still at work after `timeout` seconds.
         """
         shared, started = self._write_back, time.monotonic()
-        timeout = settings.seconds("LOCK_TIMEOUT", DEFAULT_TIMEOUT) if timeout is None else timeout
+        timeout = leases.wait_seconds(timeout)
         activity, awaited = f"building {printable(key.model.component)}", None
-        if not (lease := self._trying(lambda: shared.lease(key, self._hold))):
+        if not (turns := self._trying(shared.turns, key)):
             return None
         for pause in shared.pauses():
-            if not (state := self._trying(lambda: shared.bounded(lease.observe))):
+            if not (state := self._trying(shared.bounded, turns.observe)):
                 break
             if state.status != "held":
                 if state.turn and (found := look()):
                     return found
-                claim = partial(lease.claim, state.turn + 1)
-                is_ours = self._trying(partial(shared.bounded, claim))
-                # A finished build that left nothing for us: the next one would not either.
+                is_ours = self._trying(shared.bounded, turns.claim, state.turn + 1, self._hold)
+                # If the build that we waited for gave us nothing, the next one won't either.
                 if is_ours is not False or (awaited and state.status == "released"):
                     break
             elif awaited != state.turn:
-                # We may have missed the end of the last turn.
-                if awaited and (found := look()):
-                    return found
-                if awaited and self._trying(
-                    partial(shared.bounded, partial(lease.was_released, awaited))
-                ):
-                    break
+                if awaited:  # The turn that we waited for ended between two of our looks.
+                    if found := look():
+                        return found
+                    ended = self._trying(shared.bounded, turns.lease, awaited)
+                    if ended and ended.released:
+                        break
                 awaited = state.turn
-                _log.info("waiting: %s", who(state.lease, activity))
+                _log.info("waiting: %s", leases.who(state.lease, activity))
             if time.monotonic() - started >= timeout:
-                raise gave_up(timeout, state.lease, activity)
+                raise leases.gave_up(timeout, state.lease, activity)
             if self._cancelled.wait(pause):
-                raise LockTimeout("the wait for a lease was cancelled")
+                raise leases.LockTimeout("the wait for a lease was cancelled")
         return None
 
     def send(self, entry: Found) -> None:
+        """Pushes the entry in the background, and then releases the lease."""
         turn, self._turn, self._is_over = self._turn, None, True
-        self._write_back.send(entry, lambda: self._close(turn, Turn.release))
+        self._write_back.send(entry, lambda: self._close(turn, Heartbeat.release))
 
-    def end(self, how: Callable[[Turn], None]) -> None:
+    def end(self, how: Callable[[Heartbeat], None]) -> None:
         self._is_over = True
         turn, self._turn = self._turn, None
         self._close(turn, how)
 
-    def _close(self, turn: Turn | None, how: Callable[[Turn], None]) -> None:
+    def _close(self, turn: Heartbeat | None, how: Callable[[Heartbeat], None]) -> None:
         if turn:
             self._write_back.follow(turn.ended)
             how(turn)
 
-    def _hold(self, turn: Turn) -> None:
+    def _hold(self, turn: Heartbeat) -> None:
         self._turn = turn
-        if self._is_over:  # The claim had been given up on.
-            self.end(Turn.abandon)
+        if self._is_over:  # The claim timed out, and succeeded only after the build had ended.
+            self.end(Heartbeat.abandon)
 
-    def _trying(self, call: Callable[[], Result]) -> Result | None:
+    def _trying(self, call: Callable[..., Result], *args: object) -> Result | None:
         try:
-            return call()
+            return call(*args)
         except Exception as error:
             signals.raise_interruption(error)
             self._write_back.warn("building without a lease", error)

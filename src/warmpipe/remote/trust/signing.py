@@ -31,13 +31,13 @@ class Signature(Record, frozen=True):
 
 
 def sign(manifest: Manifest, key: "Ed25519PrivateKey") -> bytes:
-    """A signature file. The same key and entry always give the same bytes."""
+    """Makes a signature file's contents. The same key and entry always give the same bytes."""
     public_key = key.public_key().public_bytes_raw()
     return canonical(Signature("ed25519", public_key, key.sign(_statement(manifest))))
 
 
 def verified(manifest: Manifest, files: Iterable[bytes]) -> dict[bytes, bytes]:
-    """The signature files that hold for this entry, by public key, whoever owns it."""
+    """The signature files that are valid for this entry, by public key, trusted or not."""
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
@@ -54,7 +54,7 @@ def verified(manifest: Manifest, files: Iterable[bytes]) -> dict[bytes, bytes]:
 
 
 class Trust:
-    """Whose entries may be stored and run. `None` stands for the setting."""
+    """Decides whose entries may be stored and run. An argument of `None` comes from a setting."""
 
     def __init__(
         self, key_files: Paths, unsigned: bool | None, own: "Ed25519PrivateKey | None" = None
@@ -68,7 +68,7 @@ class Trust:
             self._keys.add(own.public_key().public_bytes_raw())
 
     def admit(self, manifest: Manifest, signatures: Sequence[bytes], origin: str) -> list[bytes]:
-        """The signatures worth keeping. Raises `UntrustedArtifact`."""
+        """Returns a trusted entry's valid signatures. Otherwise raises `UntrustedArtifact`."""
         signers = verified(manifest, signatures)
         if self._unsigned or self._keys & signers.keys():
             return list(signers.values())

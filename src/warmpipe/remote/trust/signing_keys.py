@@ -30,7 +30,7 @@ def fingerprint(public_key: bytes) -> str:
 
 
 def generate(file: PathLike) -> tuple[Path, bytes]:
-    """Writes a new pair, and never over another. Returns the public half and its file."""
+    """Writes a new key pair, never overwriting a file. Returns the public key's path and bytes."""
     from cryptography.hazmat.primitives import serialization as forms
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -98,7 +98,7 @@ def read_private(file: PathLike) -> "Ed25519PrivateKey":
 
 
 def _raw_key(encoded: str) -> bytes:
-    """The bytes of an Ed25519 key, or none if it is of another kind."""
+    """The 32 bytes of an Ed25519 key. For any other kind of key, the result is empty."""
     try:
         data = base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Lists, pins, removes and prunes a remote's entries. This cache's pins hold there too."""
+"""Lists, pins, removes, prunes and verifies a remote's entries. This cache's pins count too."""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -8,25 +8,28 @@ from warmpipe.errors import UsageError
 from warmpipe.keys.manifest import NewerEntry
 from warmpipe.remote import remote_paths
 from warmpipe.remote.addresses import parse_address
+from warmpipe.remote.backends.retries import until_settled
 from warmpipe.remote.contract import Remote
 from warmpipe.remote.reading.download import manifest_paths
 from warmpipe.remote.sync.commands import LISTING_PATIENCE_SECONDS, opener
-from warmpipe.remote.sync.settling import settle
-from warmpipe.remote.upkeep.inventory import Survey, pins_in
+from warmpipe.remote.upkeep.inventory import Inventory, pins_in
 from warmpipe.remote.upkeep.removal import Removal
+from warmpipe.remote.upkeep.repair import verify_remote
+from warmpipe.store import Store
 from warmpipe.store.contents import manifests, pins_and_uses
 from warmpipe.store.layout import Layout, id_of
 from warmpipe.store.upkeep import commands as upkeep
-from warmpipe.store.upkeep.prune import PruneReport, Rules, choose, prune
+from warmpipe.store.upkeep.prune import Described, PruneReport, Rules, choose, prune
+from warmpipe.store.upkeep.verify import VerifyReport
 from warmpipe.system.settings import PathLike
 
 _log = logging.getLogger("warmpipe")
 
 
 class RemoteUpkeep:
-    """The upkeep of one remote. That of a folder follows the store's own rules and locks."""
+    """The upkeep commands on a remote. A folder is changed by the store's own code and locks."""
 
-    def __init__(self, remote: PathLike, local: Layout, lock_timeout: float | None) -> None:
+    def __init__(self, remote: PathLike, local: Store, lock_timeout: float | None) -> None:
         address = parse_address(remote)
         self._remote, self._local, self._timeout = remote, local, lock_timeout
         self._name = str(address)
@@ -34,13 +37,13 @@ class RemoteUpkeep:
         self._folder = Layout(address) if isinstance(address, Path) else None
         self._has_warned = False
         if self._folder:
-            self._connect()  # A mistyped path is not an empty cache.
+            self._connect()  # Raises for a mistyped path, which would look like an empty cache.
 
-    def inventory(self) -> upkeep.Inventory:
-        survey = Survey(opener(self._remote, LISTING_PATIENCE_SECONDS)())
-        for problem in survey.damage:
+    def entries(self) -> list[Described]:
+        inventory = Inventory(opener(self._remote, LISTING_PATIENCE_SECONDS)())
+        for problem in inventory.damage:
             _log.warning("%s", problem)
-        return [(survey.describe(each), each) for each in survey.manifests]
+        return inventory.described()
 
     def prune(self, rules: Rules, *, dry_run: bool) -> PruneReport:
         pins, among = self._local_pins(), rules.among
@@ -48,14 +51,14 @@ class RemoteUpkeep:
         if self._folder:
             return prune(self._folder, rules, dry_run=dry_run, timeout=self._timeout)
 
-        def chosen(remote: Remote, survey: Survey) -> Collection[str]:
+        def chosen(remote: Remote, inventory: Inventory) -> Collection[str]:
             if not remote.records_use:
                 self._check_without_uses(rules)
-            ids = choose(rules, [(survey.describe(each), each) for each in survey.manifests])
-            if rules.records_older_than == 0:  # Everything, so damaged manifests too.
-                whole = {each.id for each in survey.manifests}
-                whole |= {each.id for each in NewerEntry.among(survey.damage)}
-                ids |= {*map(id_of, survey.catalog.listed)} - whole - pins
+            ids = choose(rules, inventory.described())
+            if rules.records_older_than == 0:  # When everything goes, damaged manifests go too.
+                whole = {each.id for each in inventory.manifests}
+                whole |= {each.id for each in NewerEntry.among(inventory.damage)}
+                ids |= {*map(id_of, inventory.catalog.listed)} - whole - pins
             return ids
 
         return Removal(chosen, dry_run=dry_run).run(self._connect)
@@ -63,16 +66,15 @@ class RemoteUpkeep:
     def remove(self, names: Iterable[str], *, dry_run: bool) -> PruneReport:
         pins, names = self._local_pins(), list(names)
         if self._folder:
-            return upkeep.remove(
-                self._folder, names, dry_run=dry_run, timeout=self._timeout, pinned_here=pins
-            )
+            folder = upkeep.Upkeep(self._folder, self._timeout)
+            return folder.remove(names, dry_run=dry_run, local_pins=pins)
         ids: set[str] = set()
 
-        def chosen(remote: Remote, survey: Survey) -> Collection[str]:
-            if not ids:  # A later round may find them gone.
-                paths = list(survey.catalog.listed)
-                ids.update(upkeep.named(self._name, names, paths, lambda: survey.manifests))
-            upkeep.refuse_pinned(ids & survey.pins, self._name)
+        def chosen(remote: Remote, inventory: Inventory) -> Collection[str]:
+            if not ids:  # Resolve the names once: a later attempt may find the entries gone.
+                paths = list(inventory.catalog.listed)
+                ids.update(upkeep.named(self._name, names, paths, lambda: inventory.manifests))
+            upkeep.refuse_pinned(ids & inventory.pins, self._name)
             upkeep.refuse_pinned(ids & pins)
             return ids
 
@@ -80,34 +82,38 @@ class RemoteUpkeep:
 
     def pin(self, prefixes: Collection[str]) -> list[str]:
         if self._folder:
-            return upkeep.pin(self._folder, prefixes, self._timeout)
+            return upkeep.Upkeep(self._folder, self._timeout).pin(prefixes)
 
         def attempt(remote: Remote) -> list[str]:
-            paths = manifests.locate_all(self._name, prefixes, manifest_paths(remote))
+            paths = manifests.locate(self._name, prefixes, manifest_paths(remote))
             remote.change(dict.fromkeys(map(remote_paths.pin, paths.keys() - pins_in(remote)), b""))
-            # A prune removes and then looks for a pin, so one of us sees the other.
+            # A prune removes the manifest and then looks for a pin, so one sees the other.
             if gone := {*paths.values()} - {*manifest_paths(remote)}:
                 remote.change(dict.fromkeys(remote_paths.pin(id_of(path)) for path in gone))
                 raise manifests.no_entry(self._name, id_of(gone.pop()))
             return list(paths)
 
-        return settle(self._connect, attempt)
+        return until_settled(self._connect, attempt)
 
     def unpin(self, prefixes: Collection[str]) -> list[str]:
         if self._folder:
-            return upkeep.unpin(self._folder, prefixes)
+            return upkeep.Upkeep(self._folder, self._timeout).unpin(prefixes)
 
         def attempt(remote: Remote) -> list[str]:
             pins = pins_in(remote)
-            ids = manifests.locate_all(self._name, prefixes, [*pins, *manifest_paths(remote)])
+            ids = manifests.locate(self._name, prefixes, [*pins, *manifest_paths(remote)])
             remote.change(dict.fromkeys(map(remote_paths.pin, pins & ids.keys())))
             return list(ids)
 
-        return settle(self._connect, attempt)
+        return until_settled(self._connect, attempt)
+
+    def verify(self, *, repair: bool) -> VerifyReport:
+        self._local.check_access()
+        return verify_remote(self._local, self._connect, repair)
 
     def _local_pins(self) -> set[str]:
-        with self._local.access("read"):
-            return pins_and_uses.pinned(self._local)
+        with self._local.layout.access("read"):
+            return pins_and_uses.pinned(self._local.layout)
 
     def _check_without_uses(self, rules: Rules) -> None:
         if rules.judges_use:

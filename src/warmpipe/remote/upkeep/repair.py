@@ -1,4 +1,4 @@
-"""Downloads and checks all of a remote's entries, and mends them from this cache."""
+"""Downloads and checks all of a remote's entries, and repairs them from this cache."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,26 +8,23 @@ from typing import TypeVar
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import BlobRef, Manifest, NewerEntry
 from warmpipe.remote import remote_paths, threads
+from warmpipe.remote.backends.retries import until_settled
 from warmpipe.remote.contract import Remote
 from warmpipe.remote.reading import download
 from warmpipe.remote.reading.catalog import Catalog
-from warmpipe.remote.sync.commands import opener
-from warmpipe.remote.sync.settling import settle
 from warmpipe.store import Store
 from warmpipe.store.contents import manifests
 from warmpipe.store.layout import id_of
 from warmpipe.store.upkeep.verify import Problem, VerifyReport
-from warmpipe.system.settings import PathLike
 
 Held = TypeVar("Held")
 
 
-def verify_remote(store: Store, address: PathLike, *, repair: bool) -> VerifyReport:
-    """With `repair`, what this cache has is restored, and other damaged entries are removed."""
-    connect = opener(address)
+def verify_remote(store: Store, connect: Callable[[], Remote], repair: bool) -> VerifyReport:
+    """Checks a remote. `repair` restores damaged entries from `store`, or else removes them."""
     check = _Check(store, connect())
     if repair:
-        settle(connect, check.mend)
+        until_settled(connect, check.mend)
     problems = [
         Problem(entry_id, f"{reason}{remedy if repair else ''}", repair)
         for entry_id, reason, remedy in check.findings
@@ -38,6 +35,8 @@ def verify_remote(store: Store, address: PathLike, *, repair: bool) -> VerifyRep
 
 
 class _Check:
+    """Finds a remote's damage, and plans the repairs that `mend` then makes."""
+
     _RESTORED = "; restored from this cache"
     _REMOVED = "; removed, as this cache has no copy"
 
@@ -56,7 +55,7 @@ class _Check:
                     users[ref].append(manifest)
             elif manifest and not isinstance(manifest, NewerEntry):
                 self._note_manifest(path, manifest)
-        # A push takes a blob that has the right name and size for whole, even an unused one.
+        # Check unused blobs too, because a push reuses any blob with the right name and size.
         named = {*map(remote_paths.blob, users)}
         for path, file in remote.files(remote_paths.BLOBS).items():
             if remote_paths.is_blob(path) and path not in named and "." not in id_of(path):
@@ -113,7 +112,7 @@ class _Check:
             self._restored_blobs.add(ref)
         else:
             self._removed |= paths.keys()
-            # A manifest's wrong size condemns no shared blob.
+            # If only the manifest's size is wrong, the blob stays for the entries that share it.
             if file and (file.size == ref.size or self._fault(BlobRef(ref.digest, file.size))):
                 self._removed.add(remote_paths.blob(ref))
         remedy = self._RESTORED if ref in self._restored_blobs else self._REMOVED

@@ -1,4 +1,4 @@
-"""Immutable files, named by the SHA-256 of their contents."""
+"""Reads and writes blobs: immutable files that are named by the SHA-256 of their contents."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _NAME = re.compile(rf"[0-9a-f]{{64}}({re.escape(DOOMED)})?")
 
 
 def read(layout: Layout, ref: BlobRef) -> bytes:
-    """The verified bytes, or `CorruptArtifact`."""
+    """Returns the blob's verified bytes, or raises `CorruptArtifact`."""
     path = layout.blob(ref.digest)
     # A prune may rename it there and back meanwhile, and NFS may remember it as missing.
     for candidate in (path, f"{path}{DOOMED}") * 2:
@@ -31,7 +31,7 @@ def read(layout: Layout, ref: BlobRef) -> bytes:
 
 
 def put(layout: Layout, ref: BlobRef, data: bytes) -> bool:
-    """Writes the blob if it is missing or damaged. Returns whether it was."""
+    """Writes the blob if it is missing or damaged. Returns whether it wrote."""
     path = layout.blob(ref.digest)
     layout.refresh(path.parent)
     with suppress(FileNotFoundError, CorruptArtifact):
@@ -50,7 +50,7 @@ def check(ref: BlobRef, data: bytes) -> bytes:
 
 
 def stored(layout: Layout, but: Container[str] = ()) -> Iterator[tuple[str, Path, os.stat_result]]:
-    """The digest, path and status of every blob file, `but` those with these names."""
+    """Yields the digest, path and status of each blob file whose name is not in `but`."""
     for shard in files.children(layout.blobs, SHARD):
         if shard.is_dir(follow_symlinks=False):
             yield from in_shard(shard, but)

@@ -23,6 +23,7 @@ from warmpipe.store import files
 from warmpipe.store.layout import Layout
 from warmpipe.store.locks.lock import Lock
 from warmpipe.store.watchdog import Watchdog, timeout_seconds
+from warmpipe.system import forks
 
 Event = Literal["hit", "miss", "compile", "eager"]
 
@@ -61,60 +62,54 @@ class CacheStats(msgspec.Struct, frozen=True, kw_only=True):
     eager_reasons: dict[str, int]
 
 
-class _Sum:
-    def __init__(self, counts: Iterable[Count] = ()) -> None:
-        self._counts: dict[tuple[Event, str], Count] = {}
-        for count in counts:
-            self.add(count)
-
-    def add(self, count: Count) -> None:
+def _summed(counts: Iterable[Count]) -> list[Count]:
+    """Adds up the counts of each event and reason. Reasons past the limit become "other"."""
+    sums: dict[tuple[Event, str], Count] = {}
+    for count in counts:
         event, reason = count.event, count.reason[:80]
-        if reason and (event, reason) not in self._counts and len(self._counts) >= MAX_REASONS:
+        if reason and (event, reason) not in sums and len(sums) >= MAX_REASONS:
             reason = "other"
-        old = self._counts.get((event, reason), Count(event, reason, 0, 0))
+        old = sums.get((event, reason), Count(event, reason, 0, 0))
         times, seconds = old.times + count.times, old.seconds + count.seconds
-        self._counts[event, reason] = Count(event, reason, times, seconds)
-
-    @property
-    def counts(self) -> list[Count]:
-        return list(self._counts.values())
+        sums[event, reason] = Count(event, reason, times, seconds)
+    return list(sums.values())
 
 
 class _Pending:
     """What this process has counted and not yet written, by cache folder."""
 
     def __init__(self) -> None:
-        self.reset()
+        self.after_fork()
+        forks.follow(self)
 
-    def reset(self) -> None:
+    def after_fork(self) -> None:
         self._guard = threading.Lock()
         self._flushing = threading.Lock()
-        self._sums: dict[Path, _Sum] = {}
-        self._scheduled = False
+        self._sums: dict[Path, list[Count]] = {}
         self._exiting = threading.Event()
         self._timer: threading.Thread | None = None
 
     def add(self, root: Path, count: Count) -> None:
         with self._guard:
-            self._sums.setdefault(root, _Sum()).add(count)
-            if self._scheduled:
-                return
-            self._scheduled = True
+            is_scheduled = bool(self._sums)
+            self._sums[root] = _summed([*self._sums.get(root, ()), count])
+        if is_scheduled:
+            return
         timer = threading.Thread(target=self._flush_later, name="warmpipe-stats", daemon=True)
         with suppress(RuntimeError):  # Without a thread, they are written at exit.
             timer.start()
             self._timer = timer
 
     def flush(self) -> None:
-        with self._flushing:  # So that exit waits for the timer's write.
+        with self._flushing:  # This makes the exit wait for the timer's write.
             with self._guard:
-                sums, self._sums, self._scheduled = self._sums, {}, False
+                sums, self._sums = self._sums, {}
             for root, total in sums.items():
                 with suppress(WarmpipeError, ValueError):
-                    Watchdog(root).run(partial(_add, Layout(root), CountsFile(total.counts)))
+                    Watchdog(root).run(partial(_add, Layout(root), CountsFile(total)))
 
     def flush_at_exit(self) -> None:
-        """Leaves it to the timer's thread: newer Pythons start none for a watchdog now."""
+        """Has the timer's thread write, because newer Pythons start no new thread at exit."""
         self._exiting.set()
         if self._timer and self._timer.is_alive():
             with suppress(WarmpipeError):
@@ -129,8 +124,6 @@ class _Pending:
 
 _pending = _Pending()
 atexit.register(_pending.flush_at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pending.reset)
 
 
 def count(layout: Layout, event: Event, reason: str, seconds: float) -> None:
@@ -168,7 +161,7 @@ def stats(layout: Layout) -> CacheStats:
 
 def _add(layout: Layout, tally: CountsFile) -> None:
     with layout.access("write to"):
-        if layout.top.is_dir():  # Counting alone makes no cache.
+        if layout.top.is_dir():  # Counting must not create a cache.
             _write(layout, tally)
             _merge(layout)
 
@@ -189,7 +182,7 @@ def _merge(layout: Layout) -> None:
 
 
 def _read_all(layout: Layout, limit: int | None) -> CountsFile:
-    """The sum of the files, as one that replaces them."""
+    """Adds up the files of counts. The result names those that it would replace."""
     tallies: dict[str, CountsFile] = {}
     for _ in range(5):  # A file that vanishes has been merged into one that we haven't listed.
         names = _names(layout)[:limit]
@@ -198,7 +191,7 @@ def _read_all(layout: Layout, limit: int | None) -> CountsFile:
             break
     replaced = {name for tally in tallies.values() for name in tally.replaces}
     live = (tally for name, tally in tallies.items() if name not in replaced)
-    return CountsFile(_Sum(each for tally in live for each in tally.counts).counts, list(tallies))
+    return CountsFile(_summed(each for tally in live for each in tally.counts), list(tallies))
 
 
 def _read(path: Path) -> CountsFile | None:

@@ -1,4 +1,4 @@
-"""Pins and last use: empty files, named by an entry's id."""
+"""Records which entries are pinned and when each was last used, as empty files named by id."""
 
 import os
 from datetime import UTC, datetime

@@ -1,7 +1,7 @@
-"""The size of a cache's blobs, found without listing the folders that have not changed.
+"""Adds up the size of a cache's blobs, without listing the folders that have not changed.
 
-The totals are only a hint. Each counts for as long as its folder has the time noted beside it, so
-no writer has to keep them up, and none can make them wrong.
+`usage.json` keeps each folder's total with the folder's ctime. A total is used only while that time
+is the same, so other writers need not update the file and can't make it wrong.
 """
 
 from contextlib import suppress
@@ -18,7 +18,7 @@ _MAX_BYTES = 1 << 16
 
 
 class Usage(NamedTuple):
-    """What the blobs take, those of no entry too."""
+    """The bytes and number of all blobs, including those that no entry names."""
 
     size: int
     files: int

@@ -1,8 +1,7 @@
-"""Locks that save duplicate work. The store stays whole when they lie.
+"""A named lock in a cache folder. It only saves duplicate work: the store is safe without it.
 
-A lock is a folder of numbered turns. A turn is taken by locking `<n>.lock` and creating
-`<n>.lease`; either one excludes where the other can't. Nobody breaks a lock: when a turn is
-over, or its holder is dead or silent, the waiters race for the next number.
+Besides its lease, the holder of turn `n` has a file lock on `<n>.lock`. That lets waiters see at
+once that the holder has died. Where file locks don't work, they wait for the lease to expire.
 """
 
 import logging
@@ -12,26 +11,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Annotated, NamedTuple
 
-import msgspec
-from msgspec.structs import replace
-
-from warmpipe.errors import CorruptArtifact, StoreError, UsageError
 from warmpipe.keys.explain import printable
-from warmpipe.keys.records import canonical, sha256
+from warmpipe.keys.records import sha256
 from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
+from warmpipe.store.locks import leases
 from warmpipe.store.modes import Modes
 from warmpipe.store.watchdog import CacheHung, Watchdog
-from warmpipe.system import file_locks, settings, signals
+from warmpipe.system import file_locks, signals
 
-DEFAULT_TIMEOUT = 3600.0
-DEFAULT_LEASE = 30.0
-MAX_LEASE = 3600.0
-BEATS_PER_LEASE = 6
 TURN_FILE = re.compile(r"[0-9]{1,18}\.(lock|lease)")
 
 _LONGEST_PAUSE = 0.25
@@ -41,32 +32,8 @@ _REMINDER_SECONDS = 120
 logger = logging.getLogger("warmpipe")
 
 
-class LockTimeout(StoreError):
-    """Somebody else held a lock until the deadline, or the wait was cancelled."""
-
-
-class Lease(msgspec.Struct, frozen=True):
-    holder: str
-    since: Annotated[datetime, msgspec.Meta(tz=True)]
-    seconds: Annotated[float, msgspec.Meta(gt=0, le=MAX_LEASE)]
-    """The holder is given up on when it has been silent for this long."""
-    scope: str
-    """Who can see its kernel lock. Empty if it has none."""
-    beat: int = 0
-    released: bool = False
-
-
-class _Sighting(NamedTuple):
-    turn: int
-    lease: Lease | None
-    first_seen: float
-
-
-_UNSEEN = _Sighting(-1, None, 0.0)
-
-
 class _WatchedTurn:
-    """Tries for a turn under a watchdog. A try that is given up on may still get it, later."""
+    """Takes and releases a lock under a watchdog. An attempt that hangs may still win, later."""
 
     def __init__(self, watchdog: Watchdog, holders: dict[int, object]) -> None:
         self._watchdog = watchdog
@@ -76,7 +43,7 @@ class _WatchedTurn:
         self._is_over = self._is_won = False
 
     def take(self, try_for: Callable[[ExitStack], bool]) -> bool:
-        """While the folder hangs, it excludes only this process's other threads."""
+        """Tries once. While the folder hangs, the lock excludes only this process's threads."""
 
         def attempt() -> bool:
             with self._trying:
@@ -104,39 +71,34 @@ class _WatchedTurn:
             self._watchdog.run(close, is_clean_up=True)
 
 
-class Lock:
-    """A named lock. Keep one for each name: it remembers how long a holder has been silent."""
+class Lock(leases.Turns):
+    """A named lock. Reuse the object, because it remembers how long a holder has been silent."""
 
     def __init__(self, layout: Layout, name: str, watchdog: Watchdog | None = None) -> None:
         self._layout = layout
         self._watchdog = watchdog
-        self._holders: dict[int, object] = {}  # By process, so that a forked child has none.
+        self._holders: dict[int, object] = {}  # By process id, so that a forked child has none.
         self._folder = layout.locks / sha256(name.encode(errors="surrogatepass"))
-        self._seen = _UNSEEN
 
     @contextmanager
     def held(
         self, activity: str, timeout: float | None, cancelled: threading.Event | None = None
     ) -> Iterator[None]:
-        """Goes on without the lock where it can't be made."""
-        if timeout is None:
-            timeout = settings.seconds("LOCK_TIMEOUT", DEFAULT_TIMEOUT)
-        file_locks.library()  # Not in the watchdog, which would take a slow import for a hang.
+        """Waits for the lock and holds it. If its files can't be made, goes on without it."""
+        timeout = leases.wait_seconds(timeout)
+        file_locks.library()  # Imported here, or the watchdog might take a slow import for a hang.
         with ExitStack() as turn:
+            take = partial(self._try, turn)
+            if self._watchdog:
+                watched = _WatchedTurn(self._watchdog, self._holders)
+                turn.callback(watched.release)
+                take = partial(watched.take, self._try)
             try:
-                self._wait(self._trier(turn), activity, timeout, cancelled or threading.Event())
+                self._wait(take, activity, timeout, cancelled or threading.Event())
             except OSError as error:
                 signals.raise_interruption(error)
                 logger.debug("going on without a lock in %s: %s", self._layout.root, error)
             yield
-
-    def _trier(self, turn: ExitStack) -> Callable[[], bool]:
-        """A function that tries once for the lock. Closing `turn` releases what it got."""
-        if self._watchdog is None:
-            return lambda: self._try(turn)
-        watched = _WatchedTurn(self._watchdog, self._holders)
-        turn.callback(watched.release)
-        return lambda: watched.take(self._try)
 
     def _wait(
         self, take: Callable[[], bool], activity: str, timeout: float, cancelled: threading.Event
@@ -144,136 +106,84 @@ class Lock:
         start, pause, next_notice = time.monotonic(), 0.005, 0.0
         while not cancelled.is_set():
             if take():
-                self._seen = _UNSEEN
+                self._seen = leases.Turns._seen
                 return
             waited = time.monotonic() - start
-            lease = self._seen.lease
+            _, lease, _ = self._seen
             if waited >= timeout:
-                raise gave_up(timeout, lease, activity)
+                raise leases.gave_up(timeout, lease, activity)
             if lease and not lease.released and waited >= next_notice:
                 # A long wait looks like a hang, and only warnings are shown by default.
                 level = logging.WARNING if next_notice else logging.INFO
-                logger.log(level, "waiting: %s", who(lease, activity))
+                logger.log(level, "waiting: %s", leases.who(lease, activity))
                 next_notice = waited + (_REMINDER_SECONDS if next_notice else _QUIET_SECONDS)
             cancelled.wait(min(pause, timeout - waited))
             pause = min(2 * pause, _LONGEST_PAUSE)
-        raise LockTimeout("the wait for a lock was cancelled")
+        raise leases.LockTimeout("the wait for a lock was cancelled")
 
     def _try(self, turn: ExitStack) -> bool:
-        number = self._latest()
-        lease = self._read(number)
-        # Hosts' clocks disagree and NFS caches mtimes, so silence is timed on our own clock.
-        now, seen = time.monotonic(), self._seen
-        if (seen.turn, seen.lease) != (number, lease):
-            self._seen = seen = _Sighting(number, lease, now)
-        silent = now - seen.first_seen > (lease.seconds if lease else lease_seconds())
+        """Tries once for the lock. Closing `turn` releases it."""
+        number, lease, status = self.observe()
         if lease is None:
-            return self._claim(turn, number + 1 if silent else number)
-        if not (lease.released or silent or self._is_dead(number, lease)):
+            return self._take(turn, number + 1 if status == "silent" else number)
+        if status == "held" and not self._is_dead(number, lease):
             return False
-        if not self._claim(turn, number + 1):
+        if not self._take(turn, number + 1):
             return False
-        if silent and not lease.released:
+        if status == "silent":
             logger.warning("taking over from %s, which has gone silent", printable(lease.holder))
         return True
 
-    def _claim(self, turn: ExitStack, number: int) -> bool:
-        seconds = lease_seconds()
+    def _take(self, turn: ExitStack, number: int) -> bool:
         with ExitStack() as attempt:
             files.make_folder(self._layout.root, self._folder)
-            locked = attempt.enter_context(self._kernel_lock(number))
+            locked = attempt.enter_context(self._file_lock(number))
             if locked is False:
                 return False
             scope = mounts.lock_scope(self._folder) if locked else ""
-            holder = f"process {os.getpid()} on {os.uname().nodename}"
-            lease = Lease(holder, datetime.now(UTC), seconds, scope)
-            path = self._path(number, "lease")
-            if not self._layout.write(path, canonical(lease), durable=False):
+            if not self.claim(
+                number, lambda heart: attempt.callback(heart.release_and_wait), scope
+            ):
                 return False
-            attempt.enter_context(self._beating(path, lease))
-            if self._latest() != number:  # We were so slow that this turn is history.
-                return False
-            self._forget_turns_before(number - 1)
             turn.push(attempt.pop_all())
         return True
 
-    def _is_dead(self, number: int, lease: Lease) -> bool:
+    def _is_dead(self, number: int, lease: leases.Lease) -> bool:
         if not lease.scope or lease.scope != mounts.lock_scope(self._folder):
             return False
-        with self._kernel_lock(number) as locked:
+        with self._file_lock(number) as locked:
             return locked is True
 
-    def _kernel_lock(self, number: int) -> AbstractContextManager[bool | None]:
-        # Closing a file waits for FUSE's server. If that hung, a lock's open file would block
+    def _file_lock(self, number: int) -> AbstractContextManager[bool | None]:
+        # On FUSE, closing a file waits for the server. If that hung, an open lock file would block
         # the start of every child process, and the exit.
         if mounts.mount_of(self._folder).is_fuse:
             return nullcontext()
         return file_locks.locked(self._path(number, "lock"), Modes.of(self._layout.root).file)
 
-    @contextmanager
-    def _beating(self, path: Path, lease: Lease) -> Iterator[None]:
-        done = threading.Event()
-
-        def tell(news: Lease) -> None:
-            with suppress(OSError):
-                self._layout.write(path, canonical(news), replace=True, durable=False)
-
-        def beat() -> None:
-            count = 0
-            while not done.wait(lease.seconds / BEATS_PER_LEASE):
-                count += 1
-                tell(replace(lease, beat=count))
-
-        heart = threading.Thread(target=beat, name="warmpipe-lease", daemon=True)
-        with suppress(RuntimeError):  # No thread starts while the interpreter exits.
-            heart.start()
-        try:
-            yield
-        finally:
-            done.set()
-            if heart.is_alive():
-                heart.join()
-            tell(replace(lease, released=True))
-
-    def _latest(self) -> int:
+    def _numbers(self) -> list[int]:
         self._layout.refresh(self._folder)
-        return max((number for number, _ in self._turn_files()), default=0)
+        return [
+            int(each.name.partition(".")[0]) for each in files.children(self._folder, TURN_FILE)
+        ]
 
-    def _forget_turns_before(self, first_kept: int) -> None:
+    def _read(self, turn: int) -> bytes | None:
         with suppress(OSError):
-            for number, path in self._turn_files():
-                if number < first_kept:
-                    files.remove(path)
+            return files.read(self._path(turn), leases.MAX_LEASE_BYTES)
+        return None
 
-    def _turn_files(self) -> list[tuple[int, str]]:
-        found = files.children(self._folder, TURN_FILE)
-        return [(int(child.name.partition(".")[0]), child.path) for child in found]
+    def _create(self, turn: int, data: bytes) -> bool:
+        return self._layout.write(self._path(turn), data, durable=False)
 
-    def _read(self, number: int) -> Lease | None:
-        try:
-            return msgspec.json.decode(files.read(self._path(number, "lease"), 4096), type=Lease)
-        except (OSError, CorruptArtifact, ValueError, RecursionError):
-            return None
+    def _rewrite(self, turn: int, data: bytes) -> None:
+        with suppress(OSError):
+            self._layout.write(self._path(turn), data, replace=True, durable=False)
 
-    def _path(self, number: int, kind: str) -> Path:
+    def _remove(self, turns: set[int]) -> None:
+        with suppress(OSError):
+            for turn in turns:
+                files.remove(self._path(turn))
+                files.remove(self._path(turn, "lock"))
+
+    def _path(self, number: int, kind: str = "lease") -> Path:
         return self._folder / f"{number}.{kind}"
-
-
-def lease_seconds() -> float:
-    seconds = settings.seconds("LOCK_LEASE", DEFAULT_LEASE)
-    if not 0 < seconds <= MAX_LEASE:
-        raise UsageError(f"WARMPIPE_LOCK_LEASE must be above 0 and at most {MAX_LEASE:g} seconds.")
-    return seconds
-
-
-def gave_up(timeout: float, lease: Lease | None, activity: str) -> LockTimeout:
-    return LockTimeout(
-        f"gave up after {timeout:g} s: {who(lease, activity)}. "
-        "Set WARMPIPE_LOCK_TIMEOUT to wait longer."
-    )
-
-
-def who(lease: Lease | None, activity: str) -> str:
-    if lease is None or lease.released:
-        return f"another process is {activity}"
-    return f"{printable(lease.holder)} has been {activity} since {lease.since:%Y-%m-%d %H:%M:%S %Z}"

@@ -31,7 +31,7 @@ _FILTER = re.compile(r"([\w-]+)\s*(<=|>=|!=|==|=|<|>)\s*([^\s<>=].*)")
 
 
 def parse_filters(texts: Iterable[str]) -> Predicate:
-    """An entry must pass every filter."""
+    """Returns a function that tells whether an entry passes all the filters."""
     tests = [_parse_filter(text) for text in ([texts] if isinstance(texts, str) else texts)]
     return lambda entry: all(test(entry) for test in tests)
 
@@ -70,7 +70,7 @@ def _parse_filter(text: str) -> Predicate:
 
     def passes(entry: Entry) -> bool:
         value = getattr(entry, field)
-        # No upgrade of a library strands a graph that does not use it.
+        # A graph that does not use a library matches no filter on that library's version.
         if value is None and field in _VERSIONS.values():
             return False
         return test(value) != (sign == "!=")

@@ -22,28 +22,30 @@ from warmpipe.store.units import parse_age, parse_size
 from warmpipe.store.upkeep import sweep
 from warmpipe.store.upkeep.filters import Predicate, fields_tested, parse_filters
 
+Described = tuple[Entry, Manifest]
+
 
 class PruneReport(msgspec.Struct, frozen=True, kw_only=True):
     """What was removed, or in a dry run what would be."""
 
     removed: list[Entry]
     leftovers: int
-    """Files of no sound entry: unused blobs, damaged manifests, old failures and the like."""
+    """The number of other files, such as unused blobs, damaged manifests and old failures."""
     freed_bytes: int
     kept_bytes: int
     dry_run: bool
 
 
 class Rules(NamedTuple):
-    """What to prune: of the unpinned entries that `among` admits, the old, then the excess."""
+    """What to prune. Of the unpinned entries that pass `among`, old ones go, then the excess."""
 
     among: Predicate = lambda entry: True
     older_than: float = math.inf
     max_size: int | None = None
     records_older_than: float = math.inf
-    """For failures and damaged files, which `among` can't judge."""
+    """The age limit for failures and damaged files, to which `among` does not apply."""
     judges_use: bool = False
-    """Whether an entry goes for having been unused."""
+    """Whether the rules depend on when an entry was last used."""
 
     @classmethod
     def parse(
@@ -66,7 +68,7 @@ class Rules(NamedTuple):
 
 
 class Plan(NamedTuple):
-    victims: list[tuple[Entry, Manifest]]
+    victims: list[Described]
     kept: set[BlobRef]
     """The blobs of the entries that stay."""
     damaged: list[str]
@@ -82,7 +84,7 @@ def prune(
 ) -> PruneReport:
     with layout.access("read"):
         report = _report(layout, _plan(layout, rules), dry_run)
-    # With nothing to do, not even a lock is made: this may be somebody's home folder.
+    # With nothing to do, create no lock file: the folder may not be a cache at all.
     if dry_run or not (report.removed or report.leftovers):
         return report
     with layout.access("write to"), upkeep_lock(layout, timeout):
@@ -94,7 +96,7 @@ def prune(
 def prune_ids(
     layout: Layout, ids: Collection[str], paths: list[str], *, dry_run: bool, timeout: float | None
 ) -> PruneReport:
-    """Removes these entries, of all those at `paths`. No other is decoded, and nothing is swept."""
+    """Removes the entries with these ids. It is quick, because it decodes no other manifest."""
     if dry_run:
         with layout.access("read"):
             return _report(layout, _plan_for_ids(layout, ids, paths), dry_run)
@@ -134,12 +136,12 @@ def _plan(layout: Layout, rules: Rules) -> Plan:
     described = [(pins_and_uses.describe(layout, each, each.id in pins), each) for each in live]
     going = choose(rules, described)
     victims = sorted((pair for pair in described if pair[0].id in going), key=_by_last_use)
-    kept = _refs(each for each in live if each.id not in going) | _refs(newer)
+    kept = blob_refs(each for each in live if each.id not in going) | blob_refs(newer)
     leftovers = sweep.leftovers(layout, [*live, *newer], rules.records_older_than)
     return Plan(victims, kept, damaged, leftovers)
 
 
-def choose(rules: Rules, described: list[tuple[Entry, Manifest]]) -> set[str]:
+def choose(rules: Rules, described: list[Described]) -> set[str]:
     """The ids of the entries that are to go."""
     candidates = [pair for pair in described if not pair[0].pinned and rules.among(pair[0])]
     candidates.sort(key=_by_last_use)
@@ -156,22 +158,22 @@ def choose(rules: Rules, described: list[tuple[Entry, Manifest]]) -> set[str]:
     return going
 
 
-def _by_last_use(pair: tuple[Entry, Manifest]) -> tuple[datetime, str]:
+def _by_last_use(pair: Described) -> tuple[datetime, str]:
     return pair[0].last_used, pair[0].id
 
 
 def _evict(live: list[Manifest], oldest_first: list[Manifest], max_size: int) -> set[str]:
-    users = Counter(ref for each in live for ref in _refs([each]))
+    users = Counter(ref for each in live for ref in blob_refs([each]))
     size = sum(ref.size for ref in users)
     evicted = []
     for manifest in oldest_first:
         if size <= max_size:
             break
         evicted.append(manifest)
-        users.subtract(refs := _refs([manifest]))
+        users.subtract(refs := blob_refs([manifest]))
         size -= sum(ref.size for ref in refs if not users[ref])
     # Removing an entry whose blobs all stay would free nothing.
-    return {each.id for each in evicted if not all(users[ref] for ref in _refs([each]))}
+    return {each.id for each in evicted if not all(users[ref] for ref in blob_refs([each]))}
 
 
 def _report(layout: Layout, plan: Plan, dry_run: bool) -> PruneReport:
@@ -188,7 +190,7 @@ def _report(layout: Layout, plan: Plan, dry_run: bool) -> PruneReport:
 
 
 def _unused_blobs(layout: Layout, plan: Plan) -> dict[Path, int]:
-    """The unused blobs' sizes. One that no removed entry named may be a writer's, and waits."""
+    """The sizes of the blobs to delete. A new, unused blob stays, as a writer may still need it."""
     needed = {ref.digest for ref in plan.kept}
     released = _digests(manifest for _, manifest in plan.victims)
     return {
@@ -212,7 +214,7 @@ def _remove_entry(layout: Layout, manifest: Manifest) -> bool:
     path = layout.manifest(manifest.key)
     if pins_and_uses.is_pinned(layout, manifest.id) or not files.remove(path):
         return False
-    if pins_and_uses.is_pinned(layout, manifest.id):  # Just now, past a lock that lied.
+    if pins_and_uses.is_pinned(layout, manifest.id):  # It was pinned just now, despite the lock.
         layout.write(path, manifest.encode())
         return False
     signatures = [child.path for child in files.children(layout.signatures_of(manifest), DIGEST)]
@@ -223,7 +225,7 @@ def _remove_entry(layout: Layout, manifest: Manifest) -> bool:
 
 
 def _collect_blobs(layout: Layout, plan: Plan) -> None:
-    """Renames, looks for new entries, and only then deletes.
+    """Deletes unused blobs. It renames them, looks for new entries, and only then deletes.
 
     A writer publishes its manifest and then checks its blobs. So either we see its manifest
     here, or it sees that the blob has lost its name and writes it again.
@@ -251,9 +253,9 @@ def _collect_blobs(layout: Layout, plan: Plan) -> None:
     sweep.clear_emptied(layout.blobs, doomed.values())
 
 
-def _refs(entries: Iterable[Manifest | Claims]) -> set[BlobRef]:
+def blob_refs(entries: Iterable[Manifest | Claims]) -> set[BlobRef]:
     return {ref for manifest in entries for ref in manifest.blobs.values()}
 
 
 def _digests(entries: Iterable[Manifest | Claims]) -> Collection[str]:
-    return {ref.digest for ref in _refs(entries)}
+    return {ref.digest for ref in blob_refs(entries)}

@@ -1,4 +1,4 @@
-"""Clears what no entry needs: leftovers of killed writers, and side files that have aged."""
+"""Clears the files that no entry needs: those of killed writers, and old records and locks."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FOLDER, SHARD, Layout, 
 from warmpipe.store.locks.lock import TURN_FILE
 
 GRACE_SECONDS = 3600.0
-"""Longer than any write takes, and than the clocks of a fleet disagree."""
+"""How long an unused file is kept. It exceeds the time of any write, and any skew of clocks."""
 KEEP_DAMAGED_SECONDS = 7 * 86_400.0
 KEEP_FAILURES_SECONDS = 30 * 86_400.0
 
@@ -29,7 +29,7 @@ def abandoned(folder: files.AnyPath) -> list[str]:
 
 
 def leftovers(layout: Layout, live: Collection[Manifest | Claims], max_age: float) -> list[str]:
-    """Paths to remove, in order. Failures and damaged files go at `max_age` at the latest."""
+    """The paths to remove. These include all failures and damaged files older than `max_age`."""
     ids, checksums = {each.id for each in live}, {each.checksum for each in live}
     found = [path for top in (layout.root, layout.top, layout.staging) for path in abandoned(top)]
     unused = (child for child in files.children(layout.used, DIGEST) if child.name not in ids)
@@ -52,7 +52,7 @@ def leftovers(layout: Layout, live: Collection[Manifest | Claims], max_age: floa
 
 
 def clear(paths: list[str]) -> None:
-    """Removes what it can. What stays does no harm."""
+    """Removes files and empty folders. Errors are ignored, because a leftover does no harm."""
     for path in paths:
         with suppress(OSError):
             if os.path.isdir(path):
@@ -70,7 +70,7 @@ def clear_empty_folders(layout: Layout) -> None:
 
 
 def clear_emptied(top: files.AnyPath, removed: Iterable[files.AnyPath]) -> None:
-    """Removes the folders below `top` that these files were the last in."""
+    """Removes the folders below `top` that became empty when these files were removed."""
     for folder in {os.path.dirname(path) for path in removed}:
         with suppress(OSError):
             while folder.startswith(f"{top}/"):

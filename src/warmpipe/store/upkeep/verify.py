@@ -9,7 +9,7 @@ from warmpipe.keys.manifest import MAX_BLOB_BYTES, BlobRef, Manifest, NewerEntry
 from warmpipe.keys.records import sha256
 from warmpipe.store import files
 from warmpipe.store.contents import blobs, manifests
-from warmpipe.store.layout import Layout, id_of, key_files
+from warmpipe.store.layout import Layout, id_of
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -27,14 +27,8 @@ class VerifyReport(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the cache is sound now."""
 
 
-def verify(layout: Layout, *, repair: bool) -> VerifyReport:
-    with layout.access("repair" if repair else "read"):
-        return _verify(layout, repair)
-
-
-def _verify(layout: Layout, repair: bool) -> VerifyReport:
-    layout.refresh(layout.entries)
-    paths = list(key_files(layout.entries))
+def verify(layout: Layout, repair: bool) -> VerifyReport:
+    paths = manifests.all_paths(layout)
     sound: set[BlobRef] = set()
     named: set[str] = set()
     problems = []
@@ -71,7 +65,7 @@ def _verify(layout: Layout, repair: bool) -> VerifyReport:
 
 
 def set_aside(layout: Layout, manifest: Manifest) -> None:
-    """Takes an entry out of use unless it has been rebuilt, and its damaged blobs. A pin stays."""
+    """Moves away the entry's damaged blobs, and its manifest unless that has been replaced."""
     if _is_current(layout, manifest):
         layout.set_aside(layout.manifest(manifest.key))
     for ref in manifest.blobs.values():
@@ -88,7 +82,7 @@ def _is_current(layout: Layout, manifest: Manifest) -> bool:
 
 
 def _is_damaged(path: files.AnyPath, digest: str) -> bool:
-    """Whether a blob belies its own name. A manifest's wrong size condemns no shared blob."""
+    """Whether a blob's contents don't match its name. A manifest's size may be the wrong one."""
     try:
         return sha256(files.read(path, MAX_BLOB_BYTES)) != digest
     except CorruptArtifact:
