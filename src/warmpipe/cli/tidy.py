@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -31,15 +32,7 @@ from warmpipe.store.upkeep.prune import PruneReport, Rules
 @flags.remote
 @flags.common
 def prune(
-    max_size: str | None,
-    older_than: str | None,
-    filters: Sequence[str],
-    everything: bool,
-    dry_run: bool,
-    yes: bool,
-    remote: str | None,
-    as_json: bool,
-    cache_dir: Path | None,
+    dry_run: bool, yes: bool, remote: str | None, as_json: bool, cache_dir: Path | None, **what: Any
 ) -> None:
     """Remove entries, least recently used first.
 
@@ -54,7 +47,7 @@ def prune(
       cachectl prune --remote s3://acme/graphs --filter 'diffusers_version<0.40'
     """
     store = Store.open(cache_dir, max_size=0)
-    rules = Rules.parse(max_size, older_than, filters, everything)
+    rules = Rules.parse(**what)
     run = open_upkeep(store, remote).prune
     report = run(rules, dry_run=dry_run or not yes)
     if yes or dry_run or not (report.removed or report.leftovers):

@@ -69,8 +69,8 @@ def push(
         pins = pins_and_uses.pinned(layout)
         chosen = [m for m in found if passes(pins_and_uses.describe(layout, m, m.id in pins))]
     tally = SyncTally(len(chosen), progress)
-    target = Push(store, chosen, key, tally, pins).run(connect, dry_run=dry_run)
-    return tally.report(target, damage, dry_run=dry_run)
+    sending = Push(chosen, store.read, store.signatures, key, tally, pins)
+    return tally.report(sending.run(connect, dry_run=dry_run), damage, dry_run=dry_run)
 
 
 def pull(

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import BlobRef, Blobs, Manifest
@@ -25,26 +25,19 @@ CROWDED_REPO_FILES = 80_000
 _log = logging.getLogger("warmpipe")
 
 
-class EntrySource(Protocol):
-    """Where the entries' files are: a store, or memory."""
-
-    def read(self, manifest: Manifest) -> Blobs: ...
-
-    def signatures(self, manifest: Manifest) -> list[bytes]: ...
-
-
 class Push:
     """One run of `push`. It remembers what has arrived, so that a retry sends only the rest."""
 
     def __init__(
         self,
-        store: EntrySource,
         manifests: list[Manifest],
+        read: Callable[[Manifest], Blobs],
+        signatures: Callable[[Manifest], list[bytes]],
         key: "Ed25519PrivateKey | None",
         tally: SyncTally,
         pins: Collection[str] = (),
     ) -> None:
-        self._store = store
+        self._read_blobs, self._read_signatures = read, signatures
         self._ours = {remote_paths.manifest(manifest.key): manifest for manifest in manifests}
         self._pending = {manifest.id: manifest for manifest in manifests}
         self._key = key
@@ -116,14 +109,14 @@ class Push:
                 yield Upload(target, blobs, missing, signatures, replaces)
 
     def _signatures(self, manifest: Manifest) -> list[bytes]:
-        files = self._store.signatures(manifest)
+        files = self._read_signatures(manifest)
         if self._key:
             files.append(signing.sign(manifest, self._key))
         return list(signing.verified(manifest, files).values())
 
     def _read(self, manifest: Manifest) -> Blobs | None:
         try:
-            return self._store.read(manifest)
+            return self._read_blobs(manifest)
         except CorruptArtifact as error:
             self._finish(manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`."))
             return None

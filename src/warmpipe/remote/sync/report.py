@@ -36,7 +36,7 @@ class SyncReport(msgspec.Struct, frozen=True, kw_only=True):
 class SyncTally:
     """Collects each entry's outcome. A bad entry does not stop the others; `report` raises it."""
 
-    def __init__(self, total: int, progress: Progress | None) -> None:
+    def __init__(self, total: int, progress: Progress | None = None) -> None:
         self.outcomes: dict[str, tuple[SyncOutcome, Entry]] = {}
         self.problems: list[WarmpipeError] = []
         self.moved: set[BlobRef] = set()

@@ -8,12 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from warmpipe.errors import CompileError, UsageError
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Blobs, Found, Manifest
+from warmpipe.keys.manifest import Found
 from warmpipe.remote import addresses
 from warmpipe.remote.backends.retries import within
 from warmpipe.remote.backends.schemes import connector
@@ -124,7 +123,7 @@ class WriteBack:
     def _push(self, entry: Found) -> None:
         patience = max(_PUSH_PATIENCE_SECONDS, self._timeout)
         connect = connector(self.address, Access(self._timeout, patience, push=True))
-        push = Push(_InMemory(entry.blobs), [entry.manifest], self.key, SyncTally(1, None))
+        push = Push([entry.manifest], lambda _: entry.blobs, lambda _: [], self.key, SyncTally(1))
         push.run(connect, dry_run=False)
         _log.info("wrote %s back to %s", entry.manifest.id[:8], self.address)
 
@@ -201,16 +200,6 @@ class SharedBuild:
             signals.raise_interruption(error)
             self._write_back.warn("building without a lease", error)
             return None
-
-
-class _InMemory(NamedTuple):
-    blobs: Blobs
-
-    def read(self, manifest: Manifest) -> Blobs:
-        return self.blobs
-
-    def signatures(self, manifest: Manifest) -> list[bytes]:
-        return []
 
 
 _in_use: weakref.WeakSet[WriteBack] = weakref.WeakSet()
