@@ -3,6 +3,7 @@ import fcntl
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,11 +25,13 @@ from warmpipe.system.scratch import Scratch
 KEY = make_key()
 
 
-@pytest.fixture(params=["working", "nolock", "ENOLCK", "ENOSYS"])
+@pytest.fixture(params=["working", "nolock", "ENOLCK", "ENOSYS", "no import"])
 def kernel_locks(request, monkeypatch):
     if request.param == "nolock":  # Each process is a machine whose locks only it can see.
         monkeypatch.setattr(fcntl, "flock", lambda descriptor, operation: None)
         monkeypatch.setattr(mounts, "lock_scope", lambda folder: f"{threading.get_native_id()}")
+    elif request.param == "no import":
+        monkeypatch.setitem(sys.modules, "filelock", None)
     elif request.param != "working":
         monkeypatch.setattr(fcntl, "flock", failing(getattr(errno, request.param)))
 

@@ -3,6 +3,7 @@ import stat
 import tempfile
 from pathlib import Path
 
+import filelock  # noqa: F401  # Other users may be unable to import it.
 import pytest
 
 import warmpipe.store.doctor  # noqa: F401

@@ -15,6 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 
+import filelock  # noqa: F401  # Once, because importing it in each job is slow under emulation.
+
 from support.entries import make_entry, make_key
 from support.fleet import get_or_build, try_read
 from warmpipe.cache import Cache

@@ -14,8 +14,12 @@ from warmpipe.system import forks
 
 
 def library() -> Any:
-    """The `filelock` module. It is imported at the first lock, because most commands take none."""
-    with suppress(RuntimeError):  # Version 3.30 can't be imported while the interpreter exits.
+    """Imports `filelock` at the first lock, because most commands take none.
+
+    Returns `None` if that fails, and the work goes on as it does where locks don't work. A process
+    that gave up root may be unable to import, and version 3.30 can't be imported during exit.
+    """
+    with suppress(ImportError, RuntimeError):
         return forks.imported("filelock")
     return None
 
