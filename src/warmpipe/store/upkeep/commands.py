@@ -121,9 +121,9 @@ def refuse_pinned(ids: Collection[str], remote: object = None) -> None:
 
 
 def _readable(paths: list[str]) -> Iterator[Manifest]:
-    for path in paths:
+    for path, data in manifests.read_ahead(paths):
         try:
-            if manifest := manifests.read(path):
+            if manifest := manifests.read(path, data):
                 yield manifest
         except PermissionError as error:
             logger.warning("entry %s can't be read: %s", id_of(path)[:8], error.strerror)
