@@ -1,22 +1,20 @@
 """Commands that remove entries, or keep them."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from warmpipe.cache import Cache
+from warmpipe.cache import Cache, open_upkeep
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, say
 from warmpipe.errors import UsageError
 from warmpipe.keys.entry import Entry
-from warmpipe.store.layout import Layout
-from warmpipe.store.prune import PruneReport, Rules
+from warmpipe.store import Store
 from warmpipe.store.units import format_size
-from warmpipe.store.upkeep import prune_here
-from warmpipe.system import settings
+from warmpipe.store.upkeep.prune import PruneReport, Rules
 
 
 @click.command
@@ -34,15 +32,7 @@ from warmpipe.system import settings
 @flags.remote
 @flags.common
 def prune(
-    max_size: str | None,
-    older_than: str | None,
-    filters: Sequence[str],
-    everything: bool,
-    dry_run: bool,
-    yes: bool,
-    remote: str | None,
-    as_json: bool,
-    cache_dir: Path | None,
+    dry_run: bool, yes: bool, remote: str | None, as_json: bool, cache_dir: Path | None, **what: Any
 ) -> None:
     """Remove entries, least recently used first.
 
@@ -56,13 +46,9 @@ def prune(
       cachectl prune --filter 'torch_version<2.13' --dry-run
       cachectl prune --remote s3://acme/graphs --filter 'diffusers_version<0.40'
     """
-    layout = Layout(settings.cache_dir(cache_dir))
-    rules = Rules.parse(max_size, older_than, filters, everything)
-    run: Callable[..., PruneReport] = partial(prune_here, layout)
-    if remote is not None:
-        from warmpipe.remote.upkeep.commands import RemoteUpkeep
-
-        run = RemoteUpkeep(remote, layout, None).prune
+    store = Store.open(cache_dir, max_size=0)
+    rules = Rules.parse(**what)
+    run = open_upkeep(store, remote).prune
     report = run(rules, dry_run=dry_run or not yes)
     if yes or dry_run or not (report.removed or report.leftovers):
         _print_report(report, as_json)
@@ -72,7 +58,7 @@ def prune(
         agreed = {entry.id for entry in report.removed}
 
         def among_agreed(entry: Entry) -> bool:
-            # One that was used while the question stood may no longer pass.
+            # An entry that was used while we waited for the answer may no longer pass.
             return entry.id in agreed and rules.among(entry)
 
         report = run(rules._replace(among=among_agreed), dry_run=False)

@@ -13,10 +13,9 @@ import msgspec
 from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.store import files, mounts
 from warmpipe.store.layout import Layout
-from warmpipe.store.locks import kernel_lock
 from warmpipe.store.modes import Modes
 from warmpipe.store.units import format_size
-from warmpipe.system import settings
+from warmpipe.system import file_locks, settings
 from warmpipe.system.scratch import Scratch
 from warmpipe.system.toolchain import require_compiler, require_gpu_tools, torch_has_cuda
 
@@ -30,7 +29,7 @@ _ROOM_TO_BUILD = 1_000_000_000
 class Check(msgspec.Struct, frozen=True):
     name: str
     status: Status
-    """After a warning, cached graphs still serve. After an error, they may not."""
+    """With a warning, cached graphs can still be used. With an error, they may not load."""
     detail: str
 
 
@@ -131,7 +130,7 @@ def _locks(layout: Layout) -> Finding:
         return "ok", f"file locks are not used on FUSE. {slower}"
     path = files.temporary_name(folder)
     try:
-        with kernel_lock(path, 0o600) as first, kernel_lock(path, 0o600) as second:
+        with file_locks.locked(path, 0o600) as first, file_locks.locked(path, 0o600) as second:
             excludes = first is True and second is False
     finally:
         files.remove(path)
@@ -154,7 +153,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def _walk(top: Path) -> Iterator[str]:
-    """Yields each path before its contents, so that a folder that can't be entered is seen."""
+    """Yields every path below `top`, including the folders that can't be entered."""
     yield str(top)
     for parent, folders, names in os.walk(top):
         for name in (*folders, *names):
