@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from warmpipe.errors import StoreError
-from warmpipe.system import scratch, settings
+from warmpipe.system import file_locks, settings
 
 MAX_BYTES = 1 << 30
 KEEP_SECONDS = 30 * 86_400.0
@@ -91,7 +91,7 @@ def _locked(name: str) -> Iterator[Path | None]:
             if home and _is_private(home):
                 lock = stack.enter_context((home / f"{name}.json").open("ab"))
                 deadline = time.monotonic() + _WAIT_SECONDS
-                while not scratch.try_lock(lock.fileno()) and time.monotonic() < deadline:
+                while not file_locks.try_lock(lock.fileno()) and time.monotonic() < deadline:
                     time.sleep(0.05)
                 kept = home / name
         yield kept

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from warmpipe.errors import StoreError
 from warmpipe.system import settings
-from warmpipe.system.file_locks import try_lock as try_lock
+from warmpipe.system.file_locks import try_lock
 
 _PREFIX = "warmpipe-scratch-"
 _UNCLAIMED_SECONDS = 60  # A new folder may take this long to get its lock.

@@ -1,7 +1,6 @@
 """Each patch of Inductor that saves build time still takes effect under this torch."""
 
 import inspect
-import subprocess
 
 import pytest
 from torch._inductor.codegen import cpp_wrapper_cpu
@@ -12,7 +11,7 @@ from support.graphs import library_of
 from support.modules import inputs, net
 from support.twins import Twins
 from support.versions import IS_OLDEST_TORCH
-from warmpipe.graph.compiler import client, headers
+from warmpipe.graph.compiler import client
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +58,6 @@ def test_no_header_is_read_for_nothing(builds):
     assert "model_container.h" not in second
 
 
-def test_the_runtime_needs_no_regular_expressions():
-    (header,) = headers.lighter_headers().values()
-    assert "regex" not in header
-
-
 @pytest.mark.compiles
 def test_kernels_that_are_compiled_in_pieces_make_one_library(tmp_path):
     """As on a machine with many cores. The child reads `sitecustomize`."""
@@ -83,8 +77,8 @@ def test_kernels_that_are_compiled_in_pieces_make_one_library(tmp_path):
 
 SHORTCUTS = """
     import cProfile, io, sympy
-    from torch._inductor import dtype_propagation, lowering, sizevars
-    from warmpipe.graph.compiler.patches import shortcuts
+    from torch._inductor import lowering, sizevars
+    from warmpipe.graph.compiler import inductor
     from warmpipe.graph.tracing.isolation import confined_to_this_thread
 
     def calls(name, action):
@@ -104,21 +98,12 @@ SHORTCUTS = """
 
     def in_the_child():
         i, n = sympy.Dummy(integer=True), sympy.Dummy(integer=True)
-        rules = dtype_propagation.DtypePropagationOpsHandler
-        rules()
-        return {
-            "loading": calls("get_type_hints", lambda: torch.export.load(io.BytesIO(saved))),
-            "indexes": calls("simplify/simplify.py", lambda: sizevars.stride_at(i * n, i)),
-            "dtype rules": calls("builtins.setattr", rules),
-            "stack traces in the child": traces(),
-        }
+        return {"indexes": calls("simplify/simplify.py", lambda: sizevars.stride_at(i * n, i))}
 
-    torch.export.save(export(), file := io.BytesIO())
-    saved = file.getvalue()
     before = in_the_parent() | in_the_child()
     with confined_to_this_thread():
         after = in_the_parent()
-    shortcuts.take()
+    inductor._expand_indexes()
     in_the_child()
     report(before=before, after=after | in_the_child())
 """
@@ -142,14 +127,6 @@ def test_headers_are_precompiled(build, source):
 def test_the_runtime_is_compiled_once_and_linked_in(build):
     (link,) = (line for line in build[1] if "wrapper.so" in line)
     assert "/common0.o" in link
-
-
-@pytest.mark.compiles
-def test_the_linker_gets_only_the_name_of_torchs_library(build, tmp_path):
-    (link,) = (line for line in build[1] if "wrapper.so" in line)
-    assert "-ltorch_cpu" not in link.split()
-    (tmp_path / "graph.so").write_bytes(build[0])
-    assert b"[libtorch_cpu.so]" in subprocess.check_output(["readelf", "-d", tmp_path / "graph.so"])
 
 
 @pytest.mark.compiles

@@ -71,6 +71,7 @@ def take_turns_at_timing(lock: int) -> None:
     """Keeps children that compile side by side from disturbing each other's timings."""
 
     def in_turn(time_kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The children share one open file, so only a lock that belongs to a process will do.
         fcntl.lockf(lock, fcntl.LOCK_EX)
         try:
             return time_kernel(*args, **kwargs)

@@ -21,7 +21,6 @@ Flags = tuple[str, ...]
 _PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
 # Inductor's assembly source does not say that it needs no executable stack.
 _LINKING = ("-s", "-Wl,-z,noexecstack")
-_TORCH_LIBRARY = "torch_cpu"
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
 
@@ -57,10 +56,6 @@ class Cxx:
         self._folder = folder
         self._execute = execute
         self._identity = identity
-        self._own_headers = headers.lighter_headers()
-        for name, text in self._own_headers.items():
-            (folder / "include" / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / "include" / name).write_text(text)
         self._cores = capacity.cores()
         self._pool = ThreadPoolExecutor(self._cores + 1)  # The wrapper may wait for its header.
         self._ahead = ThreadPoolExecutor(max(1, self._cores - 1))  # Inductor has one.
@@ -68,7 +63,6 @@ class Cxx:
         self._compiling: list[Future[list[str]]] = []
         self._headers: dict[Flags, _Prepared] = {}
         self._common: dict[Flags, tuple[headers.CommonCode, _Prepared]] = {}
-        self._empty_torch: Future[str] | None = None
 
     def prepare_header(self, name: str, cmd_line: str, *further: str) -> None:
         """Precompiles a header, while Inductor is busy in Python.
@@ -95,25 +89,12 @@ class Cxx:
         )
         self._common[flags] = code, _Prepared(target, making)
 
-    def prepare_linking(self, cmd_line: str) -> None:
-        """Makes an empty library with the name of torch's."""
-        name = f"lib{_TORCH_LIBRARY}.so"
-        target = str(self._folder / name)
-        words = ["-shared", "-nostdlib", f"-Wl,-soname,{name}", "-xc++", os.devnull, "-o", target]
-
-        def make() -> str:
-            self._run_words([self._words(cmd_line)[0], *words])
-            return target
-
-        self._empty_torch = self._pool.submit(make)
-
     def run(self, cmd_line: str, cwd: str) -> None:
         """Runs a command. Compiling C++ goes on in the background, and linking waits for it."""
         words = self._words(cmd_line)
         if "-c" not in words:
             further = [name for done in self.wait() for name in done.result()]
-            rest = (part for word in words[1:] for part in self._quicker_to_link(word))
-            self._execute(shlex.join([words[0], *further, *rest, *_LINKING]), cwd)
+            self._execute(shlex.join([words[0], *further, *words[1:], *_LINKING]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
             for piece in _split_off(Path(cwd, source), self._cores):
                 self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
@@ -125,12 +106,6 @@ class Cxx:
         compiling, self._compiling = self._compiling, []
         wait(compiling)
         return compiling
-
-    def _quicker_to_link(self, word: str) -> list[str]:
-        """A graph needs only the name of torch's library, whose symbols take long to read."""
-        if word != f"-l{_TORCH_LIBRARY}" or not self._empty_torch or self._empty_torch.exception():
-            return [word]
-        return ["-Wl,--push-state,--no-as-needed", self._empty_torch.result(), "-Wl,--pop-state"]
 
     def _obtain(
         self, words: list[str], source: Path, target: Path, further_sources: Iterable[str] = ()
@@ -147,7 +122,7 @@ class Cxx:
         if not self._identity:
             return make()
         command = [word.replace(own, "") for word in words]
-        texts = source.read_text(), self._own_headers, [*map(os.environ.get, _SEARCH_PATHS)]
+        texts = source.read_text(), [*map(os.environ.get, _SEARCH_PATHS)]
         return prebuilt.obtain(repr((self._identity, command, texts)), target, make)
 
     def _compile(self, source: Path, words: list[str]) -> list[str]:
@@ -187,7 +162,7 @@ class Cxx:
         compiler, *words = (word for word in shlex.split(quoted) if not word.startswith("-march="))
         if compiler.startswith("./"):  # Commands run in other folders.
             compiler = str(self._folder / compiler)
-        return [compiler, f"-I{self._folder}/include", *words, *self._own_flags]
+        return [compiler, *words, *self._own_flags]
 
 
 def _flags(words: list[str]) -> Flags:

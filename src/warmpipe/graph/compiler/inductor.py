@@ -6,11 +6,13 @@ import re
 import shutil
 import sys
 import traceback
+import types
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from msgspec.structs import replace
 from torch._inductor import (
@@ -28,12 +30,12 @@ from torch._inductor.virtualized import V
 from warmpipe.graph import operators
 from warmpipe.graph.compiler import cuda, headers
 from warmpipe.graph.compiler.cxx import Cxx
-from warmpipe.graph.compiler.patches import functions, indexes, repeats, shortcuts, strides
+from warmpipe.graph.compiler.patches import functions, indexes, repeats, strides
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.device import gpu_memory, switches
 from warmpipe.graph.errors import ModelFault
 from warmpipe.graph.torch_compat import internals, torch_versions
-from warmpipe.graph.torch_compat.patching import Patch, original, refuse
+from warmpipe.graph.torch_compat.patching import Patch, for_speed, original, refuse
 from warmpipe.graph.tracing import backends, shapes
 from warmpipe.keys import package
 from warmpipe.keys.recipe import SHORTCUTS, UNTIMED, recipe_for
@@ -97,7 +99,7 @@ class Inductor:
         Patch(CppWrapperCpu, "codegen_invoke_subgraph", functions.emit_call)
         for choice in backends.unconditional_choices():
             Patch(*choice)
-        shortcuts.take()
+        _expand_indexes()
         _know_that_slices_end()
         torch_versions.fix_inductor_rounding()
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
@@ -130,7 +132,6 @@ class Inductor:
         wrapper = self._cxx_command(is_wrapper=True)
         header = headers.WRAPPER_HEADER.format(self._device.type)
         self._cxx.prepare_header(header, wrapper, "-std=c++17")  # C++20's headers are larger.
-        self._cxx.prepare_linking(wrapper)
         if code := headers.common_code():
             self._cxx.prepare_code(code, wrapper)
 
@@ -187,8 +188,8 @@ class Inductor:
         try:
             files = aot_compile(module, tuple(inputs), options=options)
         except Exception as error:
-            if "warmpipe_conform" in str(error) and not self._called[0].calls:
-                self._called[0].require_called()  # The model is not to blame.
+            if "warmpipe_conform" in str(error):
+                self._called[0].require_called()  # If not, the model is not to blame.
             raise
         self._prove_patches()
         return files
@@ -239,6 +240,12 @@ def _configure(options: dict[str, object], *, required: bool = False) -> None:
 
 def _as_method(function: Callable[[Any], None]) -> Callable[[Any], None]:
     return lambda self: function(self)
+
+
+def _expand_indexes() -> None:
+    """Has Inductor only expand its index expressions. Simplifying is much of a dynamic build."""
+    quicker = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
+    for_speed(sizevars, "sympy", lambda _: quicker)
 
 
 def _know_that_slices_end() -> None:

@@ -10,7 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from warmpipe.graph.torch_compat import internals, torch_versions
 
 _backends: Any = torch.backends
-_SDP_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_SDP_KERNELS = {
+    kernel: getattr(_backends.cuda, f"{kernel}_sdp_enabled")
+    for kernel in ("flash", "mem_efficient", "math", "cudnn")
+}
 _PRECISIONS = ("matmul precision", "conv precision")
 _CONVOLUTION_LIBRARIES = {"cpu": "mkldnn", "cuda": "cudnn"}
 
@@ -29,16 +32,19 @@ def read(device_type: str) -> dict[str, str]:
         switches["default device"] = default_device
     if torch.are_deterministic_algorithms_enabled():
         switches["deterministic"] = "on"
-    for kernel in _SDP_KERNELS:
-        if not getattr(_backends.cuda, f"{kernel}_sdp_enabled")():
+    for kernel, is_enabled in _SDP_KERNELS.items():
+        if not is_enabled():
             switches[f"{kernel} attention"] = "off"
     if device_type == "cuda" and (order := _attention_priority()):
         switches["attention priority"] = order
     library = _CONVOLUTION_LIBRARIES.get(device_type)
     if library and not getattr(_backends, library).enabled:
         switches[library] = "off"
-    precisions = zip(_PRECISIONS, torch_versions.float32_precisions(device_type), strict=True)
-    switches |= {name: value for name, value in precisions if value not in ("none", "ieee")}
+    for name, value in zip(
+        _PRECISIONS, torch_versions.float32_precisions(device_type), strict=True
+    ):
+        if value not in ("none", "ieee"):
+            switches[name] = value
     return switches
 
 

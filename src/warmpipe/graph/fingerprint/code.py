@@ -251,7 +251,7 @@ class CodeWalker(ValueWalker):
                     )
 
     def _user_function(self, function: types.FunctionType, path: str) -> None:
-        self.watched.readers.append(functools.partial(getattr, function, "__code__"))
+        self.watched.functions.add(function)
         code = bytecode.read(function.__code__)
         if code.assigns:
             raise Unsupported(f"{path} has a side effect: it assigns to {code.assigns[0]}")

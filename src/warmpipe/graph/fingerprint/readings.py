@@ -91,8 +91,10 @@ class Readings(Mapping[str, float]):
     def hold(self) -> bool:
         """Whether each value is still what it was."""
         apart = [*self._snapshots]
+        if len(apart) < 2:
+            return not apart or apart[0].holds()
         # One snapshot is quicker than many. It is taken first, so that it hides no change.
-        merged = [Snapshot.of_all(apart)] if len(apart) > 1 else apart
+        merged = [Snapshot.of_all(apart)]
         if not all(map(Snapshot.holds, apart)):
             return False
         with self._merging():
@@ -179,7 +181,7 @@ class _Walker(ValueWalker):
             if type(value) in _WRAPPED:
                 value = getattr(value, _WRAPPED[type(value)][0])
                 continue
-            self.watched.readers.append(functools.partial(getattr, value, "__code__"))
+            self.watched.functions.add(value)
             home = home_of(value)
             if self._packages.version(package_of(home)) and value.__code__ not in as_written(home):
                 self.facts[f"{path}__code__"] = bytecode.digest(value.__code__)
@@ -218,7 +220,7 @@ class _Walker(ValueWalker):
         return super().label(key) or (_name_of(key) if callable(key) else None)
 
     def _function(self, function: types.FunctionType, path: str) -> None:
-        self.watched.readers.append(functools.partial(getattr, function, "__code__"))
+        self.watched.functions.add(function)
         code = function.__code__
         if self._packages.version(package_of(home_of(function))) == "":
             self.facts[path] = function.__name__  # Python moves its own between versions.
@@ -235,13 +237,12 @@ class _Walker(ValueWalker):
         if package == "torch" or self._packages.version(package) == "":
             return
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        reads = {name: functools.partial(getattr, cell, "cell_contents") for name, cell in cells}
-        for name in ("__defaults__", "__kwdefaults__"):
-            reads[name] = functools.partial(getattr, function, name)
-        for name, read in reads.items():
+        for name, cell in cells:
             with contextlib.suppress(ValueError):  # The cell is empty.
-                self.walk(read(), f"{path}:{name}")
-                self.watched.readers.append(read)
+                self.walk(cell.cell_contents, f"{path}:{name}")
+                self.watched.readers.append(functools.partial(getattr, cell, "cell_contents"))
+        for name in ("__defaults__", "__kwdefaults__"):
+            self.walk(getattr(function, name), f"{path}:{name}")
 
     def _constant(self, tensor: torch.Tensor, path: str) -> None:
         """Describes a tensor that the graph holds a copy of. On a GPU, only writes are counted."""

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from itertools import chain, repeat
 from operator import attrgetter, call, is_
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import torch
 from warmpipe.graph.torch_compat import internals
 
 _attributes_of = attrgetter("__dict__")  # Quicker than `vars`.
+_parts_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 class Watchlist:
@@ -26,6 +27,8 @@ class Watchlist:
         self.owners: list[object] = []
         """Each must keep its `__dict__`."""
         self.containers: list[Any] = []
+        self.functions: set[FunctionType] = set()
+        """Each must keep its code and its defaults."""
         self.readers: list[Callable[[], object]] = []
         """Each must go on returning the same object."""
         self.measures: list[Callable[[], object]] = []
@@ -66,6 +69,8 @@ class Snapshot:
         self._watched = watched
         self._classes = [*map(type, watched.objects)]
         self._attributes = [*map(_attributes_of, watched.owners)]
+        self._functions = [*watched.functions]
+        self._function_parts = [*chain(*map(_parts_of, self._functions))]
         self._measured = [*map(call, watched.measures)]
         self._empty = [container for container in watched.containers if not container]
         filled = [_unwrapped(container) for container in watched.containers if container]
@@ -78,13 +83,14 @@ class Snapshot:
         self._texts = [each for each in filled if _is_set_of_texts(each)]
         self._copied_texts = [*map(set, self._texts)]
         others = [each for each in filled if not (type(each) is dict or _is_set_of_texts(each))]
-        self._elsewhere = _Contents(others, watched.readers)
+        self._elsewhere = _Contents(others, watched.readers) if others or watched.readers else None
 
     @classmethod
     def of_all(cls, snapshots: Sequence["Snapshot"]) -> "Snapshot":
         """One new snapshot of everything that these snapshots watch."""
         merged = Watchlist()
         for snapshot in snapshots:
+            merged.functions |= snapshot._watched.functions
             for name in ("objects", "owners", "containers", "readers", "measures", "lookups"):
                 getattr(merged, name).extend(getattr(snapshot._watched, name))
         return cls(merged)
@@ -95,11 +101,12 @@ class Snapshot:
             return (
                 [*map(type, watched.objects)] == self._classes
                 and all(map(is_, map(_attributes_of, watched.owners), self._attributes))
+                and all(map(is_, chain(*map(_parts_of, self._functions)), self._function_parts))
                 and not any(self._empty)
                 and [*map(call, watched.measures)] == self._measured
                 and self._dicts_hold()
                 and self._texts == self._copied_texts
-                and self._elsewhere.are_same()
+                and (self._elsewhere is None or self._elsewhere.are_same())
             )
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             return False  # Something was deleted, or another thread is changing it.
@@ -120,8 +127,7 @@ def outline(root: torch.nn.Module) -> Snapshot:
         attributes = vars(module)
         watched.objects.append(module)
         watched.containers += map(attributes.get, ("_modules", *internals.MODULE_HOOKS))
-        for name in ("forward", "processor"):
-            watched.readers.append(functools.partial(attributes.get, name))
+        watched.lookups.append((attributes, ("forward", "processor")))
     watched.hold_weakly(root)
     return Snapshot(watched)
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _ALIGNMENT = 16  # In bytes. GPU kernels assume it of every input.
 _MAX_LAYOUTS = 4096
+_AS_IS = contextlib.nullcontext()
 _UNCAPTURED: Way = "uncaptured_calls"
 
 
@@ -55,7 +56,7 @@ class Runner:
             raise CorruptArtifact("the graph's interface does not match its key")
         self._tensors = {name: key.call.tensors[name] for name in self._interface.tensors}
         self._dtypes = {name: getattr(torch, t.dtypes[0]) for name, t in self._tensors.items()}
-        self.device, self._conditions = device, key.call.conditions
+        self.device, self._device_type, self._conditions = device, device.type, key.call.conditions
         self._numbers: tuple[object, torch.Tensor] | None = None
         self._verdicts: dict[str, Form | Exception] = dict(self._interface.checked)
         self._borrowers: weakref.WeakKeyDictionary[Fingerprint, dict[str, Form | Exception]] = (
@@ -141,11 +142,10 @@ class Runner:
         if len(weights) != self._interface.weights:
             raise CorruptArtifact("the graph's interface does not match its module")
         # The graph holds the casts that autocast made. It must not be cast a second time.
-        kind = self.device.type
-        is_cast = torch.is_autocast_enabled(kind)
-        uncast = torch.autocast(kind, enabled=False) if is_cast else contextlib.nullcontext()
+        kind = self._device_type
+        uncast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _AS_IS
         try:
-            with torch.no_grad(), uncast, self._on_device():
+            with torch.no_grad() if torch.is_grad_enabled() else _AS_IS, uncast, self._on_device():
                 inputs = [self._argument(name, tensors[name]) for name in self._dtypes]
                 if names := self._interface.numbers:
                     inputs.append(self._as_tensor([numbers[name] for name in names]))
@@ -161,8 +161,7 @@ class Runner:
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         """Makes the graph's device the current one, since that is where a library runs."""
-        on_gpu = self.device.type == "cuda"
-        return torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
+        return torch.cuda.device(self.device) if self._device_type == "cuda" else _AS_IS
 
     def _argument(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         dtype = self._dtypes[name]
@@ -171,7 +170,7 @@ class Runner:
 
     def _as_tensor(self, values: list[float]) -> torch.Tensor:
         """The numbers as one tensor. It is made again only for new values or another stream."""
-        on_gpu = self.device.type == "cuda"
+        on_gpu = self._device_type == "cuda"
         # In hexadecimal, since 0.0 equals -0.0.
         wanted = (
             [float(v).hex() for v in values],
@@ -204,6 +203,6 @@ def _aligned(tensors: Tensors) -> Tensors:
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with row-major strides. `contiguous` alone ignores dimensions of size 1."""
-    if tensor.stride() == row_major_strides(tensor.shape):
-        return tensor.detach()
-    return tensor.contiguous().view(-1).view(tensor.shape)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    strides = row_major_strides(shape := tensor.shape)
+    return tensor if tensor.stride() == strides else tensor.contiguous().as_strided(shape, strides)
