@@ -186,6 +186,7 @@ class CallDescriber:
         self._recipe = recipe_for(mode)
         self._conventions = conventions
         self._lineage: bytes | None = None
+        self._previous: _Previous | None = None
         self.walks = 0
         """How often the module was described afresh."""
         self._forget()
@@ -264,7 +265,7 @@ class CallDescriber:
 
     def _forget(self) -> None:
         self._latest: tuple[Forward | None, Fingerprint | Undescribable | None] = None, None
-        self._previous: _Previous | None = None
+        self._previous = None
 
     def _current(
         self, module: torch.nn.Module, forward: Forward
