@@ -1,5 +1,9 @@
 """What is found or built for a call that has no graph yet."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import warmpipe
@@ -9,6 +13,7 @@ from support.twins import Twins
 from warmpipe.keys import package
 from warmpipe.keys.manifest import Manifest
 from warmpipe.serving.misses import refusals
+from warmpipe.serving.misses.builder import Builder
 from warmpipe.store import Store
 
 pytestmark = pytest.mark.compiles
@@ -81,3 +86,24 @@ def test_refusals_are_bounded_and_never_push_a_graph_out(shared_cache, tmp_path,
         twins.target(*inputs(size=size))
     assert remembered() <= 4
     twins.same_graph(moved=False)
+
+
+def test_threads_and_floats_do_not_multiply_the_tries_of_a_machine_in_trouble(
+    tmp_path, monkeypatch, caplog, warnings_logged
+):
+    monkeypatch.setenv("CXX", "/bin/false")
+    module, now, clock = net(), 0, time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + now)
+    warmpipe.attach(module, cache_dir=tmp_path)
+    together, build = threading.Barrier(4), Builder.blocking
+    with monkeypatch.context() as patch, ThreadPoolExecutor(4) as pool:
+        patch.setattr(Builder, "blocking", lambda *job: (together.wait(60), build(*job))[1])
+        list(pool.map(lambda _: run(module, scale=0.5), range(4)))
+    for scale in (1.5, 2.5):
+        run(module, scale=scale)
+    tries = [caplog.messages.count("tracing Net")]
+    for _ in range(3):
+        now += 61
+        run(module, scale=0.5)
+        tries.append(caplog.messages.count("tracing Net"))
+    assert tries == [1, 2, 3, 3]

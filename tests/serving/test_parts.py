@@ -1,6 +1,8 @@
 """Offload, hooks and code that can't be exported: the largest parts get graphs."""
 
 import functools
+import gc
+import weakref
 
 import diffusers
 import pytest
@@ -167,6 +169,24 @@ def test_a_module_that_keeps_changing_is_not_traced_for_ever(shared_cache, caplo
     for _ in range(6):
         assert twins.agree().compiled_calls == 3
     assert caplog.messages.count("tracing Counting") == 2
+
+
+class Unreadable(Stack):
+    def forward(self, hidden):
+        self.generator = (each for each in ())
+        return super().forward(hidden)
+
+
+def test_the_handle_does_not_keep_a_module_that_was_given_up(tmp_path, warnings_logged):
+    module = stack(cls=Unreadable)
+    cached = warmpipe.attach(module, cache_dir=tmp_path, on_miss="eager")
+    with torch.no_grad():
+        for _ in range(8):
+            run_stack(module)
+    weight = weakref.ref(module.blocks[0].up.weight)
+    del module
+    gc.collect()
+    assert (weight(), cached.report()) == (None, [])
 
 
 def test_a_state_that_bars_every_graph_bars_those_of_the_parts(shared_cache):

@@ -41,7 +41,7 @@ from warmpipe.keys.records import canonical
 from warmpipe.system import garbage
 
 Idle = Callable[[], AbstractContextManager[None]]
-Company = Literal["none", "requests", "offloading"]
+DeviceUse = Literal["build alone", "requests", "offloading"]
 """What else uses the device during a build. "offloading" is requests that move the weights."""
 
 
@@ -59,10 +59,10 @@ class GraphBuild:
         *,
         dynamic: bool,
         needed: ranges.Needed | None = None,
-        company: Company = "none",
+        device_use: DeviceUse = "build alone",
     ) -> None:
         started = time.monotonic()
-        self._is_beside_requests = company != "none"
+        self._is_beside_requests = device_use != "build alone"
         self._call, self._target = call, build_target(call.request.key)
         client.prepare(self._target, str(call.device))  # It imports torch while we trace.
         self._exported = attempts.trace(call, dynamic=dynamic)
@@ -86,7 +86,9 @@ class GraphBuild:
             raise ModelFault("it returns a view that depends on data", try_blocks=True)
         if not call.fingerprint.still_describes_module():
             raise BadMoment("the module was changed while it was being traced")
-        if company == "offloading":  # A check would have to keep the weights there, or upload them.
+        if (
+            device_use == "offloading"
+        ):  # A check would have to keep the weights there, or upload them.
             self._call, self._example = dataclasses.replace(call, weights=[]), None
         self._checked: dict[str, Form] = {}
         self._seconds = time.monotonic() - started

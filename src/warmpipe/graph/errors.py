@@ -20,6 +20,7 @@ class ModelFault(CompileError):
     def __init__(self, reason: str, *, try_blocks: bool = False) -> None:
         super().__init__(reason)
         self.try_blocks = try_blocks
+        """Whether another way of exporting may work. Failure files store it under this name."""
         self.conditions: list[Expression] = []
         """The conditions on the run-time numbers under which the call takes the failing path."""
 

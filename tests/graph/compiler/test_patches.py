@@ -11,7 +11,7 @@ from support.graphs import library_of
 from support.modules import inputs, net
 from support.twins import Twins
 from support.versions import IS_OLDEST_TORCH
-from warmpipe.graph.compiler import client
+from warmpipe.graph.compiler import client, headers
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,11 @@ def test_no_header_is_read_for_nothing(builds):
     assert "amxtileintrin.h" not in first
     assert "model_container.h" in first
     assert "model_container.h" not in second
+
+
+def test_the_runtime_needs_no_regular_expressions():
+    (header,) = headers.lighter_headers().values()
+    assert "regex" not in header
 
 
 @pytest.mark.compiles

@@ -56,6 +56,10 @@ class Cxx:
         self._folder = folder
         self._execute = execute
         self._identity = identity
+        self._own_headers = headers.lighter_headers()
+        for name, text in self._own_headers.items():
+            (folder / "include" / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "include" / name).write_text(text)
         self._cores = capacity.cores()
         self._pool = ThreadPoolExecutor(self._cores + 1)  # The wrapper may wait for its header.
         self._ahead = ThreadPoolExecutor(max(1, self._cores - 1))  # Inductor has one.
@@ -122,7 +126,7 @@ class Cxx:
         if not self._identity:
             return make()
         command = [word.replace(own, "") for word in words]
-        texts = source.read_text(), [*map(os.environ.get, _SEARCH_PATHS)]
+        texts = source.read_text(), self._own_headers, [*map(os.environ.get, _SEARCH_PATHS)]
         return prebuilt.obtain(repr((self._identity, command, texts)), target, make)
 
     def _compile(self, source: Path, words: list[str]) -> list[str]:
@@ -162,7 +166,7 @@ class Cxx:
         compiler, *words = (word for word in shlex.split(quoted) if not word.startswith("-march="))
         if compiler.startswith("./"):  # Commands run in other folders.
             compiler = str(self._folder / compiler)
-        return [compiler, *words, *self._own_flags]
+        return [compiler, f"-I{self._folder}/include", *words, *self._own_flags]
 
 
 def _flags(words: list[str]) -> Flags:

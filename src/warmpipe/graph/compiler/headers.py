@@ -13,6 +13,19 @@ _TORCH = Path(torch.__file__).parent
 _CODE = _TORCH / "_inductor/codegen/aoti_runtime/interface.cpp"
 _MODEL_BASE = "torch::aot_inductor::AOTInductorModelBase<torch::aot_inductor::AOTInductorModel>"
 
+_DEVICE_BY_REGEX = """\
+  std::regex re("(cpu|cuda|xpu|mps)(:([0-9]+))?");
+  std::smatch sm;
+  bool matched = std::regex_match(device_str, sm, re);
+"""
+_DEVICE_BY_COLON = """\
+  struct Part { std::string text; bool matched; const std::string& str() { return text; } };
+  const size_t colon = device_str.find(':');
+  const Part kind{device_str.substr(0, colon), true};
+  Part sm[4] = {{}, kind, {}, {device_str.substr(colon + 1), colon != std::string::npos}};
+  const bool matched = true;
+"""
+_INCLUDED_BY_REGEX = ("algorithm", "cstring", "deque", "functional", "map", "memory", "sstream")
 _CONTAINER = "model_container.h"  # Only the common code uses it, and it is slow to compile.
 
 # GCC would declare the instructions of every x86 CPU, though it can use only those of the level.
@@ -54,3 +67,20 @@ def header_to_precompile(name: str) -> str:
         includes = (f"#include <{kind}intrin.h>" for kind in kinds.split())
         lines += [f"#if {condition}", *includes, "#endif"]
     return "\n".join([*lines, "#endif", f"#include <{name}>", ""])
+
+
+def lighter_headers() -> dict[str, str]:
+    """Headers to use in place of torch's, by name.
+
+    One reads a device's name with `std::regex`, whose code would be a third of an entry's size.
+    """
+    includes = "\n".join(f"#include <{name}>" for name in _INCLUDED_BY_REGEX)
+    top = _TORCH / "include"
+    headers = {path: path.read_text() for path in top.glob("torch/csrc/inductor/aoti_runtime/*.h")}
+    return {
+        str(path.relative_to(top)): text.replace(_DEVICE_BY_REGEX, _DEVICE_BY_COLON).replace(
+            "#include <regex>", includes
+        )
+        for path, text in headers.items()
+        if _DEVICE_BY_REGEX in text and text.count("std::regex ") == 1
+    }

@@ -168,7 +168,7 @@ class CodeWalker(ValueWalker):
         if issubclass(cls, torch.nn.Module):
             members.pop("__init__", None)
         if self.packages.is_library(cls.__module__):
-            self.library_code.containers.append(vars(cls))
+            self.library_code.add(vars(cls))
             self.library_code.reaches(cls)
             self._note_library(cls.__module__)
             if "forward" in members or "__call__" in members:
@@ -179,7 +179,7 @@ class CodeWalker(ValueWalker):
             self._constants(members, name)
             return
         self.user_classes.append(cls)
-        self.watched.containers.append(vars(cls))
+        self.watched.add(vars(cls))
         self.facts[f"<{name}> bases"] = ", ".join(bases)
         for member, value in members.items():
             if type(value).__name__ != "_tuplegetter":
@@ -193,7 +193,7 @@ class CodeWalker(ValueWalker):
         if package != "torch":
             self.facts[f"<{name}> source"] = source_digest(name)
         namespace = vars(sys.modules[name])
-        self.library_code.containers.append(namespace)
+        self.library_code.add(namespace)
         namespace = internals.without_dynamos_globals(namespace)
         self._patches(namespace, name, name)
         if package not in self.packages.core:  # Theirs say which optional packages are installed.
@@ -262,7 +262,7 @@ class CodeWalker(ValueWalker):
             self.walk_operators(internals.custom_operators(code.names | code.strings))
         self.watched.reaches(function.__globals__)
         self.watched.owners.append(function)
-        self.watched.containers.append(vars(function))
+        self.watched.add(vars(function))
         for name in ("__defaults__", "__kwdefaults__", *vars(function)):
             if getattr(function, name) is not None and name not in ("__wrapped__", "__signature__"):
                 self._follow(functools.partial(getattr, function, name), path, name, function)
@@ -285,8 +285,7 @@ class CodeWalker(ValueWalker):
 
     def _follow(self, read: Any, path: str, name: str, user: types.FunctionType) -> None:
         """Describes and watches a variable that a function uses."""
-        value = read()
-        self.watched.readers.append(read)
+        value = self.watched.follow(read)
         if isinstance(value, types.ModuleType):
             self._python_module(value, f"{path}:{name}", bytecode.read(user.__code__), name)
         else:
@@ -319,8 +318,7 @@ class CodeWalker(ValueWalker):
         own = internals.without_dynamos_globals(namespace).keys() & used
         for name in sorted(name for name in own if name[:2] != "__"):
             read = functools.partial(operator.getitem, namespace, name)
-            self.watched.readers.append(read)
-            if not isinstance(value := read(), types.ModuleType):
+            if not isinstance(value := self.watched.follow(read), types.ModuleType):
                 self.walk(value, f"{path}.{name}")
             elif (use := (value, user, name)) not in self._submodules:
                 self._submodules.add(use)

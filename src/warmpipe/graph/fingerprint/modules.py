@@ -93,7 +93,7 @@ class ModuleWalker(CodeWalker):
     def _hooks(self, module: torch.nn.Module, path: str) -> list[str]:
         attributes, recomputed = vars(module), list[str]()
         for kind in internals.MODULE_HOOKS:
-            self.watched.containers.append(attributes[kind])
+            self.watched.add(attributes[kind])
             for hook in list(attributes[kind].values()):
                 recomputed += self.walk_hook(hook, path)
                 self.weight_norms += [(module, hook)] if type(hook) is WeightNorm else []

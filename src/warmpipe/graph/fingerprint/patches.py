@@ -33,7 +33,7 @@ def in_operators(packages: Packages, watched: Watchlist) -> Iterator[Finding]:
             if packages.is_replaced(own_name, namespace[name], "torch"):
                 yield f"<{label}>.{name}", namespace[name]
     members = vars(torch.Tensor)  # It inherits most methods, so a patch adds a name.
-    watched.containers.append(members)
+    watched.add(members)
     for name in sorted(members.keys() & internals.TENSOR_METHODS):
         if packages.is_replaced(name, members[name], "torch"):
             yield f"<torch.Tensor>.{name}", members[name]

@@ -239,8 +239,8 @@ class _Walker(ValueWalker):
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             with contextlib.suppress(ValueError):  # The cell is empty.
-                self.walk(cell.cell_contents, f"{path}:{name}")
-                self.watched.readers.append(functools.partial(getattr, cell, "cell_contents"))
+                read = functools.partial(getattr, cell, "cell_contents")
+                self.walk(self.watched.follow(read), f"{path}:{name}")
         for name in ("__defaults__", "__kwdefaults__"):
             self.walk(getattr(function, name), f"{path}:{name}")
 

@@ -39,18 +39,47 @@ class Watchlist:
         """The namespaces, classes and memoized functions in which the code could store values."""
         self.variables: list[tuple[dict[str, Any], Set[str]]] = []
         """The users' Python modules whose variables the code could assign to, with those names."""
+        self._first_seen: list[tuple[Callable[[], Any], tuple[object, ...]]] = []
+
+    def add(self, container: Any) -> None:
+        """Watches what a container holds. Call this before reading it."""
+        self.containers.append(container)
+        read = functools.partial(_items, container)
+        self._first_seen.append((read, read()))
+
+    def follow(self, read: Callable[[], Any]) -> Any:
+        """Watches what a function returns, and returns that."""
+        value = read()
+        self.readers.append(read)
+        self._first_seen.append((lambda: (read(),), (value,)))
+        return value
+
+    def has_changed_since_read(self) -> bool:
+        """Whether another thread has changed something that is described already."""
+        seen, self._first_seen = self._first_seen, []
+        try:
+            pairs = ((read(), before) for read, before in seen)
+            return any(len(a) != len(b) or not all(map(is_, a, b)) for a, b in pairs if a or b)
+        except (AttributeError, LookupError, RuntimeError, ValueError):
+            return True
 
     def reaches(self, scope: object) -> None:
         self.scopes[id(scope)] = scope
 
     def follow_clearing(self, memoized: Any) -> None:
         """Watches for `cache_clear`, after which a memoized function may return another value."""
-        latest = [0]
+        calls, kept = 0, list[object]()
 
         def was_cleared() -> bool:
-            calls = sum(memoized.cache_info()[:2])
-            latest[0] = calls if calls >= latest[0] else sys.maxsize
-            return latest[0] == sys.maxsize
+            nonlocal calls, kept
+            info, held = memoized.cache_info(), gc.get_referents(memoized)
+            held += gc.get_referents(*(each for each in held if type(each) is dict))
+            # After a clear, the count of calls may have caught up. Then the results are new ones.
+            may_have_evicted = info.misses > info.currsize == info.maxsize
+            has_lost = not (may_have_evicted or {*map(id, kept)} <= {*map(id, held)})
+            now = info.hits + info.misses
+            calls, kept = sys.maxsize if has_lost or now < calls else now, held
+            return calls == sys.maxsize
 
         self.measures.append(was_cleared)
 
@@ -84,6 +113,7 @@ class Snapshot:
         self._copied_texts = [*map(set, self._texts)]
         others = [each for each in filled if not (type(each) is dict or _is_set_of_texts(each))]
         self._elsewhere = _Contents(others, watched.readers) if others or watched.readers else None
+        self._is_valid = not watched.has_changed_since_read()
 
     @classmethod
     def of_all(cls, snapshots: Sequence["Snapshot"]) -> "Snapshot":
@@ -99,7 +129,8 @@ class Snapshot:
         watched = self._watched
         try:
             return (
-                [*map(type, watched.objects)] == self._classes
+                self._is_valid
+                and [*map(type, watched.objects)] == self._classes
                 and all(map(is_, map(_attributes_of, watched.owners), self._attributes))
                 and all(map(is_, chain(*map(_parts_of, self._functions)), self._function_parts))
                 and not any(self._empty)
@@ -160,6 +191,12 @@ class _Contents:
     def _read(self) -> "chain[object]":
         named = (map(namespace.get, names, repeat(...)) for namespace, names in self._lookups)
         return chain(*self._views, map(call, self._readers), *named)
+
+
+def _items(container: Any) -> tuple[object, ...]:
+    if not container:
+        return ()
+    return (*container, *container.values()) if hasattr(container, "values") else (*container,)
 
 
 def _is_set_of_texts(container: object) -> bool:

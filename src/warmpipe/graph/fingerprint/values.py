@@ -138,8 +138,7 @@ class ValueWalker:
             self.walk_attributes(value, f"{path}.", self.ignored_attributes)
         for name in slot_names(cls):
             read = functools.partial(getattr, value, name, ...)
-            self.watched.readers.append(read)
-            self.walk(read(), f"{path}.{name}")
+            self.walk(self.watched.follow(read), f"{path}.{name}")
 
     def walk_attributes(self, owner: object, prefix: str, skipped: Collection[str]) -> None:
         for name, value in list(self.watch_attributes(owner).items()):
@@ -185,7 +184,7 @@ class ValueWalker:
         self.watched.measures.append(functools.partial(_attribute_dicts, plain, names))
 
     def watch(self, container: Any) -> None:
-        self.watched.containers.append(container)
+        self.watched.add(container)
 
     def watch_attributes(self, owner: object) -> dict[str, Any]:
         self.watched.owners.append(owner)

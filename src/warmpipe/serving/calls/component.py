@@ -11,7 +11,7 @@ import torch
 
 from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.graph.call import Call, CallDescriber
-from warmpipe.graph.errors import BadCall, OutOfMemory, Unsupported
+from warmpipe.graph.errors import BadCall, OutOfMemory
 from warmpipe.graph.fingerprint.passthrough import Forward
 from warmpipe.graph.runtime import cuda_graphs
 from warmpipe.integrations.components import Component, parts_of
@@ -24,6 +24,7 @@ from warmpipe.serving.calls import parts, report
 from warmpipe.serving.calls.intercept import CallRouter
 from warmpipe.serving.calls.parts import Parts, PartsCall
 from warmpipe.serving.misses import warmup
+from warmpipe.serving.misses.changing import WastedWork
 from warmpipe.serving.misses.outcomes import InParts, Outcome, Pending, Ready, Refused
 from warmpipe.serving.misses.refusals import Regional, rule_for
 from warmpipe.serving.misses.resolve import Resolver
@@ -61,6 +62,7 @@ class ServedComponent:
         self._captures = uses_cuda_graphs(resolver.options.mode)
         self._parts = among or Parts(component.module, regional=self._regional)
         self._had_graphs_despite: str | None = None
+        self._waste = WastedWork()
         self._last: Outcome | None = None
         self._describer = CallDescriber(component.module, CONVENTIONS, resolver.options.mode)
         self._used = used_entries.setdefault(component.module, {})
@@ -81,9 +83,9 @@ class ServedComponent:
         if not (self._is_part or warmup.current()):
             self._on_request()
         resolver, call, walks = self._resolver, None, self._describer.walks
-        outcome: Outcome | None = _REGIONAL if self._regional else None
+        outcome: Outcome | None = _REGIONAL if self._regional else self._waste.given_up()
         try:
-            if not (outcome := outcome or resolver.refusals.find_given_up(self)):
+            if outcome is None:
                 call = self._describe(module, forward, args, kwargs)
                 outcome = resolver.resolve(call, self)
                 while isinstance(outcome, Ready):
@@ -100,15 +102,12 @@ class ServedComponent:
         if isinstance(outcome, Pending | Refused):
             return self._run_eagerly(run, outcome, call, outer)
         assert isinstance(outcome, InParts)
-        if self._regional:
+        if self._regional:  # Only a rehearsal needs its call described, to skip the repeats.
             with contextlib.suppress(Exception):
                 call = self._describe(module, forward, args, kwargs) if warmup.current() else None
             return self._once_in_rehearsal(call, lambda: self._run_in_parts(run, _REGIONAL))
         output = self._run_in_parts(run, outcome)
-        if call and _is_unchanged(call):
-            resolver.refusals.note_no_waste(self)
-        elif call or walks != self._describer.walks:
-            resolver.refusals.note_waste(self, module, outcome, call)
+        self._waste.note(module, outcome, call, was_walked=walks != self._describer.walks)
         return output
 
     @property
@@ -120,8 +119,8 @@ class ServedComponent:
         model = self._model()
         return Component(self._name, self._kind, module, module if model is None else model)
 
-    def has_parts(self) -> bool:
-        """Whether it can run in parts. A part always can, even with no part inside it."""
+    def may_run_in_parts(self) -> bool:
+        """Whether its Python may run without a warning. A part's may, even with no part inside."""
         if self._is_part or self._parts.served:
             return True
         return bool((component := self.component) and parts_of(component))
@@ -163,9 +162,9 @@ class ServedComponent:
             if rehearsal:
                 rehearsal.note_call()
         self._used[entry_id], self._last = graph.entry, graph
-        self._resolver.refusals.note_no_waste(self)
+        self._waste.forget()
         if outer:
-            outer.has_graphs = True
+            outer.is_accounted_for = True
         if rehearsal:
             rehearsal.entries[entry_id] = self._kind
         return output
@@ -201,7 +200,7 @@ class ServedComponent:
         own = PartsCall(self._parts, self._captures and self.is_offloaded())
         with parts.within(own):
             output = run()
-        if own.has_graphs:
+        if own.is_accounted_for:
             self._had_graphs_despite = str(reason)
         elif self._had_graphs_despite != str(reason):  # A step cache may have skipped them all.
             outcomes = (part._last for ref in self._parts.served.values() if (part := ref()))
@@ -227,7 +226,7 @@ class ServedComponent:
             if isinstance(outcome.reason, CompileError):
                 call = None  # A call that no graph can serve may keep state, so it is not repeated.
         if outer:
-            outer.has_graphs = True  # The part has said why it has none.
+            outer.is_accounted_for = True
 
         def counted() -> Any:
             try:
@@ -262,9 +261,3 @@ class ServedComponent:
         if rehearsal and call and self._may_repeat:
             return rehearsal.once((self, call.identity), run)
         return run()
-
-
-def _is_unchanged(call: Call) -> bool:
-    with contextlib.suppress(Unsupported):
-        return call.fingerprint.still_describes_module()
-    return False

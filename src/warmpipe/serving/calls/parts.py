@@ -33,7 +33,7 @@ class PartsCall:
 
     parts: object
     is_offloaded: bool
-    has_graphs: bool = False
+    is_accounted_for: bool = False
     """Whether a part ran in a graph, or has said why it could not."""
 
 

@@ -34,7 +34,7 @@ from warmpipe.serving.stats import Reporter, logger
 from warmpipe.system import forks, signals
 
 if TYPE_CHECKING:
-    from warmpipe.graph.build import Company
+    from warmpipe.graph.build import DeviceUse
     from warmpipe.graph.eager.frozen import FrozenCall
 
 Compile = Callable[[Event | None], Built]
@@ -95,10 +95,10 @@ class Builder:
             )
 
     def blocking(self, job: Job, call: Call, lookup: Lookup[Loaded]) -> Loaded | Refused:
-        """Builds in this thread. It takes the lock first: most that wait then find the graph."""
+        """Builds in this thread. It locks first, so that waiters load the holder's graph."""
 
         def build() -> Built:
-            compile_graph = self._trace_here(job, call, "none")
+            compile_graph = self._trace_here(job, call, "build alone")
             if job.key and not job.key.call.dynamic:
                 self.collect_garbage()  # Its copy of the module is no longer needed.
             return compile_graph(None)
@@ -126,7 +126,7 @@ class Builder:
             futures.wait([has_lock, job.future], return_when=futures.FIRST_COMPLETED)
             if not has_lock.done():
                 return job.future.result() or Pending()
-            traced.set_result(self._trace_here(job, call, "none"))
+            traced.set_result(self._trace_here(job, call, "build alone"))
         finally:
             traced.cancel()
             if not job.future.running():
@@ -152,7 +152,7 @@ class Builder:
 
         def work() -> None:
             leftovers = frozen and frozen.leftovers
-            outcome = self._attempt(job, build, scheduler.cancelled)
+            outcome = self._attempt(job, lookup, build, scheduler.cancelled)
             if not (isinstance(outcome, Ready) and leftovers) or leftovers.remain():
                 self.has_garbage = True
             if isinstance(outcome, Refused):
@@ -168,7 +168,7 @@ class Builder:
         except BaseException:
             scheduler.end(job)
             raise
-        # After the call, so that the copy's key shows it if the call changes something shared.
+        # It starts after the eager call, so that it notices if that changes any shared state.
         scheduler.start_after_call(job, work)
         return Pending()
 
@@ -178,10 +178,10 @@ class Builder:
         """The work of calling `build` under the lock, unless its holder has built the graph."""
         wait = self._options.wait_for_others
         locked = functools.partial(lookup.build, build, wait=wait, cancelled=stop)
-        return functools.partial(self._attempt, job, locked, stop)
+        return functools.partial(self._attempt, job, lookup, locked, stop)
 
     def _attempt(
-        self, job: Job, build: Callable[[], Loaded], stop: Event | None
+        self, job: Job, lookup: Lookup[Loaded], build: Callable[[], Loaded], stop: Event | None
     ) -> Loaded | Refused | None:
         """Turns a build's failure into a remembered refusal. `None` means that it was cancelled."""
         try:
@@ -190,7 +190,7 @@ class Builder:
             if isinstance(error, CancelledError) or (stop and stop.is_set()):
                 return None
             self.has_garbage |= job.key is not None
-            return self._refusals.remember(job.identity, error, job.key)
+            return self._refusals.remember_build(job, lookup.request.key, error)
 
     def _freeze(self, call: Call) -> "FrozenCall | None":
         if call.fingerprint.shares_state or call.lineage in self._not_copyable:
@@ -218,13 +218,13 @@ class Builder:
                 self._not_copyable.add(frozen.lineage)
                 raise CancelledError from None
 
-    def _trace_here(self, job: Job, call: Call, company: "Company") -> Compile:
+    def _trace_here(self, job: Job, call: Call, device_use: "DeviceUse") -> Compile:
         self.has_garbage = True
         with signals.deferred(), forks.postponed():
-            return self._trace(job, call, company, None)
+            return self._trace(job, call, device_use, None)
 
     def _trace(
-        self, job: Job, call: Call, company: "Company", frozen: "FrozenCall | None"
+        self, job: Job, call: Call, device_use: "DeviceUse", frozen: "FrozenCall | None"
     ) -> Compile:
         from warmpipe.graph.build import GraphBuild  # A hit needs none of the tracer.
 
@@ -250,7 +250,9 @@ class Builder:
         logger.info("tracing %s", kind)
         variants.append(variant := (key, structure))
         with learning(), frozen.unchanged() if frozen else contextlib.nullcontext():
-            build = GraphBuild(call, dynamic=wanted.dynamic, needed=wanted.needed, company=company)
+            build = GraphBuild(
+                call, dynamic=wanted.dynamic, needed=wanted.needed, device_use=device_use
+            )
         job.key, idle = build.key(), frozen.off_the_gpu if frozen else contextlib.nullcontext
         if job.warning:
             self._reporter.warn_once(job.warning)

@@ -3,12 +3,10 @@
 import copy
 import math
 import time
-import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
-from torch.nn import Module
 
 from warmpipe.errors import CacheMiss, CompileError, StoreError, WarmpipeError
 from warmpipe.graph.call import Call, Identity, Signature
@@ -20,16 +18,17 @@ from warmpipe.graph.errors import (
     ModelFault,
     Opaque,
     OutOfMemory,
+    TooManyVariants,
     Unsupported,
     summary,
 )
-from warmpipe.graph.fingerprint.snapshot import Snapshot, outline
 from warmpipe.keys import explain
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Failure, Found
 from warmpipe.keys.matching import differences
 from warmpipe.serving.misses import warmup
 from warmpipe.serving.misses.outcomes import InParts, Ready, Refused
+from warmpipe.serving.misses.scheduler import Job
 from warmpipe.serving.options import AttachOptions
 from warmpipe.store import Store
 from warmpipe.system import forks, signals
@@ -55,6 +54,8 @@ class Rule(NamedTuple):
     advice: str = "Remove that cause; `cachectl doctor` checks the machine."
 
 
+_MACHINE_TROUBLE = Rule(60, tries=3)
+
 RULES: dict[type[WarmpipeError], Rule] = {
     # The cache lacks the graph, or a remote failed. Another machine may add it soon.
     CacheMiss: Rule(30, label="miss", advice=explain.BUILD_ADVICE),
@@ -62,8 +63,9 @@ RULES: dict[type[WarmpipeError], Rule] = {
     # This call can't be used to check a graph, for example because eager code returns NaN.
     BadMoment: Rule(0),
     # This machine has no compiler, memory or disk space. That may pass.
-    CompileError: Rule(60, tries=3),
-    StoreError: Rule(60, tries=3),
+    CompileError: _MACHINE_TROUBLE,
+    StoreError: _MACHINE_TROUBLE,
+    TooManyVariants: Rule(60, tries=3, advice="Keep that value steady, or raise max_variants."),
     # The module is in a state that no graph can stand for, such as training mode or with a hook.
     Unsupported: Rule(
         60,
@@ -97,8 +99,6 @@ RULES: dict[type[WarmpipeError], Rule] = {
 
 # Sizes and numbers may differ in every request, and each leaves a row.
 _MAX_SIGNATURES, _MAX_ROWS_OF_A_SIGNATURE = 4096, 64
-# A module that changes itself is given up after four new fingerprints, or two traces.
-_MOST_WASTED, _COST_OF_A_TRACE = 4, 2
 
 
 def rule_for(reason: WarmpipeError) -> Rule:
@@ -115,7 +115,7 @@ class _Row:
     """The loaded graph that failed to run, if that is the reason."""
     key: Key | None = None
     """For a failed build, the calls that its graph would have served."""
-    made: float = field(default_factory=time.monotonic)
+    made: float = field(default_factory=lambda: time.monotonic())
 
 
 class Refusals:
@@ -126,8 +126,6 @@ class Refusals:
         self._lock = forks.ChildSafeLock()
         self._rows: dict[Signature | None, tuple[_Row, ...]] = {}
         """Failed builds are under `None`, since their graphs may serve many signatures."""
-        self._wasted = weakref.WeakKeyDictionary[object, int]()
-        self._given_up = weakref.WeakKeyDictionary[object, tuple[InParts, Snapshot]]()
 
     def find(self, call: Call, graph: Ready | None) -> Refused | InParts | None:
         """Why the call has no graph, or may not use the loaded one, if that is known."""
@@ -172,20 +170,33 @@ class Refusals:
             return not rehearsal.collects_problems and self._options.on_miss != "eager"
         return self._options.on_miss == "raise" or self._options.ahead_of_time
 
-    def remember(self, identity: Identity, error: Exception, key: Key | None = None) -> Refused:
-        """Records a failed look-up or build. `key` is the graph's, if the call was traced."""
+    def remember(self, identity: Identity, error: Exception) -> Refused:
+        """Records a failed look-up or build."""
         refused, (signature, numbers) = self.refuse(error), identity
         rule = rule_for(reason := refused.reason)
         if isinstance(reason, BadCall):  # Other values may work, even in the same rehearsal.
             return refused
         row = _Row(Refused(reason), numbers=None if isinstance(reason, OutOfMemory) else numbers)
-        earlier = (each for each in self._rows.get(signature, ()) if each.numbers == row.numbers)
-        tries = 1 + sum(rule_for(each.outcome.reason) is rule for each in earlier if not each.graph)
-        if tries < rule.tries:
+        earlier = {
+            each.until
+            for each in self._rows.get(signature, ())
+            if (each.numbers, each.graph, rule_for(each.outcome.reason))
+            == (row.numbers, None, rule)
+        }
+        if max(earlier, default=0) > row.made:  # Threads that fail together make one try.
+            row.until = max(earlier)
+        elif len(earlier) + 1 < rule.tries:
             row.until = row.made + rule.seconds
         self._add(signature, row)
+        return refused
+
+    def remember_build(self, job: Job, asked: Key, error: Exception) -> Refused:
+        """Records a failed build, also for the other calls that its graph would have served."""
+        refused = self.remember(job.identity, error)
+        rule = rule_for(refused.reason)
+        key = job.key or (asked if rule is _MACHINE_TROUBLE else None)
         if key and rule.seconds:
-            self._add(None, _Row(row.outcome, row.until, key=key))
+            self._add(None, _Row(Refused(refused.reason), time.monotonic() + rule.seconds, key=key))
         return refused
 
     def remember_failed_run(self, call: Call, graph: Ready, reason: WarmpipeError) -> None:
@@ -198,40 +209,14 @@ class Refusals:
         self._add(None, _Row(Refused(copy.copy(fault)), key=key))
         self._store.remember(Failure(key, str(fault), fault.try_blocks))
 
-    def remember_parts(self, call: Call, reason: str, entry: Found) -> InParts:
-        self._add(call.signature, _Row(outcome := InParts(ModelFault(reason), entry)))
+    def remember_parts(self, call: Call, reason: WarmpipeError, entry: Found) -> InParts:
+        self._add(call.signature, _Row(outcome := InParts(reason, entry)))
         return outcome
 
     def entries(self) -> list[Found]:
         """The entries which say that a module is served in parts."""
         outcomes = (row.outcome for rows in list(self._rows.values()) for row in rows)
         return [each.entry for each in outcomes if isinstance(each, InParts) and each.entry]
-
-    def find_given_up(self, component: object) -> InParts | None:
-        """Why a module that keeps changing was given up, until its tree or its hooks change."""
-        outcome, tree = self._given_up.get(component, (None, None))
-        if tree is None or tree.holds():
-            return outcome
-        self._given_up.pop(component, None)
-        return None
-
-    def note_waste(
-        self, component: object, module: Module, outcome: InParts, call: Call | None
-    ) -> None:
-        """Notes that a call in parts had its module fingerprinted, or traced, in vain.
-
-        A step cache in a patched `forward` changes its module at every step, and would cause that
-        for ever. `call` is `None` if the module has no fingerprint.
-        """
-        wasted = self._wasted.pop(component, 0) + (_COST_OF_A_TRACE if call else 1)
-        if wasted < _MOST_WASTED:
-            self._wasted[component] = wasted
-        else:
-            self._given_up[component] = outcome, outline(module)
-
-    def note_no_waste(self, component: object) -> None:
-        if self._wasted:
-            self._wasted.pop(component, None)
 
     def _lasts(self, row: _Row) -> bool:
         """`warm` makes one new attempt at everything, and `on_miss="raise"` one in each call."""

@@ -39,7 +39,7 @@ class Served(Protocol):
 
     model_name: str
 
-    def has_parts(self) -> bool: ...
+    def may_run_in_parts(self) -> bool: ...
 
     def is_offloaded(self) -> bool: ...
 
@@ -116,7 +116,7 @@ class Resolver:
         for caches in (local, self.caches) if self.caches.remotes else (local,):
             if graph := dataclasses.replace(lookup, caches=caches).find():
                 return graph
-            if self.options.retry or not module.has_parts():
+            if self.options.retry or not module.may_run_in_parts():
                 continue
             request = replace(call.request, key=divisions.key_for(call.request.key))
             search: Lookup[Any] = dataclasses.replace(
@@ -148,7 +148,7 @@ class Resolver:
         is_offloaded = call.device.type != "cpu" and module.is_offloaded()
         if policy == "background":
             return self.builder.background(
-                job, call, lookup, is_offloaded=is_offloaded, is_divisible=module.has_parts()
+                job, call, lookup, is_offloaded=is_offloaded, is_divisible=module.may_run_in_parts()
             )
         if scheduler := rehearsal and rehearsal.scheduler:
             # Tuning needs the device to itself, and a graph that has failed gets a try alone.
@@ -178,7 +178,7 @@ class Resolver:
         blobs = divisions.blobs_for(public, call.fingerprint.structure)
         entry = Found(Manifest.create(key, blobs, model=module.model_name, build_seconds=0), blobs)
         logger.info("serving %s in parts: %s", call.request.key.model.component, reason)
-        in_parts = self.refusals.remember_parts(call, str(reason), entry)
+        in_parts = self.refusals.remember_parts(call, reason, entry)
         if self.options.builds:
             with contextlib.suppress(*() if self.options.ahead_of_time else (StoreError,)):
                 self.caches.store.publish(*entry)
@@ -187,7 +187,9 @@ class Resolver:
         return in_parts
 
     def _load_parts(self, call: Call, entry: Found) -> InParts:
-        return self.refusals.remember_parts(call, divisions.reason_in(entry.blobs), entry)
+        return self.refusals.remember_parts(
+            call, ModelFault(divisions.reason_in(entry.blobs)), entry
+        )
 
     def _lookup(self, call: Call, model: str, load: Callable[[Found], Loaded]) -> Lookup[Loaded]:
         return Lookup(
@@ -213,4 +215,4 @@ class Resolver:
 
 
 def _parts_may_help(refused: Refused, module: Served) -> bool:
-    return rule_for(refused.reason).try_parts and module.has_parts()
+    return rule_for(refused.reason).try_parts and module.may_run_in_parts()
