@@ -1,6 +1,7 @@
 """Each patch of Inductor that saves build time still takes effect under this torch."""
 
 import inspect
+import subprocess
 
 import pytest
 from torch._inductor.codegen import cpp_wrapper_cpu
@@ -132,6 +133,14 @@ def test_headers_are_precompiled(build, source):
 def test_the_runtime_is_compiled_once_and_linked_in(build):
     (link,) = (line for line in build[1] if "wrapper.so" in line)
     assert "/common0.o" in link
+
+
+@pytest.mark.compiles
+def test_the_linker_gets_only_the_name_of_torchs_library(build, tmp_path):
+    (link,) = (line for line in build[1] if "wrapper.so" in line)
+    assert "-ltorch_cpu" not in link.split()
+    (tmp_path / "graph.so").write_bytes(build[0])
+    assert b"[libtorch_cpu.so]" in subprocess.check_output(["readelf", "-d", tmp_path / "graph.so"])
 
 
 @pytest.mark.compiles

@@ -87,7 +87,7 @@ def test_what_is_taken_for_equal():
 def test_blocks_are_compiled_apart_where_sharing_them_fails_or_is_wrong(tmp_path, monkeypatch):
     """The child reads `sitecustomize`. Its first graph fails, and its second drops a block."""
     (tmp_path / "sitecustomize.py").write_text(
-        "from warmpipe.graph.compiler import repeats\n"
+        "from warmpipe.graph.compiler.patches import repeats\n"
         "share, faults = repeats.share, ['wrong', 'fails']\n"
         "def faulty(program):\n"
         "    spared, fault = share(program), faults.pop()\n"

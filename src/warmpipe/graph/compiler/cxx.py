@@ -21,6 +21,7 @@ Flags = tuple[str, ...]
 _PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
 # Inductor's assembly source does not say that it needs no executable stack.
 _LINKING = ("-s", "-Wl,-z,noexecstack")
+_TORCH_LIBRARY = "torch_cpu"
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
 
@@ -67,6 +68,7 @@ class Cxx:
         self._compiling: list[Future[list[str]]] = []
         self._headers: dict[Flags, _Prepared] = {}
         self._common: dict[Flags, tuple[headers.CommonCode, _Prepared]] = {}
+        self._empty_torch: Future[str] | None = None
 
     def prepare_header(self, name: str, cmd_line: str, *further: str) -> None:
         """Precompiles a header, while Inductor is busy in Python.
@@ -93,12 +95,25 @@ class Cxx:
         )
         self._common[flags] = code, _Prepared(target, making)
 
+    def prepare_linking(self, cmd_line: str) -> None:
+        """Makes an empty library with the name of torch's."""
+        name = f"lib{_TORCH_LIBRARY}.so"
+        target = str(self._folder / name)
+        words = ["-shared", "-nostdlib", f"-Wl,-soname,{name}", "-xc++", os.devnull, "-o", target]
+
+        def make() -> str:
+            self._run_words([self._words(cmd_line)[0], *words])
+            return target
+
+        self._empty_torch = self._pool.submit(make)
+
     def run(self, cmd_line: str, cwd: str) -> None:
         """Runs a command. Compiling C++ goes on in the background, and linking waits for it."""
         words = self._words(cmd_line)
         if "-c" not in words:
             further = [name for done in self.wait() for name in done.result()]
-            self._execute(shlex.join([words[0], *further, *words[1:], *_LINKING]), cwd)
+            rest = (part for word in words[1:] for part in self._quicker_to_link(word))
+            self._execute(shlex.join([words[0], *further, *rest, *_LINKING]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
             for piece in _split_off(Path(cwd, source), self._cores):
                 self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
@@ -110,6 +125,12 @@ class Cxx:
         compiling, self._compiling = self._compiling, []
         wait(compiling)
         return compiling
+
+    def _quicker_to_link(self, word: str) -> list[str]:
+        """A graph needs only the name of torch's library, whose symbols take long to read."""
+        if word != f"-l{_TORCH_LIBRARY}" or not self._empty_torch or self._empty_torch.exception():
+            return [word]
+        return ["-Wl,--push-state,--no-as-needed", self._empty_torch.result(), "-Wl,--pop-state"]
 
     def _obtain(
         self, words: list[str], source: Path, target: Path, further_sources: Iterable[str] = ()

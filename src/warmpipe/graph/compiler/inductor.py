@@ -132,6 +132,7 @@ class Inductor:
         wrapper = self._cxx_command(is_wrapper=True)
         header = headers.WRAPPER_HEADER.format(self._device.type)
         self._cxx.prepare_header(header, wrapper, "-std=c++17")  # C++20's headers are larger.
+        self._cxx.prepare_linking(wrapper)
         if code := headers.common_code():
             self._cxx.prepare_code(code, wrapper)
 

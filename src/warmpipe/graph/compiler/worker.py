@@ -91,4 +91,7 @@ def _end_with(parent: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    # Python maps and unmaps memory whenever calls cross the end of its small stack. A large frame
+    # gets a larger stack, whose rest the deeper ones use.
+    main.__code__ = main.__code__.replace(co_stacksize=1 << 17)
     main(int(sys.argv[1]), *sys.argv[2:])
