@@ -146,6 +146,8 @@ class Recording:
                 self._variables.add(os.fsdecode(frame.f_locals["key"]))
             else:
                 self._refusal = "goes through the environment, or changes it,"
+        elif home.startswith("torch.distributed."):
+            self._values.add(VALUE + internals.DEFAULT_GROUP)
         elif home.startswith(_TORCHS_LAYERS) and home not in _TORCHS_BOOKKEEPING:
             self._note_code(home, code.co_qualname)
         elif _identity(frame) in self._ran:

@@ -40,6 +40,9 @@ TENSOR_METHODS = frozenset(vars(torch._C.TensorBase))
 TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "export", "profiler"})
 """The namespaces of the operators that every process with torch has."""
 
+DEFAULT_GROUP = "torch.distributed.distributed_c10d:_world._default_pg"
+"""Where torch keeps the process group that gives this process its rank."""
+
 COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._logging")
 """The modules behind `torch.compile`. Flex attention and `torch.cond` run it even in eager code."""
 

@@ -5,6 +5,7 @@ first use, such as a memoized table, is made of real tensors instead of the trac
 """
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Iterable
 from functools import partial
@@ -44,7 +45,7 @@ def attempt(call: Call, log: RunLog | None = None) -> Storages:
             output = run_eagerly(partial(log.record, shadow.run) if log else shadow.run)
         agreement.require_comparable(outputs.flatten(output)[1], tensors.values())
     if guard.unseen_by_export:
-        raise side_effect(guard.unseen_by_export)
+        raise copy.copy(guard.unseen_by_export)  # The guard must not hold its traceback.
     return guard.derived
 
 
@@ -61,12 +62,12 @@ def changes_readings(call: Call) -> bool:
 
 
 class _WriteGuard(CompileFriendlyMode):
-    """Stops the run before it draws a random number, or writes to memory that it did not make."""
+    """Stops the run before a random number, a collective, or a write to memory it did not make."""
 
     def __init__(self, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.derived = Storages()
-        self.unseen_by_export: str | None = None
+        self.unseen_by_export: ModelFault | None = None
         self._made = Storages()
         self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs}
 
@@ -83,13 +84,16 @@ class _WriteGuard(CompileFriendlyMode):
         if internals.draws_random_numbers(func, args, kwargs):
             raise StopRun
         is_operator = internals.is_operator(func)
+        if is_operator and "c10d" in func.namespace:  # Other ranks may not be building.
+            self.unseen_by_export = ModelFault(f"it communicates with other ranks ({func.name()})")
+            raise StopRun
         written = internals.written_arguments(func, args, kwargs) if is_operator else []
         for storage in _storages(written):
             if storage not in self._made:
                 # Export only notices writes to its inputs, and batch norm does not declare its own.
                 name = self._inputs.get(storage, "a tensor that it does not hold")
                 if storage not in self._inputs or "_norm" in str(func):
-                    self.unseen_by_export = name
+                    self.unseen_by_export = side_effect(name)
                 raise StopRun
         read = _storages((args, kwargs))
         result = func(*args, **kwargs)
