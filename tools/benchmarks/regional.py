@@ -60,7 +60,6 @@ def main(caches):
     served = {way: attached(way, caches, "raise") for way in WAYS}
     theirs, their_step = new_step()
     theirs.compile_repeated_blocks(fullgraph=True)
-    print(f"{PEER}: first output after {timed(their_step)[0]:.1f} s")
     times = in_turns({way: step for way, (step, _) in served.items()} | {PEER: their_step})
     assert all(cached.stats.eager_calls == 0 for _, cached in served.values())
     for way, own in times.items():

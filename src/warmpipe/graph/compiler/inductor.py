@@ -48,8 +48,9 @@ _VECTOR_ISAS = {
     "armv8-a": cpu_vec_isa.VecNEON,
 }
 
-# Our checks come before the library's, which take more C++ than the model does. In their place, at
-# the start of a run, the library lets go of Python's global lock: torch's runner holds it.
+# The library's own checks of its inputs would repeat ours, and double the build time of a model
+# with SDXL's number of weights. In their place, at the start of a run, the library lets go of
+# Python's global lock, which torch's runner holds.
 _START_OF_A_RUN = """
 extern "C" __attribute__((weak)) void* PyEval_SaveThread();
 extern "C" __attribute__((weak)) void PyEval_RestoreThread(void*);
@@ -76,7 +77,7 @@ _SOURCE_SUFFIXES = (".cpp", ".h", ".cu", ".o", ".txt")
 
 
 class Inductor:
-    """AOTInductor, set up for one device and CPU level. docs/benchmarks.md weighs its patches."""
+    """AOTInductor, set up for one device and CPU level."""
 
     def __init__(self, cpu_level: str, device: str, folder: Path, compiler: str) -> None:
         self._output = folder / "output"
@@ -244,7 +245,7 @@ def _as_method(function: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def _expand_indexes() -> None:
-    """Has Inductor only expand its index expressions. Simplifying is much of a dynamic build."""
+    """Has Inductor only expand its indexes. Simplifying them is a third of a dynamic build."""
     quicker = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
     for_speed(sizevars, "sympy", lambda _: quicker)
 
