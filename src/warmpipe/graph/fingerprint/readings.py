@@ -205,7 +205,7 @@ class _Walker(ValueWalker):
             self._constant(value, path)
         elif isinstance(value, contextvars.ContextVar | threading.local):
             self._of_this_thread(value, path)
-        elif isinstance(value, getattr(torch.distributed, "ProcessGroup", ())):
+        elif torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup):
             self.facts[path] = f"rank {value.rank()} of {value.size()}"
         elif _has_no_settings(value):
             self._native(value, path)
