@@ -219,7 +219,7 @@ class GraphBuild:
             try:
                 with switches.applied_to_thread(key.call.switches, self._call.device.type):
                     tensors = edges.resized(traced.tensors, trial.sizes)
-                    if self._call.layout_with(tensors) in self._checked:
+                    if self._call.arguments.layout(tensors) in self._checked:
                         continue
                     example = Example(call, key.call.conditions, shadow, tensors)
             except CompileError:

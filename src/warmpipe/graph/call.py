@@ -140,9 +140,6 @@ class Call:
         values = self.request.variables
         return all(conditions.holds(condition, values) for condition in needed)
 
-    def layout_with(self, tensors: Mapping[str, torch.Tensor]) -> str:
-        return self.arguments.layout(tensors)
-
     def named_inputs(self) -> list[tuple[str, torch.Tensor]]:
         """The arguments' tensors and the weights, each with its name in messages."""
         given = [(f"the argument {name}", t) for name, t in self.arguments.tensors.items()]

@@ -41,7 +41,7 @@ class Example:
             name: internals.clone_with_strides(tensor.detach())
             for name, tensor in (tensors or call.arguments.tensors).items()
         }
-        self.layout = call.layout_with(self.tensors)
+        self.layout = call.arguments.layout(self.tensors)
         self._weights = [_Weight(weight) for weight in call.weights]
         self._weight_stamps = self._stamps_of(call.weights)
         with watching:

@@ -136,15 +136,14 @@ class Resolver:
         rehearsal, policy = warmup.current(), self.options.on_miss
         policy = "compile" if rehearsal and policy == "background" else policy
         miss = lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE))
-        is_mismatch = isinstance(miss, ArtifactMismatch)
-        self.reporter.add(refusals=is_mismatch)
-        field = miss.differences[0].field if isinstance(miss, ArtifactMismatch) else "no entry"
-        self.caches.store.count("miss", reason=field)
+        found = miss.differences if isinstance(miss, ArtifactMismatch) else []
+        self.reporter.add(refusals=bool(found))
+        self.caches.store.count("miss", reason=found[0].field if found else "no entry")
         self.builder.require_buildable(call)
         if not self.options.builds:
             return self.refusals.remember(call.identity, miss)
 
-        job = Job(call.identity, str(miss) if is_mismatch and not self._is_sibling(call) else None)
+        job = Job(call.identity, str(miss) if found and not self._is_sibling(call) else None)
         is_offloaded = call.device.type != "cpu" and module.is_offloaded()
         if policy == "background":
             return self.builder.background(
