@@ -205,7 +205,7 @@ def stable_video_diffusion():
     return _quiet(pipe.to(torch.float16, silence_dtype_warnings=True))
 
 
-def flux_transformer(double=1, single=1):
+def flux_transformer(double=1, single=1, heads=2):
     return _seeded(
         diffusers.FluxTransformer2DModel,
         0,
@@ -213,7 +213,7 @@ def flux_transformer(double=1, single=1):
         num_layers=double,
         num_single_layers=single,
         attention_head_dim=16,
-        num_attention_heads=2,
+        num_attention_heads=heads,
         joint_attention_dim=WIDTH,
         pooled_projection_dim=WIDTH,
         axes_dims_rope=(4, 4, 8),
@@ -229,8 +229,9 @@ def _without_text_encoders(cls, transformer, count):
     )
 
 
-def flux(double=1, single=1):
-    return _without_text_encoders(diffusers.FluxPipeline, flux_transformer(double, single), 2)
+def flux(double=1, single=1, heads=2):
+    transformer = flux_transformer(double, single, heads)
+    return _without_text_encoders(diffusers.FluxPipeline, transformer, 2)
 
 
 def sd3():
@@ -263,6 +264,27 @@ def embedded_prompt():
 def wan_vae():
     sizes = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1], "num_res_blocks": 1}
     return _seeded(diffusers.AutoencoderKLWan, 0, temperal_downsample=[True], **sizes)
+
+
+def wan():
+    transformer = _seeded(
+        diffusers.WanTransformer3DModel,
+        0,
+        num_attention_heads=4,
+        attention_head_dim=12,
+        in_channels=4,
+        out_channels=4,
+        text_dim=WIDTH,
+        freq_dim=16,
+        ffn_dim=16,
+        num_layers=1,
+        rope_max_seq_len=128,
+    )
+    vae = wan_vae()
+    scaling = {"latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
+    vae.register_to_config(scale_factor_temporal=2, scale_factor_spatial=2, **scaling)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return _quiet(diffusers.WanPipeline(None, None, vae, scheduler, transformer))
 
 
 def lora(seed, rank=2):

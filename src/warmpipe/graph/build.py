@@ -1,9 +1,10 @@
 """Builds a call's graph: traces it, has the child compile it, and compares it with eager code."""
 
 import dataclasses
+import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Literal
 
@@ -28,12 +29,13 @@ from warmpipe.graph.errors import (
     RangeNotCovered,
     WeightsChanged,
 )
+from warmpipe.graph.ranks import groups
 from warmpipe.graph.results.interface import Form, Tensors
 from warmpipe.graph.runtime.runner import Runner
 from warmpipe.graph.tracing import attempts
 from warmpipe.graph.tracing.export import Exported
 from warmpipe.keys import ranges
-from warmpipe.keys.conditions import Expression, is_reading
+from warmpipe.keys.conditions import Expression, is_reading, variables
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Blobs, Built
 from warmpipe.keys.matching import differences
@@ -68,6 +70,7 @@ class GraphBuild:
         self._exported = attempts.trace(call, dynamic=dynamic)
         self._needed = needed or {}
         self._readings: dict[str, int] = {}
+        self._of_ranks = _rank_variables(self._exported, call)
         self._require_ranges(self.key())
         shadow = Shadow(call)
         recording = Recording(call)
@@ -76,6 +79,8 @@ class GraphBuild:
         )
         self._readings = recording.stable_digests(shadow)
         self._exported = _reading(self._exported, self._readings, recording.uses_memoized)
+        self._exported = _among_ranks(self._exported, call, self._readings, example)
+        self._of_ranks = _rank_variables(self._exported, call)
         self._example: Example | None = example
         self._bytes_of_a_call = gpu_memory.needed_by_a_call(call.device)
         # A made-up size can lead to a bad index, which on a GPU ends the process's context.
@@ -113,7 +118,7 @@ class GraphBuild:
 
     def _request(self) -> Request:
         """The call's request, with its readings as they were when it was traced."""
-        return replace(self._call.request, readings=self._readings)
+        return replace(self._call.request, readings=self._readings | self._of_ranks)
 
     def _require_ranges(self, key: Key) -> None:
         for gap in ranges.gaps(key.call, self._request().variables, self._needed):
@@ -185,7 +190,9 @@ class GraphBuild:
         call, key = self._call, self.key(reply.conditions)
         if found := differences(key, self._request()):
             raise CompileError(f"the graph would not serve the call that it was built for: {found}")
-        interface = replace(self._exported.interface, capturable=reply.capturable)
+        interface = self._exported.interface
+        is_alone = not (interface.communicates or interface.groups)
+        interface = replace(interface, capturable=reply.capturable and is_alone)
         blobs = {"package": package, "interface": canonical(interface)}
         runner = Runner(key, blobs, call.device)
         if (example := self._example) and self._has_room_for(example):
@@ -235,8 +242,8 @@ class GraphBuild:
 
     def _check(self, example: Example, runner: Runner, *, keeps_evidence: bool) -> Tensors:
         try:
-            traced = self._exported.interface.output
-            form, results = example.check(runner.run, traced, keeps_evidence=keeps_evidence)
+            traced, run = self._exported.interface.output, functools.partial(runner.run, self._call)
+            form, results = example.check(run, traced, keeps_evidence=keeps_evidence)
         except WeightsChanged:
             raise
         except BadMoment as error:
@@ -253,3 +260,31 @@ def _reading(exported: Exported, readings: dict[str, int], uses_memoized: bool) 
     return exported._replace(
         call=replace(exported.call, conditions=conditions), interface=interface
     )
+
+
+def _among_ranks(exported: Exported, call: Call, read: Iterable[str], example: Example) -> Exported:
+    """Names the groups that the trace has used. Some are known only once the call is recorded."""
+    readings, names = call.fingerprint.readings, []
+    conditions = [*exported.call.conditions]
+    for name in read if exported.groups or exported.reads_members else ():
+        readings.read(name)
+    own = {n: g for n, g in readings.groups.items() if n.startswith(("self.", *read))}
+    for group in exported.groups:
+        found = [name for name, held in own.items() if held is group]
+        if not (found := [groups.WORLD] if group is groups.world() else found):
+            raise ModelFault("it uses a process group that it holds in no attribute or global")
+        # The trace can't tell through which of several names the code has reached a group.
+        first, *others = (groups.IDENTITY_OF + name for name in found)
+        conditions += (["==", first, other] for other in others)
+        names.append(found[0])
+    for name in (groups.MEMBERS_OF + name for name in own if exported.reads_members):
+        conditions.append(["==", name, readings[name]])
+    interface = replace(exported.interface, groups=names, communicates=bool(example.collectives))
+    return exported._replace(
+        call=replace(exported.call, conditions=conditions), interface=interface
+    )
+
+
+def _rank_variables(exported: Exported, call: Call) -> dict[str, int]:
+    names = (name for condition in exported.call.conditions for name in variables(condition))
+    return {name: call.fingerprint.readings[name] for name in filter(groups.is_variable, names)}

@@ -74,6 +74,8 @@ class Arguments:
         walker.walk_remainder()
         for name in walker.packed:
             raise Unsupported(f"the argument {name} is quantized or a tensor subclass")
+        for name in walker.groups:
+            raise Unsupported(f"the argument {name} is a process group")
         self._walker = walker
         return walker
 

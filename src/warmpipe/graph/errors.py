@@ -25,6 +25,14 @@ class ModelFault(CompileError):
         """The conditions on the run-time numbers under which the call takes the failing path."""
 
 
+class Unrepeatable(ModelFault):
+    """The model communicates with other ranks in a way that a graph can't repeat."""
+
+
+class OutOfStep(RuntimeError):
+    """A graph with collectives failed. The other ranks may have gone on, so it can't be redone."""
+
+
 class Disagreement(CompileError):
     """The compiled output is not the eager one."""
 

@@ -15,14 +15,15 @@ import msgspec
 import torch
 
 from warmpipe.graph.errors import summary
+from warmpipe.graph.ranks import collectives
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.records import Record
 
 
 class Operand(Record, frozen=True, omit_defaults=True):
-    """One argument of an operator. For a tensor or a dynamic size, `value` is its index."""
+    """One argument of an operator. The `value` of a tensor, a size or a group is its index."""
 
-    kind: Literal["tensor", "size", "list", "literal", "float", "torch", "device"]
+    kind: Literal["tensor", "size", "group", "list", "literal", "float", "torch", "device"]
     value: int | bool | str | None = None
     items: "list[Operand]" = []  # noqa: RUF012
 
@@ -47,6 +48,8 @@ class OperatorCall(Record, frozen=True):
     results: list[DeclaredResult | None]
     autocast: dict[str, str]
     """The autocast dtype for each device type that had autocast on."""
+    is_ordered: bool = False
+    """Whether its last tensor and last result are tokens, which chain it to other such calls."""
 
 
 class _Layout(NamedTuple):
@@ -57,6 +60,9 @@ class _Layout(NamedTuple):
 
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def is_that_of(self, tensor: torch.Tensor) -> bool:
+        return (tensor.stride(), tensor.storage_offset()) == ((*self.strides,), 0)
 
 
 class _Thread(threading.local):
@@ -115,13 +121,20 @@ def _results(
         for device, dtype in call.autocast.items():
             stack.enter_context(torch.autocast(device, vars(torch)[dtype]))
         returned = operator(*map(read, call.args), **{k: read(v) for k, v in call.kwargs.items()})
-    results = [*internals.leaves(returned), *(tensors[index] for index in call.written)]
+    results = internals.leaves(collectives.waited(operator, returned))
+    results += (tensors[index] for index in call.written)
+    results += [torch.empty_like(tensors[-1])] if call.is_ordered else []
     layouts = _layouts(call, tensors, sizes)
     got, wanted = ([*map(_described, each)] for each in (results, layouts))
     if got != wanted:
         raise TypeError(f"it returned {got}, where its fake implementation declared {wanted}")
     # Copy, since the library reuses a result's memory and the operator may still hold it.
-    return [at.empty().copy_(result) for at, result in zip(layouts, results, strict=True) if at]
+    is_let_go = call.is_ordered and not call.written and collectives.takes_group(operator)
+    return [
+        result if is_let_go and at.is_that_of(result) else at.empty().copy_(result)
+        for at, result in zip(layouts, results, strict=True)
+        if at
+    ]
 
 
 def _fake(text: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
@@ -140,6 +153,8 @@ def _value(operand: Operand, tensors: list[torch.Tensor], sizes: list[int]) -> o
             return tensors[value]
         case "size":
             return sizes[value]
+        case "group":
+            return collectives.name_at(value)
         case "list":
             return [_value(item, tensors, sizes) for item in operand.items]
         case "float":
@@ -187,3 +202,4 @@ CALL = torch.ops.warmpipe.call.default
 def make_traceable() -> None:
     """Registers the fake implementation. This is slow and a warm start has no need of it."""
     torch.library.register_fake("warmpipe::call", _fake, lib=_library)
+    collectives.make_traceable()

@@ -1,7 +1,7 @@
 """Tells fingerprints what to describe, and what to leave out, in diffusers and transformers."""
 
 import sys
-from collections.abc import Set
+from collections.abc import Collection, Set
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.packages import Packages
 from warmpipe.graph.fingerprint.passthrough import Forward, see_through
+from warmpipe.graph.fingerprint.values import Place
 from warmpipe.integrations import adapters, hooks
 from warmpipe.integrations.quantizers import LOADING_RECORDS
 
 _CONFIG = "_internal_dict"
+_PARALLEL_CONFIGS = "diffusers.models._modeling_parallel"
 _COLLECTING_HOOKS = "transformers.utils.output_capturing"
 
 
@@ -63,15 +65,26 @@ class DiffusersWalker(adapters.AdapterWalker):
 
     def walk_forward(self, module: torch.nn.Module, forward: Forward | None, path: str) -> None:
         pure, inner = hooks.pure_hooks(forward)
-        for hook in pure:
+        for index, hook in enumerate(pure):
             for source in hook.sources:
                 self.watch_attributes(source)
+            if hook.settings:
+                self.walk(hook.settings, f"{path} hook {index}")
             if hook.dtypes:
                 self._walk_casting(module, path, *hook.dtypes)
         if pure:
             self.facts[f"{path} hooks"] = " ".join(str(hook.dtypes) for hook in pure)
             self.stand_ins[id(see_through(forward))] = hooks.stand_in(module, pure, inner)
         super().walk_forward(module, inner, path)
+
+    def walk_attributes(self, owner: object, prefix: str, skipped: Collection[str]) -> None:
+        """Makes the ranks in a parallel config inputs of the graph, so that ranks can share it."""
+        if type(owner).__module__ == _PARALLEL_CONFIGS:
+            ranks = [name for name, value in vars(owner).items() if _is_rank(name, value)]
+            skipped = {*skipped, *ranks}
+            for name in ranks:
+                self.add_number(prefix + name, Place(vars(owner), name))
+        super().walk_attributes(owner, prefix, skipped)
 
     def walk_hook(self, hook: object, path: str) -> Set[str]:
         """Skips a hook that collects hidden states, if it collects for the model being traced."""
@@ -125,6 +138,10 @@ class DiffusersWalker(adapters.AdapterWalker):
         if isinstance(value, list):
             self.watch(value)
         return tuple(map(self._frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _is_rank(name: str, value: object) -> bool:
+    return name.endswith("_rank") and type(value) is int
 
 
 def _is_collecting() -> bool:

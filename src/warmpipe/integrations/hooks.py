@@ -23,6 +23,9 @@ REGISTRY = "_diffusers_hook"
 GROUP_OFFLOAD = "group_offloading"
 
 _DIFFUSERS_HOOKS = "diffusers.hooks"
+_CASTING = f"{_DIFFUSERS_HOOKS}.layerwise_casting"
+_CONTEXT_PARALLEL = f"{_DIFFUSERS_HOOKS}.context_parallel"
+_SHARDING_HOOKS = ("ContextParallelSplitHook", "ContextParallelGatherHook")
 
 
 def forward_place(attributes: dict[str, Any]) -> tuple[dict[str, Any], str]:
@@ -63,20 +66,23 @@ def is_machinery(value: object) -> bool:
 
 
 class PureHook(NamedTuple):
-    """A hook with no lasting effect, expressed as a context manager around `forward`."""
+    """A hook with no lasting effect, expressed as a function that calls what the hook wraps."""
 
-    context: Callable[..., contextlib.AbstractContextManager[object]]
+    run: Callable[..., Any]
+    """It takes this object, the module, the wrapped `forward`, and the arguments for that."""
     dtypes: tuple[torch.dtype, ...] = ()
     """For layerwise casting, the storage dtype and the compute dtype."""
     sources: tuple[object, ...] = ()
     """The objects of diffusers that it was read from, which must be watched for changes."""
+    settings: tuple[Any, ...] = ()
+    """For context parallelism, the hook's class, its plan and its config."""
 
 
 def pure_hooks(forward: Any) -> tuple[tuple[PureHook, ...], Any]:
     """Unwraps the outermost pure hooks of a `forward`. Returns them and what they wrap."""
     forward = see_through(forward)
     if type(forward) is functools.partial and forward.func is _run_inside:
-        return forward.keywords["_hooks"](), forward.args[1]
+        return forward.keywords["_hooks"], forward.args[1]
     found = []
     while (link := _link_of(forward)) and (hook := _as_pure(link)):
         found.append(hook)
@@ -86,16 +92,35 @@ def pure_hooks(forward: Any) -> tuple[tuple[PureHook, ...], Any]:
 
 def stand_in(module: torch.nn.Module, hooks: tuple[PureHook, ...], inner: Forward) -> Forward:
     """A `forward` that computes what the hooks and `inner` do, and changes no shared weight."""
-    return functools.partial(_run_inside, module, inner, _hooks=lambda: hooks)
+    bare = tuple(hook._replace(sources=()) for hook in hooks)
+    return functools.partial(_run_inside, module, inner, _hooks=bare)
 
 
 def _run_inside(
     module: torch.nn.Module, inner: Forward, /, *args: Any, _hooks: Any, **kwargs: Any
 ) -> Any:
-    with contextlib.ExitStack() as stack:
-        for hook in _hooks():
-            stack.enter_context(hook.context(module, *hook.dtypes[1:]))
+    for hook in reversed(_hooks):
+        inner = functools.partial(hook.run, hook, module, inner)
+    return inner(*args, **kwargs)
+
+
+def _casting(hook: PureHook, module: Any, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with _cast(module, hook.dtypes[1]):
         return inner(*args, **kwargs)
+
+
+def _keeping_dtypes(_: PureHook, module: Any, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with sys.modules[_CASTING].disable_input_dtype_casting(module):
+        return inner(*args, **kwargs)
+
+
+def _sharding(hook: PureHook, module: Any, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Splits or gathers with a new hook, since one notes its arguments' positions on first use."""
+    cls, plan, config = hook.settings
+    own = cls(plan, config)
+    own.initialize_hook(module)
+    args, kwargs = own.pre_forward(module, *args, **kwargs)
+    return own.post_forward(module, inner(*args, **kwargs))
 
 
 @contextlib.contextmanager
@@ -120,12 +145,13 @@ def _cast(module: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
 def _as_pure(link: Any) -> PureHook | None:
     hook: Any = getattr(link.pre_forward, "__self__", None)
     cls = type(hook)
-    if cls.__module__ != f"{_DIFFUSERS_HOOKS}.layerwise_casting":
-        return None
-    if cls.__name__ == "LayerwiseCastingHook":
-        return PureHook(_cast, (hook.storage_dtype, hook.compute_dtype), (link, hook))
-    if cls.__name__ == "PeftInputAutocastDisableHook":
-        return PureHook(sys.modules[cls.__module__].disable_input_dtype_casting, (), (link,))
+    sources = link, hook
+    if cls.__module__ == _CASTING and cls.__name__ == "LayerwiseCastingHook":
+        return PureHook(_casting, (hook.storage_dtype, hook.compute_dtype), sources)
+    if cls.__module__ == _CASTING and cls.__name__ == "PeftInputAutocastDisableHook":
+        return PureHook(_keeping_dtypes, (), (link,))
+    if cls.__module__ == _CONTEXT_PARALLEL and cls.__name__ in _SHARDING_HOOKS:
+        return PureHook(_sharding, (), sources, (cls, hook.metadata, hook.parallel_config))
     return None
 
 

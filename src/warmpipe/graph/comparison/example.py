@@ -8,8 +8,9 @@ import torch
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison import agreement, made_up
 from warmpipe.graph.comparison.reference import Reference, Run, on_made_up_values
-from warmpipe.graph.eager.shadow import Shadow, run_eagerly
+from warmpipe.graph.eager.shadow import Shadow, lasting, run_eagerly
 from warmpipe.graph.errors import Disagreement, WeightsChanged
+from warmpipe.graph.ranks import stand_ins
 from warmpipe.graph.results import outputs, placement
 from warmpipe.graph.results.interface import Form, Tensors
 from warmpipe.graph.torch_compat import internals
@@ -42,9 +43,9 @@ class Example:
             for name, tensor in (tensors or call.arguments.tensors).items()
         }
         self.layout = call.arguments.layout(self.tensors)
-        self._weights = [_Weight(weight) for weight in call.weights]
+        self._weights = [_Weight(lasting(call, weight)) for weight in call.weights]
         self._weight_stamps = self._stamps_of(call.weights)
-        with watching:
+        with stand_ins.alone() as self.collectives, watching:
             output = run_eagerly(lambda: shadow.run_on(self.tensors))
         shadow.require_stable_state(output, self.tensors)
         self.output, expected = outputs.flatten(output)
@@ -91,7 +92,10 @@ class Example:
             sources = self._sources_in(traced)
             for reference in self._made_up:
                 reference.check(run, weights, sources, keeps_evidence)
-            results = self._real.check(run, weights, sources, keeps_evidence)
+            with stand_ins.alone() as collectives:
+                results = self._real.check(run, weights, sources, keeps_evidence)
+            if collectives != self.collectives:
+                raise Disagreement("the graph makes other collective calls than eager code does")
             return self._form(results, sources, weights, keeps_evidence), results
         finally:
             if self._stamps_of(weights) != self._weight_stamps:

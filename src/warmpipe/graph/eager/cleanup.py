@@ -40,6 +40,9 @@ class SharedState:
         found = {id(c): (label, c) for scope in scopes for label, c in _containers_in(scope)}
         self._saved = [(label, container, _items(container)) for label, container in found.values()]
 
+    def containers(self) -> list[Any]:
+        return [container for _, container, _ in self._saved]
+
     def clean(self, *, with_variables: bool) -> str | None:
         """Undoes each write of a stand-in, and returns the name of the first. Real values stay.
 

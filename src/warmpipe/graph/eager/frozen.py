@@ -9,7 +9,7 @@ import torch
 
 from warmpipe.graph.call import Call, CallDescriber
 from warmpipe.graph.device import gpu_memory, switches
-from warmpipe.graph.eager.shadow import Shadow, alias
+from warmpipe.graph.eager.shadow import Shadow, alias, lasting
 from warmpipe.graph.errors import BadMoment, Unsupported
 from warmpipe.graph.torch_compat import internals
 from warmpipe.system.garbage import Leftovers
@@ -27,7 +27,8 @@ class FrozenCall:
     """
 
     def __init__(self, call: Call) -> None:
-        self._weights = [(weight, alias(weight, weight)) for weight in call.weights]
+        self._weights = [(weight, alias(weight, lasting(call, weight))) for weight in call.weights]
+        self._has_copies = call.fingerprint.has_lent_weights
         tensors = call.arguments.tensors.values()
         inputs = [(tensor, internals.clone_with_strides(tensor.detach())) for tensor in tensors]
         self._shadow = Shadow(call, self._weights + inputs)
@@ -62,7 +63,7 @@ class FrozenCall:
     @contextlib.contextmanager
     def off_the_gpu(self) -> Iterator[None]:
         """Lets go of the weights on a GPU. At the end, it takes the module's present ones."""
-        on_gpu = [(weight, own) for weight, own in self._weights if own.is_cuda]
+        on_gpu = [pair for pair in self._weights if pair[1].is_cuda and not self._has_copies]
         for _, own in on_gpu:
             own.data = own.new_empty(0)
         if on_gpu and self.leftovers.have_aged:

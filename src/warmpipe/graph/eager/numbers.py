@@ -32,19 +32,23 @@ class NumberTable(Mapping[str, Any]):
                 raise Unsupported(f"{name} is {value}")
         self.concrete = dict(sorted(values.items()))
         self.vector: torch.Tensor | None = None
+        self.device: torch.device | None = None
         self.skips_scaling_by_one: Callable[[FrameType], bool] = lambda frame: False
         self._positions = {name: index for index, name in enumerate(self.concrete)}
+        self._computed: dict[str, Callable[[], torch.Tensor]] = {}
         self._conditions: dict[str, Expression] = {}
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        if name in self._computed:
+            return self._computed[name]()
         assert self.vector is not None
         return self.vector[self._positions[name]]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.concrete)
+        return iter(self._positions)
 
     def __len__(self) -> int:
-        return len(self.concrete)
+        return len(self._positions)
 
     @property
     def conditions(self) -> list[Expression]:
@@ -52,6 +56,11 @@ class NumberTable(Mapping[str, Any]):
 
     def example(self, device: torch.device) -> torch.Tensor:
         return torch.zeros(len(self), dtype=torch.float64, device=device)
+
+    def add(self, name: str, value: float, compute: Callable[[], torch.Tensor]) -> "RuntimeNumber":
+        """Adds a number that is no input, because the graph itself can find it out."""
+        self.concrete[name], self._computed[name] = value, compute
+        return RuntimeNumber(self, name)
 
     def assume(self, condition: Expression) -> None:
         if conditions.too_deep([condition]):
@@ -127,6 +136,12 @@ class RuntimeNumber:
     def __bool__(self) -> bool:
         return bool(self.__ne__(0))
 
+    def __mod__(self, other: Any) -> Any:
+        """Whole numbers stay inputs, as in the `(rank + 1) % size` of a ring."""
+        if isinstance(self, int) and type(other) is int:
+            return RuntimeNumber(self.table, ["%", self.expression, other])
+        return _pinning("__mod__")(self, other)
+
     def __neg__(self) -> "RuntimeNumber":
         return RuntimeNumber(self.table, ["*", self.expression, -1])
 
@@ -153,7 +168,7 @@ for _name, _symbol in _COMPARISONS.items():
     setattr(RuntimeNumber, f"__{_name}__", _comparison(_symbol, f"__{_name}__"))
 for _name in (
     *("float", "int", "index", "hash", "repr", "str", "format", "abs", "pos", "round", "trunc"),
-    *("floor", "ceil", "pow", "rpow", "mod", "rmod", "floordiv", "rfloordiv", "divmod", "rdivmod"),
+    *("floor", "ceil", "pow", "rpow", "rmod", "floordiv", "rfloordiv", "divmod", "rdivmod"),
 ):
     setattr(RuntimeNumber, f"__{_name}__", _pinning(f"__{_name}__"))
 
@@ -186,7 +201,7 @@ def _operand_for(tensor: Any, number: Any) -> torch.Tensor | None:
     """Returns the number as a tensor that promotes like a Python scalar, or `None` if none does."""
     if not isinstance(tensor, torch.Tensor) or type(number) is not RuntimeNumber:
         return None
-    if not tensor.is_floating_point() or tensor.device != number.table.vector.device:  # type: ignore[union-attr]
+    if not tensor.is_floating_point() or tensor.device != number.table.device:
         return None
     working_dtype = torch.promote_types(tensor.dtype, torch.float32)
     if tensor.dim() == 0 and tensor.dtype != working_dtype:

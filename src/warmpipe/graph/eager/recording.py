@@ -29,6 +29,7 @@ from warmpipe.graph.fingerprint.literals import literal
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.readings import EVERYTHING, Readings, is_data, is_key
+from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.conditions import CODE, ENVIRONMENT, VALUE
 
@@ -147,7 +148,7 @@ class Recording:
             else:
                 self._refusal = "goes through the environment, or changes it,"
         elif home.startswith("torch.distributed."):
-            self._values.add(VALUE + internals.DEFAULT_GROUP)
+            self._values.add(groups.WORLD_SIZE)  # The trace sees what is read of ranks.
         elif home.startswith(_TORCHS_LAYERS) and home not in _TORCHS_BOOKKEEPING:
             self._note_code(home, code.co_qualname)
         elif _identity(frame) in self._ran:

@@ -28,6 +28,7 @@ from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.passthrough import Forward, bypassed, is_class_forward, see_through
 from warmpipe.graph.fingerprint.values import Place, slot_names
+from warmpipe.graph.ranks import groups, stand_ins
 from warmpipe.graph.results import state
 from warmpipe.graph.results.outputs import Changed
 from warmpipe.graph.torch_compat import internals
@@ -143,16 +144,21 @@ class Shadow:
         # Other threads may write to what was not copied, so our own writes to that are tracked.
         shared = {id(c): c for c in containers if not (is_alone or self._copier.has_made(c))}
         modules = [] if is_alone else [namespace for namespace, _ in before.watched.variables]
-        own = writes.WriteTracker([*shared.values(), *modules])
         shared_state = SharedState(before.watched, before.library_code)
+        tracked = {id(each): each for each in (*shared.values(), *modules)}
+        # A library's table must not keep what the stand-ins for other ranks have answered.
+        tables = shared_state.containers() if groups.world() else []
+        own = writes.WriteTracker([*tracked.values(), *tables])
         self.held = {*map(id, before.watched.containers), *map(id, before.watched.objects)}
+        collectives: stand_ins.Calls = []
         try:
-            with own.watched():
+            with stand_ins.alone() as collectives, own.watched():
                 yield
             changed = self._first_change(before, numbers, tensors, table)
         finally:
             # Undo our tracked writes, then any stand-ins, then all that can't be another thread's.
-            for change in reversed(own.changes):
+            undone = [each for each in own.changes if collectives or id(each.target) in tracked]
+            for change in reversed(undone):
                 change.undo()
             left = shared_state.clean(with_variables=is_alone)
             others_wrote = False
@@ -163,9 +169,9 @@ class Shadow:
                     others_wrote = True
                 else:
                     writes.Change(container, old, now).undo()
-        if changed and others_wrote and not own.changes:
+        if changed and others_wrote and not undone:
             raise Opaque(f"another thread changed {changed} while the module was being traced")
-        if target := changed or left:
+        if target := changed or left or (collectives and undone and "a table of a library"):
             raise side_effect(target)
 
     def _describe(self) -> ModuleWalker:
@@ -209,9 +215,9 @@ class StopRun(BaseException):
 
 
 def run_eagerly(run: Callable[[], object]) -> object:
-    """Runs a module's own code. If that fails, it raises `BadCall` or `OutOfMemory`."""
+    """Runs a module's own code on this rank alone. It may raise `BadCall` or `OutOfMemory`."""
     try:
-        with bypassed():
+        with bypassed(), stand_ins.alone():
             return run()
     except WarmpipeError:
         raise
@@ -219,6 +225,12 @@ def run_eagerly(run: Callable[[], object]) -> object:
         if gpu_memory.is_lacking(error):
             raise OutOfMemory.of("the eager run that checks its graph") from error
         raise BadCall(f"the call fails in eager code: {summary(error)}") from error
+
+
+def lasting(call: Call, weight: torch.Tensor) -> torch.Tensor:
+    """The weight's values in memory that outlasts the call: a copy, if its own is only lent."""
+    is_lent = call.fingerprint.has_lent_weights
+    return internals.clone_with_strides(weight.detach()) if is_lent else weight
 
 
 def alias(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.readings import Readings
 from warmpipe.graph.fingerprint.snapshot import Snapshot
 from warmpipe.graph.fingerprint.values import is_inside_weight
+from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.key import ModuleKey
 from warmpipe.keys.records import canonical, sha256
@@ -55,7 +56,11 @@ class Fingerprint:
         self.described_code = {*walker.described_code, *walker.user_classes}
         """The user's functions and classes that are in the key."""
         self.scopes = walker.scopes
-        self.readings = Readings(walker.packages)
+        self.readings = Readings(
+            walker.packages, {f"self.{p}": g for p, g in walker.groups.items()}
+        )
+        self.has_lent_weights = groups.MANAGED_BY_FSDP in walker.facts
+        """Whether the weights' memory is freed after each call, as FSDP does."""
         self.has_memoized_helper = any(type(s) is MEMOIZED for s in walker.watched.scopes.values())
         self._weight_norms = walker.weight_norms
         # By their names in conditions.
@@ -71,7 +76,7 @@ class Fingerprint:
         inside = (i for i, holder in enumerate(self._holders) if is_inside_weight(holder))
         self.in_packed_weights = {*self.with_own_bytes, *inside}
         trees = [place.read() for place in walker.packed.values()]
-        schemes = {*map(walker.scheme, trees)}
+        schemes = {walker.scheme(tree) for tree in trees if not groups.is_spread(type(tree))}
         if schemes:
             walker.facts["quantization"] = ", ".join(sorted({each.name for each in schemes}))
         self.activation_dtypes = {each.activations for each in schemes if each.activations}

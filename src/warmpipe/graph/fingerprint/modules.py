@@ -11,6 +11,7 @@ from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint.code import CodeWalker
 from warmpipe.graph.fingerprint.passthrough import Forward, is_class_forward, see_through
 from warmpipe.graph.fingerprint.values import Place
+from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 
 
@@ -26,6 +27,7 @@ class ModuleWalker(CodeWalker):
         self.stand_ins: dict[int, Forward] = {}
         """For each `forward` that would change the weights, by its id, what a copy runs instead."""
         self.weight_norms: list[tuple[torch.nn.Module, WeightNorm]] = []
+        self._skipped = self.bookkeeping | groups.fsdp_state()
 
     def is_new(self, value: object, path: str) -> bool:
         if not super().is_new(value, path):
@@ -63,6 +65,9 @@ class ModuleWalker(CodeWalker):
 
     def walk_hook(self, hook: object, path: str) -> Set[str]:
         """Describes a submodule's hook, and returns the attributes that it sets for each call."""
+        if groups.is_parallel_hook(hook):
+            self._parallel_hook(hook, f"{path} hook")
+            return set()
         if type(hook) is not WeightNorm:
             raise Unsupported(f"{path} has a forward hook, which a graph would not call")
         self.walk(hook, f"{path} hook of {hook.name}")
@@ -84,7 +89,7 @@ class ModuleWalker(CodeWalker):
             self.facts[f"{path}.__class__" if path else "__class__"] = self.describe_class(
                 type(module)
             )
-            skipped = self.bookkeeping.union(recomputed) if recomputed else self.bookkeeping
+            skipped = self._skipped.union(recomputed) if recomputed else self._skipped
             self.walk_contents(module, path, skipped)
         except Unsupported:
             self.watch_attributes(module)  # The cause may be among them.
@@ -100,6 +105,14 @@ class ModuleWalker(CodeWalker):
         if internals.is_dynamo_wrapper(attributes.get(internals.CALL_SLOT)):
             raise Unsupported(f"{path} went through torch.compile. Use it or warmpipe, not both")
         return recomputed
+
+    def _parallel_hook(self, hook: object, path: str) -> None:
+        while path in self.facts:
+            path += "'"
+        shares_state, users_code = self.shares_state, len(self.described_code)
+        self.walk(hook, path)
+        if len(self.described_code) == users_code:  # torch's own hooks write to nothing.
+            self.shares_state = shares_state
 
     def _members(self, members: dict[str, Any], prefix: str) -> list[str]:
         self.watch(members)

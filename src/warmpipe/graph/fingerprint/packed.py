@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -74,6 +75,8 @@ def twin(value: Any, convert: Callable[[Any], Any]) -> Any:
         return cls(copies.values())
     if cls is dict:
         return copies
+    if groups.is_spread(cls):
+        return groups.spread_like(value, copies)
     if isinstance(value, torch.Tensor):
         result = internals.empty_wrapper(value) if wraps(cls) else internals.with_class(value, cls)
     else:
@@ -93,7 +96,9 @@ def _reader(cls: type) -> Callable[[Any], Mapping[Any, Any]] | None:
         return lambda items: dict(enumerate(items))
     if cls is dict:
         return lambda mapping: mapping
-    if cls in PLAIN or issubclass(cls, _NO_RECORDS):
+    if groups.is_spread(cls):
+        return groups.parts_of_spread
+    if cls in PLAIN or issubclass(cls, _NO_RECORDS) or groups.is_layout(cls):
         return None
     if issubclass(cls, torch.Tensor) and internals.has_own_dispatch(cls) and not wraps(cls):
         return None

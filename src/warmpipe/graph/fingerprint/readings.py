@@ -32,6 +32,7 @@ from warmpipe.graph.fingerprint.passthrough import see_through
 from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.snapshot import Snapshot
 from warmpipe.graph.fingerprint.values import Place, ValueWalker
+from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.conditions import CODE, ENVIRONMENT, VALUE, Expression, holds
 from warmpipe.keys.manifest import Manifest
@@ -41,6 +42,7 @@ from warmpipe.system import forks
 EVERYTHING = "*"
 """Stands for all of a module's data, where code reads its attributes by computed names."""
 
+_AT = ", at "
 _DIGITS = 12  # A JSON reader keeps a number of this size exact.
 _SEEN_CALLABLES = ("builtins", "operator", "types", "numpy", "torch")
 _CODE = (types.ModuleType, type, types.BuiltinFunctionType, logging.Logger)
@@ -55,15 +57,19 @@ _WRAPPED = {
 
 
 class Readings(Mapping[str, float]):
-    """Digests by name, such as `value of boost:SETTINGS`. Each is computed on first use."""
+    """Digests by name, such as `value of boost:SETTINGS`. Each is computed on first use.
 
-    def __init__(self, packages: Packages) -> None:
-        self._packages = packages
+    It also has the variables of `ranks/groups.py`, such as `rank`, and finds groups by name.
+    """
+
+    def __init__(self, packages: Packages, held: Mapping[str, groups.Group] = {}) -> None:
+        """`held` has the process groups of the module itself."""
+        self._packages, self.held = packages, held
         self._merging = forks.ChildSafeLock()
         self.forget()
 
     def __getitem__(self, name: str) -> int:
-        if not name.startswith((CODE, VALUE, ENVIRONMENT)):
+        if not (name.startswith((CODE, VALUE, ENVIRONMENT)) or groups.is_variable(name)):
             raise KeyError(name)
         try:
             return self.read(name)
@@ -80,13 +86,27 @@ class Readings(Mapping[str, float]):
         """Returns the digest. Raises `Unsupported` for a value whose state can't be read."""
         if (digest := self._found.get(name)) is None:
             walker = _Walker(self._packages)
-            try:
-                walker.read(name)
-            except RecursionError:
-                raise Unsupported(f"the {name} is nested too deeply") from None
+            if groups.is_variable(name):
+                walker.watched.follow(groups.world)
+                digest = groups.value_of(name, self.group)
+            else:
+                try:
+                    walker.read(name)
+                except RecursionError:
+                    raise Unsupported(f"the {name} is nested too deeply") from None
+                digest = int(sha256(canonical(walker.facts))[:_DIGITS], 16)
             self._snapshots.append(Snapshot(walker.watched))
-            digest = self._found[name] = int(sha256(canonical(walker.facts))[:_DIGITS], 16)
+            self.groups |= {f"{name}{_AT}{path}": group for path, group in walker.groups.items()}
+            self._found[name] = digest
         return digest
+
+    def group(self, name: str) -> groups.Group:
+        """The process group of that name. Raises `KeyError` if there is none."""
+        if name == groups.WORLD and (world := groups.world()):
+            return world
+        if name not in self.groups and name.startswith((CODE, VALUE)):
+            self.read(name.partition(_AT)[0])
+        return self.groups[name]
 
     def hold(self) -> bool:
         """Whether each value is still what it was."""
@@ -103,6 +123,8 @@ class Readings(Mapping[str, float]):
         return True
 
     def forget(self) -> None:
+        self.groups = dict(self.held)
+        """By name, the module's process groups and those in the values that were read."""
         self._found: dict[str, int] = {}
         self._snapshots: list[Snapshot] = []
         self._unmet: dict[str, list[Expression]] = {}
@@ -205,8 +227,6 @@ class _Walker(ValueWalker):
             self._constant(value, path)
         elif isinstance(value, contextvars.ContextVar | threading.local):
             self._of_this_thread(value, path)
-        elif torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup):
-            self.facts[path] = f"rank {value.rank()} of {value.size()}"
         elif _has_no_settings(value):
             self._native(value, path)
         else:

@@ -18,6 +18,7 @@ from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.fingerprint.literals import literal
 from warmpipe.graph.fingerprint.snapshot import Watchlist
+from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.records import sha256
 
@@ -69,10 +70,13 @@ class ValueWalker:
         """Numbers that a graph takes as inputs. The facts hold only their types."""
         self.packed: dict[str, Place] = {}
         """Weights that are trees of tensors."""
+        self.groups: dict[str, groups.Group] = {}
+        """The process groups, other than the default one."""
         self.watched = Watchlist()
         self.floats_are_inputs = False
         self.renames: dict[object, str | None] | None = None
         """The labels to use for some keys and member names. `None` leaves that item out."""
+        self._watches_world = False
         self._seen: dict[int, tuple[str, object]] = {}
 
     def walk(self, value: Any, path: str, place: Place | None = None) -> None:
@@ -82,6 +86,8 @@ class ValueWalker:
             self.facts[path] = text
         elif isinstance(value, tuple):
             self._sequence(value, path)
+        elif groups.is_layout(type(value)):
+            self._layout(value, path)
         elif self.is_new(value, path):
             self.walk_mutable(value, path, place)
         elif place and self.packed and self._seen[id(value)][0] in self.tensors:
@@ -196,6 +202,20 @@ class ValueWalker:
 
     def scheme(self, weight: torch.Tensor) -> packed.Scheme:
         return packed.Scheme(type(weight).__name__)
+
+    def _layout(self, value: Any, path: str) -> None:
+        """Describes a group, a mesh or a placement. Only a group's identity can matter."""
+        if not self._watches_world:
+            self._watches_world = True
+            self.watched.follow(groups.world)
+        is_own_group = groups.is_group(value) and value is not groups.world()
+        if is_own_group and not self.is_new(value, path):
+            return
+        self.facts[path], inside = groups.describe(value, path)
+        if is_own_group:
+            self.groups[path] = value
+        for inner_path, inner in inside.items():
+            self._layout(inner, inner_path)
 
     def _tensor(self, tensor: torch.Tensor, path: str, place: Place) -> None:
         if not self._is_packed(tensor):

@@ -38,3 +38,7 @@ class Interface(Record, frozen=True, omit_defaults=True):
     """The output's form for each layout of the inputs that was checked during the build."""
     borrows: bool = False
     """Whether the graph contains a tensor made before the call, such as a memoized table."""
+    groups: list[str] = []  # noqa: RUF012
+    """The names of the process groups that the library uses, by position."""
+    communicates: bool = False
+    """Whether a run makes collective calls. It must then happen exactly once for each call."""

@@ -10,6 +10,7 @@ import torch
 
 from warmpipe.graph.errors import ModelFault, Unsupported
 from warmpipe.graph.fingerprint.values import is_python_class, slot_names
+from warmpipe.graph.ranks import collectives
 from warmpipe.keys.records import Record
 
 Kind = Literal[
@@ -69,6 +70,7 @@ class _Flattener:
     def node(self, value: Any) -> Node:
         cls = type(value)
         if isinstance(value, torch.Tensor):
+            value = collectives.arrived(value)
             if not any(value is known for known in self.tensors):
                 self.tensors.append(value)
             return Node("tensor", next(i for i, known in enumerate(self.tensors) if known is value))

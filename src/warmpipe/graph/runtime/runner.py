@@ -10,11 +10,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from warmpipe.errors import CorruptArtifact
+from warmpipe.errors import CompileError, CorruptArtifact
 from warmpipe.graph.call import Call, sizes_in
 from warmpipe.graph.device import gpu_memory
-from warmpipe.graph.errors import Disagreement, ModelFault, OutOfMemory, RunFailure, summary
+from warmpipe.graph.errors import (
+    Disagreement,
+    ModelFault,
+    OutOfMemory,
+    OutOfStep,
+    RunFailure,
+    summary,
+)
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint, row_major_strides
+from warmpipe.graph.ranks import collectives, stand_ins
 from warmpipe.graph.results import state
 from warmpipe.graph.results.interface import Form, Interface, Tensors
 from warmpipe.graph.runtime import cuda_graphs, library
@@ -78,23 +86,22 @@ class Runner:
             raise copy.copy(verdict)
         if results is None and call.known_results:
             results = call.known_results.pop(self._package, None)
-        if results is None or capture:
-            try:
-                results, way = self._launch(tensors, call.request.numbers, call.weights, capture)
-            except RunFailure:
-                # Nearly always, the call is at fault, and eager code raises a clearer error.
-                shadow = forks.imported("warmpipe.graph.eager.shadow")
-                shadow.run_eagerly(shadow.Shadow(call).run)
-                raise
+        if results is None or capture or self.communicates:  # A check's answers were made up.
+            results, way = self._serve(call, capture)
         call.fingerprint.renew_normed_weights()
         output = verdict.filled(results, [*tensors.values(), *call.weights])
         return Outcome(state.write_back(output, call), way, was_checked)
 
     def run(
-        self, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, float], weights: Tensors
+        self,
+        call: Call,
+        tensors: Mapping[str, torch.Tensor],
+        numbers: Mapping[str, float],
+        weights: Tensors,
     ) -> Tensors:
-        """Runs the library, and returns its flat list of results."""
-        return self._launch(tensors, numbers, weights, False)[0]
+        """Runs the library on other values than the call's own, and on this rank alone."""
+        with stand_ins.alone(), self._with_groups_of(call):
+            return self._launch(tensors, numbers, weights, False)[0]
 
     def holds_for_all_dtypes(self, form: Form) -> bool:
         """Whether the form can be reused. It can't if an output aliases an input of two dtypes."""
@@ -106,10 +113,40 @@ class Runner:
         return self._interface.output.kind == "changed"
 
     @property
+    def communicates(self) -> bool:
+        return self._interface.communicates
+
+    @property
     def why_uncaptured(self) -> str:
+        if self.communicates or self._interface.groups:
+            return "it works with other ranks, and warmpipe captures no collective"
         if self._cuda_graphs is None:
             return "part of it runs on the CPU, or has sizes that depend on data"
         return self._cuda_graphs.failure or "its sizes or its weights' addresses keep changing"
+
+    def _serve(self, call: Call, capture: bool) -> tuple[Tensors, Way]:
+        tensors, numbers = call.arguments.tensors, call.request.numbers
+        try:
+            with self._with_groups_of(call):
+                return self._launch(tensors, numbers, call.weights, capture)
+        except (RunFailure, OutOfMemory) as failure:
+            try:
+                if isinstance(failure, RunFailure):
+                    # Nearly always, the call is at fault, and eager code raises a clearer error.
+                    shadow = forks.imported("warmpipe.graph.eager.shadow")
+                    shadow.run_eagerly(shadow.Shadow(call).run)
+                raise
+            except CompileError as error:
+                if not self.communicates:
+                    raise
+                raise OutOfStep(
+                    f"{error}. Eager code can't take over, since it would repeat collective calls."
+                ) from error.__cause__
+
+    def _with_groups_of(self, call: Call) -> contextlib.AbstractContextManager[object]:
+        if not (names := self._interface.groups):
+            return _AS_IS
+        return collectives.using([*map(call.fingerprint.readings.group, names)])
 
     def _verdicts_for(self, call: Call) -> dict[str, Form | Exception]:
         if self._interface.borrows:  # Another module, or process, may have found other values.
@@ -124,7 +161,9 @@ class Runner:
         is_seen = any(type(v) is Form and sizes_in(at) == sizes for at, v in [*verdicts.items()])
         try:
             example = _example(call, None if is_seen else self._conditions)
-            verdict, results = example.check(self.run, self._interface.output)
+            verdict, results = example.check(
+                functools.partial(self.run, call), self._interface.output
+            )
         except (Disagreement, ModelFault) as error:
             verdicts[call.layout] = Disagreement(str(error))
             raise Disagreement(str(error)) from None
@@ -155,7 +194,7 @@ class Runner:
         except RuntimeError as error:
             if not (gpu_memory.has_run_out(self.device) or gpu_memory.is_lacking(error)):
                 raise RunFailure(f"its graph failed to run: {summary(error)}") from error
-        if not cuda_graphs.make_room(self.device):
+        if not cuda_graphs.make_room(self.device) or self.communicates:
             raise OutOfMemory("its graph ran out of memory")
         return self._launch(tensors, numbers, weights, False)
 

@@ -40,9 +40,6 @@ TENSOR_METHODS = frozenset(vars(torch._C.TensorBase))
 TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "export", "profiler"})
 """The namespaces of the operators that every process with torch has."""
 
-DEFAULT_GROUP = "torch.distributed.distributed_c10d:_world._default_pg"
-"""Where torch keeps the process group that gives this process its rank."""
-
 COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._logging")
 """The modules behind `torch.compile`. Flex attention and `torch.cond` run it even in eager code."""
 
@@ -139,7 +136,11 @@ def size_one_is_not_special(enabled: bool = True) -> Iterator[None]:
         yield
 
 
-def _named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+def argument_names(operator: Any) -> list[str]:
+    return [item.name for item in operator._schema.arguments]
+
+
+def arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
     """Returns an operation's arguments by name, defaults included."""
     schema = operator._schema.arguments
     defaults = {item.name: item.default_value for item in schema if item.has_default_value()}
@@ -150,9 +151,11 @@ def _named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[st
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> list[torch.Tensor]:
     """Returns the tensors that an operation writes to."""
     schema = operator._schema
+    if operator.namespace == "c10d" and schema.name.endswith("_"):  # They declare no write.
+        return [*leaves(args[0])]
     if not schema.is_mutable and "_norm" not in schema.name:
         return []
-    given = _named_arguments(operator, args, kwargs)
+    given = arguments(operator, args, kwargs)
     names = [item.name for item in schema.arguments if item.alias_info and item.alias_info.is_write]
     if given.get("training") or given.get("use_input_stats"):  # Norms don't declare these writes.
         names += ["running_mean", "running_var"]
@@ -162,7 +165,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> list[t
 def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Any) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
         return False
-    given = _named_arguments(operator, args, kwargs)
+    given = arguments(operator, args, kwargs)
     return all(given.get(name, True) for name in ("train", "training", "p", "dropout_p", "dropout"))
 
 
@@ -200,6 +203,13 @@ def custom_operators(names: Container[str]) -> list[Any]:
         for name, _, overload in [rest.partition(".")]
         if name in names
     ]
+
+
+def operators_in(namespace: str) -> list[Any]:
+    full = (
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith(namespace + ":")
+    )
+    return [find_operator(*name.partition(".")[::2]) for name in full]
 
 
 def operators_behind(value: Any) -> list[Any]:

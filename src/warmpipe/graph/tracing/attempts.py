@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from warmpipe.graph.call import Call
 from warmpipe.graph.eager import timesteps
 from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.tracing import trial
 from warmpipe.graph.tracing.export import Exported, export, require_working_tracer
@@ -24,7 +25,7 @@ def trace(call: Call, *, dynamic: bool) -> Exported:
     """Exports a call. It raises `ModelFault` only if a fresh process would fail as well."""
     timestep = timesteps.convertible_argument(call)
     log = timesteps.RunLog(call, timestep) if timestep else None
-    tracer = _Tracer(functools.partial(export, derived=trial.attempt(call, log)), log)
+    tracer = _Tracer(functools.partial(export, trial=trial.attempt(call, log)), log)
     try:
         return tracer.trace(call, dynamic)
     except ModelFault as fault:
@@ -52,7 +53,7 @@ class _Tracer:
 
     def _most_general(self, call: Call, dynamic: bool) -> Exported:
         # A number's stand-in could leak through state that the copy shares with the module.
-        lift = bool(call.request.numbers) and not call.fingerprint.shares_state
+        lift = bool(call.request.numbers or groups.world()) and not call.fingerprint.shares_state
         if dynamic and _batch_size(call) == 1:
             # Inductor would compile a batch of 1 for that size alone. A graph for 2 or more also
             # serves 1, once it has agreed with eager code there.

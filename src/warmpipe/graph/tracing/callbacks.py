@@ -1,6 +1,6 @@
 """Traces what Inductor must not see: wrapper subclasses, and operators that are left to torch."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import msgspec
@@ -8,6 +8,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from warmpipe.graph import operators
 from warmpipe.graph.device import gpu_memory
@@ -15,18 +16,21 @@ from warmpipe.graph.device.switches import dtype_name
 from warmpipe.graph.errors import ModelFault, summary
 from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.operators import DeclaredResult, Operand, OperatorCall
+from warmpipe.graph.ranks import collectives, groups
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.torch_compat.patching import Patch, original
 from warmpipe.graph.tracing import generated, shapes
+from warmpipe.graph.tracing.ranks import RankTrace
 
 MACHINE_ERRORS = (OSError, ImportError, RecursionError)
 _NAMED_BY_TORCH = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def intercept(inlined: Container[str]) -> None:
+def intercept(inlined: Container[str], ranks: RankTrace, substitute: Callable[[Any], Any]) -> None:
     """Patches this thread's trace to unwrap wrappers, and to record callbacks for operators.
 
     Composite operators of the `inlined` namespaces are traced through, so the key must cover them.
+    `substitute` gives the graph's input for a real tensor.
     """
     recorder: Any = get_proxy_mode()
     record = original(recorder, "__torch_dispatch__")
@@ -39,13 +43,39 @@ def intercept(inlined: Container[str]) -> None:
         if (wrappers or operator.namespace in inlined) and internals.is_composite(operator):
             with recorder:
                 return operator.decompose(*args, **kwargs)
+        if any(groups.is_spread(type(wrapper)) for wrapper in wrappers):
+            with _Beneath(dispatch):  # torch unwraps these in C++, after the recorder's turn.
+                return operator(*args, **kwargs)
         if wrappers:
             classes: Any = tuple(dict.fromkeys(map(type, wrappers)))
             with recorder:
                 return classes[0].__torch_dispatch__(operator, classes, args, kwargs)
-        return _call_back(operator, args, kwargs, recorder)
+        if collectives.only_waits(operator):
+            return args[0]
+        if not collectives.is_c10d(operator):
+            return _call_back(operator, args, kwargs, recorder, ranks)
+        if not collectives.is_repeatable(operator):
+            raise collectives.unrepeatable(operator)
+        with recorder:  # A group's own methods have not passed through the substitution.
+            given = collectives.Collective.of(operator, args, kwargs).as_arguments()
+            given = internals.map_leaves(substitute, given)
+        _call_back(collectives.EXCHANGE, given, {}, recorder, ranks)
+        return collectives.finished(operator, args[0])
 
     Patch(recorder, "__torch_dispatch__", dispatch)
+
+
+class _Beneath(TorchDispatchMode):
+    """Records the operations that a wrapper makes on the tensors inside it."""
+
+    def __init__(self, dispatch: Callable[..., Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dispatch = dispatch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(packed.wraps, types)):
+            return NotImplemented
+        return self._dispatch(func, types, args, kwargs)
 
 
 def needs_callback(operator: Any, args: Any, kwargs: Any) -> bool:
@@ -60,35 +90,41 @@ def refusal(operator: Any, reason: str) -> ModelFault:
     return ModelFault(f"the operator {operator.name()} {reason}", try_blocks=True)
 
 
-def _call_back(operator: Any, args: Any, kwargs: dict[str, Any], recorder: Any) -> Any:
+def _call_back(
+    operator: Any, args: Any, kwargs: dict[str, Any], recorder: Any, ranks: RankTrace
+) -> Any:
     """Records `operators.CALL` in the place of the operator."""
     written = internals.written_arguments(operator, args, kwargs)
     returned = _declared_results(operator, args, kwargs)
     results = internals.leaves(returned)
-    if not written and all(result is None for result in results):
+    token = ranks.token_for(operator)
+    if token is None and not written and all(result is None for result in results):
         raise refusal(operator, "returns no tensor, so a graph would not call it")
-    inputs = _Inputs(operator)
+    inputs, tokens = _Inputs(operator, ranks), [] if token is None else [token]
+    names = internals.argument_names(operator)
     call = OperatorCall(
         *internals.operator_name(operator),
         schema=internals.schema_of(operator),
-        args=[*map(inputs.operand, args)],
-        kwargs={name: inputs.operand(value) for name, value in kwargs.items()},
+        args=[*map(inputs.argument, names, args)],
+        kwargs={name: inputs.argument(name, value) for name, value in kwargs.items()},
         written=[*map(inputs.index, written)],
-        results=[*map(inputs.declare, [*results, *written])],
+        results=[*map(inputs.declare, [*results, *written, *tokens])],
         autocast={
             device: dtype_name(torch.get_autocast_dtype(device))
             for device in ("cpu", "cuda")
             if torch.is_autocast_enabled(device)
         },
+        is_ordered=bool(tokens),
     )
     with recorder:
         text = msgspec.json.encode(call).decode()
         outputs = iter(
-            operators.CALL(text, inputs.tensors, shapes.recomputed(inputs.sizes, recorder))
+            operators.CALL(text, inputs.tensors + tokens, shapes.recomputed(inputs.sizes, recorder))
         )
         traced = [None if result is None else next(outputs) for result in results]
         for tensor in written:
             tensor.copy_(next(outputs))
+        ranks.token = next(outputs, ranks.token)
     same: dict[int, Any] = {id(tensor): tensor for tensor in written}
     pairs = iter(zip(results, traced, strict=True))
 
@@ -118,8 +154,8 @@ def _declared_results(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 class _Inputs:
     """Collects the tensors and sizes of one operator call into the lists for `operators.CALL`."""
 
-    def __init__(self, operator: Any) -> None:
-        self._operator = operator
+    def __init__(self, operator: Any, ranks: RankTrace) -> None:
+        self._operator, self._ranks = operator, ranks
         self.tensors: list[torch.Tensor] = []
         self.sizes: list[int | torch.SymInt] = []
 
@@ -128,6 +164,11 @@ class _Inputs:
             self.tensors.append(tensor)
             return len(known)
         return known.index(id(tensor))
+
+    def argument(self, name: str, value: Any) -> Operand:
+        if name == collectives.GROUP_ARGUMENT and collectives.takes_group(self._operator):
+            return Operand("group", self._ranks.position(collectives.resolved(value)))
+        return self.operand(value)
 
     def operand(self, value: Any) -> Operand:
         if isinstance(value, torch.Tensor):

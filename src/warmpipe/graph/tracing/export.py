@@ -3,7 +3,6 @@
 import io
 import traceback
 import types
-from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +21,18 @@ from warmpipe.graph.errors import ModelFault, OutOfMemory, summary
 from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.fingerprint.passthrough import bypassed, is_class_forward
+from warmpipe.graph.ranks.groups import Group
 from warmpipe.graph.results import outputs
 from warmpipe.graph.results.interface import Interface
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.tracing import callbacks, shapes, submodules
 from warmpipe.graph.tracing.isolation import confined_to_this_thread, require_confined
+from warmpipe.graph.tracing.ranks import RankTrace
+from warmpipe.graph.tracing.trial import Trial
 from warmpipe.keys.key import CallKey, TensorKey
 from warmpipe.system import signals
+
+_NO_TRIAL = Trial()
 
 
 class Exported(NamedTuple):
@@ -40,13 +44,14 @@ class Exported(NamedTuple):
     interface: Interface
     sized_by_data: set[int]
     """The indexes of the outputs whose size or offset depends on a tensor's values."""
+    groups: list[Group]
+    """The process groups that the program uses, by position."""
+    reads_members: bool
+    """Whether the call has asked which ranks are in a group."""
 
 
-def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] = ()) -> Exported:
-    """Exports a call. With `lift`, its floats become inputs of the graph, as a timestep always is.
-
-    `derived` has the storages that an earlier run computed from the weights or arguments, and kept.
-    """
+def export(call: Call, *, dynamic: bool, lift: bool, trial: Trial = _NO_TRIAL) -> Exported:
+    """Exports a call. With `lift`, its floats and its rank become inputs, like a timestep."""
     operators.make_traceable()
     shadow = Shadow(call)
     _use_traced_forwards(shadow, call)
@@ -55,16 +60,17 @@ def export(call: Call, *, dynamic: bool, lift: bool, derived: Container[object] 
     lifted = [
         name for name in table if lift or name in call.fingerprint.conventions.timestep_arguments
     ]
-    flat = _FlatCall(shadow, table, call)
+    ranks = RankTrace(call, table, lift=lift, communicates=trial.communicates)
+    flat = _FlatCall(shadow, table, ranks, call)
     try:
         with shadow.forbidding_side_effects(table):
             shadow.lift(table, lifted)
-            with confined_to_this_thread():
+            with confined_to_this_thread(), ranks.watching():
                 program = _export(flat, dynamic)
         _refuse_bad_operators(program)
         _refuse_baked_weights(program, call)
         # A borrowed tensor becomes a constant, so it must not depend on weights or arguments.
-        if any(memory in derived for memory in flat.borrowed):
+        if any(memory in trial.derived for memory in flat.borrowed):
             raise side_effect("a table of what it has computed from its weights or arguments")
         if any(w.untyped_storage() in flat.borrowed for w in call.fingerprint.normed_weights()):
             raise ModelFault("it reads a weight that weight_norm has left from an earlier call")
@@ -90,8 +96,10 @@ class _FlatCall:
 
     output: outputs.Node
 
-    def __init__(self, shadow: Shadow, table: numbers.NumberTable, call: Call) -> None:
-        self.shadow, self.table, self.call = shadow, table, call
+    def __init__(
+        self, shadow: Shadow, table: numbers.NumberTable, ranks: RankTrace, call: Call
+    ) -> None:
+        self.shadow, self.table, self.ranks, self.call = shadow, table, ranks, call
         self.names = list(shadow.arguments.tensors)
         self.borrowed: list[torch.UntypedStorage] = []
         """The storages of real tensors that the call used and that are not inputs of the graph."""
@@ -119,6 +127,7 @@ class _FlatCall:
     def _run(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         count, weights = len(self.names), self.call.weights
         self.table.vector = inputs[count] if self.table else None
+        self.table.device = self.call.device
         real = [*self.shadow.arguments.tensors.values(), *weights]
         if len({*map(id, real)}) != len(real):
             raise CompileError("one of its arguments is also one of its weights")
@@ -126,11 +135,13 @@ class _FlatCall:
             real,
             [*inputs[:count], *inputs[len(inputs) - len(weights) :]],
             [name for name, _ in self.call.named_inputs()],
+            self.ranks,
         )
         for index in self.call.fingerprint.with_own_bytes:
             mode.follow_memory(weights[index])
         require_confined()
-        callbacks.intercept(self.call.fingerprint.packing_libraries)
+        callbacks.intercept(self.call.fingerprint.packing_libraries, self.ranks, mode.substitute)
+        self.ranks.start()
         with bypassed(), mode:
             result = self.shadow.run()
         mode.refuse_writes()
@@ -138,7 +149,7 @@ class _FlatCall:
         self.output, tensors = outputs.flatten(result, self.shadow.held)
         if not tensors:
             raise ModelFault("it returns no tensor")
-        return tuple(map(mode.substitute, tensors))
+        return self.ranks.finish([*map(mode.substitute, tensors)])
 
 
 def _alias(weight: torch.Tensor) -> torch.Tensor:
@@ -152,9 +163,10 @@ class _Substitution(TorchFunctionMode):
     """Swaps real tensors for the graph's inputs in each operation, however code reached them."""
 
     def __init__(
-        self, real: list[torch.Tensor], fake: list[torch.Tensor], names: list[str]
+        self, real: list[torch.Tensor], fake: list[torch.Tensor], names: list[str], ranks: RankTrace
     ) -> None:
         super().__init__()
+        self._ranks = ranks
         self._fakes = dict(zip(map(id, real), fake, strict=True))
         self._by_memory: dict[object, torch.Tensor] = {}
         self.borrowed: list[torch.UntypedStorage] = []
@@ -186,6 +198,8 @@ class _Substitution(TorchFunctionMode):
         if any(map(_is_left_to_class, types)):
             return NotImplemented  # The subclass runs first, and its plain operations come here.
         args, kwargs = internals.map_leaves(self.substitute, (args, kwargs or {}))
+        if (result := self._ranks.apply(func, args, kwargs)) is not NotImplemented:
+            return result
         if any(type(leaf) is numbers.RuntimeNumber for leaf in internals.leaves((args, kwargs))):
             return numbers.apply(func, args, kwargs)
         source = self._watched.get(id(args[0])) if args else None
@@ -314,4 +328,5 @@ def _describe(program: torch.export.ExportedProgram, flat: _FlatCall, call: Call
             torch.export.save(program, saved)
     except Exception as error:
         raise ModelFault(f"its program can't be saved: {error}", try_blocks=True) from error
-    return Exported(saved.getvalue(), key, interface, shapes.sized_by_data(program))
+    by_data, ranks = shapes.sized_by_data(program), flat.ranks
+    return Exported(saved.getvalue(), key, interface, by_data, ranks.groups, ranks.reads_members)

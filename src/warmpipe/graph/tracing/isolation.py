@@ -59,7 +59,7 @@ def confined_to_this_thread() -> Iterator[None]:
         for owner, name in _flags():
             undo.callback(Patch(owner, name, _is_tracing).undo)
         for owner, name, replacement in _functions():
-            undo.callback(Patch(owner, name, _by_thread(replacement, original(owner, name))).undo)
+            undo.callback(Patch(owner, name, by_thread(replacement, original(owner, name))).undo)
         _before_export.clear()
         _before_export.update(_seen_by_other_threads())
         yield
@@ -152,7 +152,8 @@ def _without_stack_traces(trace: _Function) -> _Function:
     return traced
 
 
-def _by_thread(tracing: _Function, others: _Function) -> _Function:
+def by_thread(tracing: _Function, others: _Function) -> _Function:
+    """A function that is `tracing` in the thread that traces, and `others` in all others."""
     return lambda *args, **kwargs: (tracing if _is_tracing else others)(*args, **kwargs)
 
 

@@ -7,9 +7,9 @@ first use, such as a memoized table, is made of real tensors instead of the trac
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,8 +20,9 @@ from warmpipe.graph.comparison import agreement
 from warmpipe.graph.eager.numbers import NumberTable
 from warmpipe.graph.eager.shadow import Shadow, StopRun, run_eagerly, side_effect
 from warmpipe.graph.eager.timesteps import RunLog
-from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.errors import ModelFault, Unrepeatable
 from warmpipe.graph.fingerprint import packed
+from warmpipe.graph.ranks import groups, stand_ins
 from warmpipe.graph.results import outputs
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.torch_compat.torch_versions import CompileFriendlyMode
@@ -30,23 +31,37 @@ from warmpipe.system import signals
 Storages = weakref.WeakSet[torch.UntypedStorage]
 
 
-def attempt(call: Call, log: RunLog | None = None) -> Storages:
-    """Runs the trial. Raises `BadMoment` if this call can't be used to check a graph.
+class Trial(NamedTuple):
+    """What a trial has shown."""
 
-    Returns the storages that were computed from the weights or arguments, and are still alive.
-    """
+    derived: Container[object] = ()
+    """The storages that were computed from the weights or arguments, and are still alive."""
+    communicates: bool = False
+    """Whether the call makes collective calls, or may if it runs to its end."""
+
+
+def attempt(call: Call, log: RunLog | None = None) -> Trial:
+    """Runs the trial. Raises `BadMoment` if this call can't be used to check a graph."""
     shadow = Shadow(call)
     tensors = shadow.arguments.tensors
     guard = _WriteGuard(call.named_inputs())
     forbidding = shadow.forbidding_side_effects(NumberTable(call.request.numbers))
-    # Export will find the side effect again, and can also tell for which numbers it occurs.
-    with contextlib.suppress(StopRun, ModelFault), forbidding:
-        with _NoAssignments(guard), guard:
-            output = run_eagerly(partial(log.record, shadow.run) if log else shadow.run)
-        agreement.require_comparable(outputs.flatten(output)[1], tensors.values())
+    is_cut_short = False
+    with stand_ins.alone() as collectives:
+        try:
+            with forbidding:
+                with _NoAssignments(guard), guard:
+                    output = run_eagerly(partial(log.record, shadow.run) if log else shadow.run)
+                agreement.require_comparable(outputs.flatten(output)[1], tensors.values())
+        except Unrepeatable as fault:
+            fault.conditions = [["==", groups.WORLD_SIZE, groups.world_size()]]
+            raise
+        except (StopRun, ModelFault):
+            # Export finds the side effect again, and can tell for which numbers it occurs.
+            is_cut_short = True
     if guard.unseen_by_export:
         raise copy.copy(guard.unseen_by_export)  # The guard must not hold its traceback.
-    return guard.derived
+    return Trial(guard.derived, bool(collectives or (is_cut_short and groups.world())))
 
 
 def changes_readings(call: Call) -> bool:
@@ -62,7 +77,7 @@ def changes_readings(call: Call) -> bool:
 
 
 class _WriteGuard(CompileFriendlyMode):
-    """Stops the run before a random number, a collective, or a write to memory it did not make."""
+    """Stops the run before a random number, or a write to memory it did not make."""
 
     def __init__(self, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -84,9 +99,6 @@ class _WriteGuard(CompileFriendlyMode):
         if internals.draws_random_numbers(func, args, kwargs):
             raise StopRun
         is_operator = internals.is_operator(func)
-        if is_operator and "c10d" in func.namespace:  # Other ranks may not be building.
-            self.unseen_by_export = ModelFault(f"it communicates with other ranks ({func.name()})")
-            raise StopRun
         written = internals.written_arguments(func, args, kwargs) if is_operator else []
         for storage in _storages(written):
             if storage not in self._made:
