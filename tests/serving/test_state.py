@@ -58,19 +58,62 @@ def test_state_is_left_as_eager_code_leaves_it(shared_cache):
         assert cached.report()[0].state == "whole"
 
 
-class Recording(nn.Module):
-    last = None
+class Causal(Block):
+    """Keeps earlier frames in an attribute, and fills its caller's cache, which it returns."""
+
+    def __init__(self, _):
+        super().__init__()
+        self.earlier = None
+
+    def forward(self, hidden, cache):
+        joined = torch.cat([hidden[:1] if self.earlier is None else self.earlier, hidden])
+        del self.earlier
+        self.earlier = joined[-1:].clone()
+        output = super().forward(joined[1:] + joined[:-1]) + cache.keys[0].mean(0) + cache.fixed
+        cache.keys[0][:5] = output.tanh()
+        cache.values = output.sin()
+        return output, cache
+
+
+class Cache:
+    def __init__(self):
+        self.keys, self.values, self.fixed = [torch.zeros(8, 16)], None, torch.ones(()).expand(16)
+
+
+def test_earlier_frames_and_a_cache_that_is_filled_in_place(shared_cache):
+    for policy in ("compile", "raise"):
+        plain, module, caches = stack(cls=Causal), stack(cls=Causal), (Cache(), Cache())
+        cached = warmpipe.attach(module, cache_dir=shared_cache, on_miss=policy)
+        keys = caches[0].keys[0]
+        with torch.no_grad():
+            for step in range(1, 5):
+                actual, returned = module(stack_input() / step, caches[0])
+                expected, _ = plain(stack_input() / step, caches[1])
+                assert returned is caches[0] and returned.keys[0] is keys
+                torch.testing.assert_close(
+                    (actual, module.earlier, vars(returned)),
+                    (expected, plain.earlier, vars(caches[1])),
+                )
+            assert (cached.stats.compiled_calls, cached.stats.eager_calls) == (4, 0)
+            assert cached.stats.compiles + cached.stats.loads == 2
+    returned.values = keys[:5]
+    with torch.no_grad(), pytest.raises(warmpipe.CompileError, match="shares its memory"):
+        module(stack_input(), returned)
+
+
+class Growing(nn.Module):
+    seen = None
 
     def forward(self, hidden):
-        self.last = hidden * 2
+        self.seen = hidden * 2 if self.seen is None else torch.cat([self.seen, hidden])
         return hidden + 1
 
 
-def test_a_module_that_records_each_call_gets_no_graph(tmp_path):
-    module = Recording().eval()
-    with pytest.raises(warmpipe.CompileError, match="side effect: it changes last"):
+def test_a_module_whose_state_keeps_growing_gets_no_graph(tmp_path):
+    module = Growing().eval()
+    with pytest.raises(warmpipe.CompileError, match="side effect: it changes seen"):
         warmpipe.attach(module, cache_dir=tmp_path).warm(stack_input())
-    assert module.last is None
+    assert module.seen is None
 
 
 @pytest.mark.parametrize("frames", [1, pytest.param(4, marks=pytest.mark.wide)])

@@ -86,6 +86,9 @@ class Arguments:
         modes = [m for m in _MODES if m in self.walker.mentioned and getattr(torch, m)()]
         return " ".join([*sizes, *modes, _BEFORE_STRIDES, *strides])
 
+    def object_at(self, path: str) -> object:
+        return self.walker.holding[path]
+
     def tensor_keys(self) -> dict[str, TensorKey]:
         return {
             name: TensorKey([dtype_name(t.dtype)], list(t.shape), t.device.type)
@@ -115,6 +118,8 @@ class Call:
     """The call keeps it alive, which the fingerprint does not."""
     lineage: object
     """The same for all calls of a module, and of the modules that began as its equals."""
+    written: frozenset[str] = frozenset()
+    """The arguments' tensors that it fills in place. A trial finds them, and a graph lists them."""
     known_results: dict[bytes, list[torch.Tensor]] = dataclasses.field(
         default_factory=dict, init=False
     )

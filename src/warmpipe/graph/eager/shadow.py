@@ -29,10 +29,12 @@ from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.passthrough import Forward, bypassed, is_class_forward, see_through
 from warmpipe.graph.fingerprint.values import Place, slot_names
 from warmpipe.graph.ranks import groups, stand_ins
-from warmpipe.graph.results import state
+from warmpipe.graph.results import outputs, state
 from warmpipe.graph.results.outputs import Changed
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.matching import mapping_differences
+
+_CALLS_TO_SETTLE = 2
 
 
 class Shadow:
@@ -59,6 +61,7 @@ class Shadow:
         for name, (holder, key) in self._number_places.items():
             if torch.is_tensor(holder[key]):  # A tensor that the conventions treat as a number.
                 self._copier.copy(holder)[key] = call.request.numbers[name]
+        self._written = sorted(call.written)
         self.held: set[int] = set()
         """The ids of the objects that outlive the call. `forbidding_side_effects` sets it."""
 
@@ -75,24 +78,37 @@ class Shadow:
         return self._run(Arguments(self._fingerprint, copier.copy(own.named), own.positional))
 
     def require_stable_state(self, output: object, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Raises `ModelFault` if the call wrote to the module, and a second call does so again."""
-        if not (places := state.paths_written_in_module(output)):
-            return
-        assert isinstance(output, Changed)
-        undo = state.StateWatch(self._holders)
-        own = [change for change in output.changes if change[0] in self._holders]
-        state.apply(Changed(None, tuple(own)), self._holders)
+        """Raises `ModelFault` if the module's state keeps growing, so that no graph would last."""
+        before = state.StateWatch(self._holders)
         try:
-            with self.forbidding_side_effects(NumberTable({})):
-                again = run_eagerly(lambda: self.run_on(tensors))
+            for _ in range(_CALLS_TO_SETTLE):
+                if not (layouts := state.layouts_in_module(output)):
+                    return
+                state.apply(state.in_module(output), self._holders)
+                with self.forbidding_side_effects(NumberTable({})):
+                    output = run_eagerly(lambda: self.run_on(tensors))
+                if state.layouts_in_module(output).items() <= layouts.items():
+                    return
         finally:
-            undo.with_changes(None)
-        if state.paths_written_in_module(again):
-            raise side_effect(places[0])
+            before.undo()
+        raise side_effect(next(iter(state.layouts_in_module(output))))
 
     def _run(self, arguments: Arguments) -> Any:
-        watch = state.StateWatch(self._holders | arguments.walker.holders)
-        return watch.with_changes(arguments.pass_to(self.forward))
+        holders, given = arguments.walker.holders, arguments.walker.holding
+        filled = {name: arguments.tensors[name].clone() for name in self._written}
+        pairs = [(arguments.tensors[name], own) for name, own in filled.items()]
+        with _swapped(holders.values(), pairs):
+            watch = state.StateWatch(self._holders | holders)
+            output = arguments.pass_to(self.forward)
+            changes = watch.undo()
+        result = Changed(output, tuple(changes), given)
+        if filled:
+            memories = {tensor.untyped_storage() for tensor in outputs.flatten(result)[1]}
+            for name in (name for name, own in filled.items() if own.untyped_storage() in memories):
+                raise ModelFault(f"it writes to {name}, and hands on a view of it")
+            changes += ((state.IN_PLACE, *each) for each in filled.items())
+        is_plain = not (changes or (given and outputs.refers_to(output, given)))
+        return output if is_plain else result._replace(changes=tuple(changes))
 
     def take_weights(self, call: Call, values: list[torch.Tensor]) -> Call:
         """Makes the copy use `values` as its weights. Returns the call with those weights."""
@@ -244,6 +260,25 @@ def alias(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 def side_effect(target: str) -> ModelFault:
     return ModelFault(f"it has a side effect: it changes {target}")
+
+
+@contextlib.contextmanager
+def _swapped(holders: Iterable[Any], pairs: list[tuple[object, object]]) -> Iterator[None]:
+    """Temporarily puts the second of each pair where these dicts and lists have the first."""
+    others = {id(original): other for original, other in pairs}
+    places = [
+        (holder, key, value)
+        for holder in (holders if others else ())
+        for key, value in (enumerate(holder) if isinstance(holder, list) else holder.items())
+        if id(value) in others
+    ]
+    try:
+        for holder, key, value in places:
+            holder[key] = others[id(value)]
+        yield
+    finally:
+        for holder, key, value in places:
+            holder[key] = value
 
 
 def _is_unchanged(now: Any, before: float, name: str | None, table: NumberTable) -> bool:

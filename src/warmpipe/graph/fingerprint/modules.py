@@ -24,6 +24,8 @@ class ModuleWalker(CodeWalker):
         super().__init__()
         self.holders: dict[str, Any] = {}
         """By path, the dicts and lists in which a call may leave state."""
+        self.holding: dict[str, object] = {}
+        """By the same paths, the objects that those belong to."""
         self.stand_ins: dict[int, Forward] = {}
         """For each `forward` that would change the weights, by its id, what a copy runs instead."""
         self.weight_norms: list[tuple[torch.nn.Module, WeightNorm]] = []
@@ -40,6 +42,8 @@ class ModuleWalker(CodeWalker):
                 self.holders[f"{path}._buffers"] = vars(value)["_buffers"]
             elif hasattr(value, "__dict__") and not isinstance(value, dict | list):
                 self.holders[path] = vars(value)
+            if path in self.holders:
+                self.holding[path] = value
         return True
 
     def walk_root(self, module: torch.nn.Module, forward: Forward) -> None:

@@ -1,5 +1,7 @@
 """Describes how to call a compiled library, and how to turn its results into the output."""
 
+from collections.abc import Callable
+
 import torch
 
 from warmpipe.graph.results import outputs, placement
@@ -17,10 +19,12 @@ class Form(Record, frozen=True):
     sources: list[int]
     """For each output tensor, the index of the library's result that has its values."""
 
-    def filled(self, results: Tensors, inputs: Tensors) -> object:
+    def filled(
+        self, results: Tensors, inputs: Tensors, given: Callable[[str], object] = outputs.Given
+    ) -> object:
         """Builds the output from the results. `inputs` has the call's tensors, then the weights."""
         chosen = [results[index] for index in self.sources]
-        return outputs.rebuild(self.output, placement.place(chosen, self.placements, inputs))
+        return outputs.rebuild(self.output, placement.place(chosen, self.placements, inputs), given)
 
 
 class Interface(Record, frozen=True, omit_defaults=True):
@@ -38,6 +42,8 @@ class Interface(Record, frozen=True, omit_defaults=True):
     """The output's form for each layout of the inputs that was checked during the build."""
     borrows: bool = False
     """Whether the graph contains a tensor made before the call, such as a memoized table."""
+    written: list[str] = []  # noqa: RUF012
+    """The arguments' tensors that the call fills in place. The library returns their values."""
     groups: list[str] = []  # noqa: RUF012
     """The names of the process groups that the library uses, by position."""
     communicates: bool = False

@@ -1,9 +1,10 @@
 """Describes the structure of a module's output as data, to rebuild it around new tensors."""
 
 import collections
+import contextlib
 import enum
 import sys
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ Kind = Literal[
     "changed",
     "named",
     "again",
+    "given",
 ]
 
 _CONTAINERS: dict[Kind, Any] = {
@@ -40,6 +42,7 @@ class Node(Record, frozen=True, omit_defaults=True):
     """A tensor's index among the graph's outputs, a constant, or an object's `module:class`.
 
     An `again` node repeats a mutable value, and has its index among those completed so far.
+    A `given` node is one of the call's own arguments, or an object in one, and has its path.
     """
     names: list[str] = []  # noqa: RUF012
     items: list["Node"] = []  # noqa: RUF012
@@ -52,6 +55,14 @@ class Changed(NamedTuple):
 
     output: Any
     changes: tuple[Any, ...]
+    given: Mapping[str, object] = {}
+    """By path, the lists, dicts and objects in the arguments. The output may refer to them."""
+
+
+class Given(NamedTuple):
+    """Stands for an object in the arguments, where a call is only checked."""
+
+    path: str
 
 
 def flatten(output: Any, held: Set[int] = frozenset()) -> tuple[Node, list[torch.Tensor]]:
@@ -60,10 +71,20 @@ def flatten(output: Any, held: Set[int] = frozenset()) -> tuple[Node, list[torch
     return flattener.node(output), flattener.tensors
 
 
+def refers_to(output: Any, given: Mapping[str, object]) -> bool:
+    """Whether any of the given objects is in the output."""
+    flattener = _Flattener(frozenset())
+    with contextlib.suppress(ModelFault):  # It is raised again when the output is described.
+        flattener.node(Changed(output, (), given))
+    return flattener.has_given
+
+
 class _Flattener:
     def __init__(self, held: Set[int]) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.has_given = False
         self._held = held
+        self._given: dict[int, str] = {}
         self._entered: set[int] = set()
         self._complete: dict[int, int] = {}
 
@@ -77,7 +98,11 @@ class _Flattener:
         if value is None or cls in (bool, int, str) or (cls is float and abs(value) < float("inf")):
             return Node("constant", value)
         if cls is Changed:
-            return Node("changed", items=[*map(self.node, value)])
+            self._given = {id(each): path for path, each in value.given.items()}
+            return Node("changed", items=[self.node(value.output), self.node(value.changes)])
+        if cls is Given or id(value) in self._given:
+            self.has_given = True
+            return Node("given", value.path if cls is Given else self._given[id(value)])
         if name := _name_of(value):
             return Node("named", name)
         if isinstance(value, tuple):
@@ -119,39 +144,48 @@ class _Flattener:
         return None
 
 
-def rebuild(node: Node, tensors: Sequence[torch.Tensor]) -> Any:
-    return _rebuilt(node, tensors, [])
+def rebuild(
+    node: Node, tensors: Sequence[torch.Tensor], given: Callable[[str], object] = Given
+) -> Any:
+    """The reverse of `flatten`. `given` finds an object in the call's arguments by its path."""
+    return _Builder(tensors, given).value(node)
 
 
-def _rebuilt(node: Node, tensors: Sequence[torch.Tensor], complete: list[Any]) -> Any:
-    if node.kind == "tensor":
-        return tensors[int(node.value or 0)]
-    if node.kind == "constant":
-        return node.value
-    if node.kind == "named":
-        return _named(str(node.value), tensors)
-    if node.kind == "again":
-        return complete[int(node.value or 0)]
-    value = _rebuilt_compound(node, tensors, complete)
-    if not isinstance(value, tuple):
-        complete.append(value)
-    return value
+class _Builder:
+    def __init__(self, tensors: Sequence[torch.Tensor], given: Callable[[str], object]) -> None:
+        self._tensors, self._given = tensors, given
+        self._complete: list[Any] = []
 
+    def value(self, node: Node) -> Any:
+        if node.kind == "tensor":
+            return self._tensors[int(node.value or 0)]
+        if node.kind == "constant":
+            return node.value
+        if node.kind == "named":
+            return _named(str(node.value), self._tensors)
+        if node.kind == "again":
+            return self._complete[int(node.value or 0)]
+        if node.kind == "given":
+            return self._given(str(node.value))
+        value = self._compound(node)
+        if not isinstance(value, tuple):
+            self._complete.append(value)
+        return value
 
-def _rebuilt_compound(node: Node, tensors: Sequence[torch.Tensor], complete: list[Any]) -> Any:
-    contents = node.contents and _rebuilt_compound(node.contents, tensors, complete)
-    items = [_rebuilt(item, tensors, complete) for item in node.items]
-    if node.kind == "changed":
-        return Changed(*items)
-    if node.kind in ("tuple", "list"):
-        return _CONTAINERS[node.kind](items)
-    fields = dict(zip(node.names, items, strict=True))
-    if node.kind in _CONTAINERS:
-        return _CONTAINERS[node.kind](fields)
-    cls = _find_class(str(node.value))
-    if cls is None or not _is_plain(cls):
-        raise Unsupported(f"the output class {node.value} is not imported")
-    return _restored(cls, fields, contents)
+    def _compound(self, node: Node) -> Any:
+        contents = node.contents and self._compound(node.contents)
+        items = [*map(self.value, node.items)]
+        if node.kind == "changed":
+            return Changed(*items)
+        if node.kind in ("tuple", "list"):
+            return _CONTAINERS[node.kind](items)
+        fields = dict(zip(node.names, items, strict=True))
+        if node.kind in _CONTAINERS:
+            return _CONTAINERS[node.kind](fields)
+        cls = _find_class(str(node.value))
+        if cls is None or not _is_plain(cls):
+            raise Unsupported(f"the output class {node.value} is not imported")
+        return _restored(cls, fields, contents)
 
 
 def sources(wanted: Node, traced: Node) -> list[int] | None:

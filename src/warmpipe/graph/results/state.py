@@ -2,20 +2,26 @@
 
 The state that a call reads is already among its inputs. What it writes is found by running a copy.
 The graph returns that beside the output, and `write_back` puts it into the caller's own objects. A
-holder is a dict or list that a call may write to, and its address is its path.
+holder is a dict or list that a call may write to, and its address is its path. The tensors that a
+call fills in place count as one more holder.
 """
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from warmpipe.graph.call import Call
+from warmpipe.graph.errors import BadMoment
 from warmpipe.graph.results.outputs import Changed
 from warmpipe.graph.torch_compat import internals
 
 Change = tuple[str, Any, Any] | tuple[str, int]
 """(address, key, new value) for a write, or (address, length) for a list that was cut short."""
+
+IN_PLACE = "<in place>"
+"""The address of the arguments' tensors, which are written to by name."""
 
 _OF_MODULE = "self."
 
@@ -28,15 +34,15 @@ def of_module(holders: Mapping[str, Any]) -> dict[str, Any]:
 class StateWatch:
     """Finds what a run writes to some dicts and lists.
 
-    A call may change its arguments in any way except deleting a key. In the module it may only fill
-    empty places with tensors. A module that changed at every call would need a new graph each time.
+    A call may change its arguments in any way except deleting a key. In the module it may only put
+    tensors in the place of other tensors, or of nothing. A counter would need ever new graphs.
     """
 
     def __init__(self, holders: Mapping[str, Any]) -> None:
         self._saved = [(address, holder, _items(holder)) for address, holder in holders.items()]
 
-    def with_changes(self, output: object) -> object:
-        """Undoes the allowed changes and returns them with the output. It leaves any others."""
+    def undo(self) -> list[Change]:
+        """Undoes the allowed changes, and returns them. It leaves any others."""
         changes: list[Change] = []
         for address, holder, before in self._saved:
             found = [*_changes(address, holder, before)]
@@ -46,38 +52,74 @@ class StateWatch:
                 continue
             for _, key, *_ in found:
                 holder.update({key: before[key]}) if key in before else holder.pop(key)
-        return Changed(output, tuple(changes)) if changes else output
+        return changes
 
 
-def paths_written_in_module(output: object) -> list[str]:
-    """Returns the paths of the places in the module that a run wrote to."""
+def in_module(output: object) -> list[Change]:
+    """Returns the changes that a run made to the module itself."""
     changes = output.changes if isinstance(output, Changed) else ()
-    paths = (f"{address}.{key}" for address, key, *_ in changes if address.startswith(_OF_MODULE))
-    return [path.removeprefix(_OF_MODULE).lstrip(".") for path in paths]
+    return [change for change in changes if change[0].startswith(_OF_MODULE)]
+
+
+def layouts_in_module(output: object) -> dict[str, object]:
+    """Returns the places in the module that a run wrote to, each with its tensors' layouts."""
+    return {
+        f"{address}.{key}".removeprefix(_OF_MODULE).lstrip("."): internals.map_leaves(
+            _layout, value
+        )
+        for address, key, *value in in_module(output)
+    }
+
+
+def require_own_memory(call: Call) -> None:
+    """Raises `BadMoment` if a write to one of the call's tensors would show in another."""
+    inputs = (*call.arguments.tensors.values(), *call.weights)
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in inputs)
+    for name in call.written:
+        tensor = call.arguments.tensors[name]
+        if tensor.numel() and users[tensor.untyped_storage().data_ptr()] > 1:
+            raise BadMoment(f"it writes to {name}, which shares its memory with another input")
 
 
 def write_back(output: object, call: Call) -> object:
     """Puts a run's changes into the call's own objects, and returns what the caller gets."""
     if not isinstance(output, Changed):
         return output
-    holders = call.arguments.walker.holders
-    if paths_written_in_module(output):
+    holders = call.arguments.walker.holders | {IN_PLACE: call.arguments.tensors}
+    if in_module(output):
         walker = call.fingerprint.conventions.walker()
         walker.walk_root(call.module, call.fingerprint.forward)
         holders = holders | of_module(walker.holders)
-    apply(output, holders)
+    apply(output.changes, holders)
     return output.output
 
 
-def apply(changed: Changed, holders: Mapping[str, Any]) -> None:
-    for address, key, *value in changed.changes:
+def apply(changes: Iterable[Change], holders: Mapping[str, Any]) -> None:
+    for address, key, *value in changes:
         holder = holders[address]
-        if not value:
+        if address == IN_PLACE:
+            holder[key].copy_(*value)
+        elif not value:
             del holder[key:]
         elif isinstance(holder, list) and key == len(holder):
             holder += value
         else:
             holder[key] = value[0]
+
+
+def _layout(value: object) -> object:
+    return (
+        str((value.dtype, value.shape, value.stride()))
+        if isinstance(value, torch.Tensor)
+        else value
+    )
+
+
+def _is_state(old: object, new: object) -> bool:
+    """Whether a module may replace the old value by the new: each is nothing, or has tensors."""
+    return all(
+        each is None or any(map(torch.is_tensor, internals.leaves(each))) for each in (old, new)
+    )
 
 
 def _items(holder: Any) -> dict[Any, Any]:
@@ -88,11 +130,7 @@ def _changes(address: str, holder: Any, before: dict[Any, Any]) -> Iterator[Chan
     now, is_list = _items(holder), isinstance(holder, list)
     written = {key: value for key, value in now.items() if before.get(key, ...) is not value}
     if address.startswith(_OF_MODULE):
-        fills = {
-            key: value
-            for key, value in written.items()
-            if before.get(key) is None and any(map(torch.is_tensor, internals.leaves(value)))
-        }
+        fills = {key: value for key, value in written.items() if _is_state(before.get(key), value)}
         does_more = len(now) != len(before) or len(fills) != len(written)
         written = {} if is_list and does_more else fills
     elif is_list and len(now) < len(before):

@@ -79,6 +79,9 @@ class Runner:
     def __call__(self, call: Call, *, capture: bool = False) -> Outcome:
         """Runs the call, from a CUDA graph if `capture`. Raises `Disagreement` if it is wrong."""
         tensors, verdicts = call.arguments.tensors, self._verdicts_for(call)
+        if self._interface.written:
+            call.written = frozenset(self._interface.written)
+            state.require_own_memory(call)
         verdict, results, way = verdicts.get(call.layout), None, _UNCAPTURED
         if was_checked := verdict is None:
             verdict, results = self._check(call, verdicts)
@@ -89,7 +92,9 @@ class Runner:
         if results is None or capture or self.communicates:  # A check's answers were made up.
             results, way = self._serve(call, capture)
         call.fingerprint.renew_normed_weights()
-        output = verdict.filled(results, [*tensors.values(), *call.weights])
+        output = verdict.filled(
+            results, [*tensors.values(), *call.weights], call.arguments.object_at
+        )
         return Outcome(state.write_back(output, call), way, was_checked)
 
     def run(

@@ -320,6 +320,7 @@ def _describe(program: torch.export.ExportedProgram, flat: _FlatCall, call: Call
         len(call.weights),
         flat.output,
         borrows=bool(flat.borrowed),
+        written=sorted(call.written),
     )
     internals.forget_example_inputs(program)
     saved = io.BytesIO()

@@ -23,7 +23,7 @@ from warmpipe.graph.eager.timesteps import RunLog
 from warmpipe.graph.errors import ModelFault, Unrepeatable
 from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.ranks import groups, stand_ins
-from warmpipe.graph.results import outputs
+from warmpipe.graph.results import outputs, state
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.torch_compat.torch_versions import CompileFriendlyMode
 from warmpipe.system import signals
@@ -41,8 +41,31 @@ class Trial(NamedTuple):
 
 
 def attempt(call: Call, log: RunLog | None = None) -> Trial:
-    """Runs the trial. Raises `BadMoment` if this call can't be used to check a graph."""
-    shadow = Shadow(call)
+    """Runs the trial. Raises `BadMoment` if this call can't be used to check a graph.
+
+    It notes in the call which tensors in its arguments, such as a KV cache's, it fills in place.
+    """
+    trial, stopped_at, _ = _attempt(call, log)
+    if stopped_at in (held := _held_in_arguments(call)):
+        call.written = frozenset(held.values())
+        if log:
+            log.steps.clear()
+        trial, _, call.written = _attempt(call, log)
+        state.require_own_memory(call)
+    return trial
+
+
+def _held_in_arguments(call: Call) -> dict[object, str]:
+    """By storage, the names of the tensors in the arguments' lists, dicts and objects."""
+    walker = call.arguments.walker
+    holders = {*map(id, walker.holders.values())}
+    held = (name for name, place in walker.tensors.items() if id(place.holder) in holders)
+    return {call.arguments.tensors[name].untyped_storage(): name for name in held}
+
+
+def _attempt(call: Call, log: RunLog | None) -> tuple[Trial, object, frozenset[str]]:
+    """Also returns the storage that it stopped at, and which of `call.written` it wrote to."""
+    shadow, filled = Shadow(call), frozenset[str]()
     tensors = shadow.arguments.tensors
     guard = _WriteGuard(call.named_inputs())
     forbidding = shadow.forbidding_side_effects(NumberTable(call.request.numbers))
@@ -53,6 +76,9 @@ def attempt(call: Call, log: RunLog | None = None) -> Trial:
                 with _NoAssignments(guard), guard:
                     output = run_eagerly(partial(log.record, shadow.run) if log else shadow.run)
                 agreement.require_comparable(outputs.flatten(output)[1], tensors.values())
+                changes = output.changes if isinstance(output, outputs.Changed) else ()
+                copies = (change[1:] for change in changes if change[0] == state.IN_PLACE)
+                filled = frozenset(n for n, t in copies if t.untyped_storage() in guard.written)
         except Unrepeatable as fault:
             fault.conditions = [["==", groups.WORLD_SIZE, groups.world_size()]]
             raise
@@ -61,7 +87,11 @@ def attempt(call: Call, log: RunLog | None = None) -> Trial:
             is_cut_short = True
     if guard.unseen_by_export:
         raise copy.copy(guard.unseen_by_export)  # The guard must not hold its traceback.
-    return Trial(guard.derived, bool(collectives or (is_cut_short and groups.world())))
+    return (
+        Trial(guard.derived, bool(collectives or (is_cut_short and groups.world()))),
+        guard.stopped_at,
+        filled,
+    )
 
 
 def changes_readings(call: Call) -> bool:
@@ -82,6 +112,8 @@ class _WriteGuard(CompileFriendlyMode):
     def __init__(self, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.derived = Storages()
+        self.written = Storages()
+        self.stopped_at: object = None
         self.unseen_by_export: ModelFault | None = None
         self._made = Storages()
         self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs}
@@ -106,7 +138,9 @@ class _WriteGuard(CompileFriendlyMode):
                 name = self._inputs.get(storage, "a tensor that it does not hold")
                 if storage not in self._inputs or "_norm" in str(func):
                     self.unseen_by_export = side_effect(name)
+                self.stopped_at = storage
                 raise StopRun
+            self.written.add(storage)
         read = _storages((args, kwargs))
         result = func(*args, **kwargs)
         is_literal = func is torch.ops.aten.lift_fresh.default
