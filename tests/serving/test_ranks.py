@@ -1,46 +1,92 @@
-"""Two ranks of `torch.distributed` that share a cold cache."""
+"""Real ranks of `torch.distributed`, with gloo. `support/on_ranks.py` has what each one does."""
+
+import json
 
 import pytest
 
-from support import scripts
+from support import on_ranks, parallel, ranks, scripts
+from support.versions import IS_OLDEST_DIFFUSERS
 
-RANK = """
-    import datetime
-    import torch.distributed as dist
-    from support.modules import inputs, with_body
-    torch.set_grad_enabled(False)
-    rank, meeting = int(sys.argv[1]), f"file://{sys.argv[2]}"
-    patience = datetime.timedelta(seconds=300)
-    dist.init_process_group("gloo", meeting, patience, world_size=2, rank=rank)
-
-    def own_share(self, sample, timestep):
-        return self.conv(sample.chunk(dist.get_world_size())[dist.get_rank()])
-
-    def summed(self, sample, timestep):
-        dist.all_reduce(hidden := self.conv(sample))
-        return hidden.tanh()
-
-    found = {}
-    for body, scale in (own_share, 1), (summed, rank + 1):
-        ours, plain = with_body(body), with_body(body)
-        cached = warmpipe.attach(ours)
-        sample, timestep = inputs(batch=2)
-        calls = [(sample * scale / step, timestep) for step in (1, 2)]
-        error = max(distance(ours(*each), plain(*each)) for each in calls)
-        found[body.__name__] = error < 1e-5, cached.stats.compiled_calls, cached.stats.eager_calls
-    dist.barrier()
-    report(**found)
-"""
+pytestmark = pytest.mark.compiles
 
 
-@pytest.mark.compiles
-def test_no_rank_gets_anothers_result_or_waits_for_ever(tmp_path):
-    settings = {"WARMPIPE_CACHE_DIR": tmp_path / "cache", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [scripts.start(RANK, rank, tmp_path / "meeting", **settings) for rank in range(2)]
+def total(found, case, count):
+    return sum(rank[case][count] for rank in found)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def mixed(cache):
+    return ranks.launch(2, on_ranks.cold_and_mixed, WARMPIPE_CACHE_DIR=cache)
+
+
+def test_cold_ranks_share_one_compile(mixed):
+    assert (total(mixed, "cold", "compiles"), total(mixed, "cold", "loads")) == (1, 1)
+    for rank in mixed:
+        assert (rank["cold"]["compiled_calls"], rank["cold"]["is_right"]) == (2, True)
+        assert rank["cold"]["extra_collectives"] == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "state"),
+    [("eager", "eager"), ("compile", "whole"), ("background", "whole"), ("failed build", "eager")],
+)
+def test_a_warm_rank_works_with_a_cold_one(mixed, case, state):
+    assert [rank[case]["state"] for rank in mixed] == ["whole", state]
+    for rank in mixed:
+        assert (rank[case]["is_right"], rank[case]["extra_collectives"]) == (True, 0)
+
+
+def test_warming_makes_the_collectives_of_a_plain_call(mixed):
+    assert [rank["warm"]["extra_collectives"] for rank in mixed] == [0, 0]
+
+
+@pytest.mark.parametrize("when", ["serving", pytest.param("building", marks=pytest.mark.wide)])
+def test_a_killed_rank_leaves_no_other_waiting(when, mixed, cache, tmp_path):
+    cache = cache if when == "serving" else tmp_path / "cold"
+    started = ranks.start_by_hand(2, tmp_path, on_ranks.lose_a_rank, when, WARMPIPE_CACHE_DIR=cache)
     try:
-        for found in map(scripts.finish, ranks):
-            assert (found["own_share"], found["summed"]) == ([True, 2, 0], [True, 0, 2])
-            assert "it communicates with other ranks (c10d::allreduce_)" in found["log"]
+        logs = [process.communicate(timeout=600)[1] for process in started]
     finally:
-        for rank in ranks:
-            rank.kill()
+        for process in started:
+            process.kill()
+    assert [process.returncode for process in started] == [0, -9], logs
+    survivor = json.loads((tmp_path / "0").read_text())
+    assert "Eager code can't take over" in survivor["error"]
+    assert (survivor["eager_calls"], survivor["compiles"]) == (0, when == "building")
+
+
+@pytest.mark.wide
+def test_tensor_parallelism_fsdp_and_what_is_left_to_python(tmp_path):
+    found = ranks.launch(2, on_ranks.sharded_models, WARMPIPE_CACHE_DIR=tmp_path)
+    for case, state in {"tensor parallel": "whole", "fsdp": "parts", "send": "parts"}.items():
+        assert total(found, case, "compiles") == 1
+        for rank in found:
+            assert (rank[case]["state"], rank[case]["is_right"]) == (state, True)
+            assert rank[case]["extra_collectives"] == 0
+    assert "compiled: blocks.0, blocks.1, blocks.2" in found[0]["fsdp"]["report"]
+    assert "which a graph does not repeat" in found[0]["send"]["report"]
+
+
+@pytest.mark.wide
+@pytest.mark.skipif(IS_OLDEST_DIFFUSERS, reason="it has no enable_parallelism")
+@pytest.mark.parametrize(
+    ("count", "cases"),
+    [
+        (2, ["flux:ring", "wan:ring", "flux:tensor"]),
+        (4, ["flux:ulysses", "wan:ulysses", "flux:both"]),
+    ],
+)
+def test_pipelines_compile_once_and_then_start_warm(count, cases, tmp_path):
+    for compiles, settings in (1, {}), (0, scripts.NO_COMPILER):
+        found = ranks.launch(count, parallel.serve, *cases, WARMPIPE_CACHE_DIR=tmp_path, **settings)
+        for case in cases:
+            assert total(found, case, "compiles") == compiles
+            for rank in found:
+                assert rank[case]["reports"] == ["transformer: compiled whole"]
+                assert (rank[case]["compiled_calls"], rank[case]["eager_calls"]) == (2, 0)
+                assert rank[case]["error"] < 1e-5
