@@ -45,6 +45,20 @@ def from_aot_function(module, args, kept):
     return lambda *args: function(module, *args)
 
 
+def build_precompiled(module, args, kept):
+    source, kernels = torch.compiler.precompile(step, module, *args)
+    (kept / "precompiled").mkdir()
+    (kept / "precompiled/source").write_text(source)
+    (kept / "precompiled/kernels").write_bytes(kernels)
+    return from_precompiled(module, args, kept)
+
+
+def from_precompiled(module, args, kept):
+    source, kernels = kept / "precompiled/source", kept / "precompiled/kernels"
+    function = torch.compiler.precompile.load(source.read_text(), kernels.read_bytes())
+    return lambda *args: function(module, *args)
+
+
 class Step(torch.nn.Module):
     def __init__(self, module):
         super().__init__()
@@ -95,6 +109,12 @@ class Contender(NamedTuple):
     channels_last: bool = True
 
 
+_PRECOMPILE = {
+    "precompile, cold": Contender(build_precompiled, "precompiled", "pre", builds=True, slow=True),
+    "precompile, warm disk": Contender(from_precompiled, "precompiled", "pre"),
+    "precompile, fresh machine": Contender(from_precompiled, "precompiled", slow=True),
+}
+
 CONTENDERS = {
     "eager, as loaded": Contender(plain, channels_last=False),
     "eager": Contender(plain),
@@ -106,6 +126,7 @@ CONTENDERS = {
     "aot_compile, cold": Contender(build_aot_function, "function", "aot", builds=True, slow=True),
     "aot_compile, warm disk": Contender(from_aot_function, "function", "aot"),
     "aot_compile, fresh machine": Contender(from_aot_function, "function", slow=True),
+    **(_PRECOMPILE if hasattr(torch.compiler, "precompile") else {}),
     "AOTInductor, cold": Contender(build_package, "model.pt2", "aoti", builds=True, slow=True),
     "aoti_load_package, warm disk": Contender(from_package, "model.pt2", "aoti"),
     "aoti_load_package, fresh machine": Contender(from_package, "model.pt2"),

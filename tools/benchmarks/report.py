@@ -23,6 +23,8 @@ def table(results):
     if any("picture" in run for runs in results.values() for run in runs):
         times["picture"] = "process to picture, s"
     heading = ["start", "runs", *times.values(), "step, ms", "peak memory, MB", "size, MB"]
+    eager = [run["first"] for run in results.get("eager", ())]
+    heading += ["first output / eager's"] if eager else []
     rows = [heading]
     for name, runs in results.items():
         if not runs:
@@ -37,6 +39,7 @@ def table(results):
                 spread([run["step"] * 1000 for run in runs]),
                 digits(median(run["memory"] for run in runs) / 1e6),
                 digits(size) if size else "",
+                *([digits(median(run["first"] for run in runs) / median(eager))] if eager else []),
             ]
         )
     return markdown(rows)
