@@ -64,7 +64,9 @@ def test_settings_are_those_of_the_code():
     def found(pattern, paths):
         return {name for path in paths for name in re.findall(pattern, path.read_text())}
 
-    read = found(r'(?:text|flag|seconds|or_setting)\([^()"]*"([A-Z_]+)"', ROOT.glob("src/**/*.py"))
+    read = found(
+        r'(?:text|flag|seconds|share|or_setting)\([^()"]*"([A-Z_]+)"', ROOT.glob("src/**/*.py")
+    )
     assert found(r"WARMPIPE_([A-Z_]+)", PAGES) == read
 
 

@@ -51,7 +51,8 @@ ERRORS = {
 BUILD = (
     "model --plan --factory --revision --variant --dtype --device --size --batch --guidance "
     "--no-guidance --arg --mode --dynamic --regional --channels-last --components --quantization "
-    "--layerwise-casting --offload --step-cache --tensors --range"
+    "--layerwise-casting --offload --step-cache --tensors --range --no-weights --lock "
+    "--pipeline --scheduler --shapes"
 )
 LIST = "--filter -f --sort --quiet -q --remote"
 COMMANDS = {
@@ -61,17 +62,19 @@ COMMANDS = {
     "ls": LIST,
     "show": "entry_id",
     "diff": "first second",
-    "prune": "--max-size --older-than --filter -f --all --dry-run --yes -y --remote",
+    "prune": "--max-size --older-than --filter -f --all --dry-run --yes -y --remote --lock",
     "rm": "ids --dry-run --remote",
-    "pin": "ids --remote",
-    "unpin": "ids --remote",
+    "pin": "ids --remote --lock",
+    "unpin": "ids --remote --lock",
     "verify": "--repair --remote",
-    "push": "remote ids --filter -f --sign-key --public --dry-run",
-    "pull": "remote --model --this-machine --filter -f --trust-key --trust-unsigned --dry-run",
+    "push": "remote ids --filter -f --sign-key --public --dry-run --lock",
+    "pull": "remote --model --this-machine --filter -f --trust-key --trust-unsigned --dry-run "
+    "--lock",
     "keygen": "file",
     "stats": "--prometheus",
     "doctor": "",
     "dir": "",
+    "plan": "--remote",
 }
 
 
@@ -113,14 +116,14 @@ def test_fields():
     assert warmpipe.Difference._fields == ("field", "cached", "requested")
     assert " ".join(warmpipe.Entry.__struct_fields__) == (
         "id model revision component dtype inputs torch_version force_upcast device size_bytes "
-        "created last_used pinned mode diffusers_version peft_version"
+        "created last_used pinned mode diffusers_version peft_version content"
     )
     assert " ".join(dataclasses.asdict(warmpipe.Attachment().stats)) == (
         "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved "
-        "captures replayed_calls uncaptured_calls checks"
+        "captures replayed_calls uncaptured_calls checks disagreements"
     )
     report = warmpipe.ComponentReport("unet", "unused", [], [])
-    assert " ".join(dataclasses.asdict(report)) == "name state compiled uncompiled"
+    assert " ".join(dataclasses.asdict(report)) == "name state compiled uncompiled calls"
 
 
 def test_commands_and_flags():
@@ -128,6 +131,7 @@ def test_commands_and_flags():
         name: {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
         for name, command in app.commands.items()
     }
+    assert found.pop("run") == {"command", "--cache-dir"}
     assert found == {
         name: {*flags.split(), "--cache-dir", "--json"} for name, flags in COMMANDS.items()
     }

@@ -10,7 +10,7 @@ from support.folders import add, snapshot
 from support.forks import PATIENCE, Fork, at_file_operation, die, failing
 from warmpipe.cache import Cache
 from warmpipe.store import Store
-from warmpipe.store.contents import counters
+from warmpipe.store.contents import batches, counters, tallies
 
 
 @pytest.fixture(autouse=True)
@@ -42,20 +42,20 @@ def test_counts_add_up_over_processes_and_are_written_at_exit(store, cache):
 
 
 def test_files_are_merged_even_while_python_exits(store, cache):
-    for _ in range(counters.MAX_FILES):
+    for _ in range(tallies.MAX_FILES):
         store.count("hit")
         cache.stats()
     script = "import sys; from warmpipe.store import Store; Store(sys.argv[1]).count('hit')"
     done = subprocess.run([sys.executable, "-c", script, store.root], capture_output=True)
     assert done.stderr == b""
     assert len(os.listdir(store.layout.stats)) == 1
-    assert cache.stats().hits == counters.MAX_FILES + 1
+    assert cache.stats().hits == tallies.MAX_FILES + 1
 
 
 def test_counting_touches_no_file_and_a_timer_writes_it_later(store):
     def serve():
         before = snapshot(store.root)
-        counters.FLUSH_SECONDS = 0.5
+        batches.FLUSH_SECONDS = 0.5
         store.count("hit")
         assert snapshot(store.root) == before
         deadline = time.monotonic() + PATIENCE
@@ -73,7 +73,7 @@ def test_a_forked_child_does_not_count_its_parents_again(store, cache):
 
 
 def test_files_and_reasons_do_not_pile_up(store, cache, monkeypatch):
-    monkeypatch.setattr(counters, "MAX_FILES", 4)
+    monkeypatch.setattr(tallies, "MAX_FILES", 4)
 
     def node(name):
         for number in range(40):
@@ -90,7 +90,7 @@ def test_files_and_reasons_do_not_pile_up(store, cache, monkeypatch):
 
 
 def test_a_merge_that_is_killed_counts_nothing_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr(counters, "MAX_FILES", 1)
+    monkeypatch.setattr(tallies, "MAX_FILES", 1)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
     def hit(store, number=-1):

@@ -14,6 +14,8 @@ _FILES = {
     "failure": "failures/*/*/*/*.json",
     "lease": "locks/*/*.lease",
     "stats": "stats/*.json",
+    "calls": "calls/*.json",
+    "records": "records/*.json",
     "usage": "usage.json",
 }
 

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import click
 
-from warmpipe.cli import browse, flags, health, plans, remotes, tidy
+from warmpipe.cli import browse, flags, health, launcher, plans, recorded, remotes, tidy
 from warmpipe.cli.output import say
 from warmpipe.errors import UsageError, WarmpipeError
 
 
 @click.group(
     commands=[
-        *(plans.build, plans.check, browse.list_entries, browse.show, browse.diff, browse.folder),
+        *(launcher.run, recorded.plan, plans.build, plans.check),
+        *(browse.list_entries, browse.show, browse.diff, browse.folder),
         *(tidy.prune, tidy.rm, tidy.pin, tidy.unpin, remotes.push, remotes.pull, remotes.keygen),
         *(health.verify, health.stats, health.doctor),
     ],
@@ -30,6 +31,7 @@ def app(cache_dir: Path | None) -> None:
 
     \b
     Examples:
+      cachectl run -- python app.py
       cachectl build google/ddpm-cifar10-32
       cachectl list
       cachectl prune --max-size 10GB

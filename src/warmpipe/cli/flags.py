@@ -43,7 +43,7 @@ remote = click.option(
     metavar="REMOTE",
     help="Work on this remote instead: hf://..., s3://..., gs://..., az://... or a folder.",
 )
-ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
+ids = click.argument("ids", metavar="[ID]...", nargs=-1)
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cache_dir = click.option(
@@ -53,6 +53,10 @@ cache_dir = click.option(
     callback=_inherited_cache_dir,
     help="The cache. Default: WARMPIPE_CACHE_DIR, else the user's cache folder.",
 )
+
+
+def lock(purpose: str, *, multiple: bool = False) -> Callable[[Command], Command]:
+    return click.option("--lock", type=PATH, metavar="FILE", multiple=multiple, help=purpose)
 
 
 def common(command: Command) -> Command:

@@ -11,8 +11,9 @@ import click
 
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_json, print_table, say
-from warmpipe.errors import UsageError
+from warmpipe.errors import UsageError, WarmpipeError
 from warmpipe.keys.explain import quoted
+from warmpipe.store import Store
 from warmpipe.system import settings
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ _JOB_OPTIONS = (
     click.option(
         "--factory", metavar="MODULE:FUNCTION", help="Your function that returns the pipeline."
     ),
+    click.option("--no-weights", is_flag=True, help="Read only configs, and make the weights up."),
+    click.option("--pipeline", metavar="CLASS", help="Load the model as this class of diffusers."),
+    click.option("--scheduler", metavar="CLASS", help="Use this scheduler of diffusers."),
     click.option("--revision", help="A branch, tag or commit."),
     click.option("--variant", help="Which weight files, such as fp16."),
     click.option("--dtype", help="float32, float16 or bfloat16."),
@@ -65,6 +69,12 @@ _JOB_OPTIONS = (
         multiple=True,
         help="Call arguments from a safetensors file. Repeatable.",
     ),
+    click.option(
+        "--shapes",
+        metavar="ARGUMENT=AxBxC",
+        multiple=True,
+        help="A call argument that is a made-up tensor. Repeatable.",
+    ),
 )
 
 
@@ -84,9 +94,16 @@ def _job_options(command: flags.Command) -> flags.Command:
     metavar="N",
     help="Graphs to compile at once. Default: auto, as many as cores and memory allow.",
 )
+@flags.lock("Write the entries that the calls need to this lock file.")
 @flags.common
 def build(
-    retry: bool, at_once: str | None, as_json: bool, cache_dir: Path | None, **given: Any
+    no_weights: bool,
+    lock: Path | None,
+    retry: bool,
+    at_once: str | None,
+    as_json: bool,
+    cache_dir: Path | None,
+    **given: Any,
 ) -> None:
     """Compile a pipeline's graphs ahead of time.
 
@@ -98,20 +115,32 @@ def build(
       cachectl build google/ddpm-cifar10-32
       cachectl build ./sdxl --dtype fp16 --size 1024x1024 --size 832x1216 --batch 1 --batch 4
       cachectl build ./flux --dtype bf16 --quantization torchao-int8 --offload model
-      cachectl build --plan plan.toml
+      cachectl build --plan plan.toml --no-weights --lock warmpipe.lock
     """
+    from warmpipe.plan import lock_file
+
     count = settings.jobs(at_once, default="auto", name="--jobs")
+    if lock:
+        lock_file.require_replaceable(lock)
     with _working_on(**given) as jobs:
         from warmpipe.plan import running
 
-        outcomes = running.build(jobs, settings.cache_dir(cache_dir), retry=retry, at_once=count)
-    _report(outcomes, as_json)
+        folder = settings.cache_dir(cache_dir)
+        outcomes = running.build(jobs, folder, retry=retry, at_once=count, weights=not no_weights)
+    _report(outcomes, as_json)  # It exits after a problem, so that no lock file is incomplete.
+    if lock:
+        manifests = running.stored_entries(outcomes, folder)
+        lock_file.write_lock(lock, manifests)
+        say(f"Wrote {counted(len(manifests))} to {lock}.")
 
 
 @click.command
 @_job_options
+@flags.lock("Check this lock file's entries instead, with no torch and no model.")
 @flags.common
-def check(as_json: bool, cache_dir: Path | None, **given: Any) -> None:
+def check(
+    no_weights: bool, lock: Path | None, as_json: bool, cache_dir: Path | None, **given: Any
+) -> None:
     """Exit 0 if this machine would start without compiling.
 
     Otherwise say what is missing. It takes the arguments of `build`, compiles nothing and writes
@@ -120,13 +149,33 @@ def check(as_json: bool, cache_dir: Path | None, **given: Any) -> None:
     \b
     Examples:
       cachectl check google/ddpm-cifar10-32
-      cachectl check --plan plan.toml
+      cachectl check --plan plan.toml --no-weights
+      cachectl check --lock warmpipe.lock
     """
+    if lock:
+        if any(given.values()) or given["guidance"] is not None:
+            raise UsageError(
+                "check either a lock file, or a MODEL or --plan. Run it once for each."
+            )
+        return _check_lock(lock, Store(settings.cache_dir(cache_dir), read_only=True), as_json)
     with _working_on(**given) as jobs:
         from warmpipe.plan import running
 
-        outcomes = running.check(jobs, settings.cache_dir(cache_dir))
+        outcomes = running.check(jobs, settings.cache_dir(cache_dir), weights=not no_weights)
     _report(outcomes, as_json)
+
+
+def _check_lock(path: Path, store: Store, as_json: bool) -> None:
+    from warmpipe.plan import lock_file, locked_entries
+
+    lock = lock_file.read_lock(path)
+    problems = dict(locked_entries.problems(store, lock))
+    graphs = [
+        {"id": each.id, "component": each.component, "compiled": False, "job": each.model}
+        for each in lock.values()
+        if each not in problems
+    ]
+    _print_result(graphs, [(each.model, error) for each, error in problems.items()], as_json)
 
 
 @contextlib.contextmanager
@@ -142,6 +191,7 @@ def _working_on(
     given |= {name: [*given[name]] for name in ("size", "batch", "components")}
     given["tensors"] = given["tensors"] and [[*given["tensors"]]]  # The files are for one call.
     given["call"] = dict(map(_call_argument, arg))
+    given["shapes"] = dict(text.partition("=")[::2] for text in given["shapes"])
     given["dynamic"] = dict(map(_size_range, ranges)) or given["dynamic"]
     table = {key: value for key, value in given.items() if value}
     jobs = _jobs(plan, table if guidance is None else {**table, "guidance": guidance})
@@ -200,7 +250,15 @@ def _report(outcomes: list["JobResult"], as_json: bool) -> None:
             for entry_id, kind in outcome.entries.items()
         }.items()
     ]
-    problems = [(outcome.job, problem) for outcome in outcomes for problem in outcome.problems]
+    problems = [(str(outcome.job), problem) for outcome in outcomes for problem in outcome.problems]
+    _print_result(graphs, problems, as_json)
+
+
+def _print_result(
+    graphs: list[dict[str, Any]], problems: list[tuple[str, WarmpipeError]], as_json: bool
+) -> None:
+    """Prints the graphs that are ready and each job's problems. It exits if there are any."""
+    compiled = [graph for graph in graphs if graph["compiled"]]
     if as_json:
         listed = [_problem_as_json(job, problem) for job, problem in problems]
         print_json({"ok": not problems, "graphs": graphs, "problems": listed})
@@ -218,9 +276,9 @@ def _report(outcomes: list["JobResult"], as_json: bool) -> None:
         sys.exit(2 if all(isinstance(p, UsageError) for _, p in problems) else 1)
 
 
-def _problem_as_json(job: "Job", problem: Exception) -> dict[str, Any]:
+def _problem_as_json(job: str, problem: Exception) -> dict[str, Any]:
     return {
-        "job": str(job),
+        "job": job,
         "error": type(problem).__name__,
         "message": str(problem),
         "differences": [found._asdict() for found in getattr(problem, "differences", ())],

@@ -8,6 +8,7 @@ import click
 
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, say
+from warmpipe.errors import UsageError, WarmpipeError
 from warmpipe.store import Store
 from warmpipe.store.units import format_size
 
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
 @click.argument("remote")
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @flags.filters
+@flags.lock("Exactly the entries of this lock file.")
 @click.option(
     "--sign-key", type=flags.PATH, metavar="FILE", help="Sign with this key from `keygen`."
 )
 @click.option("--public", is_flag=True, help="If the Hub repo or bucket is new, make it public.")
 @flags.dry_run
 @flags.common
-def push(as_json: bool, cache_dir: Path | None, **options: Any) -> None:
+def push(lock: Path | None, as_json: bool, cache_dir: Path | None, **options: Any) -> None:
     """Send a remote the entries that it lacks: all, or those named.
 
     REMOTE is hf://owner/repo[@revision], hf://buckets/owner/name, s3://bucket/prefix (or gs://,
@@ -39,9 +41,22 @@ def push(as_json: bool, cache_dir: Path | None, **options: Any) -> None:
     from warmpipe.cli.progress import progress_bar
     from warmpipe.remote.sync import commands
 
+    store = Store.open(cache_dir)
+    if lock:
+        from warmpipe.plan import lock_file, locked_entries
+
+        _refuse_beside_lock(options["ids"], options["filters"])
+        locked = lock_file.read_lock(lock).values()
+        options["ids"] = [locked_entries.stored(store, each).id for each in locked]
     with progress_bar("pushing") as progress:
-        report = commands.push(Store.open(cache_dir), progress=progress, **options)
+        report = commands.push(store, progress=progress, **options)
     _print_report(report, "push", "to", as_json)
+    if lock and report.different:
+        ids = " ".join(entry.id[:8] for entry in report.different)
+        raise WarmpipeError(
+            f"{report.remote} has other builds of {ids}, so nodes can't pull this lock file. "
+            "Remove those with `cachectl rm --remote`, or pull them before you build."
+        )
 
 
 @click.command
@@ -49,6 +64,7 @@ def push(as_json: bool, cache_dir: Path | None, **options: Any) -> None:
 @click.option("--model", metavar="MODEL", help="Only this model's entries.")
 @click.option("--this-machine", is_flag=True, help="Only entries that can run here.")
 @flags.filters
+@flags.lock("Exactly the entries of this lock file.")
 @click.option(
     "--trust-key",
     "trust_keys",
@@ -64,7 +80,9 @@ def push(as_json: bool, cache_dir: Path | None, **options: Any) -> None:
 )
 @flags.dry_run
 @flags.common
-def pull(this_machine: bool, as_json: bool, cache_dir: Path | None, **options: Any) -> None:
+def pull(
+    lock: Path | None, this_machine: bool, as_json: bool, cache_dir: Path | None, **options: Any
+) -> None:
     """Take the trusted entries that this cache lacks.
 
     REMOTE is hf://owner/repo[@revision], hf://buckets/owner/name, s3://bucket/prefix (or gs://,
@@ -73,6 +91,7 @@ def pull(this_machine: bool, as_json: bool, cache_dir: Path | None, **options: A
     \b
     Examples:
       cachectl pull hf://acme/graphs --trust-key team.pub
+      cachectl pull s3://acme/graphs --trust-key team.pub --lock warmpipe.lock
       cachectl pull acme/graphs@stable --trust-key team.pub --this-machine
     """
     from warmpipe.cli.progress import progress_bar
@@ -80,16 +99,26 @@ def pull(this_machine: bool, as_json: bool, cache_dir: Path | None, **options: A
 
     for name in ("trust_keys", "trust_unsigned"):
         options[name] = options[name] or None  # Without the flag, the setting applies.
-    if this_machine:
+    store = Store.open(cache_dir)
+    if lock:
+        from warmpipe.plan import lock_file, locked_entries
+
+        _refuse_beside_lock(options["model"], options["filters"], this_machine)
+        locked = lock_file.read_lock(lock)
+        store = locked_entries.LockedStore(store.root, locked)
+        options["filters"] = [locked_entries.as_filter(locked)]
+    elif this_machine:
         from warmpipe.graph.device.machine import local_machines
 
         options["machine"] = local_machines()
     with progress_bar("pulling") as progress:
-        report = commands.pull(Store.open(cache_dir), progress=progress, **options)
+        report = commands.pull(store, progress=progress, **options)
     found = report.transferred or report.signed or report.unchanged or report.different
     if found or as_json:  # Otherwise `pull` has logged why there is nothing.
         _print_report(report, "pull", "from", as_json)
-    if not found and (options["filters"] or options["model"] is not None or this_machine):
+    if lock:
+        locked_entries.require_all(locked, report, store)
+    elif not found and (options["filters"] or options["model"] is not None or this_machine):
         sys.exit(1)
 
 
@@ -112,6 +141,11 @@ def keygen(file: Path, as_json: bool, cache_dir: Path | None) -> None:
     else:
         say(f"Made key {name}. Keep {file} secret, for `push --sign-key`.")
         say(f"Give {public_file} to the nodes, for `pull --trust-key`.")
+
+
+def _refuse_beside_lock(*choices: object) -> None:
+    if any(choices):
+        raise UsageError("--lock says which entries. Leave out the other options that choose some.")
 
 
 def _print_report(report: "SyncReport", verb: str, direction: str, as_json: bool) -> None:

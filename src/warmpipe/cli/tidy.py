@@ -27,12 +27,19 @@ from warmpipe.store.upkeep.prune import PruneReport, Rules
     is_flag=True,
     help="Remove all unpinned entries, and remembered failures.",
 )
+@flags.lock("Spare the entries of this lock file. Repeatable.", multiple=True)
 @flags.dry_run
 @click.option("--yes", "-y", is_flag=True, help="Don't ask.")
 @flags.remote
 @flags.common
 def prune(
-    dry_run: bool, yes: bool, remote: str | None, as_json: bool, cache_dir: Path | None, **what: Any
+    lock: Sequence[Path],
+    dry_run: bool,
+    yes: bool,
+    remote: str | None,
+    as_json: bool,
+    cache_dir: Path | None,
+    **what: Any,
 ) -> None:
     """Remove entries, least recently used first.
 
@@ -44,10 +51,12 @@ def prune(
       cachectl prune --max-size 10GB
       cachectl prune --older-than '2 weeks' --yes
       cachectl prune --filter 'torch_version<2.13' --dry-run
+      cachectl prune --all --lock warmpipe.lock
       cachectl prune --remote s3://acme/graphs --filter 'diffusers_version<0.40'
     """
     store = Store.open(cache_dir, max_size=0)
-    rules = Rules.parse(**what)
+    spared, asked = {*_locked_ids(lock)}, Rules.parse(**what)
+    rules = asked._replace(among=lambda entry: entry.id not in spared and asked.among(entry))
     run = open_upkeep(store, remote).prune
     report = run(rules, dry_run=dry_run or not yes)
     if yes or dry_run or not (report.removed or report.leftovers):
@@ -64,7 +73,8 @@ def prune(
         report = run(rules._replace(among=among_agreed), dry_run=False)
         _print_report(report, as_json, with_entries=False)
     if rules.max_size is not None and report.kept_bytes > rules.max_size:
-        say("The cache is still over that size: the rest is pinned or does not pass the filters.")
+        kept = "pinned, locked" if lock else "pinned"
+        say(f"The cache is still over that size: the rest is {kept} or does not pass the filters.")
 
 
 @click.command
@@ -87,30 +97,57 @@ def rm(
 
 @click.command
 @flags.ids
+@flags.lock("Pin the entries of this lock file.", multiple=True)
 @flags.remote
 @flags.common
-def pin(ids: Sequence[str], remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
+def pin(
+    ids: Sequence[str],
+    lock: Sequence[Path],
+    remote: str | None,
+    as_json: bool,
+    cache_dir: Path | None,
+) -> None:
     """Keep entries through every prune.
 
     \b
-    Example:
+    Examples:
+      cachectl pin --lock warmpipe.lock
       cachectl pin $(cachectl list --quiet --filter 'model=acme/*')
     """
-    _print_ids("Pinned", Cache(cache_dir).pin(*ids, remote=remote), as_json)
+    _print_ids("Pinned", Cache(cache_dir).pin(*_named(ids, lock), remote=remote), as_json)
 
 
 @click.command
 @flags.ids
+@flags.lock("Unpin the entries of this lock file.", multiple=True)
 @flags.remote
 @flags.common
-def unpin(ids: Sequence[str], remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
+def unpin(
+    ids: Sequence[str],
+    lock: Sequence[Path],
+    remote: str | None,
+    as_json: bool,
+    cache_dir: Path | None,
+) -> None:
     """Let entries be pruned again.
 
     \b
     Example:
       cachectl unpin 3f9a1c07
     """
-    _print_ids("Unpinned", Cache(cache_dir).unpin(*ids, remote=remote), as_json)
+    _print_ids("Unpinned", Cache(cache_dir).unpin(*_named(ids, lock), remote=remote), as_json)
+
+
+def _named(ids: Sequence[str], locks: Sequence[Path]) -> list[str]:
+    if not (ids or locks):
+        raise UsageError("name an ID or a --lock file.")
+    return [*ids, *_locked_ids(locks)]
+
+
+def _locked_ids(locks: Sequence[Path]) -> list[str]:
+    from warmpipe.plan.lock_file import read_lock
+
+    return [entry_id for path in locks for entry_id in read_lock(path)]
 
 
 def _confirm() -> None:

@@ -1,5 +1,6 @@
 """Describes a job of a build plan: a pipeline to load, and one call to build graphs for."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,11 @@ from typing import Any
 from warmpipe.keys.explain import shortened
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode
+
+BLANK = re.compile(r"blank(?: ([1-9][0-9]{0,3})x([1-9][0-9]{0,3}))?")
+"""The value that stands for a white picture, of the job's size or else of the given one."""
+PLACEHOLDER_PROMPT = "a picture"
+MADE_UP_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
 
 _BNB_CONFIG = "BitsAndBytesConfig"
 QUANTIZATIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -64,6 +70,19 @@ class TensorArgument:
 
 
 @dataclass(frozen=True)
+class MadeUpArgument:
+    """An argument of the call that is a tensor of which only the shape is known."""
+
+    argument: str
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    """`None` stands for the pipeline's own."""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.dtype, "x".join(map(str, self.shape))]))
+
+
+@dataclass(frozen=True)
 class Source:
     """What to load. Jobs with the same source share one loaded pipeline."""
 
@@ -77,6 +96,9 @@ class Source:
     layerwise_casting: Technique | None = None
     offload: Technique | None = None
     step_cache: Technique | None = None
+    pipeline: str | None = None
+    scheduler: str | None = None
+    """The names of classes of diffusers, to use in place of those that the model names."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +117,15 @@ class Job:
     call: Mapping[str, Any] = field(default_factory=dict)
     components: tuple[str, ...] | None = None
     tensors: tuple[TensorArgument, ...] = ()
+    shapes: tuple[MadeUpArgument, ...] = ()
 
     def __str__(self) -> str:
         source = self.source
         words = [
             source.model or source.factory,
             source.revision,
+            source.pipeline,
+            source.scheduler,
             source.dtype,
             source.device,
             source.quantization and f"quantization {source.quantization}",
@@ -114,5 +139,6 @@ class Job:
             self.mode != "default" and self.mode,
             *(f"{shortened(name)}={shortened(repr(arg), 400)}" for name, arg in self.call.items()),
             *(f"tensors {file}" for file in dict.fromkeys(each.file for each in self.tensors)),
+            *(f"{shortened(each.argument)} {each}" for each in self.shapes),
         ]
         return ", ".join(word for word in words if word)

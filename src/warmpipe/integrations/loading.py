@@ -8,18 +8,26 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations import setups
+from warmpipe.integrations import setups, weightless
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.job import Source
+from warmpipe.integrations.model_index import diffusers_class
 from warmpipe.integrations.quantized_loading import quantizing_arguments
 from warmpipe.system import settings
 
 
-def load_pipeline(source: Source) -> Any:
+def load_pipeline(source: Source, *, weights: bool = True) -> Any:
+    """Loads the pipeline. Without `weights`, it reads only configs and makes the weights up."""
+    if not weights:
+        weightless.require_possible(source)
     dtype = getattr(torch, source.dtype) if source.dtype else None
     # Made first, so that a mistake in it shows before gigabytes are loaded.
     cache_config = source.step_cache and setups.step_cache_config(source.step_cache)
-    pipe = _from_factory(source, dtype) if source.factory else _from_model(source, dtype)
+    pipe = _from_factory(source, dtype) if source.factory else _from_model(source, dtype, weights)
+    if source.scheduler:
+        scheduler = diffusers_class(source.scheduler, "scheduler", "from_config")
+        if type(pipe.scheduler) is not scheduler:
+            pipe.scheduler = scheduler.from_config(pipe.scheduler.config)
     pipe.set_progress_bar_config(disable=True)
     if source.layerwise_casting:
         setups.cast_layerwise(pipe, source.layerwise_casting, dtype)
@@ -30,33 +38,41 @@ def load_pipeline(source: Source) -> Any:
     return pipe
 
 
-def revision_label(source: Source) -> str | None:
+def revision_label(source: Source, *, weights: bool) -> str | None:
     """The revision to record for a folder. A Hub model records the commit that it loaded."""
-    return source.revision if source.model and _is_folder(source.model) else None
+    if not (source.model and _is_folder(source.model)):
+        return None
+    return source.revision or (None if weights else "no-weights")
 
 
 def _is_folder(model: str) -> bool:
     return os.path.isdir(settings.path(model, "model"))
 
 
-def _from_model(source: Source, dtype: torch.dtype | None) -> Any:
-    from diffusers import DiffusionPipeline
+def _from_model(source: Source, dtype: torch.dtype | None, weights: bool) -> Any:
     from diffusers.utils import logging
 
+    cls = diffusers_class(source.pipeline or "DiffusionPipeline", "pipeline", "from_pretrained")
     model = str(source.model)
     if model.startswith((".", "/", "~")) and not _is_folder(model):
         raise FileNotFoundError(f"there is no folder {model}")
     device = _device(source.device)
     logging.disable_progress_bar()
     model, revision = os.path.expanduser(model), None if _is_folder(model) else source.revision
-    index = DiffusionPipeline.load_config(model, revision=revision)
+    if not (weights or _is_folder(model)):
+        model, revision = weightless.download_configs(model, revision), None
+    index = cls.load_config(model, revision=revision)
     # A pipeline that was saved without its text encoders loads only when told so.
     more: dict[str, Any] = {name: None for name, entry in index.items() if entry == [None, None]}
     if source.quantization:
         more |= quantizing_arguments(source.quantization, index, model, revision, dtype)
-    pipe = DiffusionPipeline.from_pretrained(
-        model, revision=revision, variant=source.variant, **dtype_argument(dtype), **more
-    )
+    if weights:
+        more["variant"] = source.variant
+    else:
+        # The base class would ignore the optional models that it is given, and load their files.
+        cls = weightless.pipeline_class(source.pipeline or str(index.get("_class_name")))
+        more |= weightless.made_up_models(model, index, dtype, "cpu" if source.offload else device)
+    pipe = cls.from_pretrained(model, revision=revision, **dtype_argument(dtype), **more)
     # A pipeline that will be offloaded may not fit on the device, so it is not moved.
     return pipe if source.offload else pipe.to(device, silence_dtype_warnings=True)
 

@@ -37,6 +37,12 @@ def origin_of(model: torch.nn.Module, revision: str | None, target: object = Non
     return Origin(name or kind, revision or _sample_digest(model))
 
 
+def snapshot_commit(model: object) -> str | None:
+    """The commit of the Hub snapshot that a model or a pipeline was read from."""
+    snapshot = _SNAPSHOT.search(str(_config_value(model, "_name_or_path") or ""))
+    return snapshot[2] if snapshot else None
+
+
 def _folder_name(source: str) -> str:
     """The name of the pipeline's or model's folder. Not its path, since entries get published."""
     if not os.path.isdir(source):
@@ -46,7 +52,7 @@ def _folder_name(source: str) -> str:
     return printable(os.path.basename(parent) if is_component else name)
 
 
-def _config_value(model: torch.nn.Module, name: str) -> Any:
+def _config_value(model: object, name: str) -> Any:
     return getattr(getattr(model, "config", None), name, None)
 
 

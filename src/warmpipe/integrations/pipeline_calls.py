@@ -8,43 +8,43 @@ import torch
 from safetensors import safe_open
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import Job, TensorArgument
+from warmpipe.integrations.job import BLANK, PLACEHOLDER_PROMPT, Job, MadeUpArgument, TensorArgument
 from warmpipe.keys.explain import quoted, suggestion
 
-BLANK = "blank"
+BATCH_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
+GUIDANCE_PARAMETERS = ("guidance_scale", "max_guidance_scale")
+SCHEDULES = ("sigmas", "timesteps")
 
 _PICTURES = ("image", "mask_image", "control_image")
 _STARTS_FROM_PICTURE = re.compile(
     "Img2Img|Inpaint|Control|Image(To|Variation)|Pix2Pix|Upscale|Fill"
 )
-_BATCH_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
-_GUIDANCE_PARAMETERS = ("guidance_scale", "max_guidance_scale")
-_SCHEDULES = ("sigmas", "timesteps")
 _USUAL_GUIDANCE = 7.5
 
 
 def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
     parameters = inspect.signature(pipe.__call__).parameters
     pipeline = type(pipe).__name__
-    for name in {*job.call, *(each.argument for each in job.tensors)} - parameters.keys():
+    tensors: list[TensorArgument | MadeUpArgument] = [*job.tensors, *job.shapes]
+    for name in {*job.call, *(each.argument for each in tensors)} - parameters.keys():
         hint = suggestion(name, parameters) or f"It takes {', '.join(parameters)}."
         raise UsageError(f"{pipeline} has no call argument {quoted(name)}. {hint}")
 
-    arguments: dict[str, Any] = {"prompt": "a picture"} if "prompt" in parameters else {}
+    arguments: dict[str, Any] = {"prompt": PLACEHOLDER_PROMPT} if "prompt" in parameters else {}
     for name in _PICTURES:
         required = name in parameters and parameters[name].default is inspect.Parameter.empty
         if required or (name in parameters and _STARTS_FROM_PICTURE.search(pipeline)):
-            arguments[name] = BLANK
+            arguments[name] = "blank"
     if job.size and "height" in parameters:
         arguments["width"], arguments["height"] = job.size
     elif job.size and "image" not in arguments and job.size != _usual_size(pipe):
         width, height = _usual_size(pipe)
         raise UsageError(f"{pipeline} makes only {width}x{height} pictures. Leave out the size.")
-    if batch := next((name for name in _BATCH_PARAMETERS if name in parameters), None):
+    if batch := next((name for name in BATCH_PARAMETERS if name in parameters), None):
         arguments[batch] = job.batch
     elif job.batch != 1:
         raise UsageError(f"{pipeline} has no argument for a batch. Leave it out.")
-    guidance = next((name for name in _GUIDANCE_PARAMETERS if name in parameters), None)
+    guidance = next((name for name in GUIDANCE_PARAMETERS if name in parameters), None)
     if guidance and job.guidance is not None:
         arguments[guidance] = _USUAL_GUIDANCE if job.guidance else 1.0
     elif job.guidance:
@@ -52,10 +52,11 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
 
     arguments |= job.call
     for name, value in arguments.items():
-        if name.endswith("image") and value == BLANK:
+        if is_picture_argument(name):
             is_control = name == "control_image" or "control_image" not in parameters
-            arguments[name] = _blank(pipe, job, for_each_net=is_control and name in _PICTURES)
-    for each in job.tensors:
+            for_each_net = is_control and name in _PICTURES
+            arguments[name] = _with_pictures(value, pipe, job, for_each_net=for_each_net)
+    for each in tensors:
         arguments[each.argument] = _tensors(pipe, job, each)
         text = re.sub("_embed(ding)?s$", "", each.argument)
         if text.endswith("prompt") and text in parameters and text not in job.call:
@@ -63,35 +64,50 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
     return arguments
 
 
-def _tensors(pipe: Any, job: Job, given: TensorArgument) -> Any:
-    """Loads an argument onto the pipeline's device and in its dtype, as its encoders would."""
+def is_picture_argument(name: str) -> bool:
+    return name.endswith(("image", "images", "video"))
+
+
+def _tensors(pipe: Any, job: Job, given: TensorArgument | MadeUpArgument) -> Any:
+    """Loads or makes an argument onto the pipeline's device and in its dtype."""
     dtype = getattr(torch, job.source.dtype) if job.source.dtype else None
-    dtype = dtype or getattr(_denoiser(pipe), "dtype", None) or pipe.dtype
+    dtype = dtype or getattr(denoiser_of(pipe), "dtype", None) or pipe.dtype
     device = getattr(pipe, "_execution_device", pipe.device)
+    if isinstance(given, MadeUpArgument):
+        dtype = getattr(torch, given.dtype) if given.dtype else dtype
+        values = torch.rand(given.shape, generator=torch.Generator().manual_seed(0))
+        is_mask = "mask" in given.argument or not dtype.is_floating_point
+        return (torch.ones_like(values) if is_mask else values).to(device, dtype)
     with safe_open(given.file, "pt") as file:
 
         def read(name: str) -> torch.Tensor:
             tensor: torch.Tensor = file.get_tensor(name)
-            is_cast = tensor.is_floating_point() and given.argument not in _SCHEDULES
+            is_cast = tensor.is_floating_point() and given.argument not in SCHEDULES
             return tensor.to(device, dtype if is_cast else None)
 
         return read(given.names) if isinstance(given.names, str) else [*map(read, given.names)]
 
 
-def _denoiser(pipe: Any) -> Any:
+def denoiser_of(pipe: Any) -> Any:
     return getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
 
 
-def _blank(pipe: Any, job: Job, *, for_each_net: bool) -> Any:
+def _with_pictures(value: Any, pipe: Any, job: Job, *, for_each_net: bool) -> Any:
+    """Puts a white picture in the place of each `"blank"`."""
     from PIL import Image
 
-    picture = Image.new("RGB", job.size or _usual_size(pipe), "white")
+    if isinstance(value, list):
+        return [_with_pictures(item, pipe, job, for_each_net=False) for item in value]
+    if not (isinstance(value, str) and (blank := BLANK.fullmatch(value))):
+        return value
+    size = (int(blank[1]), int(blank[2])) if blank[1] else job.size or _usual_size(pipe)
+    picture = Image.new("RGB", size, "white")
     nets = getattr(getattr(pipe, "controlnet", None), "nets", None)
     return [picture] * len(nets) if nets and for_each_net else picture
 
 
 def _usual_size(pipe: Any) -> tuple[int, int]:
-    denoiser = _denoiser(pipe)
+    denoiser = denoiser_of(pipe)
     latents = getattr(pipe, "default_sample_size", None) or getattr(
         getattr(denoiser, "config", None), "sample_size", None
     )

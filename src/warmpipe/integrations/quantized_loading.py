@@ -8,6 +8,7 @@ import torch
 from warmpipe.errors import UsageError
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.job import GGUF, QUANTIZATIONS, Technique
+from warmpipe.integrations.model_index import model_classes
 from warmpipe.integrations.setups import chosen_names, make_config
 
 _SKIPPED_LAYERS = "modules_to_not_convert"
@@ -29,7 +30,7 @@ def quantizing_arguments(
         importlib.import_module(package.replace("-", "."))
     except ModuleNotFoundError:
         raise UsageError(f"{technique.name} needs {package}: pip install {package}") from None
-    classes = _model_classes(index)
+    classes = model_classes(index)
     names = chosen_names(technique, classes)
     if technique.name != GGUF:
         configs = {name: _config(technique, classes[name], dtype) for name in names}
@@ -49,21 +50,6 @@ def quantizing_arguments(
         **dtype_argument(dtype),
     )
     return {names[0]: denoiser}
-
-
-def _model_classes(index: dict[str, Any]) -> dict[str, Any]:
-    found = {
-        name: getattr(importlib.import_module(entry[0]), str(entry[1]), None)
-        for name, entry in index.items()
-        if isinstance(entry, list | tuple)
-        and entry[:1]
-        and entry[0] in ("diffusers", "transformers")
-    }
-    return {
-        name: cls
-        for name, cls in found.items()
-        if isinstance(cls, type) and issubclass(cls, torch.nn.Module)
-    }
 
 
 def _config(technique: Technique, model_class: type, dtype: torch.dtype | None) -> Any:

@@ -32,6 +32,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     diffusers_version: str | None = None
     peft_version: str | None = None
     """A library's version is `None` if the graph has none of that library's code."""
+    content: str = ""
+    """The digest of its key and its blobs, by which a lock file names this build of the graph."""
 
     @classmethod
     def from_manifest(
@@ -55,6 +57,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
             mode=key.recipe.mode,
             diffusers_version=key.module.libraries.get("diffusers"),
             peft_version=key.module.libraries.get("peft"),
+            content=manifest.content,
         )
 
     def __hash__(self) -> int:

@@ -19,7 +19,7 @@ _EARLIER = (
     "Rebuild it with `cachectl build MODEL` or `cachectl build --plan FILE`."
 )
 _NEWER = "A newer release of warmpipe built it. Upgrade warmpipe to use it."
-_MAX_LINES = 12
+_MAX_LINES, _MAX_IN_A_LINE = 12, 2
 _MAX_INPUTS = 8
 
 
@@ -104,6 +104,15 @@ def table(found: Sequence[Difference]) -> str:
     if len(found) > len(shown):
         lines.append(f"  and {len(found) - len(shown)} more")
     return "\n".join(lines)
+
+
+def in_one_line(found: Sequence[Difference]) -> str:
+    """The first causes, and how many more there are."""
+    found = summarized(found)
+    short = ([shortened(str(part), 60) for part in each] for each in found[:_MAX_IN_A_LINE])
+    shown = [f"{field} (cached {old}, requested {new})" for field, old, new in short]
+    more = f" and {len(found) - len(shown)} more" if len(found) > len(shown) else ""
+    return printable(", ".join(shown) + more)
 
 
 def refusal(

@@ -115,6 +115,12 @@ class Manifest(Record, frozen=True):
     def size_bytes(self) -> int:
         return sum(blob.size for blob in self.blobs.values())
 
+    @property
+    def content(self) -> str:
+        """A digest of the key and the blobs. Two builds of one key may differ in it."""
+        digests = (self.blobs[role].digest for role in BLOB_ROLES)
+        return sha256(" ".join([self.id, *digests]).encode())
+
     def _digest(self) -> str:
         return sha256(canonical(replace(self, checksum="")))
 

@@ -1,47 +1,22 @@
-"""Reads a plan file, however an editor saved it."""
+"""Reads a plan file."""
 
-import io
-import json
-import tomllib
 from pathlib import Path
+from typing import Any
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.job import Job
-from warmpipe.keys.explain import quoted, shortened, suggestion
-from warmpipe.plan import bounded_toml
+from warmpipe.keys.explain import quoted, suggestion
+from warmpipe.plan import toml_files
 from warmpipe.plan.jobs import MAX_JOBS, expand
 
 MAX_PLAN_BYTES = 1 << 20
 
 
 def read_plan(path: Path) -> list[Job]:
-    try:
-        with path.open("rb") as file:
-            return _jobs(_text(file.read(MAX_PLAN_BYTES + 1)), path.parent)
-    except OSError as error:
-        raise UsageError(f"can't read the plan {path}: {error.strerror}.") from None
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+    return toml_files.read(path, "plan", MAX_PLAN_BYTES, lambda plan: _jobs(plan, path.parent))
 
 
-def _text(data: bytes) -> str:
-    if len(data) > MAX_PLAN_BYTES:
-        raise UsageError(f"it is larger than {MAX_PLAN_BYTES} bytes.")
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        raise UsageError(f"byte {error.start} is not UTF-8 or UTF-16. Save it as UTF-8.") from None
-
-
-def _jobs(text: str, folder: Path) -> list[Job]:
-    try:
-        plan = bounded_toml.parse(text)
-    except bounded_toml.OverLimit as error:
-        shown = quoted(text.split("\n")[error.line - 1])
-        raise UsageError(f"line {error.line} has {error}: {shown}. Make it smaller.") from None
-    except tomllib.TOMLDecodeError as error:
-        cause = shortened(str(error), 200)
-        raise UsageError(f"it is not TOML: {cause}. {_likely_cause(text)}") from None
+def _jobs(plan: dict[str, Any], folder: Path) -> list[Job]:
     for name in plan.keys() - {"build"}:
         hint = suggestion(name.lower(), ["build"]) or "Keys go under a [[build]] line."
         raise UsageError(f"there is no top-level key {quoted(name)}. {hint}")
@@ -58,11 +33,3 @@ def _jobs(text: str, folder: Path) -> list[Job]:
         if len(jobs) > MAX_JOBS:
             raise UsageError(f"it has more than {MAX_JOBS} combinations. Try dynamic = true.")
     return jobs
-
-
-def _likely_cause(text: str) -> str:
-    if "\N{NO-BREAK SPACE}" in text:
-        return "It has no-break spaces, as text from a web page may. Type plain ones."
-    if "```" in text:
-        return "Remove the ``` lines."
-    return 'Text goes in straight quotes, as in size = "512x512"; a Windows path in single ones.'

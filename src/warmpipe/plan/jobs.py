@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import Job, Source
+from warmpipe.integrations.job import MADE_UP_DTYPES, Job, MadeUpArgument, Source
 from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.keys.ranges import Dynamic, parse_dynamic
 from warmpipe.keys.recipe import Mode
@@ -22,6 +22,7 @@ MAX_JOBS = 10_000
 MAX_SIDE = 16_384
 MAX_BATCH = 1024
 MAX_CALL_KEYS = 100
+MAX_ELEMENTS = 1 << 28
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
@@ -77,6 +78,24 @@ def _size(value: Any) -> tuple[int, int]:
     return width, height
 
 
+def _shapes(value: Any) -> tuple[MadeUpArgument, ...]:
+    """Reads a table of `ARGUMENT = "[DTYPE] AxBxC"`."""
+    if not isinstance(value, Mapping) or len(value) > MAX_CALL_KEYS:
+        raise ValueError(f'Give up to {MAX_CALL_KEYS}, as in {{ prompt_embeds = "1x77x768" }}')
+    found = []
+    for argument, written in value.items():
+        text = re.sub(r"(?<=\d)\s*[x*\N{MULTIPLICATION SIGN}]\s*", "x", str(written).lower())
+        parts = re.fullmatch(r"\s*(?:([a-z]\S*)\s+)?([0-9]{1,9}(?:x[0-9]{1,9}){0,7})\s*", text)
+        dtype = parts and _DTYPES.get(parts[1], parts[1])
+        if not parts or dtype not in (None, *MADE_UP_DTYPES):
+            raise ValueError('Write each as "1x77x768", or with a dtype as "int64 1x77"')
+        shape = tuple(map(int, parts[2].split("x")))
+        if not 0 < math.prod(shape) <= MAX_ELEMENTS:
+            raise ValueError(f"Give each tensor from 1 to {MAX_ELEMENTS} elements")
+        found.append(MadeUpArgument(argument.strip(), shape, dtype))
+    return tuple(found)
+
+
 def _dynamic(value: Any) -> Dynamic:
     return parse_dynamic(value) if isinstance(value, Mapping) else readers.flag(value)
 
@@ -86,7 +105,7 @@ def _readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
     return {
         "model": partial(_model, folder=folder),
         "factory": _factory,
-        **dict.fromkeys(("revision", "variant"), readers.text),
+        **dict.fromkeys(("revision", "variant", "pipeline", "scheduler"), readers.text),
         "dtype": _dtype,
         "device": _device,
         "quantization": partial(techniques.read, partial(techniques.quantization, folder)),
@@ -100,6 +119,7 @@ def _readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         **dict.fromkeys(("guidance", "regional", "channels_last"), readers.flag),
         "components": readers.component_names,
         "tensors": partial(tensor_files.arguments, folder=folder),
+        "shapes": _shapes,
     }
 
 
@@ -137,9 +157,12 @@ def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
     choices = {name: [_read(name, each, known[name]) for each in choices[name]] for name in choices}
     if "factory" in choices and any(choices.get("quantization", ())):
         raise UsageError("a factory loads its own weights. Quantize them there, or give a model.")
-    for each in itertools.chain(*choices.get("tensors", ())):
-        if each.argument in call:
-            raise UsageError(f"{shortened(each.argument)} is in both call and tensors. Drop one.")
+    if "factory" in choices and "pipeline" in choices:
+        raise UsageError("a factory chooses its own class. Drop pipeline, or give a model.")
+    for key in ("tensors", "shapes"):
+        for each in itertools.chain(*choices.get(key, ())):
+            if each.argument in call:
+                raise UsageError(f"{shortened(each.argument)} is in both call and {key}. Drop one.")
     jobs = []
     for chosen, passed in itertools.product(_combinations(choices), _combinations(arguments)):
         source = Source(**{name: chosen[name] for name in chosen if name in _SOURCE_KEYS})

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from warmpipe.errors import WarmpipeError
+from warmpipe.errors import CacheMiss, WarmpipeError
 from warmpipe.integrations.job import Job, Source
 from warmpipe.integrations.loading import load_pipeline, revision_label
 from warmpipe.integrations.pipeline_calls import call_arguments
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Manifest
 from warmpipe.lookup import Caches
 from warmpipe.serving.misses.scheduler import Scheduler
 from warmpipe.serving.misses.warmup import Rehearsal
@@ -33,15 +35,22 @@ class JobResult:
     job: Job
     entries: dict[str, str] = field(default_factory=dict)
     """The component of each graph that is ready, by entry id."""
+    keys: dict[str, Key] = field(default_factory=dict)
+    """By id, all that a node needs: those graphs, and the entries that say to serve in parts."""
     compiled: set[str] = field(default_factory=set)
     problems: list[WarmpipeError] = field(default_factory=list)
 
 
 def build(
-    jobs: list[Job], cache_dir: Path, *, retry: bool, at_once: settings.Jobs = 1
+    jobs: list[Job],
+    cache_dir: Path,
+    *,
+    retry: bool,
+    at_once: settings.Jobs = 1,
+    weights: bool = True,
 ) -> list[JobResult]:
     """Builds what no other worker is building. Then waits for the rest, or takes it over."""
-    runner = _JobRunner(Store(cache_dir), at_once)
+    runner = _JobRunner(Store(cache_dir), at_once, weights)
     options: dict[str, Any] = {"on_miss": "compile", "ahead_of_time": True}
     outcomes = [*map(JobResult, _in_turn(jobs))]
     runner.run(outcomes, **options, retry=retry, wait_for_others=False)
@@ -52,10 +61,23 @@ def build(
     return outcomes
 
 
-def check(jobs: list[Job], cache_dir: Path) -> list[JobResult]:
+def check(jobs: list[Job], cache_dir: Path, *, weights: bool = True) -> list[JobResult]:
     outcomes = [*map(JobResult, _in_turn(jobs))]
-    _JobRunner(Store(cache_dir, read_only=True), 1).run(outcomes, on_miss="raise")
+    _JobRunner(Store(cache_dir, read_only=True), 1, weights).run(outcomes, on_miss="raise")
     return outcomes
+
+
+def stored_entries(outcomes: list[JobResult], cache_dir: Path) -> list[Manifest]:
+    """The entries that the jobs used, as stored: another worker's build may have won."""
+    store, found = Store(cache_dir, read_only=True), []
+    for entry_id, key in {i: key for each in outcomes for i, key in each.keys.items()}.items():
+        if (manifest := store.at(key, fresh=True)) is None:
+            raise CacheMiss(
+                f"entry {entry_id[:8]} was removed from {store.root} during the build. "
+                "If WARMPIPE_MAX_SIZE did that, raise it."
+            )
+        found.append(manifest)
+    return found
 
 
 def _in_turn(jobs: list[Job]) -> list[Job]:
@@ -68,9 +90,9 @@ def _in_turn(jobs: list[Job]) -> list[Job]:
 
 
 class _JobRunner:
-    def __init__(self, store: Store, at_once: settings.Jobs) -> None:
+    def __init__(self, store: Store, at_once: settings.Jobs, weights: bool) -> None:
         store.check_access()
-        self._at_once = at_once
+        self._at_once, self._weights = at_once, weights
         self.caches = Caches.open(store)
         self._loaded: dict[Source, Any] = {}
         self._unloadable: dict[Source, WarmpipeError] = {}
@@ -111,7 +133,7 @@ class _JobRunner:
             logger.info("loading %s", name)
             try:
                 self._loaded[source] = _explained(
-                    f"can't load {name}", lambda: load_pipeline(source)
+                    f"can't load {name}", lambda: load_pipeline(source, weights=self._weights)
                 )
             except WarmpipeError as error:
                 self._unloadable[source] = error
@@ -123,7 +145,8 @@ class _JobRunner:
     ) -> None:
         job = outcome.job
         options = AttachOptions(
-            revision=revision_label(job.source),
+            revision=revision_label(job.source, weights=self._weights),
+            has_real_weights=self._weights,
             components=job.components,
             mode=job.mode,
             dynamic=job.dynamic,
@@ -138,7 +161,7 @@ class _JobRunner:
             target.rehearse(rehearsal, (), arguments)
         finally:
             target.close()
-            outcome.entries = rehearsal.entries
+            outcome.entries, outcome.keys = rehearsal.entries, rehearsal.keys
             outcome.problems += rehearsal.problems.values()
         if not (outcome.entries or outcome.problems or rehearsal.is_unfinished):
             used = "none of the components" if job.components else "no denoiser or VAE"

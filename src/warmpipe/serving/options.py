@@ -34,6 +34,8 @@ class AttachOptions:
     """Whether the aim is to fill the cache. Each graph must then be stored, and be as asked for."""
     wait_for_others: bool = True
     """If false, a graph that another process is building is left to that process."""
+    has_real_weights: bool = True
+    """False under `--no-weights`."""
 
     @property
     def builds(self) -> bool:

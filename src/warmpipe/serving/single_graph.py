@@ -17,7 +17,7 @@ from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import has_hooks, own_forward
 from warmpipe.integrations.origin import origin_of
 from warmpipe.keys import explain
-from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.manifest import Found, Manifest
 from warmpipe.keys.matching import (
     differences,
     machine_differences,
@@ -26,9 +26,11 @@ from warmpipe.keys.matching import (
 )
 from warmpipe.keys.recipe import Mode, recipe_for
 from warmpipe.lookup import Caches, refusal
+from warmpipe.serving.misses.outcomes import Ready
 from warmpipe.serving.misses.resolve import Resolver
+from warmpipe.serving.misses.verify import Verifier
 from warmpipe.serving.options import AttachOptions
-from warmpipe.serving.stats import with_advice
+from warmpipe.serving.stats import Reporter, with_advice
 from warmpipe.store import Store
 from warmpipe.system import forks
 
@@ -43,6 +45,7 @@ class Graph:
         self._blobs = store.read(manifest)
         self._describer = CallDescriber(self._module, fingerprint.conventions)
         self._runners: dict[torch.device, Runner] = {}
+        self._verifier = Verifier(store, Reporter(), has_real_weights=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Returns what `forward` does under `torch.no_grad()`, or raises `ArtifactMismatch`."""
@@ -65,7 +68,8 @@ class Graph:
         if call.device not in self._runners:
             self._runners[call.device] = Runner(key, self._blobs, call.device)
         try:
-            return self._runners[call.device](call).output
+            graph = Ready(Found(self._manifest, self._blobs), self._runners[call.device])
+            return self._verifier.run(graph, call, lambda verdict: None, capture=False).output
         except BadCall as error:
             raise error.__cause__ or error from None
         except Disagreement as error:

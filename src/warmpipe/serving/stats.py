@@ -36,7 +36,9 @@ class AttachmentStats:
     uncaptured_calls: int = 0
     """Compiled calls that ran without the CUDA graph that the mode asks for."""
     checks: int = 0
-    """Compiled calls that were also compared with eager code, because their layout was new."""
+    """Compiled calls that were also compared with eager code, for any reason."""
+    disagreements: int = 0
+    """Graphs that stopped serving, because a sampled or a first real call showed them wrong."""
 
 
 class Reporter:

@@ -5,12 +5,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from warmpipe.errors import UsageError
 from warmpipe.integrations import components, replacement
 from warmpipe.integrations.components import Component
 from warmpipe.integrations.origin import Origin, origin_of
+from warmpipe.integrations.recording import watching
 from warmpipe.lookup import Caches
+from warmpipe.serving import automatic
 from warmpipe.serving.calls.component import ServedComponent
+from warmpipe.serving.calls.recording import Recorder
 from warmpipe.serving.calls.report import ComponentReport
 from warmpipe.serving.channels_last import ChannelsLast
 from warmpipe.serving.misses import warmup
@@ -43,8 +48,14 @@ class AttachedTarget:
         self._options = options
         self._served: weakref.WeakSet[ServedComponent] = weakref.WeakSet()
         self._channels_last = ChannelsLast()
+        self._recorder: Recorder | None = None
+        automatic.note(self)
         self._serve(target, found)
         replacement.listen(target, self._follow_replacement)
+        is_pipeline = callable(target) and not isinstance(target, torch.nn.Module)
+        if is_pipeline and not (options.ahead_of_time or caches.store.read_only):
+            self._recorder = Recorder(caches, options)
+            watching.watch(target, self._recorder)
 
     def warm(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Rehearses the call, and repeats that for as long as it leaves builds running."""
@@ -78,6 +89,8 @@ class AttachedTarget:
         self.is_closed = True
         if (target := self._target()) is not None:
             replacement.stop_listening(target, self._follow_replacement)
+            if self._recorder:
+                watching.stop_watching(target, self._recorder)
         self._serve(None, [])
         self.resolver.close()
         self._channels_last.undo()

@@ -19,9 +19,10 @@ def _raising(method: Method) -> Method:
 
 
 def _skipping(method: Method) -> Method:
-    def bounded(store: "BoundedStore", *args: Any, **kwargs: Any) -> None:
+    def bounded(store: "BoundedStore", *args: Any, **kwargs: Any) -> Any:
         with suppress(CacheHung):
-            _raising(method)(store, *args, **kwargs)
+            return _raising(method)(store, *args, **kwargs)
+        return None
 
     return cast(Method, bounded)
 
@@ -64,6 +65,9 @@ class BoundedStore(Store):
     set_aside = _skipping(Store.set_aside)
     remember = _skipping(Store.remember)
     forget = _skipping(Store.forget)
+    create = _skipping(Store.create)
+    was_compared = _skipping(Store.was_compared)
+    note_compared = _skipping(Store.note_compared)
 
     scan = _stepping(Store.scan)
     failures = _stepping(Store.failures, CacheHung)

@@ -50,6 +50,7 @@ class Layout:
         self.failures = self.top / "failures"
         self.locks = self.top / "locks"
         self.stats = self.top / "stats"
+        self.compared = self.top / "compared"
         self.damaged = self.top / "damaged"
         self.usage = self.top / "usage.json"
         self.staging = self.top / "tmp"

@@ -216,6 +216,26 @@ class Store:
         if not self.read_only:
             counters.count(self.layout, event, reason, seconds)
 
+    def count_call(self, call: counters.CallCount) -> None:
+        if not self.read_only:
+            counters.CALLS.count(self.layout, call)
+
+    def create(self) -> None:
+        """Makes the folder if it can, so that what this process counts is kept."""
+        with suppress(StoreError), self._writing():
+            files.make_folder(self.root, self.layout.top)
+
+    def was_compared(self, manifest: Manifest) -> bool:
+        """Whether this build of the graph has agreed with eager code on its revision's weights."""
+        with suppress(StoreError, CorruptArtifact), self.layout.access("read"):
+            return files.read(self.layout.compared / manifest.id, 64) == manifest.content.encode()
+        return False
+
+    def note_compared(self, manifest: Manifest) -> None:
+        with suppress(StoreError), self._writing():
+            path = self.layout.compared / manifest.id
+            self.layout.write(path, manifest.content.encode(), replace=True, durable=False)
+
     def _whole(self, key: Key) -> Manifest | None:
         try:
             if manifest := self.at(key, fresh=True):

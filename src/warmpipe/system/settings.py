@@ -43,6 +43,15 @@ def seconds(name: str, default: float) -> float:
     raise UsageError(f"WARMPIPE_{name} is {value!r}. Set it to a number of seconds.")
 
 
+def share(name: str) -> float:
+    """A setting that is a fraction, such as `0.01`. It is 0 if unset."""
+    value = text(name) or "0"
+    with contextlib.suppress(ValueError):
+        if 0 <= float(value) <= 1:
+            return float(value)
+    raise UsageError(f"WARMPIPE_{name} is {value!r}. Set it to a number from 0 to 1, such as 0.01.")
+
+
 def checked_lock_timeout(given: float | None) -> float | None:
     if given is not None and not (isinstance(given, int | float) and given >= 0):
         raise UsageError(f"lock_timeout is {given!r}. Set it to a number of seconds.")

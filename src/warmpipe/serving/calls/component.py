@@ -20,7 +20,7 @@ from warmpipe.integrations.hooks import is_offloaded
 from warmpipe.integrations.origin import Origin
 from warmpipe.keys.manifest import Found
 from warmpipe.keys.recipe import uses_cuda_graphs
-from warmpipe.serving.calls import parts, report
+from warmpipe.serving.calls import parts, recording, report
 from warmpipe.serving.calls.intercept import CallRouter
 from warmpipe.serving.calls.parts import Parts, PartsCall
 from warmpipe.serving.misses import warmup
@@ -29,6 +29,7 @@ from warmpipe.serving.misses.outcomes import InParts, Outcome, Pending, Ready, R
 from warmpipe.serving.misses.refusals import Regional, rule_for
 from warmpipe.serving.misses.resolve import Resolver
 from warmpipe.serving.stats import with_advice
+from warmpipe.store.contents.counters import CallCount, CallOutcome, Verdict
 
 used_entries = weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Found]]()
 """The entries that have served each module, for `save_pipe`."""
@@ -64,6 +65,7 @@ class ServedComponent:
         self._had_graphs_despite: str | None = None
         self._waste = WastedWork()
         self._last: Outcome | None = None
+        self._history = report.History()
         self._describer = CallDescriber(component.module, CONVENTIONS, resolver.options.mode)
         self._used = used_entries.setdefault(component.module, {})
         self._router = CallRouter.of(component.module)
@@ -132,7 +134,7 @@ class ServedComponent:
     def report(self, component: Component) -> report.ComponentReport:
         served = self._parts.served.items()
         outcomes = {id(module): part._last for module, ref in served if (part := ref())}
-        return report.describe(component, self._last, outcomes)
+        return report.describe(component, self._last, outcomes, self._history)
 
     def close(self) -> None:
         if not self._is_part:
@@ -150,7 +152,20 @@ class ServedComponent:
             self._describer = CallDescriber(module, CONVENTIONS, self._resolver.options.mode)
         if (model := self._model()) is not None:  # A part may outlive its model.
             self._model_key = self._origin.model_key(self._kind, model)
-        return self._describer.describe(self._model_key, forward, args, kwargs)
+        call = self._describer.describe(self._model_key, forward, args, kwargs)
+        if (requested := recording.requested.get()) is not None:
+            requested[call.signature] = call.request.key
+        return call
+
+    def _count(self, outcome: CallOutcome, why: InParts | Pending | Refused | None = None) -> None:
+        """Counts a call, for the report and for `cachectl stats`."""
+        self._history.add(outcome, why)
+        self._count_in_cache(outcome, report.label(why))
+
+    def _count_in_cache(self, outcome: CallOutcome | Verdict, reason: str = "") -> None:
+        if not self._resolver.options.ahead_of_time:  # A build's calls are not requests.
+            count = CallCount(self.model_name, self._kind, outcome, reason)
+            self._resolver.caches.store.count_call(count)
 
     def _run_graph(self, graph: Ready, call: Call, outer: PartsCall | None) -> Any:
         entry_id, rehearsal = graph.entry.manifest.id, warmup.current()
@@ -167,13 +182,17 @@ class ServedComponent:
             outer.is_accounted_for = True
         if rehearsal:
             rehearsal.entries[entry_id] = self._kind
+            rehearsal.keys[entry_id] = graph.entry.manifest.key
         return output
 
     def _launch(self, graph: Ready, call: Call, outer: PartsCall | None) -> Any:
         reporter, offloaded = self._resolver.reporter, outer and outer.is_offloaded
         if self._captures and not outer and (model := self._model()) is not None:
             offloaded = is_offloaded([model, *model.children()])
-        output, way, was_checked = graph.runner(call, capture=self._captures and not offloaded)
+        output, way, was_checked = self._resolver.verifier.run(
+            graph, call, self._count_in_cache, capture=self._captures and not offloaded
+        )
+        self._count("compiled")
         if was_checked:
             self._resolver.builder.has_garbage = True
         reporter.add(compiled_calls=1, checks=was_checked, **({way: 1} if self._captures else {}))
@@ -187,7 +206,10 @@ class ServedComponent:
         self._last, reason = outcome, outcome.reason
         if outcome.entry:
             self._used[outcome.entry.manifest.id] = outcome.entry
+            if rehearsal := warmup.current():
+                rehearsal.keys[outcome.entry.manifest.id] = outcome.entry.manifest.key
         if self._is_part:  # The parts inside it are served already.
+            self._count("parts", outcome)
             return run()
         component = self.component
         assert component is not None
@@ -205,8 +227,11 @@ class ServedComponent:
         elif self._had_graphs_despite != str(reason):  # A step cache may have skipped them all.
             outcomes = (part._last for ref in self._parts.served.values() if (part := ref()))
             causes = (each.reason for each in outcomes if isinstance(each, InParts | Refused))
-            self._tell(Refused(next(causes, reason) if self._regional else reason), None)
+            self._tell(refused := Refused(next(causes, reason) if self._regional else reason), None)
             self._resolver.reporter.add(eager_calls=1)
+            self._count("eager", refused)
+            return output
+        self._count("parts", outcome)
         return output
 
     def _run_eagerly(
@@ -234,7 +259,9 @@ class ServedComponent:
                     output = run()
             finally:
                 self._resolver.builder.scheduler.start_queued()
-            self._resolver.reporter.add(eager_calls=not (rehearsal and rehearsal.is_unfinished))
+            if not (rehearsal and rehearsal.is_unfinished):
+                self._resolver.reporter.add(eager_calls=1)
+                self._count("eager", outcome)
             return output
 
         return self._once_in_rehearsal(call, counted)
@@ -243,6 +270,7 @@ class ServedComponent:
         """Says why a call has no graph: by raising, in a rehearsal's problems, or in a warning."""
         reason, rehearsal = refused.reason, warmup.current()
         if self._resolver.refusals.must_raise():
+            self._count("raised", refused)
             raise self._for_user(reason) from refused.cause
         if rehearsal and rehearsal.collects_problems:
             topic = call.identity if call else (self._kind, str(reason))

@@ -15,14 +15,18 @@ from concurrent.futures import CancelledError, Future
 from threading import Event
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.call import Call, Signature
 from warmpipe.graph.device.machine import build_target
 from warmpipe.graph.errors import BadCall, DynamicFault, ModelFault, TooManyVariants
+from warmpipe.graph.results.interface import Interface
 from warmpipe.keys import explain
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Built
+from warmpipe.keys.manifest import Built, read_blob
 from warmpipe.keys.matching import differences
+from warmpipe.keys.records import canonical
 from warmpipe.lookup import Loaded, Lookup
 from warmpipe.serving.misses.graphs import LoadedGraphs
 from warmpipe.serving.misses.outcomes import Pending, Ready, Refused
@@ -261,6 +265,10 @@ class Builder:
             logger.info("compiling %s", kind)
             with learning():
                 built = build.finish(cancelled, idle)
+            if not self._options.has_real_weights:
+                interface = read_blob(built.blobs["interface"], Interface)
+                marked = canonical(replace(interface, built_without_weights=True))
+                built = built._replace(blobs={**built.blobs, "interface": marked})
             variants[variants.index(variant)] = built.key, structure
             logger.info("compiled %s as %s in %.0f s", kind, built.key.id[:8], built.seconds)
             self._graphs.built_here.add(built.key.id)

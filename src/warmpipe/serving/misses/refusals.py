@@ -59,13 +59,18 @@ _MACHINE_TROUBLE = Rule(60, tries=3)
 RULES: dict[type[WarmpipeError], Rule] = {
     # The cache lacks the graph, or a remote failed. Another machine may add it soon.
     CacheMiss: Rule(30, label="miss", advice=explain.BUILD_ADVICE),
-    WarmpipeError: Rule(30),
+    WarmpipeError: Rule(30, label="remote fault"),
     # This call can't be used to check a graph, for example because eager code returns NaN.
-    BadMoment: Rule(0),
+    BadMoment: Rule(0, label="unusable call"),
     # This machine has no compiler, memory or disk space. That may pass.
     CompileError: _MACHINE_TROUBLE,
     StoreError: _MACHINE_TROUBLE,
-    TooManyVariants: Rule(60, tries=3, advice="Keep that value steady, or raise max_variants."),
+    TooManyVariants: Rule(
+        60,
+        tries=3,
+        label="too many variants",
+        advice="Keep that value steady, or raise max_variants.",
+    ),
     # The module is in a state that no graph can stand for, such as training mode or with a hook.
     Unsupported: Rule(
         60,
@@ -80,7 +85,7 @@ RULES: dict[type[WarmpipeError], Rule] = {
         label="unsupported state",
         advice="Nothing, if you need that. Without it, this would be one graph.",
     ),
-    Regional: Rule(0, try_parts=True, advice="Leave it out to get one graph."),
+    Regional: Rule(0, try_parts=True, label="regional", advice="Leave it out to get one graph."),
     # A build showed that the module can't be one graph.
     ModelFault: Rule(
         math.inf,
@@ -93,6 +98,7 @@ RULES: dict[type[WarmpipeError], Rule] = {
         math.inf,
         try_parts=True,
         shared=True,
+        label="disagreement",
         advice="Try another version of torch, and report it with the file that is named.",
     ),
 }

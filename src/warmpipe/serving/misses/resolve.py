@@ -25,13 +25,11 @@ from warmpipe.serving.misses.outcomes import InParts, Outcome, Pending, Ready, R
 from warmpipe.serving.misses.refusals import Refusals, rule_for
 from warmpipe.serving.misses.scheduler import Job
 from warmpipe.serving.misses.sizing import Sizing
+from warmpipe.serving.misses.verify import Verifier
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.stats import Reporter, logger
 
-_ADVICE = {
-    "compile": "Compiling a graph that fits.",
-    "background": "Running eagerly while a graph that fits is compiled.",
-}
+_NEXT = {"compile": "compiling a graph", "background": "running eagerly while a graph is compiled"}
 
 
 class Served(Protocol):
@@ -52,6 +50,9 @@ class Resolver:
         self.reporter, self.sizing = Reporter(), Sizing(options)
         self.graphs = LoadedGraphs(caches.store, self.reporter)
         self.refusals = Refusals(caches.store, options)
+        self.verifier = Verifier(
+            caches.store, self.reporter, has_real_weights=options.has_real_weights
+        )
         self.builder = Builder(options, self.graphs, self.refusals, self.sizing, self.reporter)
 
     def resolve(self, call: Call, module: Served) -> Outcome:
@@ -135,7 +136,7 @@ class Resolver:
         """Counts a miss, and starts the kind of build that the call asks for."""
         rehearsal, policy = warmup.current(), self.options.on_miss
         policy = "compile" if rehearsal and policy == "background" else policy
-        miss = lookup.explain_miss(_ADVICE.get(policy, explain.BUILD_ADVICE))
+        miss = lookup.explain_miss(explain.BUILD_ADVICE)
         found = miss.differences if isinstance(miss, ArtifactMismatch) else []
         self.reporter.add(refusals=bool(found))
         self.caches.store.count("miss", reason=found[0].field if found else "no entry")
@@ -143,7 +144,11 @@ class Resolver:
         if not self.options.builds:
             return self.refusals.remember(call.identity, miss)
 
-        job = Job(call.identity, str(miss) if found and not self._is_sibling(call) else None)
+        job = Job(call.identity)
+        if found and not self._is_sibling(call):
+            logger.debug("%s", miss)
+            kind, causes = call.request.key.model.component, explain.in_one_line(found)
+            job.warning = f"{_NEXT[policy]} for {kind}, as the nearest cached one differs: {causes}"
         is_offloaded = call.device.type != "cpu" and module.is_offloaded()
         if policy == "background":
             return self.builder.background(

@@ -12,6 +12,7 @@ import torch
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.torch_compat import internals
+from warmpipe.keys.key import Key
 from warmpipe.serving.misses.scheduler import Scheduler
 
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 1, 10
@@ -34,6 +35,8 @@ class Rehearsal:
         self.problems: dict[object, WarmpipeError] = {}
         self.entries: dict[str, str] = {}
         """The components that had graphs, by entry id."""
+        self.keys: dict[str, Key] = {}
+        """The keys of all the entries that were used, with or without a graph, by id."""
         self._outputs: dict[object, Any] = {}
         self._calls = 0
         self._next_notice = 0.0

@@ -17,6 +17,7 @@ Predicate = Callable[[Entry], bool]
 _FIELDS = [name for name in Entry.__struct_fields__ if name != "inputs"]
 _VERSIONS = {name: f"{name}_version" for name in ("torch", "diffusers", "peft")}
 _ALIASES = {"size": "size_bytes", "accessed": "last_used", **_VERSIONS}
+_DIGESTS = ("id", "content")
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NEWEST_OR_LARGEST_FIRST = ("size_bytes", "created", "last_used")
@@ -107,6 +108,9 @@ def _test(field: str, sign: str, wanted: str) -> Callable[[Any], bool]:
         if wanted.lower() not in _TRUTHS:
             raise UsageError(f"{field} is true or false, not {quoted(wanted)}.")
         return lambda value: bool(value) == _TRUTHS[wanted.lower()]
+    if field in _DIGESTS and "," in wanted:
+        starts = tuple(filter(None, map(str.strip, wanted.lower().split(","))))
+        return lambda value: value.startswith(starts)
     pattern = _pattern(field, wanted.lower())
     return lambda value: value == wanted or fnmatchcase(value.lower(), pattern)
 
@@ -115,7 +119,7 @@ def _pattern(field: str, wanted: str) -> str:
     if field == "dtype":
         return _DTYPES.get(wanted, wanted.removeprefix("torch."))
     is_short_commit = field == "revision" and re.fullmatch("[0-9a-f]{7,}", wanted)
-    return f"{wanted}*" if field == "id" or is_short_commit else wanted
+    return f"{wanted}*" if field in _DIGESTS or is_short_commit else wanted
 
 
 def _field(text: str) -> str:

@@ -32,8 +32,9 @@ def leftovers(layout: Layout, live: Collection[Manifest | Claims], max_age: floa
     """The paths to remove. These include all failures and damaged files older than `max_age`."""
     ids, checksums = {each.id for each in live}, {each.checksum for each in live}
     found = [path for top in (layout.root, layout.top, layout.staging) for path in abandoned(top)]
-    unused = (child for child in files.children(layout.used, DIGEST) if child.name not in ids)
-    found += _older(unused, GRACE_SECONDS)
+    for notes in (layout.used, layout.compared):
+        unused = (child for child in files.children(notes, DIGEST) if child.name not in ids)
+        found += _older(unused, GRACE_SECONDS)
     found += _older(files.children(layout.damaged, _SET_ASIDE), min(max_age, KEEP_DAMAGED_SECONDS))
     found += [
         path

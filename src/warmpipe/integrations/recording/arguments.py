@@ -1,0 +1,69 @@
+"""Describes a call's arguments by their sizes and switches, and keeps none of the user's values."""
+
+import inspect
+import numbers
+import re
+from typing import Any
+
+import torch
+from PIL import Image
+
+from warmpipe.graph.device.switches import dtype_name
+from warmpipe.integrations import job, pipeline_calls
+
+_SIZE = re.compile(r"(.*_)?(height|width|size|length|resolution|frames)|num_(?!.*steps).*")
+_IRRELEVANT = re.compile(".*(callback|generator|seed).*|return_dict|timesteps|sigmas")
+
+
+def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[str]]:
+    """Returns the keys of a plan that make such a call, and the reasons why they fall short."""
+    signature = inspect.signature(pipe.__call__)
+    table: dict[str, Any] = {}
+    call, shapes, obstacles, prompts = dict[str, Any](), dict[str, str](), list[str](), 1
+    for name, value in sorted(signature.bind(*args, **kwargs).arguments.items()):
+        parameter = signature.parameters[name]
+        items = value if isinstance(value, list | tuple) else [value]
+        is_number, default = isinstance(value, numbers.Real), parameter.default
+        if value is None or parameter.kind is parameter.VAR_KEYWORD or _IRRELEVANT.fullmatch(name):
+            continue
+        if "prompt" in name and all(isinstance(item, str) for item in items):
+            prompts = len(items) if name == "prompt" else prompts
+        elif name in pipeline_calls.BATCH_PARAMETERS:
+            table["batch"] = int(value)
+        elif name in pipeline_calls.GUIDANCE_PARAMETERS and is_number and value > 0:
+            table["guidance"] = bool(value > 1)
+        elif isinstance(value, bool):
+            call |= {} if value == default else {name: value}
+        elif is_number and value == 0:  # A scale of 0 may turn a part of the call off.
+            call |= {} if value == default else {name: 0 if isinstance(value, int) else 0.0}
+        elif isinstance(value, numbers.Integral) and _SIZE.fullmatch(name):
+            call[name] = int(value)
+        elif name == "output_type":
+            call |= {name: "latent"} if value == "latent" else {}
+        elif torch.is_tensor(value) and value.dim():
+            dtype = None if value.is_floating_point() else dtype_name(value.dtype)
+            shapes[name] = str(job.MadeUpArgument(name, tuple(value.shape), dtype))
+        elif pipeline_calls.is_picture_argument(name) and _all_pictures(items):
+            blanks = ["blank {}x{}".format(*item.size) for item in items]
+            call[name] = [blanks] if items is value else blanks[0]
+        elif default is parameter.empty or not _is_harmless(value, items, default):
+            obstacles.append(
+                f"its argument {name} is a {type(value).__name__}, which is not recorded"
+            )
+    if {"width", "height"} <= call.keys():
+        table["size"] = f"{call.pop('width')}x{call.pop('height')}"
+    has_batch = not signature.parameters.keys().isdisjoint(pipeline_calls.BATCH_PARAMETERS)
+    if prompts > 1 and (shapes or list in map(type, call.values()) or not has_batch):
+        call["prompt"], prompts = [[job.PLACEHOLDER_PROMPT] * prompts], 1
+    table["batch"] = table.get("batch", 1) * prompts
+    return table | {key: it for key, it in (("call", call), ("shapes", shapes)) if it}, obstacles
+
+
+def _all_pictures(items: Any) -> bool:
+    return bool(items) and all(isinstance(item, Image.Image) for item in items)
+
+
+def _is_harmless(value: Any, items: Any, default: Any) -> bool:
+    """Whether leaving the argument out gives the same graphs. Numbers are inputs of a graph."""
+    is_default = isinstance(value, str) and value == default
+    return is_default or all(isinstance(item, numbers.Real) for item in items)

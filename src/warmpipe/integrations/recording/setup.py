@@ -1,0 +1,169 @@
+"""Describes how a pipeline was loaded and set up, and names what a plan can't do."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from warmpipe.graph.device.switches import dtype_name
+from warmpipe.integrations import hooks, job
+from warmpipe.integrations.components import members
+from warmpipe.integrations.origin import origin_of, snapshot_commit
+from warmpipe.integrations.pipeline_calls import denoiser_of
+from warmpipe.integrations.recording import stock
+
+Table = dict[str, Any]
+
+
+class _Inexpressible(Exception):
+    """A plan has no way to say this."""
+
+
+class Setup:
+    """A pipeline's part of a `[[build]]` table. It holds no module and no weight."""
+
+    def __init__(self, pipe: Any, served: set[torch.nn.Module], *, channels_last: bool) -> None:
+        models = {
+            name: model
+            for name, model in members(pipe).items()
+            if not served.isdisjoint([model, *getattr(model, "nets", ())])
+        }
+        main: Any = denoiser_of(pipe) or next(iter(models.values()))
+        self.table: Table = {}
+        self._obstacles: list[str] = []
+        self._name_source(pipe, main, models)
+        self.table["dtype"] = dtype = dtype_name(_dtype_of(main))
+        self.table["device"] = getattr(pipe, "_execution_device", pipe.device).type
+        for name, model in models.items():
+            if (own := dtype_name(_dtype_of(model))) != dtype:
+                self._obstacles.append(f"its {name} is in {own}, and its denoiser in {dtype}")
+        for key, read in _TECHNIQUES.items():
+            try:
+                self.table |= _technique(key, read, pipe)
+            except _Inexpressible as error:
+                self._obstacles.append(f"its {key.replace('_', ' ')} {error}")
+        self._outlines = {
+            name: stock.Outline(model, channels_last=channels_last)
+            for name, model in models.items()
+            if hasattr(model, "from_config")
+        }
+
+    @functools.cached_property
+    def obstacles(self) -> list[str]:
+        """Why the table would not load this pipeline. It is too slow to ask during a request."""
+        outlines, self._outlines = self._outlines, {}
+        changes = {name: outline.first_change() for name, outline in outlines.items()}
+        found = [f"its {name} was changed after loading: {c}" for name, c in changes.items() if c]
+        return self._obstacles + found
+
+    def _name_source(self, pipe: Any, main: Any, models: dict[str, torch.nn.Module]) -> None:
+        if not (source := str(pipe.config.get("_name_or_path") or "")):
+            self._obstacles.append("it was not loaded by from_pretrained")
+        else:
+            home, commit = origin_of(pipe, "any").name, snapshot_commit(main)
+            is_folder = os.path.isdir(source) and not snapshot_commit(pipe)
+            self.table["model"] = os.path.abspath(source) if is_folder else home
+            self.table |= {"revision": commit} if commit and not is_folder else {}
+            for name, model in models.items():
+                if origin_of(model, "any").name != home:
+                    self._obstacles.append(f"its {name} was not loaded with the rest")
+        for key, value in (("pipeline", pipe), ("scheduler", vars(pipe).get("scheduler"))):
+            if type(value).__module__.startswith("diffusers."):
+                self.table[key] = type(value).__name__
+            elif value is not None:
+                self._obstacles.append(f"its class {type(value).__name__} is not one of diffusers")
+
+
+def _dtype_of(model: torch.nn.Module) -> torch.dtype:
+    found = getattr(model, "dtype", None) or next(model.parameters(), torch.empty(0)).dtype
+    return found if isinstance(found, torch.dtype) else torch.float32
+
+
+def _technique(key: str, read: Callable[[Any], Table | None], pipe: Any) -> Table:
+    """The plan's key for a technique, which must be the same in all the models that have it."""
+    found = {name: table for name, model in members(pipe).items() if (table := read(model))}
+    if not found:
+        return {}
+    first, *others = found.values()
+    if any(other != first for other in others):
+        raise _Inexpressible(f"differs between {' and '.join(found)}")
+    denoisers = {name for name in members(pipe) if "unet" in name or "transformer" in name}
+    if found.keys() != denoisers and first["name"] != "model":
+        first = first | {"components": [*found]}
+    return {key: first if len(first) > 1 else first["name"]}
+
+
+def _quantization(model: Any) -> Table | None:
+    quantizer = vars(model).get("hf_quantizer")
+    if quantizer is None or quantizer.pre_quantized:  # Then the model's own config asks for it.
+        return None
+    config = quantizer.quantization_config
+    scheme = getattr(config, "quant_type", config)  # torchao's own config.
+    for name, (cls, selecting) in job.QUANTIZATIONS.items():
+        chosen = (getattr(scheme, key, None) == value for key, value in selecting.items())
+        if type(scheme).__name__ == cls and all(chosen):
+            table = {"name": name, **_parameters(scheme)}
+            if skipped := getattr(config, "modules_to_not_convert", None):
+                table["modules_to_not_convert"] = [*dict.fromkeys(skipped)]
+            return {key: value for key, value in table.items() if key not in selecting}
+    raise _Inexpressible(f"is a {type(scheme).__name__}")
+
+
+def _casting(model: Any) -> Table | None:
+    hook = next(filter(None, map(stock.casting_hook, model.modules())), None)
+    return hook and {"name": dtype_name(hook.storage_dtype)}
+
+
+def _offload(model: Any) -> Table | None:
+    if type(vars(model).get(hooks.ACCELERATE_HOOK)).__name__ == "CpuOffload":
+        return {"name": "model"}
+    if not (hook := stock.diffusers_hooks(model).get(hooks.GROUP_OFFLOAD)):
+        return None
+    if not (blocks := hook.config.num_blocks_per_group):
+        raise _Inexpressible("is by leaves")
+    return {"name": "disk" if hook.config.offload_to_disk_path else "group", "blocks": blocks}
+
+
+def _step_cache(model: Any) -> Table | None:
+    if (config := vars(model).get("_cache_config")) is None:
+        return None
+    for name, cls in job.STEP_CACHES.items():
+        if type(config).__name__ == cls:
+            return {"name": name, **_parameters(config)}
+    raise _Inexpressible(f"is a {type(config).__name__}")
+
+
+_TECHNIQUES = {
+    "quantization": _quantization,
+    "layerwise_casting": _casting,
+    "offload": _offload,
+    "step_cache": _step_cache,
+}
+
+
+def _parameters(config: Any) -> Table:
+    """The parameters of a library's config that are off their defaults."""
+    parameters = inspect.signature(type(config)).parameters
+    found = {}
+    for name, parameter in parameters.items():
+        value = getattr(config, name, None)
+        if value is None or name.startswith("_") or name.endswith("_callback"):
+            continue
+        if torch.is_tensor(value) or value != parameter.default:
+            found[name] = _plain(name, value)
+    return found
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple) or torch.is_tensor(value):
+        return [
+            _plain(name, item) for item in (value.tolist() if torch.is_tensor(value) else value)
+        ]
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if type(value) not in (bool, int, float, str):
+        raise _Inexpressible(f"has a {type(value).__name__} as {name}")
+    return value

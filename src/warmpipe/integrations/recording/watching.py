@@ -1,0 +1,51 @@
+"""Notices the calls of a pipeline, for which diffusers has no hook."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from warmpipe.system import forks
+
+Watcher = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+"""Takes the pipeline, the arguments and a function that makes the call. Returns the result."""
+
+_watchers: weakref.WeakKeyDictionary[Any, list[Watcher]] = weakref.WeakKeyDictionary()
+_wrappers: dict[Any, tuple[Any, bool]] = {}
+"""By class, our wrapper around `__call__`, and whether the class only inherits that method."""
+_lock = forks.ChildSafeLock()
+
+
+def watch(pipeline: Any, watcher: Watcher) -> None:
+    """Sends the calls through the newest watcher. A watcher must not refer to the pipeline."""
+    with _lock():
+        if (cls := type(pipeline)) not in _wrappers:
+            _wrappers[cls] = _watched(cls.__call__), "__call__" not in vars(cls)
+            cls.__call__ = _wrappers[cls][0]
+        _watchers.setdefault(pipeline, []).append(watcher)
+
+
+def stop_watching(pipeline: Any, watcher: Watcher) -> None:
+    """Removes a watcher. A class's last one restores `__call__`, unless others have wrapped it."""
+    with _lock():
+        if watcher in _watchers.get(pipeline, ()):
+            _watchers[pipeline].remove(watcher)
+        watched = {type(each) for each, watchers in _watchers.items() if watchers}
+        for cls, (wrapper, is_inherited) in [*_wrappers.items()]:
+            if cls not in watched and vars(cls).get("__call__") is wrapper:
+                cls.__call__ = _wrappers.pop(cls)[0].__wrapped__
+                if is_inherited:
+                    del cls.__call__
+
+
+def _watched(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def watched_call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and (watchers := _watchers.get(pipeline)):
+            for watcher in watchers[-1:]:
+                return watcher(pipeline, args, kwargs, lambda: call(pipeline, *args, **kwargs))
+        return call(pipeline, *args, **kwargs)
+
+    return watched_call

@@ -1,0 +1,102 @@
+"""Checks, pulls and pushes exactly the entries of a lock file. None of it imports torch."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warmpipe.errors import ArtifactMismatch, CacheMiss, CorruptArtifact, Difference, WarmpipeError
+from warmpipe.graph.device import without_torch
+from warmpipe.keys import explain
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.matching import machine_differences, recipe_differences
+from warmpipe.keys.recipe import recipe_for
+from warmpipe.plan.lock_file import Lock, Locked
+from warmpipe.store import Store
+from warmpipe.store.contents import manifests
+
+if TYPE_CHECKING:
+    from warmpipe.remote.sync.report import SyncReport
+
+_PULL = "`cachectl pull REMOTE --lock FILE` fetches it."
+
+
+class LockedStore(Store):
+    """A store in which a locked entry takes the place of another build of the same key."""
+
+    def __init__(self, root: Path, lock: Lock) -> None:
+        super().__init__(root)
+        self._lock_file = lock
+
+    def at(self, key: Key, *, fresh: bool = False) -> Manifest | None:
+        found = super().at(key, fresh=fresh)
+        locked = found and self._lock_file.get(found.id)
+        return None if found and locked and found.content != locked.content else found
+
+
+def as_filter(lock: Lock) -> str:
+    """The filter that only the locked builds pass."""
+    return f"content={','.join(locked.content for locked in lock.values())}"
+
+
+def stored(store: Store, locked: Locked) -> Manifest:
+    """The locked entry's manifest. Raises `CacheMiss` unless the store has that very build."""
+    with store.layout.access("read"):
+        store.layout.refresh(folder := store.layout.entries / locked.folder)
+        manifest = manifests.read(folder / f"{locked.id}.json")
+    if manifest is None:
+        raise CacheMiss(f"{locked} is not in {store.root}. {_PULL}")
+    if manifest.content != locked.content:
+        found = [Difference("content", manifest.content, locked.content)]
+        raise ArtifactMismatch(
+            f"{locked} is another build:\n{explain.table(found)}\n{_PULL}", found
+        )
+    return manifest
+
+
+def problems(store: Store, lock: Lock) -> Iterator[tuple[Locked, WarmpipeError]]:
+    """Yields each entry that this machine can't serve from the store, with the reason."""
+    for locked in lock.values():
+        try:
+            manifest = stored(store, locked)
+            store.read(manifest)
+        except (CacheMiss, CorruptArtifact) as error:
+            yield locked, error
+            continue
+        if found := _differences_from_here(manifest.key):
+            lines = (
+                f"  {name}: built for {old}, and this node has {new}" for name, old, new in found
+            )
+            heading, advice = (
+                f"{locked} can't serve here:",
+                "Build the plan on a machine like this.",
+            )
+            message = "\n".join([heading, *map(explain.printable, lines), advice])
+            yield locked, ArtifactMismatch(message, found)
+
+
+def require_all(lock: Lock, report: "SyncReport", store: Store) -> None:
+    """Raises if a pull has left a locked entry out. The store may have had it before."""
+    arrived = {entry.id for entry in (*report.transferred, *report.signed, *report.unchanged)}
+    for entry_id in lock.keys() - arrived:
+        with suppress(CacheMiss, CorruptArtifact):
+            store.read(stored(store, lock[entry_id]))
+            arrived.add(entry_id)
+    if lacking := [str(locked) for locked in lock.values() if locked.id not in arrived]:
+        names = explain.shortened(", ".join(lacking), 400)
+        raise CacheMiss(
+            f"{report.remote} lacks the locked build of {names}. "
+            "Run `cachectl push --lock` where the lock file was written."
+        )
+
+
+def _differences_from_here(key: Key) -> list[Difference]:
+    machines = without_torch.machines(key.machine.device)
+    found = min(([*machine_differences(key.machine, here)] for here in machines), key=len)
+    for name, built in key.module.libraries.items():
+        installed = without_torch.library_version(name)
+        # A package's own version may have a label, such as `+cu128`, that its metadata lacks.
+        if name != "torch" and built.partition("+")[0] != installed.partition("+")[0]:
+            found.append(Difference(f"{name} version", built, installed))
+    return [*found, *recipe_differences(key.recipe, recipe_for(key.recipe.mode))]

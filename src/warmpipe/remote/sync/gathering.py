@@ -1,0 +1,85 @@
+"""Gathers the records of a fleet's calls in its write-back remote.
+
+Each process keeps one file there, with all that it has recorded. That needs no lock.
+"""
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.records import canonical
+from warmpipe.remote import addresses, threads
+from warmpipe.remote.backends.retries import until_settled
+from warmpipe.remote.backends.schemes import connector
+from warmpipe.remote.contract import Access, Remote
+from warmpipe.remote.sync.write_back import WriteBack
+from warmpipe.store.contents.batches import Batches
+from warmpipe.store.contents.recorded_calls import RECORDS, RecordedCall
+from warmpipe.store.contents.tallies import FILE_NAME, MAX_BYTES, Counted, TallyFile
+from warmpipe.system import forks
+
+MAX_FILES = 256
+
+_GATHERED, _OF_A_CACHE = "v1/gathered", f"v1/{RECORDS.folder}"
+
+_pending = Batches(longest_pause=3600)  # On the Hub, each write uses up one of few commits.
+_senders: dict[addresses.Address, "_Sender"] = {}
+
+
+def record(write_back: WriteBack, call: Counted[RecordedCall]) -> None:
+    """Counts a call. It is sent later, in the background."""
+    if write_back.address not in _senders:
+        _senders.setdefault(write_back.address, _Sender(write_back))
+    _pending.add(_senders[write_back.address], call)
+
+
+def read(remote: Remote) -> list[RecordedCall]:
+    """What nodes have sent to the remote, and what they recorded in it if it is their cache."""
+
+    def contents(path: str) -> bytes:
+        with suppress(CorruptArtifact):
+            return remote.read(path, MAX_BYTES) or b""
+        return b""
+
+    paths = [*_paths(remote, _GATHERED), *_paths(remote, _OF_A_CACHE)]
+    names = map(os.path.basename, paths)
+    return RECORDS.sum_of(dict(zip(names, threads.concurrently(contents, paths), strict=True)))
+
+
+class _Sender:
+    def __init__(self, write_back: WriteBack) -> None:
+        self._write_back = write_back
+        self.after_fork()
+        forks.follow(self)
+
+    def after_fork(self) -> None:
+        self._total: list[RecordedCall] = []
+        self._earlier: list[str] = []
+        """The names of this process's files that the remote may still have."""
+
+    def __call__(self, calls: Counter[Any]) -> None:
+        self._total = RECORDS.summed([*self._total, *RECORDS.rows_of(calls)])
+        name = f"{int(time.time()):010x}{os.urandom(11).hex()}.json"  # Names sort by age.
+        replaced, self._earlier = self._earlier, [*self._earlier, name]
+        data = canonical(TallyFile(self._total, replaced))
+
+        def send(remote: Remote) -> None:
+            listed = {*_paths(remote, _GATHERED)} - {f"{_GATHERED}/{name}"}
+            own = listed & {f"{_GATHERED}/{each}" for each in replaced}
+            oldest = sorted(listed - own, reverse=True)[MAX_FILES - 1 :]
+            remote.change({f"{_GATHERED}/{name}": data, **dict.fromkeys([*own, *oldest])})
+
+        try:
+            timeout = addresses.timeout_seconds()
+            access = Access(timeout, timeout, push=True)
+            until_settled(connector(self._write_back.address, access), send)
+            self._earlier = [name]
+        except Exception as error:
+            self._write_back.warn("records of calls are not being written back", error)
+
+
+def _paths(remote: Remote, folder: str) -> list[str]:
+    return [path for path in remote.files(folder) if FILE_NAME.fullmatch(os.path.basename(path))]

@@ -1,0 +1,131 @@
+"""Sums that every process which shares a cache adds to.
+
+A process counts in memory, and later writes what is new as one immutable file. When there are
+many files, one writer adds them up in a file that names those that it replaces.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Generic, Protocol, TypeVar
+
+import msgspec
+
+from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.records import canonical
+from warmpipe.store import files
+from warmpipe.store.contents.batches import Batches
+from warmpipe.store.layout import Layout
+from warmpipe.store.locks.lock import Lock
+from warmpipe.store.watchdog import Watchdog
+
+MAX_FILES = 32
+MAX_BYTES = 2 << 20
+FILE_NAME = re.compile(r"[0-9a-f]{32}\.json")
+
+_MAX_MERGED = 10_000
+
+Times = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+Row = TypeVar("Row")
+_Row_co = TypeVar("_Row_co", covariant=True)
+
+_pending = Batches()
+
+
+class Counted(Protocol[_Row_co]):
+    """An event. It must be hashable."""
+
+    def repeated(self, times: int) -> _Row_co:
+        """The row which says that the event happened so many times."""
+
+
+class TallyFile(msgspec.Struct, Generic[Row], frozen=True):
+    counts: list[Row]
+    replaces: list[str] = []
+
+
+@dataclass(frozen=True)
+class Tally(Generic[Row]):
+    """One folder of such files."""
+
+    folder: str
+    file_type: type[TallyFile[Row]]
+    summed: Callable[[Iterable[Row]], list[Row]]
+    """Adds up equal rows, and keeps their number within a limit."""
+
+    def count(self, layout: Layout, event: Counted[Row]) -> None:
+        """Counts an event. It touches no file."""
+        _pending.add(_Writer(self, layout.root), event)
+
+    def total(self, layout: Layout) -> list[Row]:
+        _pending.flush()
+        with layout.access("read"):
+            return self._read_all(layout, None).counts
+
+    def rows_of(self, events: Mapping[Counted[Row], int]) -> list[Row]:
+        return self.summed(event.repeated(times) for event, times in events.items())
+
+    def sum_of(self, contents: Mapping[str, bytes]) -> list[Row]:
+        """Adds up files, by name. One that is malformed, or that another replaces, is skipped."""
+        tallies = {name: self._decoded(data) for name, data in contents.items()}
+        replaced = {name for tally in tallies.values() for name in tally.replaces}
+        live = (tally for name, tally in tallies.items() if name not in replaced)
+        return self.summed(row for tally in live for row in tally.counts)
+
+    def add(self, layout: Layout, rows: list[Row]) -> None:
+        with layout.access("write to"):
+            if not layout.top.is_dir():  # Counting must not create a cache.
+                return
+            self._write(layout, TallyFile(rows))
+            if len(self._names(layout)) <= MAX_FILES:
+                return
+            with Lock(layout, self.folder).held("adding up statistics", timeout=0):
+                self._write(layout, total := self._read_all(layout, _MAX_MERGED))
+                for name in total.replaces:
+                    files.remove(layout.top / self.folder / name)
+
+    def _write(self, layout: Layout, tally: TallyFile[Row]) -> None:
+        path = layout.top / self.folder / f"{os.urandom(16).hex()}.json"
+        layout.write(path, canonical(tally), durable=bool(tally.replaces))
+
+    def _read_all(self, layout: Layout, limit: int | None) -> TallyFile[Row]:
+        """Adds up the files. The result names those that it would replace."""
+        folder, contents = layout.top / self.folder, dict[str, bytes]()
+        for _ in range(5):  # A file that vanishes has been merged into one that we haven't listed.
+            names = self._names(layout)[:limit]
+            contents = {n: data for n in names if (data := _read(folder / n)) is not None}
+            if len(contents) == len(names):
+                break
+        return TallyFile(self.sum_of(contents), list(contents))
+
+    def _decoded(self, data: bytes) -> TallyFile[Row]:
+        try:
+            return msgspec.json.decode(data, type=self.file_type)
+        except (ValueError, RecursionError):
+            return TallyFile([])
+
+    def _names(self, layout: Layout) -> list[str]:
+        layout.refresh(folder := layout.top / self.folder)
+        return [child.name for child in files.children(folder, FILE_NAME)]
+
+
+@dataclass(frozen=True)
+class _Writer:
+    tally: Tally[Any]
+    root: Path
+
+    def __call__(self, events: Counter[Any]) -> None:
+        rows = self.tally.rows_of(events)
+        Watchdog(self.root).run(lambda: self.tally.add(Layout(self.root), rows))
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        return files.read(path, MAX_BYTES)
+    except FileNotFoundError:
+        return None
+    except CorruptArtifact:
+        return b""
