@@ -53,6 +53,7 @@ def test_list(store, cachectl):
     assert cachectl("list", "-q", "--sort", "size").stdout.split() == [old.id, new.id]
     (entry,) = cachectl.json("list", "--filter", "dtype=fp16")
     assert entry.pop("last_used") >= entry.pop("created")[:19]
+    assert len(entry.pop("content")) == 64
     assert entry == {
         "id": new.id,
         "model": "acme/tiny",
@@ -238,7 +239,7 @@ def test_every_command_has_an_example_and_takes_the_common_options():
     for name, command in commands.items():
         assert "Example" in command.help
         options = {option for parameter in command.params for option in parameter.opts}
-        assert name == "keygen" or options >= {"--cache-dir", "--json"}
+        assert name in ("keygen", "run") or options >= {"--cache-dir", "--json"}
 
 
 def test_no_color(store, cachectl):

@@ -185,6 +185,8 @@ def test_ctrl_c_during_a_build_leaves_nothing_behind(tmp_path):
     ("table", "message"),
     [
         ({"call": {"num_inference_step": 2}}, "Did you mean 'num_inference_steps'"),
+        ({"call": {"num_inference_steps": "2"}}, "is the text '2'. Write it like 1000"),
+        ({"scheduler": "DDIMSheduler"}, "Did you mean 'DDIMScheduler'"),
         ({"size": "64x64"}, "makes only 8x8 pictures"),
         ({"guidance": True}, "has no guidance"),
         ({"revision": "main"}, "has no parameter 'revision'"),

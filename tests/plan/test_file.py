@@ -8,6 +8,7 @@ from warmpipe import UsageError
 from warmpipe.cli.plans import _call_argument
 from warmpipe.integrations.job import Job, Source
 from warmpipe.plan.file import read_plan
+from warmpipe.plan.jobs import expand
 
 PLAN = """# Café
 [[build]]
@@ -155,3 +156,19 @@ def test_the_limits_do_not_look_into_texts_and_comments(read, quote):
 )
 def test_an_arg_is_toml_or_else_plain_text(text, value):
     assert _call_argument(f"name={text}") == ("name", value)
+
+
+@pytest.mark.parametrize(
+    "written", ["int64 1x77", " INT64  1 X 77 ", "int64\N{NO-BREAK SPACE}1*77"]
+)
+def test_a_made_up_tensor_in_many_forms(written):
+    (job,) = expand({"model": "a/b", "shapes": {"mask": written}})
+    assert [(each.argument, each.shape, each.dtype) for each in job.shapes] == [
+        ("mask", (1, 77), "int64")
+    ]
+
+
+@pytest.mark.parametrize("written", ["", "1,77", "complex 1x2", "0x2", "99999x99999", [1, 77]])
+def test_a_bad_shape_is_refused(written):
+    with pytest.raises(UsageError, match="shapes is"):
+        expand({"model": "a/b", "shapes": {"mask": written}})

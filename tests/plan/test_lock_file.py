@@ -3,6 +3,7 @@
 import codecs
 import json
 import tomllib
+from importlib.metadata import version
 
 import diffusers
 import pytest
@@ -131,6 +132,22 @@ def test_check_names_the_field_that_differs(fields, field, tmp_path):
     assert [difference.field for difference in problem.differences] == [field]
 
 
+def test_check_compares_the_packages_that_a_call_reads(tmp_path):
+    read = (
+        "code of PIL.Image:open",
+        "value of app:SCALE",
+        "value of diffusers.utils:USE_PEFT_BACKEND",
+    )
+    filled(tmp_path, reading := entry(1, conditions=[["==", name, 1] for name in read]))
+    write_lock(lock := tmp_path / "lock", [reading[0]])
+    validator("lock").validate(document := tomllib.loads(text := lock.read_text()))
+    assert document["entry"][0]["packages"] == {"PIL": version("pillow"), "peft": version("peft")}
+    assert [*locked_entries.problems(Store(tmp_path), read_lock(lock))] == []
+    lock.write_text(text.replace(f'peft = "{version("peft")}"', 'peft = "absent"'))
+    ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock(lock))
+    assert problem.differences == [("peft version", "absent", version("peft"))]
+
+
 def test_check_finds_what_is_absent_damaged_or_another_build(tmp_path):
     wanted = [entry(1), entry(2), entry(3), entry(4), entry(5, cpu_level="x86-64-v9")]
     write_lock(lock := tmp_path / "lock", [manifest for manifest, _ in wanted])
@@ -159,7 +176,12 @@ def test_push_and_pull_move_exactly_the_locked_builds(lock, tmp_path):
     node = filled(tmp_path / "node", own := entry(2, b"built on the node"))
     assert "no trusted key" in node("pull", remote, "--lock", lock, status=1).stderr
     assert contents(tmp_path / "node") == {own[0].content}
-    node("pull", remote, "--lock", lock, "--trust-key", tmp_path / "team.pub")
+    pull = "pull", remote, "--lock", lock, "--trust-key", tmp_path / "team.pub"
+    assert "Would pull 2 entries" in node(*pull, "--dry-run").stderr
+    assert (
+        "can't hold all" in filled(tmp_path / "small")(*pull, status=1, WARMPIPE_MAX_SIZE=1).stderr
+    )
+    node(*pull)
     assert contents(tmp_path / "node") == locked
     assert warmpipe.Cache(tmp_path / "node").verify().ok
 

@@ -18,6 +18,7 @@ from warmpipe.integrations.loading import load_pipeline
 from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.plan import from_records
 from warmpipe.plan.file import read_plan
+from warmpipe.plan.jobs import expand
 from warmpipe.remote.sync import gathering
 from warmpipe.remote.sync.commands import opener
 from warmpipe.serving.calls import recording
@@ -131,8 +132,6 @@ def test_a_plan_asks_for_the_graphs_of_the_recorded_call(
 
 @pytest.mark.wide
 def test_a_quantization_is_recorded(saved, cache):
-    from warmpipe.plan.jobs import expand
-
     (job,) = expand({"model": str(saved("flux")), "quantization": "torchao-int8", "dtype": "bf16"})
     pipe = load_pipeline(job.source)
     text = {n: v.bfloat16() for n, v in models.embedded_prompt().items() if torch.is_tensor(v)}
@@ -273,3 +272,11 @@ def test_a_write_back_remote_gathers_the_records_of_a_fleet(load, tmp_path, monk
     node("third", 2)
     assert len([*remote.glob("v1/gathered/*")]) == 2
     assert [record.times for record in gathering.read(opener(remote)())] == [3, 3]
+
+
+@pytest.mark.parametrize("written", ["blank 24x16", " Blank\N{NO-BREAK SPACE}24 X 16"])
+def test_a_blank_picture_of_a_given_size(written, load):
+    pipe, table = load(**IMG2IMG), {"model": "a/b", "call": {"image": written}}
+    assert call_arguments(pipe, expand(table)[0])["image"].size == (24, 16)
+    with pytest.raises(warmpipe.UsageError, match="blank 640x480"):
+        call_arguments(pipe, expand(table | {"call": {"image": f"{written}."}})[0])

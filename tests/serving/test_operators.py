@@ -67,8 +67,9 @@ def test_every_call_is_counted_and_reported(cache):
     assert "requested [1, 3, 12, 12]" in text
     assert "1 eager: the module is in training mode" in text
 
-    with warmpipe.attach(module, cache_dir=cache.dir, on_miss="raise"):
-        pytest.raises(warmpipe.CacheMiss, module, *inputs(size=12))
+    warmpipe.attach(module, cache_dir=cache.dir, on_miss="raise")
+    with pytest.raises(warmpipe.CacheMiss):
+        module(*inputs(size=12))
     assert counted(cache.stats().calls) == {
         ("Net", "Net", "eager", "miss"): 5,
         ("Net", "Net", "compiled", ""): 2,
@@ -88,9 +89,7 @@ def test_a_share_of_calls_is_compared(cache, runs, monkeypatch):
     for _ in range(100):
         module(*inputs())
     assert torch.equal(torch.get_rng_state(), state)
-    assert (
-        3 < cached.stats.checks < 52
-    )  # Chance leaves this range less than once in a million runs.
+    assert 3 < cached.stats.checks < 52  # Five standard deviations.
     assert len(runs) == cached.stats.compiled_calls == 100
     assert counted(cache.stats().comparisons) == {("Net", "Net", "agreed", ""): cached.stats.checks}
 
@@ -117,7 +116,7 @@ def test_a_graph_that_disagrees_stops_serving(cache, runs, monkeypatch, warnings
 @pytest.mark.parametrize("value", ["1%", "0,01", "2", "-1", "nan"])
 def test_a_share_that_is_no_fraction_is_refused(value, tmp_path, monkeypatch):
     monkeypatch.setenv("WARMPIPE_VERIFY", value)
-    with pytest.raises(warmpipe.UsageError, match="WARMPIPE_VERIFY .* from 0 to 1"):
+    with pytest.raises(warmpipe.UsageError, match=r"WARMPIPE_VERIFY .* from 0 to 1"):
         warmpipe.attach(net(), cache_dir=tmp_path)
 
 

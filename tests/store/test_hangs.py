@@ -37,7 +37,7 @@ def when_it_answers(operation):
 
 def test_every_operation_that_touches_the_folder_is_bounded():
     public = {name for name in vars(Store) if not name.startswith("_")}
-    assert public - set(vars(BoundedStore)) == {"open", "count", "build_lock", "lock"}
+    assert public - set(vars(BoundedStore)) == {"open", "count", "count_call", "build_lock", "lock"}
 
 
 def test_the_wait_is_paid_once_and_the_store_comes_back(store, mount):

@@ -7,20 +7,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from unittest import mock
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from support.entries import make_entry, make_key
 from warmpipe.cache import Cache
+from warmpipe.graph.device import without_torch
 from warmpipe.keys.key import Request, TensorKey
 from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.recipe import recipe_for
+from warmpipe.plan.lock_file import write_lock
 from warmpipe.store import Store
 from warmpipe.store.contents import manifests, usage
 
 SIZES = (10, 1_000, 10_000)
 UPKEEP_ENTRIES, UPKEEP_IDS = 20_000, 4_000
 LIMITED_SIZES = (2_000, 20_000)
+LOCKED_SIZES = (6, 60)
 LAYOUTS = {
     "a slot each": lambda number: {"shape": (2, 4, 64, number), "dtype": f"type{number % 10}"},
     "one slot": lambda number: {"revision": f"{number:040x}", "dtype": "type0"},
@@ -100,6 +105,20 @@ def upkeep_rows(root):
         yield f"{len(some):,}", *times
 
 
+def lock_row(root, size):
+    """A whole process of `check --lock`, for that many entries of 3 MB."""
+    lock, machine = Path(root, "warmpipe.lock"), asdict(without_torch.machines("cpu")[0])
+    found = []
+    for number in range(size):
+        key = replace(make_key(shape=(number, 4), **machine), recipe=recipe_for("default"))
+        manifest = Manifest.create(key, BLOBS, model="acme/model", build_seconds=60)
+        found.append(Store(root).publish(manifest, BLOBS))
+    write_lock(lock, found)
+    words = [sys.executable, "-m", "warmpipe", "check", "--lock", lock, "--cache-dir", root]
+    seconds = median_seconds(lambda: subprocess.run(words, check=True, capture_output=True), 11)
+    return str(size), f"{seconds:.2f} s"
+
+
 def limit_row(root, size):
     """Every entry has a package of its own. At the limit, the mean is of one cycle of pruning."""
     store, fields = Store(root), LAYOUTS["a slot each"]
@@ -147,3 +166,7 @@ if __name__ == "__main__":
     for size in LIMITED_SIZES:
         with tempfile.TemporaryDirectory() as root:
             print("|", " | ".join(limit_row(root, size)), "|", flush=True)
+    print("\n| locked entries | `check --lock` |\n| --- | --- |")
+    for size in LOCKED_SIZES:
+        with tempfile.TemporaryDirectory() as root:
+            print("|", " | ".join(lock_row(root, size)), "|", flush=True)

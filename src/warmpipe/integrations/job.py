@@ -1,6 +1,5 @@
 """Describes a job of a build plan: a pipeline to load, and one call to build graphs for."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +8,6 @@ from warmpipe.keys.explain import shortened
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode
 
-BLANK = re.compile(r"blank(?: ([1-9][0-9]{0,3})x([1-9][0-9]{0,3}))?")
-"""The value that stands for a white picture, of the job's size or else of the given one."""
 PLACEHOLDER_PROMPT = "a picture"
 MADE_UP_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
 

@@ -8,13 +8,14 @@ import torch
 from safetensors import safe_open
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import BLANK, PLACEHOLDER_PROMPT, Job, MadeUpArgument, TensorArgument
+from warmpipe.integrations.job import PLACEHOLDER_PROMPT, Job, MadeUpArgument, TensorArgument
 from warmpipe.keys.explain import quoted, suggestion
 
 BATCH_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
 GUIDANCE_PARAMETERS = ("guidance_scale", "max_guidance_scale")
 SCHEDULES = ("sigmas", "timesteps")
 
+_BLANK = re.compile(r"blank(?:\s+([1-9]\d{0,3})\s*[x*\N{MULTIPLICATION SIGN}]\s*([1-9]\d{0,3}))?")
 _PICTURES = ("image", "mask_image", "control_image")
 _STARTS_FROM_PICTURE = re.compile(
     "Img2Img|Inpaint|Control|Image(To|Variation)|Pix2Pix|Upscale|Fill"
@@ -50,6 +51,9 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
     elif job.guidance:
         raise UsageError(f"{pipeline} has no guidance. Leave it out.")
 
+    for name, value in job.call.items():
+        if isinstance(value, str) and type(default := parameters[name].default) in (int, float):
+            raise UsageError(f"{name} is the text {quoted(value)}. Write it like {default}.")
     arguments |= job.call
     for name, value in arguments.items():
         if is_picture_argument(name):
@@ -98,8 +102,10 @@ def _with_pictures(value: Any, pipe: Any, job: Job, *, for_each_net: bool) -> An
 
     if isinstance(value, list):
         return [_with_pictures(item, pipe, job, for_each_net=False) for item in value]
-    if not (isinstance(value, str) and (blank := BLANK.fullmatch(value))):
+    if not (isinstance(value, str) and value.strip().lower().startswith("blank")):
         return value
+    if not (blank := _BLANK.fullmatch(value.strip().lower())):
+        raise UsageError(f'a picture is {quoted(value)}. Write "blank", or "blank 640x480".')
     size = (int(blank[1]), int(blank[2])) if blank[1] else job.size or _usual_size(pipe)
     picture = Image.new("RGB", size, "white")
     nets = getattr(getattr(pipe, "controlnet", None), "nets", None)

@@ -2,14 +2,19 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from warmpipe.errors import UsageError
+from warmpipe.graph.device.without_torch import library_version
+from warmpipe.keys import conditions
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable, quoted, shortened, suggestion
+from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.matching import ABSENT
 from warmpipe.plan import readers, toml_files
 
 FORMAT = 1
@@ -31,6 +36,8 @@ class Locked(NamedTuple):
     folder: str
     model: str
     component: str
+    packages: tuple[tuple[str, str], ...]
+    """The names and versions of the packages that the graph depends on and that its key lacks."""
 
     def __str__(self) -> str:
         label = " of ".join(filter(None, [self.component, self.model]))
@@ -78,7 +85,7 @@ def _looks_like_a_lock(path: Path) -> bool:
     return not start.strip() or b"[[entry]]" in start
 
 
-def _table(manifest: Manifest) -> dict[str, str]:
+def _table(manifest: Manifest) -> dict[str, Any]:
     entry, key = Entry.from_manifest(manifest), manifest.key
     versions = {**key.module.libraries, "torch": entry.torch_version}
     return {
@@ -93,7 +100,23 @@ def _table(manifest: Manifest) -> dict[str, str]:
         "folder": key.folder,
         "id": manifest.id,
         "content": manifest.content,
+        **({"packages": packages} if (packages := _packages_read(key)) else {}),
     }
+
+
+def _packages_read(key: Key) -> dict[str, str]:
+    """This machine's versions of the packages whose code or values the graph's call reads.
+
+    The key has only digests of those, which can't be computed without importing the packages.
+    """
+    readings = [name for each in key.call.conditions for name in conditions.variables(each)]
+    modules = (re.match(f"(?:{conditions.CODE}|{conditions.VALUE})(\\w+)", r) for r in readings)
+    names = {found[1] for found in modules if found} - {"torch", *sys.stdlib_module_names}
+    versions = {name: library_version(name) for name in names}
+    versions = {name: version for name, version in versions.items() if version != ABSENT}
+    if any(reading.endswith(":USE_PEFT_BACKEND") for reading in readings):
+        versions["peft"] = library_version("peft")  # Then its absence matters too.
+    return {name: versions[name] for name in sorted(versions.keys() - key.module.libraries.keys())}
 
 
 def _entries(document: dict[str, Any]) -> Lock:
@@ -123,14 +146,18 @@ def _entries(document: dict[str, Any]) -> Lock:
 
 
 def _locked(table: dict[str, Any]) -> Locked:
-    table = _with_known_keys(table, [*_NAMES, *_LABELS])
+    table = _with_known_keys(table, [*_NAMES, *_LABELS, "packages"])
     names = {key: str(table.get(key, "")).strip().lower() for key in _NAMES}
     for key, pattern in _NAMES.items():
         if not re.fullmatch(pattern, names[key]):
             found = f"{quoted(table[key])}, which is malformed" if key in table else "missing"
             raise UsageError(f"its {key} is {found}. {_AGAIN}")
     model, component = (str(table.get(key, "")).strip() for key in ("model", "component"))
-    return Locked(**names, model=model, component=component)
+    packages = table.get("packages", {})
+    if not (isinstance(packages, dict) and all(map(re.compile(r"\w{1,100}").fullmatch, packages))):
+        raise UsageError(f"its packages are {quoted(packages)}, which is malformed. {_AGAIN}")
+    versions = tuple((name, str(version).strip()) for name, version in packages.items())
+    return Locked(**names, model=model, component=component, packages=versions)
 
 
 def _with_known_keys(table: dict[str, Any], known: list[str]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def problems(store: Store, lock: Lock) -> Iterator[tuple[Locked, WarmpipeError]]
         except (CacheMiss, CorruptArtifact) as error:
             yield locked, error
             continue
-        if found := _differences_from_here(manifest.key):
+        if found := _differences_from_here(manifest.key, locked):
             lines = (
                 f"  {name}: built for {old}, and this node has {new}" for name, old, new in found
             )
@@ -77,12 +77,14 @@ def problems(store: Store, lock: Lock) -> Iterator[tuple[Locked, WarmpipeError]]
 
 
 def require_all(lock: Lock, report: "SyncReport", store: Store) -> None:
-    """Raises if a pull has left a locked entry out. The store may have had it before."""
-    arrived = {entry.id for entry in (*report.transferred, *report.signed, *report.unchanged)}
-    for entry_id in lock.keys() - arrived:
+    """Raises unless the store has every locked entry after this pull, or would have."""
+    arrived = {each.id for each in (*report.transferred, *report.signed) if report.dry_run}
+    for locked in lock.values():
         with suppress(CacheMiss, CorruptArtifact):
-            store.read(stored(store, lock[entry_id]))
-            arrived.add(entry_id)
+            store.read(stored(store, locked))
+            arrived.add(locked.id)
+    if any(each.id not in arrived for each in (*report.transferred, *report.unchanged)):
+        raise CacheMiss(f"{store.root} can't hold all the locked entries. Raise WARMPIPE_MAX_SIZE.")
     if lacking := [str(locked) for locked in lock.values() if locked.id not in arrived]:
         names = explain.shortened(", ".join(lacking), 400)
         raise CacheMiss(
@@ -91,10 +93,10 @@ def require_all(lock: Lock, report: "SyncReport", store: Store) -> None:
         )
 
 
-def _differences_from_here(key: Key) -> list[Difference]:
+def _differences_from_here(key: Key, locked: Locked) -> list[Difference]:
     machines = without_torch.machines(key.machine.device)
     found = min(([*machine_differences(key.machine, here)] for here in machines), key=len)
-    for name, built in key.module.libraries.items():
+    for name, built in (*key.module.libraries.items(), *locked.packages):
         installed = without_torch.library_version(name)
         # A package's own version may have a label, such as `+cu128`, that its metadata lacks.
         if name != "torch" and built.partition("+")[0] != installed.partition("+")[0]:

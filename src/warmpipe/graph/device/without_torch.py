@@ -31,6 +31,8 @@ def machines(device: str) -> list[MachineKey]:
 def library_version(package: str) -> str:
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(package)
+    if not importlib.util.find_spec(package.partition(".")[0]):
+        return ABSENT
     # It may be installed under another name. This search is slower.
     names = importlib.metadata.packages_distributions().get(package, ())
     return next(map(importlib.metadata.version, names), ABSENT)

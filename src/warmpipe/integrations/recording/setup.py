@@ -1,6 +1,6 @@
 """Describes how a pipeline was loaded and set up, and names what a plan can't do."""
 
-import functools
+import contextlib
 import inspect
 import os
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from warmpipe.integrations.components import members
 from warmpipe.integrations.origin import origin_of, snapshot_commit
 from warmpipe.integrations.pipeline_calls import denoiser_of
 from warmpipe.integrations.recording import stock
+from warmpipe.system import forks
 
 Table = dict[str, Any]
 
@@ -51,13 +52,15 @@ class Setup:
             if hasattr(model, "from_config")
         }
 
-    @functools.cached_property
     def obstacles(self) -> list[str]:
         """Why the table would not load this pipeline. It is too slow to ask during a request."""
-        outlines, self._outlines = self._outlines, {}
-        changes = {name: outline.first_change() for name, outline in outlines.items()}
-        found = [f"its {name} was changed after loading: {c}" for name, c in changes.items() if c]
-        return self._obstacles + found
+        # One thread at a time, and never beside a trace or a fork.
+        with forks.postponed() if self._outlines else contextlib.nullcontext():
+            for name, outline in self._outlines.items():
+                if change := outline.first_change():
+                    self._obstacles.append(f"its {name} was changed after loading: {change}")
+            self._outlines = {}
+        return self._obstacles
 
     def _name_source(self, pipe: Any, main: Any, models: dict[str, torch.nn.Module]) -> None:
         if not (source := str(pipe.config.get("_name_or_path") or "")):
@@ -65,7 +68,8 @@ class Setup:
         else:
             home, commit = origin_of(pipe, "any").name, snapshot_commit(main)
             is_folder = os.path.isdir(source) and not snapshot_commit(pipe)
-            self.table["model"] = os.path.abspath(source) if is_folder else home
+            hub_id = home if snapshot_commit(pipe) else source
+            self.table["model"] = os.path.abspath(source) if is_folder else hub_id
             self.table |= {"revision": commit} if commit and not is_folder else {}
             for name, model in models.items():
                 if origin_of(model, "any").name != home:

@@ -15,7 +15,6 @@ import torch
 from warmpipe.graph.fingerprint.passthrough import is_class_forward
 from warmpipe.graph.torch_compat import internals
 from warmpipe.integrations import hooks
-from warmpipe.system import forks
 
 # The hooks that a plan's keys add, and the attributes that no call reads.
 _PLANNED_HOOKS = re.compile("offload|casting|autocast|execution_tracker")
@@ -63,7 +62,7 @@ def casting_hook(module: torch.nn.Module) -> Any:
 @functools.lru_cache(maxsize=8)
 def _stock_facts(cls: Any, config: str, casting: torch.dtype | None, is_quantized: bool) -> Facts:
     """The facts of a new model without weights. They are empty if it can't be made so."""
-    with contextlib.suppress(Exception), forks.postponed(), torch.device("meta"):
+    with contextlib.suppress(Exception), torch.device("meta"):
         model = cls.from_config(json.loads(config)).eval()
         if casting:
             model.enable_layerwise_casting(storage_dtype=casting)

@@ -36,7 +36,7 @@ class _MadeCall(NamedTuple):
     def repeated(self, times: int) -> RecordedCall:
         table, obstacles = msgspec.json.decode(self.table), [*self.obstacles]
         if self.setup:
-            table, obstacles = self.setup.table | table, self.setup.obstacles + obstacles
+            table, obstacles = self.setup.table | table, self.setup.obstacles() + obstacles
         return RecordedCall(table, obstacles, [*self.shapes], times)
 
 
