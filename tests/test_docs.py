@@ -39,7 +39,7 @@ def test_python_examples_run_compiled(page, shared_cache, tmp_path, ddpm_name):
 def test_commands_take_the_options_that_are_shown():
     commands = app.commands
     shown = [block for page in PAGES for block in blocks(page, "(?:sh|console|dockerfile)")]
-    lines = re.findall(r"\bcachectl ([a-z].*)", re.sub("#.*", "", "".join(shown)))
+    lines = re.findall(r"\bcachectl ([a-z].*)", re.sub("#.*| > .*", "", "".join(shown)))
     assert len(lines) > 15
     for line in lines:
         name, *words = shlex.split(line)

@@ -59,3 +59,13 @@ def test_record_plan_build_pull_and_check(model, tmp_path, request):
     if model == "published":  # A Hub model's revision is known without its weights.
         assert [entry.id for entry in warmpipe.Cache(tmp_path / "node").entries()] == [locked["id"]]
         builder("check", "--plan", "plan.toml", "--no-weights", **scripts.NO_COMPILER)
+
+
+@pytest.mark.wide
+@pytest.mark.compiles
+def test_two_builders_write_the_same_lock_file(tmp_path):
+    models.ddpm().save_pretrained(tmp_path / "ddpm")
+    for name in ("first", "second"):
+        job = "ddpm", "--no-weights", "--arg", "num_inference_steps=2", "--device", "cpu"
+        scripts.cachectl("build", *job, "--lock", f"{name}.lock", "--cache-dir", name, cwd=tmp_path)
+    assert (tmp_path / "first.lock").read_text() == (tmp_path / "second.lock").read_text()

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 
 import pytest
@@ -121,6 +122,11 @@ def test_under_a_server(server, settings):
                 for _ in range(3):
                     with opener.open("http://{}:{}/".format(*address), timeout=300) as reply:
                         assert json.load(reply) == [1, 8, 8, 3]
+                # uvicorn ends its workers by a signal, so they write nothing at their exit.
+                deadline = time.monotonic() + 120
+                while "uvicorn" in server and batches(settings) != {1: 3}:
+                    assert time.monotonic() < deadline
+                    time.sleep(0.2)
             finally:
                 process.terminate()
     assert batches(settings) == {1: 3}

@@ -1,7 +1,9 @@
 """`--no-weights` makes a model from its configs, and gives it the keys of the real one."""
 
+import functools
 import json
 import os
+import shutil
 
 import diffusers
 import pytest
@@ -10,13 +12,17 @@ import transformers
 
 from support import models
 from support.modules import inputs
+from support.twins import Twins
 from warmpipe import UsageError
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.integrations.components import members
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import own_forward
 from warmpipe.integrations.loading import load_pipeline
+from warmpipe.plan import running
 from warmpipe.plan.jobs import expand
+
+FLUX = {"size": "16x16", "shapes": {"prompt_embeds": "1x5x8", "pooled_prompt_embeds": "1x8"}}
 
 
 def wan():
@@ -122,3 +128,25 @@ def test_a_model_that_is_saved_quantized_is_refused_by_name(name, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | quantized))
     with pytest.raises(UsageError, match=f"^{name}, which is saved quantized, needs the real"):
         load(tmp_path, weights=False)
+
+
+@pytest.mark.wide
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("make", "table", "arguments"),
+    [
+        (models.sdxl, {"dtype": "fp16"}, {}),
+        (models.flux, FLUX, models.embedded_prompt()),
+    ],
+)
+def test_graphs_built_without_weights_serve_the_real_model(make, table, arguments, tmp_path):
+    make().save_pretrained(real := tmp_path / "real")
+    remove_weights(configs := shutil.copytree(real, tmp_path / "configs"))
+    jobs = expand({"model": str(configs), "device": "cpu", **table})
+    (outcome,) = running.build(jobs, cache := tmp_path / "cache", retry=False, weights=False)
+    assert (outcome.problems, len(outcome.compiled)) == ([], 2)
+    assert running.check(jobs, cache, weights=False)[0].problems == []
+    loaded = functools.partial(load, real, weights=True, **table)
+    twins = Twins(loaded, models.picture, tolerance=0.01, cache_dir=cache, on_miss="raise")
+    rise = twins.agree(**arguments)
+    assert (rise.loads, rise.checks) == (2, 2)

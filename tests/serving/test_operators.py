@@ -12,7 +12,7 @@ from support.twins import distance
 from warmpipe.graph.runtime import library
 from warmpipe.lookup import Caches
 from warmpipe.serving.options import AttachOptions
-from warmpipe.serving.single_graph import compile_module
+from warmpipe.serving.target import AttachedTarget
 from warmpipe.store import Store
 
 pytestmark = pytest.mark.compiles
@@ -128,7 +128,9 @@ def test_a_graph_built_without_weights_is_compared_on_its_first_real_call(
 
     given = inputs(size=12)[0].double(), inputs()[1]
     options = AttachOptions(ahead_of_time=True, has_real_weights=False)
-    built = compile_module(Caches.open(Store(cache.dir)), model(0), given, {}, options)
+    AttachedTarget(made_up := model(0), Caches.open(Store(cache.dir)), options)
+    made_up(*given)
+    (built,) = cache.entries(filters=["dtype=float64"])
     # That was also a cold start beside a graph that does not fit.
     assert warnings_logged() == [
         "compiling a graph for Net, as the nearest cached one differs: weights dtype (cached "

@@ -85,14 +85,17 @@ def test_a_hook_on_a_block_fires_and_the_whole_graph_returns_without_it(shared_c
     assert twins.agree().compiled_calls == 3
     torch.testing.assert_close(*seen)
     assert str(twins.cached.report()[0]) == (
-        "Stack: compiled in parts\n"
+        "Stack: compiled in parts, in its last call\n"
         "  compiled: blocks.0, blocks.1, blocks.2\n"
         "  in Python: Stack\n"
         "    why: blocks.1 has a forward hook, which a graph would not call\n"
         "    to do: Nothing, if you need that. Without it, this would be one graph.\n"
         "  in Python: head\n"
         "    why: it is a single layer between the parts\n"
-        "    to do: Nothing: a graph would gain nothing."
+        "    to do: Nothing: a graph would gain nothing.\n"
+        "  of all 2 calls:\n"
+        "    1 compiled\n"
+        "    1 in parts: blocks.1 has a forward hook, which a graph would not call"
     )
     twins.do(lambda module: module.blocks.append(stack(seed=1).blocks[0]))
     assert twins.agree().compiled_calls == 4

@@ -33,12 +33,9 @@ def run(command: Sequence[str], cache_dir: Path | None) -> None:
 
     miss_policy(None), settings.share("VERIFY")  # A typing error shows before the model loads.
     paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(paths),
-        # Absolute, since the program may change its folder.
-        "WARMPIPE_CACHE_DIR": str(settings.cache_dir(cache_dir)),
-    }
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    if cache_dir or settings.text("CACHE_DIR"):  # Absolute, as the program may change its folder.
+        environment["WARMPIPE_CACHE_DIR"] = str(settings.cache_dir(cache_dir))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -145,7 +145,9 @@ def _named(ids: Sequence[str], locks: Sequence[Path]) -> list[str]:
 
 
 def _locked_ids(locks: Sequence[Path]) -> list[str]:
-    from warmpipe.plan.lock_file import read_lock
+    if not locks:
+        return []
+    from warmpipe.plan.lock_file import read_lock  # Most commands are spared its imports.
 
     return [entry_id for path in locks for entry_id in read_lock(path)]
 

@@ -46,10 +46,11 @@ class Setup:
                 self.table |= _technique(key, read, pipe)
             except _Inexpressible as error:
                 self._obstacles.append(f"its {key.replace('_', ' ')} {error}")
+        # Another's class is never made a second time, as that may have side effects.
         self._outlines = {
             name: stock.Outline(model, channels_last=channels_last)
             for name, model in models.items()
-            if hasattr(model, "from_config")
+            if hasattr(model, "from_config") and type(model).__module__.startswith("diffusers.")
         }
 
     def obstacles(self) -> list[str]:

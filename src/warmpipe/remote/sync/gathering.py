@@ -29,11 +29,11 @@ _pending = Batches(longest_pause=3600)  # On the Hub, each write uses up one of 
 _senders: dict[addresses.Address, "_Sender"] = {}
 
 
-def record(write_back: WriteBack, call: Counted[RecordedCall]) -> None:
+def record(write_back: WriteBack, call: Counted[RecordedCall], *, is_urgent: bool) -> None:
     """Counts a call. It is sent later, in the background."""
     if write_back.address not in _senders:
         _senders.setdefault(write_back.address, _Sender(write_back))
-    _pending.add(_senders[write_back.address], call)
+    _pending.add(_senders[write_back.address], call, is_urgent=is_urgent)
 
 
 def read(remote: Remote) -> list[RecordedCall]:

@@ -1,7 +1,6 @@
 """Records the calls of an attached pipeline, for `cachectl plan`."""
 
 import contextvars
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from warmpipe.keys.ranges import parse_dynamic
 from warmpipe.keys.records import canonical, sha256
 from warmpipe.lookup import Caches
 from warmpipe.serving.options import AttachOptions
-from warmpipe.store.contents.recorded_calls import RECORDS, RecordedCall
+from warmpipe.store.contents.recorded_calls import MAX_RECORDS, RECORDS, RecordedCall
 from warmpipe.system import forks
 
 _MAX_SETUPS = 256
@@ -45,7 +44,8 @@ class Recorder:
 
     def __init__(self, caches: Caches, options: AttachOptions) -> None:
         self._caches, self._options = caches, options
-        self._create_cache = functools.cache(caches.store.create)
+        self._known: set[int] = set()
+        """The hashes of the kinds of call so far. A new kind is written sooner."""
         self._setups: dict[frozenset[Signature], Setup] = {}
         """A change of the set-up that matters leads to other signatures."""
 
@@ -66,10 +66,14 @@ class Recorder:
                 self._count(self._describe(pipe, args, kwargs, keys))
 
     def _count(self, made: _MadeCall) -> None:
-        self._create_cache()
-        RECORDS.count(self._caches.store.layout, made)
+        if not self._known:
+            self._caches.store.create()
+        if is_new := hash(made) not in self._known and len(self._known) < MAX_RECORDS:
+            self._known.add(hash(made))
+        RECORDS.count(self._caches.store.layout, made, is_urgent=is_new)
         if write_back := self._caches.write_back:
-            forks.imported("warmpipe.remote.sync.gathering").record(write_back, made)
+            gathering = forks.imported("warmpipe.remote.sync.gathering")
+            gathering.record(write_back, made, is_urgent=is_new)
 
     def _describe(self, pipe: Any, args: Any, kwargs: Any, keys: dict[Signature, Key]) -> _MadeCall:
         try:

@@ -21,7 +21,8 @@ Writer = Callable[[Counter[Any]], None]
 class Batches:
     """What this process has counted and not yet written.
 
-    The pause before a write doubles each time, up to `longest_pause` seconds.
+    The pause before a write doubles each time, up to `longest_pause` seconds. An urgent event
+    leaves only a tenth of it, since a process that a signal ends writes nothing at its exit.
     """
 
     def __init__(self, longest_pause: float = FLUSH_SECONDS) -> None:
@@ -34,14 +35,16 @@ class Batches:
         self._guard = threading.Lock()
         self._flushing = threading.Lock()
         self._events: defaultdict[Writer, Counter[Any]] = defaultdict(Counter)
-        self._exiting = threading.Event()
+        self._exiting, self._hurry = threading.Event(), threading.Event()
         self._timer: threading.Thread | None = None
         self._pause = 0.0
 
-    def add(self, writer: Writer, event: object) -> None:
+    def add(self, writer: Writer, event: object, *, is_urgent: bool = False) -> None:
         with self._guard:
             is_scheduled = bool(self._events)
             self._events[writer][event] += 1
+            if is_urgent:
+                self._hurry.set()
         if is_scheduled:
             return
         if not self._timer and (multiprocessing := sys.modules.get("multiprocessing.util")):
@@ -56,6 +59,8 @@ class Batches:
         with self._flushing:  # This makes the exit wait for the timer's write.
             with self._guard:
                 events, self._events = self._events, defaultdict(Counter)
+                if not self._exiting.is_set():
+                    self._hurry.clear()
             for writer, counted in events.items():
                 with suppress(WarmpipeError, ValueError):
                     writer(counted)
@@ -64,7 +69,9 @@ class Batches:
         """Has the timer's thread write, because newer Pythons start no new thread at exit."""
         if self._exiting.is_set():
             return
-        self._exiting.set()
+        with self._guard:
+            self._exiting.set()
+            self._hurry.set()
         if self._timer and self._timer.is_alive():
             with suppress(WarmpipeError):
                 self._timer.join(timeout_seconds())
@@ -73,5 +80,6 @@ class Batches:
 
     def _flush_later(self) -> None:
         self._pause = min(max(FLUSH_SECONDS, 2 * self._pause), self._longest_pause)
-        self._exiting.wait(self._pause)
+        if self._hurry.wait(self._pause):
+            self._exiting.wait(self._pause / 10)
         self.flush()

@@ -56,9 +56,9 @@ class Tally(Generic[Row]):
     summed: Callable[[Iterable[Row]], list[Row]]
     """Adds up equal rows, and keeps their number within a limit."""
 
-    def count(self, layout: Layout, event: Counted[Row]) -> None:
+    def count(self, layout: Layout, event: Counted[Row], *, is_urgent: bool = False) -> None:
         """Counts an event. It touches no file."""
-        _pending.add(_Writer(self, layout.root), event)
+        _pending.add(_Writer(self, layout.root), event, is_urgent=is_urgent)
 
     def total(self, layout: Layout) -> list[Row]:
         _pending.flush()
