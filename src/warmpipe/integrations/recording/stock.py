@@ -30,7 +30,8 @@ class Outline:
 
     def __init__(self, model: Any, *, channels_last: bool) -> None:
         self._cls: Any = type(model)
-        self._config = model.to_json_string()
+        public = {name: value for name, value in model.config.items() if name[0] != "_"}
+        self._config = json.dumps(public, default=str)  # `to_json_string` would add to the config.
         hook = next(filter(None, map(casting_hook, model.modules())), None)
         self._casting = hook and hook.storage_dtype
         self._is_quantized = "hf_quantizer" in vars(model)
