@@ -11,7 +11,7 @@ from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_json, print_table, say
 from warmpipe.errors import UsageError
 from warmpipe.keys.explain import printable
-from warmpipe.store.contents.counters import CacheStats
+from warmpipe.store.contents.counters import CacheStats, CallCount
 from warmpipe.store.units import format_duration
 
 
@@ -86,6 +86,10 @@ def stats(prometheus: bool, as_json: bool, cache_dir: Path | None) -> None:
         print("\n".join(_metrics(totals)))
     else:
         print_table(_rows(totals))
+        if counts := [*totals.calls, *totals.comparisons]:
+            print()
+            rows = [(c.times, c.model, c.component, c.outcome, c.reason) for c in counts]
+            print_table(rows, ["CALLS", "MODEL", "COMPONENT", "OUTCOME", "REASON"])
 
 
 def _rows(totals: CacheStats) -> list[tuple[str, object]]:
@@ -112,6 +116,8 @@ def _metrics(totals: CacheStats) -> Iterator[str]:
         ("eager", "Graphs left to run uncompiled.", eager),
         ("compile_seconds", "Time spent building.", {"": totals.seconds_compiling}),
         ("saved_seconds", "Build time that hits saved.", {"": totals.seconds_saved}),
+        ("calls", "Calls of components.", _by_call(totals.calls)),
+        ("comparisons", "Calls compared with eager code.", _by_call(totals.comparisons)),
     ]
     for name, meaning, series in metrics:
         metric = f"warmpipe_{name}_total"
@@ -121,8 +127,19 @@ def _metrics(totals: CacheStats) -> Iterator[str]:
 
 
 def _by_reason(total: int, reasons: dict[str, int]) -> dict[str, int]:
-    series = {'{reason=""}': total - sum(reasons.values())}
-    for reason, times in reasons.items():
-        escaped = printable(reason).replace("\\", "\\\\").replace('"', '\\"')
-        series[f'{{reason="{escaped}"}}'] = times
-    return series
+    series = {"": total - sum(reasons.values()), **reasons}
+    return {_labels(reason=reason): times for reason, times in series.items()}
+
+
+def _by_call(counts: list[CallCount]) -> dict[str, int]:
+    return {
+        _labels(model=c.model, component=c.component, outcome=c.outcome, reason=c.reason): c.times
+        for c in counts
+    }
+
+
+def _labels(**values: str) -> str:
+    def escaped(value: str) -> str:
+        return printable(value).replace("\\", "\\\\").replace('"', '\\"')
+
+    return "{" + ",".join(f'{name}="{escaped(value)}"' for name, value in values.items()) + "}"

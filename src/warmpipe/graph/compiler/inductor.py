@@ -213,7 +213,10 @@ class Inductor:
         archive = self._output / "model.pt2"
         package_aoti(str(archive), kept)
         with zipfile.ZipFile(archive) as packed:
-            return package.pack({name: packed.read(name) for name in packed.namelist()})
+            # No loader reads these two, and they differ between builds of an equal library.
+            varying = (".kernel_metadata.json", "/serialization_id")
+            names = [name for name in packed.namelist() if not name.endswith(varying)]
+            return package.pack({name: packed.read(name) for name in names})
 
 
 def is_model_fault(error: BaseException) -> bool:

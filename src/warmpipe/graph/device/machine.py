@@ -7,14 +7,17 @@ import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from msgspec.structs import replace
 
 from warmpipe.errors import UsageError
 from warmpipe.graph.errors import Unsupported
 from warmpipe.keys.key import Key, MachineKey
 from warmpipe.system import settings
+
+if TYPE_CHECKING:
+    import torch  # `cachectl check --lock` uses this module without it.
 
 # The x86-64 psABI levels, by the flags that each adds, as /proc/cpuinfo spells them.
 _X86_LEVELS = {
@@ -25,12 +28,14 @@ _X86_LEVELS = {
 _BASELINES = {"x86_64": "x86-64", "aarch64": "armv8-a"}
 
 
-def machine_key(device: torch.device) -> MachineKey:
+def machine_key(device: "torch.device") -> MachineKey:
     return _machine_key(device, settings.text("CPU_LEVEL"))
 
 
 def local_machines() -> list[MachineKey]:
     """A key for the CPU and for each GPU."""
+    import torch
+
     count = 0 if torch.version.hip else torch.cuda.device_count()
     gpus = (torch.device("cuda", index) for index in range(count))
     return [machine_key(device) for device in (torch.device("cpu"), *gpus)]
@@ -65,30 +70,33 @@ def cpu_level(architecture: str, flags: Collection[str], cap: str | None = None)
     return level
 
 
-@functools.cache
-def _machine_key(device: torch.device, cap: str | None) -> MachineKey:
+def host_key(torch_version: str, cap: str | None) -> MachineKey:
+    """The key of this machine's CPU. The C++ library must have been loaded."""
     if sys.platform != "linux":
         raise Unsupported(f"warmpipe compiles on Linux only, not on {sys.platform}")
+    level = cpu_level(platform.machine(), _cpu_flags(), cap)
+    system = f"linux-{platform.machine()}"
+    return MachineKey(torch_version, "cpu", system, level, _libc(), _libstdcxx())
+
+
+def with_gpu(host: MachineKey, cuda: str | None, major: int, minor: int, units: int) -> MachineKey:
+    gpu = f"{major}.{minor} with {units} multiprocessors"
+    return replace(host, device="cuda", gpu_capability=gpu, cuda_version=cuda)
+
+
+@functools.cache
+def _machine_key(device: "torch.device", cap: str | None) -> MachineKey:
+    import torch
+
+    host = host_key(str(torch.__version__), cap)
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"warmpipe compiles for cpu and cuda devices, not for {device.type}")
-    on_gpu = device.type == "cuda"
-    if on_gpu and torch.version.hip:
+    if device.type == "cpu":
+        return host
+    if torch.version.hip:
         raise Unsupported("warmpipe compiles for NVIDIA's GPUs, and this torch is for AMD's (ROCm)")
-    return MachineKey(
-        torch_version=str(torch.__version__),
-        device=device.type,
-        platform=f"linux-{platform.machine()}",
-        cpu_level=cpu_level(platform.machine(), _cpu_flags(), cap),
-        libc=_libc(),
-        libstdcxx=_libstdcxx(),
-        gpu_capability=_gpu(device) if on_gpu else None,
-        cuda_version=torch.version.cuda if on_gpu else None,
-    )
-
-
-def _gpu(device: torch.device) -> str:
     gpu = torch.cuda.get_device_properties(device)
-    return f"{gpu.major}.{gpu.minor} with {gpu.multi_processor_count} multiprocessors"
+    return with_gpu(host, torch.version.cuda, gpu.major, gpu.minor, gpu.multi_processor_count)
 
 
 def _cpu_flags() -> list[str]:

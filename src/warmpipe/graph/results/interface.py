@@ -38,3 +38,5 @@ class Interface(Record, frozen=True, omit_defaults=True):
     """The output's form for each layout of the inputs that was checked during the build."""
     borrows: bool = False
     """Whether the graph contains a tensor made before the call, such as a memoized table."""
+    built_without_weights: bool = False
+    """Whether the build's comparison had only made-up weights, so that a real call is owed one."""

@@ -63,16 +63,20 @@ class Runner:
             weakref.WeakKeyDictionary()
         )
         self._package = blobs["package"]
+        self.built_without_weights = self._interface.built_without_weights
         with self._on_device():
             run = library.load(self._package, device)
         self._run = run if device.type == "cpu" else lambda inputs: run(_aligned(inputs))
         self._cuda_graphs = CudaGraphs(self._run, device) if self._interface.capturable else None
 
-    def __call__(self, call: Call, *, capture: bool = False) -> Outcome:
-        """Runs the call, from a CUDA graph if `capture`. Raises `Disagreement` if it is wrong."""
+    def __call__(self, call: Call, *, capture: bool = False, compare: bool = False) -> Outcome:
+        """Runs the call, from a CUDA graph if `capture`. Raises `Disagreement` if it is wrong.
+
+        With `compare`, it is compared with eager code even if its layout has passed before.
+        """
         tensors, verdicts = call.arguments.tensors, self._verdicts_for(call)
         verdict, results, way = verdicts.get(call.layout), None, _UNCAPTURED
-        if was_checked := verdict is None:
+        if was_checked := verdict is None or (compare and isinstance(verdict, Form)):
             verdict, results = self._check(call, verdicts)
         if not isinstance(verdict, Form):
             raise copy.copy(verdict)
