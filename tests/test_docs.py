@@ -39,7 +39,7 @@ def test_python_examples_run_compiled(page, shared_cache, tmp_path, ddpm_name):
 def test_commands_take_the_options_that_are_shown():
     commands = app.commands
     shown = [block for page in PAGES for block in blocks(page, "(?:sh|console|dockerfile)")]
-    lines = re.findall(r"\bcachectl ([a-z].*)", re.sub("#.*", "", "".join(shown)))
+    lines = re.findall(r"\bcachectl ([a-z].*)", re.sub("#.*| > .*", "", "".join(shown)))
     assert len(lines) > 15
     for line in lines:
         name, *words = shlex.split(line)
@@ -64,7 +64,9 @@ def test_settings_are_those_of_the_code():
     def found(pattern, paths):
         return {name for path in paths for name in re.findall(pattern, path.read_text())}
 
-    read = found(r'(?:text|flag|seconds|or_setting)\([^()"]*"([A-Z_]+)"', ROOT.glob("src/**/*.py"))
+    read = found(
+        r'(?:text|flag|seconds|share|or_setting)\([^()"]*"([A-Z_]+)"', ROOT.glob("src/**/*.py")
+    )
     assert found(r"WARMPIPE_([A-Z_]+)", PAGES) == read
 
 

@@ -8,6 +8,9 @@ from warmpipe.keys.explain import shortened
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode
 
+PLACEHOLDER_PROMPT = "a picture"
+MADE_UP_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
+
 _BNB_CONFIG = "BitsAndBytesConfig"
 QUANTIZATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "torchao-int8": ("Int8WeightOnlyConfig", {}),
@@ -64,6 +67,19 @@ class TensorArgument:
 
 
 @dataclass(frozen=True)
+class MadeUpArgument:
+    """An argument of the call that is a tensor of which only the shape is known."""
+
+    argument: str
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    """`None` stands for the pipeline's own."""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.dtype, "x".join(map(str, self.shape))]))
+
+
+@dataclass(frozen=True)
 class Source:
     """What to load. Jobs with the same source share one loaded pipeline."""
 
@@ -77,6 +93,9 @@ class Source:
     layerwise_casting: Technique | None = None
     offload: Technique | None = None
     step_cache: Technique | None = None
+    pipeline: str | None = None
+    scheduler: str | None = None
+    """The names of classes of diffusers, to use in place of those that the model names."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +114,15 @@ class Job:
     call: Mapping[str, Any] = field(default_factory=dict)
     components: tuple[str, ...] | None = None
     tensors: tuple[TensorArgument, ...] = ()
+    shapes: tuple[MadeUpArgument, ...] = ()
 
     def __str__(self) -> str:
         source = self.source
         words = [
             source.model or source.factory,
             source.revision,
+            source.pipeline,
+            source.scheduler,
             source.dtype,
             source.device,
             source.quantization and f"quantization {source.quantization}",
@@ -114,5 +136,6 @@ class Job:
             self.mode != "default" and self.mode,
             *(f"{shortened(name)}={shortened(repr(arg), 400)}" for name, arg in self.call.items()),
             *(f"tensors {file}" for file in dict.fromkeys(each.file for each in self.tensors)),
+            *(f"{shortened(each.argument)} {each}" for each in self.shapes),
         ]
         return ", ".join(word for word in words if word)

@@ -48,3 +48,5 @@ class Interface(Record, frozen=True, omit_defaults=True):
     """The names of the process groups that the library uses, by position."""
     communicates: bool = False
     """Whether a run makes collective calls. It must then happen exactly once for each call."""
+    built_without_weights: bool = False
+    """Whether the build's comparison had only made-up weights, so that a real call is owed one."""
