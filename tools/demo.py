@@ -8,9 +8,11 @@ import tempfile
 import time
 
 MODEL = "google/ddpm-cifar10-32"
+UNUSED = ("bitsandbytes", "gguf", "optimum", "peft", "torchao", "transformers")
 
 
 def start(label, on_miss):
+    sys.modules |= dict.fromkeys(UNUSED)  # diffusers would import them, and print their warnings.
     from diffusers import DDPMPipeline
 
     import warmpipe

@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,9 +13,11 @@ import msgspec
 from warmpipe.cache import open_upkeep
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, print_table, say
-from warmpipe.errors import CorruptArtifact
+from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
 from warmpipe.keys import conditions, explain
+from warmpipe.keys.entry import Entry
 from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.matching import describe, mapping_differences
 from warmpipe.store import Store
 from warmpipe.store.units import format_size
@@ -44,6 +46,7 @@ def list_entries(
     \b
     Examples:
       cachectl list --filter dtype=float16 --sort size
+      cachectl list --filter size=1024x1024 --filter 'batch>1'
       cachectl list --remote hf://acme/graphs --json
     """
     gc.disable()  # Thousands of entries make many objects, none of which form cycles.
@@ -60,22 +63,28 @@ def list_entries(
         sys.stdout.flush()
         blobs = {ref for _, manifest in found for ref in manifest.blobs.values()}
         total = format_size(sum(ref.size for ref in blobs))
-        say(f"{counted(len(entries))} in {remote or store.root}, {total} in all")
+        pins = ". A * marks a pinned one" if any(entry.pinned for entry in entries) else ""
+        say(f"{counted(len(entries))} in {remote or store.root}, {total} in all{pins}")
 
 
 @click.command
-@click.argument("entry_id", metavar="ID")
+@click.argument("entry_id", metavar="ID", shell_complete=flags.complete_ids)
+@flags.remote
 @flags.common
-def show(entry_id: str, as_json: bool, cache_dir: Path | None) -> None:
+def show(entry_id: str, remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
     """Show one entry's whole key.
 
     \b
-    Example:
+    Examples:
       cachectl show 3f9a1c07
+      cachectl show 3f9a1c07 --remote hf://acme/graphs
     """
     store = Store.open(cache_dir)
-    manifest = store.get(entry_id)
-    entry = store.describe(manifest)
+    if remote is None:
+        manifest = store.get(entry_id)
+        entry = store.describe(manifest)
+    else:
+        entry, manifest = _only_match(entry_id, open_upkeep(store, remote).entries(), remote)
     if as_json:
         extra = {name: getattr(manifest, name) for name in ("build_seconds", "key", "blobs")}
         print_json(msgspec.structs.asdict(entry) | extra)
@@ -90,13 +99,28 @@ def show(entry_id: str, as_json: bool, cache_dir: Path | None) -> None:
         "last used": f"{entry.last_used:%Y-%m-%d %H:%M:%S %Z}",
         "pinned": "yes" if entry.pinned else "no",
     }
-    fields = {"id": entry.id, "model": entry.model, **_fields(manifest.key), **history, **blobs}
-    print_table(fields.items())
+    fields = {"id": entry.id, "model": entry.model, **manifest.sizes, **_fields(manifest.key)}
+    needed = [("condition", conditions.render(each)) for each in manifest.key.call.conditions]
+    del fields["conditions"]
+    print_table([*fields.items(), *needed, *(history | blobs).items()])
+
+
+def _only_match(
+    start: str, entries: Iterable[tuple[Entry, Manifest]], remote: str
+) -> tuple[Entry, Manifest]:
+    found = [pair for pair in entries if pair[0].id.startswith(start.strip().lower())]
+    if not found:
+        raise CacheMiss(
+            f"{remote} has no entry {explain.quoted(start)}. `list --remote` has the ids."
+        )
+    if len(found) > 1:
+        raise UsageError(f"{len(found)} ids start with {explain.quoted(start)}. Give more digits.")
+    return found[0]
 
 
 @click.command
-@click.argument("first", metavar="ID")
-@click.argument("second", metavar="ID")
+@click.argument("first", metavar="ID", shell_complete=flags.complete_ids)
+@click.argument("second", metavar="ID", shell_complete=flags.complete_ids)
 @flags.common
 def diff(first: str, second: str, as_json: bool, cache_dir: Path | None) -> None:
     """Compare two entries' keys, field by field.
@@ -114,7 +138,7 @@ def diff(first: str, second: str, as_json: bool, cache_dir: Path | None) -> None
     if as_json:
         print_json([dict(zip(("field", "first", "second"), each, strict=True)) for each in found])
     elif found:
-        print_table((f"{field}: {one}, {other}",) for field, one, other in found)
+        print_table(found, ["FIELD", old.id[:8], new.id[:8]])
     else:
         say("The keys are the same.")
 

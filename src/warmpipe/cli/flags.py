@@ -1,10 +1,17 @@
 """Options that several commands take."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import click
+from click.shell_completion import CompletionItem
 
+from warmpipe.cache import open_upkeep
+from warmpipe.errors import WarmpipeError
+from warmpipe.keys.entry import Entry
+from warmpipe.keys.explain import printable
+from warmpipe.store import Store
 from warmpipe.system import settings
 
 Command = Callable[..., None]
@@ -26,6 +33,45 @@ def _inherited_cache_dir(
     return given or context.find_root().params.get("cache_dir")
 
 
+def _listed(context: click.Context) -> list[Entry]:
+    given = context.params.get("cache_dir") or context.find_root().params.get("cache_dir")
+    with suppress(WarmpipeError, OSError):  # A completion must print no error.
+        return [entry for entry, _ in open_upkeep(Store.open(given), None).entries()]
+    return []
+
+
+def complete_ids(context: click.Context, _: click.Parameter, start: str) -> list[CompletionItem]:
+    return [
+        CompletionItem(
+            entry.id[: max(8, len(start))], help=printable(f"{entry.model} {entry.component}")
+        )
+        for entry in _listed(context)
+        if entry.id.startswith(start)
+    ]
+
+
+def complete_models(context: click.Context, _: click.Parameter, start: str) -> list[CompletionItem]:
+    """The models in the cache. If none fits, the shell completes a path."""
+    names = {entry.model for entry in _listed(context) if entry.model.startswith(start)}
+    return [*map(CompletionItem, sorted(map(printable, names)))] or [CompletionItem(start, "file")]
+
+
+def complete_ids_and_models(
+    context: click.Context, option: click.Parameter, start: str
+) -> list[CompletionItem]:
+    models = complete_models(context, option, start)
+    return [
+        *complete_ids(context, option, start),
+        *(each for each in models if each.type == "plain"),
+    ]
+
+
+def _complete_filters(context: click.Context, option: click.Parameter, start: str) -> list[str]:
+    field, equals, name = start.partition("=")
+    models = complete_models(context, option, name) if field == "model" and equals else []
+    return [f"model={each.value}" for each in models if each.type == "plain"]
+
+
 PATH = _Path()
 
 filters = click.option(
@@ -34,7 +80,8 @@ filters = click.option(
     "filters",
     metavar="TEST",
     multiple=True,
-    help="Only entries that pass, such as dtype=float16, 'model=acme/*', 'size>10MB', "
+    shell_complete=_complete_filters,
+    help="Only entries that pass, such as dtype=float16, 'model=acme/*', width=1024, 'size>10MB', "
     "'last_used>30d' or 'torch_version<2.13'. Repeatable.",
 )
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen; change nothing.")
@@ -43,7 +90,7 @@ remote = click.option(
     metavar="REMOTE",
     help="Work on this remote instead: hf://..., s3://..., gs://..., az://... or a folder.",
 )
-ids = click.argument("ids", metavar="[ID]...", nargs=-1)
+ids = click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=complete_ids)
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cache_dir = click.option(

@@ -13,9 +13,7 @@ from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable
 from warmpipe.store.units import format_duration, format_size
 
-_ENTRY_COLUMNS = (
-    "ID,MODEL,REVISION,COMPONENT,DTYPE,INPUT,TORCH,DIFFUSERS,PEFT,DEVICE,MODE,SIZE,LAST USED,"
-)
+_LINE_WIDTH = 100
 _WIDEST_CELL = 60
 
 
@@ -41,45 +39,45 @@ def print_table(rows: Iterable[Sequence[object]], heading: Sequence[str] = ()) -
 
 
 def print_entries(entries: Iterable[Entry]) -> None:
+    """Prints a table that fits 100 columns. `show` and `--json` have the rest."""
+    if not (entries := [*entries]):
+        return
     now = time.time()
-    rows = [
-        (
-            entry.id[:12],
-            _shortened(entry.model),
-            entry.revision[:12],
-            _shortened(entry.component),
-            _shortened(entry.dtype),
-            _shortened(_main_shape(entry)),
-            _shortened(entry.torch_version),
-            _shortened(entry.diffusers_version or "-"),
-            _shortened(entry.peft_version or "-"),
-            _shortened(entry.device),
-            entry.mode,
-            format_size(entry.size_bytes),
-            f"{format_duration(now - entry.last_used.timestamp())} ago",
-            "pinned" if entry.pinned else "",
-        )
-        for entry in entries
-    ]
-    if rows:
-        print_table(rows, _ENTRY_COLUMNS.split(","))
+    columns = {
+        "ID": [entry.id[:8] + "*" * entry.pinned for entry in entries],
+        "MODEL": [entry.model for entry in entries],
+        "COMPONENT": [entry.component for entry in entries],
+        "DTYPE": [entry.dtype for entry in entries],
+        "FOR": [entry.purpose for entry in entries],
+        "BUILT WITH": [_built_with(entry) for entry in entries],
+        "SIZE": [format_size(entry.size_bytes) for entry in entries],
+        "USED": [format_duration(now - entry.last_used.timestamp()) for entry in entries],
+    }
+    columns = {name: [*map(printable, cells)] for name, cells in columns.items()}
+    widths = {name: max(map(_width, [name, *cells])) for name, cells in columns.items()}
+    widths = {name: min(width, _WIDEST_CELL) for name, width in widths.items()}
+    while sum(widths.values()) + 2 * (len(widths) - 1) > _LINE_WIDTH:
+        widths[max(widths, key=widths.__getitem__)] -= 1
+    cells = ([_cut(cell, widths[name]) for cell in column] for name, column in columns.items())
+    print_table(zip(*cells, strict=True), [*columns])
 
 
 def counted(number: int, one: str = "entry", many: str = "entries") -> str:
     return f"{number} {one if number == 1 else many}"
 
 
-def _main_shape(entry: Entry) -> str:
-    """The shape of the image or latents: the input that has the most dimensions."""
-    shapes = [
-        (text.count(","), name in ("sample", "hidden_states"), text[text.find("[") :])
-        for name, text in entry.inputs.items()
-    ]
-    return max(shapes)[2].strip("[]").replace(", ", "x") if shapes else ""
+def _built_with(entry: Entry) -> str:
+    tuned = "" if entry.mode == "default" else " tuned"
+    return f"{entry.torch_version.partition('+')[0]} {entry.device}{tuned}"
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
+def _cut(text: str, width: int) -> str:
+    """Cuts a text in its middle, since names differ at either end."""
+    cut, kept = text, width
+    while _width(cut) > width:
+        kept -= 1
+        cut = f"{text[: kept // 2]}~{text[len(text) - (kept + 1) // 2 :]}"
+    return cut
 
 
 def _aligned(column: Sequence[object]) -> list[str]:

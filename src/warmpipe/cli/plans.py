@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from warmpipe.plan.running import JobResult
 
 _JOB_OPTIONS = (
-    click.argument("model", required=False),
+    click.argument("model", required=False, shell_complete=flags.complete_models),
     click.option(
         "--plan", type=flags.PATH, metavar="FILE", help="A TOML file of [[build]] tables."
     ),
@@ -31,6 +31,7 @@ _JOB_OPTIONS = (
     click.option("--no-weights", is_flag=True, help="Read only configs, and make the weights up."),
     click.option("--pipeline", metavar="CLASS", help="Load the model as this class of diffusers."),
     click.option("--scheduler", metavar="CLASS", help="Use this scheduler of diffusers."),
+    click.option("--config", metavar="MODEL", help="For a single file: where its configs are."),
     click.option("--revision", help="A branch, tag or commit."),
     click.option("--variant", help="Which weight files, such as fp16."),
     click.option("--dtype", help="float32, float16 or bfloat16."),
@@ -63,6 +64,7 @@ _JOB_OPTIONS = (
     click.option("--layerwise-casting", metavar="DTYPE", help="Store weights so, such as float8."),
     click.option("--offload", metavar="KIND", help="model, group or disk; or group:blocks=2."),
     click.option("--step-cache", metavar="NAME", help="Such as first-block:threshold=0.1."),
+    click.option("--parallel", metavar="LAYOUT", help="Build for ranks, such as ulysses=2,ring=2."),
     click.option(
         "--tensors",
         metavar="[ARGUMENT=]FILE",
@@ -107,8 +109,8 @@ def build(
 ) -> None:
     """Compile a pipeline's graphs ahead of time.
 
-    MODEL is a Hub id or a folder. Start the command on many machines that share the cache, and
-    each takes different graphs.
+    MODEL is a Hub id, a folder or a .safetensors file. Start the command on many machines that
+    share the cache, and each takes different graphs.
 
     \b
     Examples:

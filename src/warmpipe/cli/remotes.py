@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @click.command
 @click.argument("remote")
-@click.argument("ids", metavar="[ID]...", nargs=-1)
+@flags.ids
 @flags.filters
 @flags.lock("Exactly the entries of this lock file.")
 @click.option(
@@ -61,7 +61,12 @@ def push(lock: Path | None, as_json: bool, cache_dir: Path | None, **options: An
 
 @click.command
 @click.argument("remote")
-@click.option("--model", metavar="MODEL", help="Only this model's entries.")
+@click.option(
+    "--model",
+    metavar="MODEL",
+    shell_complete=flags.complete_models,
+    help="Only this model's entries.",
+)
 @click.option("--this-machine", is_flag=True, help="Only entries that can run here.")
 @flags.filters
 @flags.lock("Exactly the entries of this lock file.")

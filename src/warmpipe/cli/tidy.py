@@ -78,7 +78,13 @@ def prune(
 
 
 @click.command
-@click.argument("ids", metavar="ID|MODEL...", nargs=-1, required=True)
+@click.argument(
+    "ids",
+    metavar="ID|MODEL...",
+    nargs=-1,
+    required=True,
+    shell_complete=flags.complete_ids_and_models,
+)
 @flags.dry_run
 @flags.remote
 @flags.common

@@ -10,6 +10,7 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.graph.torch_compat import internals
+from warmpipe.integrations import modular
 from warmpipe.integrations.hooks import forward_place
 from warmpipe.keys.explain import suggestion
 
@@ -57,7 +58,9 @@ def find(target: Any, names: Sequence[str] | None) -> list[Component]:
             if names or not name or _is_default(name, module)
         ]
     else:
-        chosen = [_named(available, name) for name in names]
+        awaited = modular.awaited(target)
+        present = (name for name in names if name.partition(".")[0] not in awaited)
+        chosen = [_named(available, name) for name in present]
     found = {id(part.module): part for choice in chosen for part in _components_of(*choice)}
     return list(found.values())
 

@@ -29,6 +29,7 @@ class DiffusersWalker(adapters.AdapterWalker):
             # Records of loading. They remain after an adapter is unloaded, and affect no result.
             *("peft_config", "_hf_peft_config_loaded", "_prepare_lora_hotswap_kwargs"),
             *("hf_device_map", "name_or_path", "_name_or_path", "_is_hf_initialized"),
+            "_diffusers_load_id",
             *LOADING_RECORDS,
             # Read only when gradients are on, and such calls run eagerly.
             "_gradient_checkpointing_func",

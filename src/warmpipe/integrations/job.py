@@ -1,8 +1,9 @@
 """Describes a job of a build plan: a pipeline to load, and one call to build graphs for."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmpipe.keys.explain import shortened
 from warmpipe.keys.ranges import Dynamic
@@ -79,6 +80,23 @@ class MadeUpArgument:
         return " ".join(filter(None, [self.dtype, "x".join(map(str, self.shape))]))
 
 
+class Layout(NamedTuple):
+    """How a model is spread over ranks: the degree of each kind of parallelism."""
+
+    ulysses: int = 1
+    ring: int = 1
+    tensor: int = 1
+    ranks: int = 1
+    """The number of ranks, where a factory spreads the model itself."""
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self)
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={degree}" for name, degree in self._asdict().items() if degree > 1)
+
+
 @dataclass(frozen=True)
 class Source:
     """What to load. Jobs with the same source share one loaded pipeline."""
@@ -96,6 +114,15 @@ class Source:
     pipeline: str | None = None
     scheduler: str | None = None
     """The names of classes of diffusers, to use in place of those that the model names."""
+    config: str | None = None
+    """If the model is a single file, the Hub id or the folder that has its configs."""
+    parallel: Layout | None = None
+    rank: int = 0
+    """The rank of that layout to act as. It is no key of a plan, which builds for each."""
+
+    @property
+    def is_single_file(self) -> bool:
+        return str(self.model).lower().endswith(".safetensors")
 
 
 @dataclass(frozen=True)
@@ -129,6 +156,7 @@ class Job:
             source.layerwise_casting and f"casting {source.layerwise_casting}",
             source.offload and f"offload {source.offload}",
             source.step_cache and f"step cache {source.step_cache}",
+            source.parallel and f"{source.parallel} as rank {source.rank}",
             self.components and shortened(f"components {' '.join(self.components)}"),
             self.size and "{}x{}".format(*self.size),
             f"batch {self.batch}",

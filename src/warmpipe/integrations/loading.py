@@ -1,5 +1,6 @@
 """Loads a job's pipeline as a user's own script would."""
 
+import contextlib
 import importlib
 import inspect
 import os
@@ -8,11 +9,11 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations import setups, weightless
+from warmpipe.integrations import modular_loading, parallelism, setups, single_files, weightless
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.job import Source
-from warmpipe.integrations.model_index import diffusers_class
-from warmpipe.integrations.quantized_loading import quantizing_arguments
+from warmpipe.integrations.model_index import diffusers_class, model_classes
+from warmpipe.integrations.quantized_loading import quantization_configs, quantizing_arguments
 from warmpipe.system import settings
 
 
@@ -29,6 +30,8 @@ def load_pipeline(source: Source, *, weights: bool = True) -> Any:
         if type(pipe.scheduler) is not scheduler:
             pipe.scheduler = scheduler.from_config(pipe.scheduler.config)
     pipe.set_progress_bar_config(disable=True)
+    if source.parallel:
+        parallelism.spread(pipe, source.parallel)
     if source.layerwise_casting:
         setups.cast_layerwise(pipe, source.layerwise_casting, dtype)
     if source.offload:
@@ -40,7 +43,7 @@ def load_pipeline(source: Source, *, weights: bool = True) -> Any:
 
 def revision_label(source: Source, *, weights: bool) -> str | None:
     """The revision to record for a folder. A Hub model records the commit that it loaded."""
-    if not (source.model and _is_folder(source.model)):
+    if not (source.model and (source.is_single_file or _is_folder(source.model))):
         return None
     return source.revision or (None if weights else "no-weights")
 
@@ -52,29 +55,84 @@ def _is_folder(model: str) -> bool:
 def _from_model(source: Source, dtype: torch.dtype | None, weights: bool) -> Any:
     from diffusers.utils import logging
 
-    cls = diffusers_class(source.pipeline or "DiffusionPipeline", "pipeline", "from_pretrained")
-    model = str(source.model)
-    if model.startswith((".", "/", "~")) and not _is_folder(model):
-        raise FileNotFoundError(f"there is no folder {model}")
-    device = _device(source.device)
+    model, device = os.path.expanduser(str(source.model)), _device(source.device)
     logging.disable_progress_bar()
-    model, revision = os.path.expanduser(model), None if _is_folder(model) else source.revision
-    if not (weights or _is_folder(model)):
-        model, revision = weightless.download_configs(model, revision), None
-    index = cls.load_config(model, revision=revision)
-    # A pipeline that was saved without its text encoders loads only when told so.
-    more: dict[str, Any] = {name: None for name, entry in index.items() if entry == [None, None]}
-    if source.quantization:
-        more |= quantizing_arguments(source.quantization, index, model, revision, dtype)
-    if weights:
-        more["variant"] = source.variant
+    if file := model if source.is_single_file else None:
+        model = os.path.expanduser(source.config or single_files.usual_config(file))
+    if model.startswith((".", "/")) and not _is_folder(model):
+        raise FileNotFoundError(f"there is no folder {model}")
+    revision = None if file or _is_folder(model) else source.revision
+    made_up_on = None if weights else "cpu" if source.offload else device
+    cls, index = _class_and_index(model, revision, source.pipeline)
+    if index is None:
+        if file:
+            raise UsageError(f"{model} is modular. Name {file} in its {modular_loading.INDEX}.")
+        pipe = modular_loading.load(cls, model, revision, source, dtype, made_up_on)
+    elif made_up_on:
+        pipe = _without_weights(model, revision, index, source, dtype, made_up_on)
+    elif file:
+        pipe = _from_file(file, model, index, source, dtype)
     else:
-        # The base class would ignore the optional models that it is given, and load their files.
-        cls = weightless.pipeline_class(source.pipeline or str(index.get("_class_name")))
-        more |= weightless.made_up_models(model, index, dtype, "cpu" if source.offload else device)
-    pipe = cls.from_pretrained(model, revision=revision, **dtype_argument(dtype), **more)
+        more = _absent(index) | dtype_argument(dtype)
+        if source.quantization:
+            more |= quantizing_arguments(source.quantization, index, model, revision, dtype)
+        pipe = cls.from_pretrained(model, revision=revision, variant=source.variant, **more)
+    if file:
+        single_files.name_after(pipe, file)
     # A pipeline that will be offloaded may not fit on the device, so it is not moved.
     return pipe if source.offload else pipe.to(device, silence_dtype_warnings=True)
+
+
+def _class_and_index(model: str, revision: str | None, name: str | None) -> tuple[Any, Any]:
+    """The class to load with, and the model's `model_index.json`. A modular class needs none."""
+    cls = diffusers_class(name or "DiffusionPipeline", "pipeline", "from_pretrained")
+    if hasattr(cls, "load_components"):
+        return cls, None
+    try:
+        return cls, cls.load_config(model, revision=revision)
+    except OSError:
+        with contextlib.suppress(OSError, UsageError):
+            modular = diffusers_class("ModularPipeline", "pipeline", "from_pretrained")
+            if not name and modular.load_config(model, revision=revision):
+                return modular, None
+        raise
+
+
+def _absent(index: dict[str, Any]) -> dict[str, Any]:
+    """A pipeline that was saved without its text encoders loads only when told so."""
+    return {name: None for name, entry in index.items() if entry == [None, None]}
+
+
+def _without_weights(
+    model: str,
+    revision: str | None,
+    index: dict[str, Any],
+    source: Source,
+    dtype: torch.dtype | None,
+    device: str,
+) -> Any:
+    folder = model if _is_folder(model) else weightless.download_configs(model, revision)
+    # The base class would ignore the optional models that it is given, and load their files.
+    cls = weightless.pipeline_class(source.pipeline or str(index.get("_class_name")))
+    models = _absent(index) | weightless.made_up_models(folder, index, dtype, device)
+    return cls.from_pretrained(folder, **dtype_argument(dtype), **models)
+
+
+def _from_file(
+    file: str, config: str, index: dict[str, Any], source: Source, dtype: torch.dtype | None
+) -> Any:
+    """Loads what the checkpoint has. If that is only a denoiser, the rest comes from `config`."""
+    name = source.pipeline or str(index.get("_class_name"))
+    options: dict[str, Any] = dtype_argument(dtype)
+    if single_files.has_whole_pipeline(file) and not source.quantization:
+        cls = diffusers_class(name, "pipeline", "from_single_file")
+        return cls.from_single_file(file, config=config, **_absent(index), **options)
+    if source.quantization:
+        configs = quantization_configs(source.quantization, model_classes(index), dtype)
+        options["quantization_config"] = configs
+    models = _absent(index) | single_files.load_denoiser(file, config, index, **options)
+    cls = diffusers_class(name, "pipeline", "from_pretrained")
+    return cls.from_pretrained(config, variant=source.variant, **dtype_argument(dtype), **models)
 
 
 def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:

@@ -44,11 +44,12 @@ def snapshot_commit(model: object) -> str | None:
 
 
 def _folder_name(source: str) -> str:
-    """The name of the pipeline's or model's folder. Not its path, since entries get published."""
-    if not os.path.isdir(source):
+    """The name of the model's folder or file. Not its path, since entries get published."""
+    if not os.path.exists(source):
         return ""
     parent, name = os.path.split(os.path.abspath(source))
-    is_component = os.path.isfile(os.path.join(parent, "model_index.json"))
+    indexes = (os.path.join(parent, f"{kind}model_index.json") for kind in ("", "modular_"))
+    is_component = os.path.isdir(source) and any(map(os.path.isfile, indexes))
     return printable(os.path.basename(parent) if is_component else name)
 
 

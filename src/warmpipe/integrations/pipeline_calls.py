@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 
 from warmpipe.errors import UsageError
+from warmpipe.integrations import modular
 from warmpipe.integrations.job import PLACEHOLDER_PROMPT, Job, MadeUpArgument, TensorArgument
 from warmpipe.keys.explain import quoted, suggestion
 
@@ -24,7 +25,7 @@ _USUAL_GUIDANCE = 7.5
 
 
 def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
-    parameters = inspect.signature(pipe.__call__).parameters
+    parameters = modular.signature_of(pipe).parameters
     pipeline = type(pipe).__name__
     tensors: list[TensorArgument | MadeUpArgument] = [*job.tensors, *job.shapes]
     for name in {*job.call, *(each.argument for each in tensors)} - parameters.keys():
@@ -46,7 +47,9 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
     elif job.batch != 1:
         raise UsageError(f"{pipeline} has no argument for a batch. Leave it out.")
     guidance = next((name for name in GUIDANCE_PARAMETERS if name in parameters), None)
-    if guidance and job.guidance is not None:
+    if guider := vars(pipe).get("guider"):
+        _turn(guider, job.guidance)
+    elif guidance and job.guidance is not None:
         arguments[guidance] = _USUAL_GUIDANCE if job.guidance else 1.0
     elif job.guidance:
         raise UsageError(f"{pipeline} has no guidance. Leave it out.")
@@ -66,6 +69,12 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
         if text.endswith("prompt") and text in parameters and text not in job.call:
             arguments[text] = None  # Pipelines refuse a prompt together with its embeddings.
     return arguments
+
+
+def _turn(guider: Any, is_on: bool | None) -> None:
+    """Turns a modular pipeline's guidance on or off. `None` stands for what its config says."""
+    is_on = guider.config.get("enabled", True) if is_on is None else is_on
+    guider.enable() if is_on else guider.disable()
 
 
 def is_picture_argument(name: str) -> bool:

@@ -24,18 +24,13 @@ def quantizing_arguments(
     """Extra arguments for the pipeline's `from_pretrained`. `index` is its `model_index.json`."""
     import diffusers
 
-    library = technique.name.partition("-")[0]
-    package = "optimum-quanto" if library == "quanto" else library
-    try:
-        importlib.import_module(package.replace("-", "."))
-    except ModuleNotFoundError:
-        raise UsageError(f"{technique.name} needs {package}: pip install {package}") from None
     classes = model_classes(index)
-    names = chosen_names(technique, classes)
     if technique.name != GGUF:
-        configs = {name: _config(technique, classes[name], dtype) for name in names}
+        configs = quantization_configs(technique, classes, dtype)
         return {"quantization_config": diffusers.PipelineQuantizationConfig(quant_mapping=configs)}
 
+    _require_library(technique)
+    names = chosen_names(technique, classes)
     if len(names) > 1 or not hasattr(classes[names[0]], "from_single_file"):
         raise UsageError(
             f"a GGUF file holds one model of diffusers, not {' and '.join(names)}. "
@@ -50,6 +45,26 @@ def quantizing_arguments(
         **dtype_argument(dtype),
     )
     return {names[0]: denoiser}
+
+
+def quantization_configs(
+    technique: Technique, classes: dict[str, Any], dtype: torch.dtype | None
+) -> dict[str, Any]:
+    """The config for each chosen model, by name. `classes` has those of all the models."""
+    if technique.name == GGUF:
+        raise UsageError("a GGUF file needs a model with a model_index.json, or else a factory.")
+    _require_library(technique)
+    names = chosen_names(technique, classes)
+    return {name: _config(technique, classes[name], dtype) for name in names}
+
+
+def _require_library(technique: Technique) -> None:
+    library = technique.name.partition("-")[0]
+    package = "optimum-quanto" if library == "quanto" else library
+    try:
+        importlib.import_module(package.replace("-", "."))
+    except ModuleNotFoundError:
+        raise UsageError(f"{technique.name} needs {package}: pip install {package}") from None
 
 
 def _config(technique: Technique, model_class: type, dtype: torch.dtype | None) -> Any:

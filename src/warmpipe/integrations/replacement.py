@@ -1,4 +1,4 @@
-"""Notices `pipe.vae = other`, for which diffusers has no hook."""
+"""Notices `pipe.vae = other` and `update_components`, for which diffusers has no hook."""
 
 import functools
 import sys
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from warmpipe.integrations import modular
 from warmpipe.system import forks
 
 _listeners: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
@@ -19,6 +20,7 @@ _lock = forks.ChildSafeLock()
 def listen(pipeline: Any, listener: Callable[[], None]) -> None:
     """Calls the listener when a module is replaced. The listener must not refer to the pipeline."""
     base = getattr(sys.modules.get("diffusers.pipelines.pipeline_utils"), "DiffusionPipeline", None)
+    base = modular.base_class() if modular.is_modular(pipeline) else base
     if base and isinstance(pipeline, base):
         with _lock():
             if base not in _observers:

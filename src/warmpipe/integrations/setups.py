@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
+from warmpipe.integrations import modular
 from warmpipe.integrations.components import members
 from warmpipe.integrations.job import STEP_CACHES, Technique
 from warmpipe.keys.explain import quoted, suggestion
@@ -74,6 +75,14 @@ def cast_layerwise(pipe: Any, technique: Technique, dtype: torch.dtype | None) -
 def offload(pipe: Any, technique: Technique, device: str) -> None:
     from diffusers.hooks import apply_group_offloading
 
+    if technique.name == "model" and modular.is_modular(pipe):
+        from diffusers import ComponentsManager
+
+        manager = ComponentsManager()
+        for name, model in members(pipe).items():
+            manager.add(name, model)
+        manager.enable_auto_cpu_offload(device)
+        return
     if technique.name == "model":
         pipe.enable_model_cpu_offload(device=device)
         return

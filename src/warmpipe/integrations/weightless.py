@@ -57,12 +57,16 @@ def made_up_models(
     for name, cls in model_classes(index).items():
         path = os.path.join(folder, name)
         path = path if os.path.isdir(path) else folder
-        make = _of_diffusers if hasattr(cls, "load_config") else _of_transformers
-        if not hasattr(cls, "load_config") and not hasattr(cls, "config_class"):
-            raise _needs_weights(f"{name}, which is a {cls.__name__} and has no config,")
-        with torch.random.fork_rng(devices=[]):
-            models[name] = make(cls, name, path, dtype, device)
+        models[name] = made_up_model(cls, name, path, dtype, device)
     return models
+
+
+def made_up_model(cls: Any, name: str, folder: str, dtype: torch.dtype | None, device: str) -> Any:
+    if not hasattr(cls, "load_config") and not hasattr(cls, "config_class"):
+        raise _needs_weights(f"{name}, which is a {cls.__name__} and has no config,")
+    make = _of_diffusers if hasattr(cls, "load_config") else _of_transformers
+    with torch.random.fork_rng(devices=[]):
+        return make(cls, name, folder, dtype, device)
 
 
 def _of_diffusers(cls: Any, name: str, path: str, dtype: torch.dtype | None, device: str) -> Any:

@@ -34,6 +34,12 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """A library's version is `None` if the graph has none of that library's code."""
     content: str = ""
     """The digest of its key and its blobs, by which a lock file names this build of the graph."""
+    dynamic: bool = False
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    batch: int | None = None
+    """These four are of the pipeline's call that an exact graph was built for, where known."""
 
     @classmethod
     def from_manifest(
@@ -58,7 +64,23 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
             diffusers_version=key.module.libraries.get("diffusers"),
             peft_version=key.module.libraries.get("peft"),
             content=manifest.content,
+            dynamic=key.call.dynamic,
+            **({} if key.call.dynamic else manifest.sizes),
         )
+
+    @property
+    def purpose(self) -> str:
+        """The sizes that it serves, in a few words. Where pixels are not known, the main shape."""
+        if self.dynamic:
+            return "many sizes"
+        if not (self.width and self.height):
+            shapes = [
+                (text.count(","), name in ("sample", "hidden_states"), text[text.find("[") :])
+                for name, text in self.inputs.items()
+            ]
+            return max(shapes)[2].replace(" ", "") if shapes else ""
+        frames = f" {self.frames}f" if self.frames else ""
+        return f"{self.width}x{self.height}{frames}" + (f" b{self.batch}" if self.batch else "")
 
     def __hash__(self) -> int:
         return hash(self.id)

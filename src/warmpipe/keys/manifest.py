@@ -1,5 +1,6 @@
 """An entry's manifest: its key, and the blobs that hold its graph."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -24,6 +25,10 @@ Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
 Blobs = Mapping[str, bytes]
 """The contents of an entry's blobs, by role."""
 
+Sizes = dict[str, int]
+"""Any of `width` and `height` in pixels, `frames` and `batch`."""
+
+_SIZE = re.compile(r"\b(width|height|frames|batch)=([0-9]{1,9})\b")
 _Contents = TypeVar("_Contents")
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NEWER = "was written by a newer release, and is left alone. Upgrade warmpipe to use it"
@@ -58,8 +63,8 @@ class Manifest(Record, frozen=True):
     format: int
     id: Digest
     key: Key
-    model: str
-    """The model's name for people to read: a Hub id, a folder's name or a class. Never a path."""
+    label: str = msgspec.field(name="model")
+    """For people to read: the model's name, and maybe a second line. `labelled` writes it."""
     blobs: dict[str, BlobRef]
     created: Annotated[datetime, msgspec.Meta(tz=True)]
     build_seconds: Annotated[float, msgspec.Meta(ge=0)]
@@ -109,7 +114,17 @@ class Manifest(Record, frozen=True):
     def adopted(self, revision: str, model: str) -> Self:
         """A manifest that lists the same graph under another revision."""
         key = self.key.with_revision(revision)
-        return replace(self, id=key.id, key=key, model=model, created=_now()).sealed()
+        return replace(self, id=key.id, key=key, label=model, created=_now()).sealed()
+
+    @property
+    def model(self) -> str:
+        """A Hub id, a folder's or file's name, or a class. Never a path."""
+        return self.label.partition("\n")[0]
+
+    @property
+    def sizes(self) -> Sizes:
+        """The sizes of the call that the graph was built for, where they are known."""
+        return {name: int(size) for name, size in _SIZE.findall(self.label.partition("\n")[2])}
 
     @property
     def size_bytes(self) -> int:
@@ -157,6 +172,12 @@ class Failure(Record, frozen=True):
 
 class _BlobsOnly(msgspec.Struct):
     blobs: dict[str, BlobRef]
+
+
+def labelled(model: str, sizes: Sizes) -> str:
+    """A manifest's label. The sizes have no field of their own, which earlier releases refuse."""
+    name = model.partition("\n")[0]
+    return f"{name}\n{' '.join(f'{key}={size}' for key, size in sizes.items())}".rstrip("\n")
 
 
 def named_blobs(data: bytes) -> Collection[BlobRef]:

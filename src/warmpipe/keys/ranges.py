@@ -18,7 +18,7 @@ Dynamic = bool | Mapping[str, Sequence[int]]
 Needed = Mapping[str, Sequence[int]]
 """The values, in ascending order, that a graph must accept for each named size of a call."""
 
-NAMES = ("batch", "height", "width", "text")
+NAMES = ("batch", "height", "width", "frames", "text")
 AXIS = re.compile(r"(?P<tensor>\S{1,200})\.shape\[(?:0|[1-9][0-9]?)\]")
 MAX_RANGES, MAX_SIZE = 8, 1_000_000
 

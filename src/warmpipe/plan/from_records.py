@@ -15,7 +15,7 @@ from warmpipe.store.contents.recorded_calls import RecordedCall
 _KEYS = (
     *("model", "revision", "pipeline", "scheduler", "dtype", "device", "size", "batch", "guidance"),
     *("mode", "dynamic", "regional", "channels_last", "components"),
-    *("quantization", "layerwise_casting", "offload", "step_cache", "call", "shapes"),
+    *("quantization", "layerwise_casting", "offload", "step_cache", "parallel", "call", "shapes"),
 )
 _HEADING = "# Written by `cachectl plan` from recorded calls, the most used first.\n"
 _ADVICE = "To build it, write a factory for this set-up, and name that in place of the model."

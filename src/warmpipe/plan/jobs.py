@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import MADE_UP_DTYPES, Job, MadeUpArgument, Source
+from warmpipe.integrations.job import MADE_UP_DTYPES, Job, Layout, MadeUpArgument, Source
 from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.keys.ranges import Dynamic, parse_dynamic
 from warmpipe.keys.recipe import Mode
@@ -22,6 +22,7 @@ MAX_JOBS = 10_000
 MAX_SIDE = 16_384
 MAX_BATCH = 1024
 MAX_CALL_KEYS = 100
+MAX_RANKS = 256
 MAX_ELEMENTS = 1 << 28
 
 _DTYPES = {
@@ -33,10 +34,14 @@ _SOURCE_KEYS = {field.name for field in dataclasses.fields(Source)}
 
 
 def _model(value: Any, folder: Path) -> str:
-    """Reads a Hub id or a folder. A folder beside the plan is found from wherever it is run."""
+    """Reads a Hub id, a folder or a file. One beside the plan is found from wherever it is run."""
     model = readers.text(value)
     settings.path(model, "model")  # Refuses a bad path now, before torch is imported.
-    return str(folder / model) if folder != Path() and os.path.isdir(folder / model) else model
+    if model.lower().endswith((".ckpt", ".pt", ".pth", ".bin")) and not os.path.isdir(
+        folder / model
+    ):
+        raise ValueError("Such a file is a pickle, which can run code. Convert it to .safetensors")
+    return str(folder / model) if folder != Path() and os.path.exists(folder / model) else model
 
 
 def _factory(value: Any) -> str:
@@ -96,6 +101,28 @@ def _shapes(value: Any) -> tuple[MadeUpArgument, ...]:
     return tuple(found)
 
 
+def _parallel(value: Any) -> Layout | None:
+    """Reads `ulysses=2,ring=2`, or such a table."""
+    if not isinstance(value, Mapping):
+        if readers.FLAGS.get(text := str(value).strip().lower()) is False or text == "none":
+            return None
+        pairs = [
+            each.partition("=")[::2]
+            for each in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()
+        ]
+    else:
+        pairs = [*value.items()]
+    degrees = {readers.key(name).removesuffix("_degree"): degree for name, degree in pairs}
+    if not degrees or len(degrees) < len(pairs) or not degrees.keys() <= {*Layout._fields}:
+        raise ValueError(f"Write it like ulysses=2,ring=2, with any of {', '.join(Layout._fields)}")
+    layout = Layout(**{k: readers.count(v, "ranks", MAX_RANKS) for k, v in degrees.items()})
+    if layout.world_size > MAX_RANKS:
+        raise ValueError(f"That is more than {MAX_RANKS} ranks")
+    if layout.world_size not in (layout.ulysses * layout.ring, layout.tensor, layout.ranks):
+        raise ValueError("Only ulysses and ring go together. For more, use ranks and a factory")
+    return layout if layout.world_size > 1 else None
+
+
 def _dynamic(value: Any) -> Dynamic:
     return parse_dynamic(value) if isinstance(value, Mapping) else readers.flag(value)
 
@@ -103,7 +130,7 @@ def _dynamic(value: Any) -> Dynamic:
 def _readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
     """The reader of each key. The keys are the fields of `Source` and `Job`."""
     return {
-        "model": partial(_model, folder=folder),
+        **dict.fromkeys(("model", "config"), partial(_model, folder=folder)),
         "factory": _factory,
         **dict.fromkeys(("revision", "variant", "pipeline", "scheduler"), readers.text),
         "dtype": _dtype,
@@ -112,6 +139,7 @@ def _readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "layerwise_casting": partial(techniques.read, techniques.layerwise_casting),
         "offload": partial(techniques.read, techniques.offload),
         "step_cache": partial(techniques.read, techniques.step_cache),
+        "parallel": _parallel,
         "size": _size,
         "batch": partial(readers.count, things="images", most=MAX_BATCH),
         "mode": _mode,
@@ -166,6 +194,10 @@ def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
     jobs = []
     for chosen, passed in itertools.product(_combinations(choices), _combinations(arguments)):
         source = Source(**{name: chosen[name] for name in chosen if name in _SOURCE_KEYS})
+        if source.parallel and source.parallel.ranks > 1 and not source.factory:
+            raise UsageError("parallel has ranks, which is for a factory. Give a layout instead.")
+        if source.config and not source.is_single_file:
+            raise UsageError("config is for a model that is a .safetensors file. Leave it out.")
         rest = {name: chosen[name] for name in chosen if name not in _SOURCE_KEYS}
         jobs.append(Job(source, call=passed, **rest))
     return jobs

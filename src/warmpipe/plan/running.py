@@ -1,15 +1,18 @@
 """Runs jobs: rehearses each call under an attachment, as a user's script would make it."""
 
+import contextlib
+import functools
 import gc
 import itertools
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from warmpipe.errors import CacheMiss, WarmpipeError
+from warmpipe.graph.ranks import pretending, stand_ins
 from warmpipe.integrations.job import Job, Source
 from warmpipe.integrations.loading import load_pipeline, revision_label
 from warmpipe.integrations.pipeline_calls import call_arguments
@@ -82,6 +85,11 @@ def stored_entries(outcomes: list[JobResult], cache_dir: Path) -> list[Manifest]
 
 def _in_turn(jobs: list[Job]) -> list[Job]:
     """The jobs grouped by pipeline. Each worker starts at another one, by its rank."""
+    jobs = [
+        replace(job, source=replace(job.source, rank=rank))
+        for job in jobs
+        for rank in range(job.source.parallel.world_size if job.source.parallel else 1)
+    ]
     order = {source: index for index, source in enumerate(dict.fromkeys(j.source for j in jobs))}
     grouped = sorted(jobs, key=lambda job: order[job.source])
     ranks = (os.environ.get(name, "") for name in _RANK_VARIABLES)
@@ -99,9 +107,9 @@ class _JobRunner:
 
     def run(self, outcomes: list[JobResult], **common: Any) -> None:
         """Fills in the outcomes. One pipeline is in memory at a time, with its graphs' builds."""
-        for _, group in itertools.groupby(outcomes, lambda outcome: outcome.job.source):
+        for source, group in itertools.groupby(outcomes, lambda outcome: outcome.job.source):
             pending, options = list(group), common
-            with Scheduler(self._at_once) as scheduler:
+            with self._as_rank(source), Scheduler(self._at_once) as scheduler:
                 while pending:
                     started = len(scheduler.started)
                     left = [self._try(outcome, scheduler, options) for outcome in pending]
@@ -112,16 +120,31 @@ class _JobRunner:
                     pending = [o for o, again in pairs if again or (was_busy and o.problems)]
                     options = common | {"retry": False}
 
+    @contextlib.contextmanager
+    def _as_rank(self, source: Source) -> Iterator[None]:
+        if source.parallel is None:
+            yield
+            return
+        with pretending.as_rank(source.rank, source.parallel.world_size):
+            try:
+                yield
+            finally:
+                self._loaded.clear()  # Its process groups end here.
+
     def _try(self, outcome: JobResult, scheduler: Scheduler, common: dict[str, Any]) -> bool:
         """Rehearses one job, and notes its problems. Returns whether it left builds running."""
-        outcome.problems, rehearsal = [], Rehearsal(collects_problems=True, scheduler=scheduler)
+        outcome.problems, rehearsal = [], None
         try:
             pipe = self._pipeline(outcome.job.source)
             logger.info("calling %s", outcome.job)
-            _explained("the call failed", lambda: self._rehearse(pipe, outcome, rehearsal, common))
+            # If a factory has joined real ranks, the others are at other jobs.
+            with stand_ins.alone(is_strict=False):
+                rehearsal = Rehearsal(collects_problems=True, scheduler=scheduler)
+                call = functools.partial(self._rehearse, pipe, outcome, rehearsal, common)
+                _explained("the call failed", call)
         except WarmpipeError as error:
             outcome.problems.append(error.with_traceback(None))
-        return rehearsal.is_unfinished
+        return rehearsal is not None and rehearsal.is_unfinished
 
     def _pipeline(self, source: Source) -> Any:
         if source in self._unloadable:

@@ -12,6 +12,7 @@ from warmpipe.graph.errors import BadCall, Disagreement, Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.graph.runtime.runner import Runner
 from warmpipe.graph.torch_compat import internals
+from warmpipe.integrations import sizes
 from warmpipe.integrations.components import refuse_compiled, standalone
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import has_hooks, own_forward
@@ -90,6 +91,7 @@ def compile_module(
     refuse_compiled(component)
     origin = origin_of(module, options.revision)
     resolver = Resolver(caches, options)
+    sizes.require_inputs(options.dynamic, [component])
     resolver.sizing.follow(module, [component])
     try:
         with torch.no_grad():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations import components, replacement
+from warmpipe.integrations import components, modular, replacement, sizes
 from warmpipe.integrations.components import Component
 from warmpipe.integrations.origin import Origin, origin_of
 from warmpipe.integrations.recording import watching
@@ -32,7 +32,7 @@ class AttachedTarget:
 
     def __init__(self, target: Any, caches: Caches, options: AttachOptions) -> None:
         found = components.find(target, options.components)
-        if not found:
+        if not (found or modular.awaited(target)):
             raise UsageError(
                 f"{type(target).__name__} has no denoiser or VAE that warmpipe knows of. "
                 "Name what to compile with components=[...]."
@@ -41,7 +41,8 @@ class AttachedTarget:
             components.refuse_compiled(component)
         caches.store.check_access()
         self.resolver = Resolver(caches, options)
-        self.resolver.sizing.follow(target, found)
+        if not modular.awaited(target):
+            sizes.require_inputs(options.dynamic, found)
         self.on_request: Callable[[], None] = lambda: None
         self.is_closed = False
         self._target = weakref.ref(target)
@@ -77,7 +78,7 @@ class AttachedTarget:
         target = self._target()
         if target is None or self.is_closed:
             raise UsageError("this attachment was detached, or its target is gone. Attach again.")
-        with warmup.rehearsing(rehearsal, (args, kwargs)):
+        with warmup.rehearsing(rehearsal, (args, kwargs)), sizes.calling(target, args, kwargs):
             target(*args, **kwargs)
 
     def report(self) -> list[ComponentReport]:
@@ -100,6 +101,8 @@ class AttachedTarget:
             if served.component not in wanted:
                 self._served.remove(served)
                 served.close()
+        if wanted:
+            self.resolver.sizing.follow(target, wanted)
         present = [served.component for served in self._served]
         origins: dict[int, Origin] = {}
         for component in (component for component in wanted if component not in present):

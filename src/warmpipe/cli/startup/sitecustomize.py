@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 # By module: the base class of pipelines, and the method through which one gets its models.
-PIPELINES = {"diffusers.pipelines.pipeline_utils": ("DiffusionPipeline", "register_modules")}
+PIPELINES = {
+    "diffusers.pipelines.pipeline_utils": ("DiffusionPipeline", "register_modules"),
+    "diffusers.modular_pipelines.modular_pipeline": ("ModularPipeline", "register_components"),
+}
 
 
 class ImportWatch:

@@ -263,7 +263,7 @@ def side_effect(target: str) -> ModelFault:
 
 
 @contextlib.contextmanager
-def _swapped(holders: Iterable[Any], pairs: list[tuple[object, object]]) -> Iterator[None]:
+def _swapped(holders: Iterable[Any], pairs: Iterable[tuple[object, object]]) -> Iterator[None]:
     """Temporarily puts the second of each pair where these dicts and lists have the first."""
     others = {id(original): other for original, other in pairs}
     places = [

@@ -99,7 +99,7 @@ def _stand_in(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
             raise Unrepeatable(f"it memoizes what other ranks answer, in {code.co_name}")
     _answer(call, len(run.calls))
     tensors = [(t.dtype, *t.shape) for t in (*call.received, *call.sent)]
-    for each in _thread.runs:
+    for each in (each for each in _thread.runs if each.is_strict):
         each.calls.append((call.name, call.group.group_name, call.option, call.splits, tensors))
     return collectives.finished(operator, args[0])
 

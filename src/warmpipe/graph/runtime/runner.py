@@ -117,9 +117,9 @@ class Runner:
         either = {i for i, tensor in enumerate(self._tensors.values()) if len(tensor.dtypes) > 1}
         return not any(at.kind in ("input", "view") and at.of in either for at in form.placements)
 
-    @property
-    def leaves_state(self) -> bool:
-        return self._interface.output.kind == "changed"
+    def has_effects(self, on_other_ranks: bool) -> bool:
+        """Whether a run does more than return its output."""
+        return self._interface.output.kind == "changed" or (on_other_ranks and self.communicates)
 
     @property
     def communicates(self) -> bool:

@@ -51,7 +51,8 @@ class Slices:
             def __getitem__(self, index: Any) -> Any:
                 size = pieces[0].shape[dim] if _is_number(index) else None
                 is_even = size is not None and all(each.shape[dim] == size for each in pieces)
-                if not (is_even and index.__class__ is int and 0 <= index < len(pieces)):
+                is_whole = issubclass(index.__class__, int)
+                if not (is_even and is_whole and 0 <= index < len(pieces)):
                     return pieces[index]
                 return take(base, dim, index.tensor().long() * size, size)
 

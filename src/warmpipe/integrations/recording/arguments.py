@@ -1,6 +1,5 @@
 """Describes a call's arguments by their sizes and switches, and keeps none of the user's values."""
 
-import inspect
 import numbers
 import re
 from typing import Any
@@ -9,15 +8,15 @@ import torch
 from PIL import Image
 
 from warmpipe.graph.device.switches import dtype_name
-from warmpipe.integrations import job, pipeline_calls
+from warmpipe.integrations import job, modular, pipeline_calls
 
 _SIZE = re.compile(r"(.*_)?(height|width|size|length|resolution|frames)|num_(?!.*steps).*")
-_IRRELEVANT = re.compile(".*(callback|generator|seed).*|return_dict|timesteps|sigmas")
+_IRRELEVANT = re.compile(".*(callback|generator|seed).*|return_dict|output|timesteps|sigmas")
 
 
 def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[str]]:
     """Returns the keys of a plan that make such a call, and the reasons why they fall short."""
-    signature = inspect.signature(pipe.__call__)
+    signature = modular.signature_of(pipe)
     table: dict[str, Any] = {}
     call, shapes, obstacles, prompts = dict[str, Any](), dict[str, str](), list[str](), 1
     for name, value in sorted(signature.bind(*args, **kwargs).arguments.items()):
@@ -49,6 +48,12 @@ def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[st
         elif default is parameter.empty or not _is_harmless(value, items, default):
             obstacles.append(
                 f"its argument {name} is a {type(value).__name__}, which is not recorded"
+            )
+    if guider := vars(pipe).get("guider"):
+        table["guidance"] = bool(guider._enabled)
+        if "prepare_models" in vars(type(guider)):
+            obstacles.append(
+                f"its guider, a {type(guider).__name__}, changes the denoiser's layers"
             )
     if {"width", "height"} <= call.keys():
         table["size"] = f"{call.pop('width')}x{call.pop('height')}"

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from warmpipe.graph.device.switches import dtype_name
-from warmpipe.integrations import hooks, job
+from warmpipe.graph.ranks import groups
+from warmpipe.integrations import hooks, job, modular, parallelism
 from warmpipe.integrations.components import members
 from warmpipe.integrations.origin import origin_of, snapshot_commit
 from warmpipe.integrations.pipeline_calls import denoiser_of
@@ -46,6 +47,12 @@ class Setup:
                 self.table |= _technique(key, read, pipe)
             except _Inexpressible as error:
                 self._obstacles.append(f"its {key.replace('_', ' ')} {error}")
+        if layout := parallelism.layout_of(main):
+            self.table["parallel"] = str(layout)
+            if layout.world_size != groups.world_size():
+                self._obstacles.append("its denoiser is spread over only some of the ranks")
+            if layout.tensor > 1:  # Its layers no longer look like new ones.
+                models = {name: model for name, model in models.items() if model is not main}
         # Another's class is never made a second time, as that may have side effects.
         self._outlines = {
             name: stock.Outline(model, channels_last=channels_last)
@@ -64,8 +71,15 @@ class Setup:
         return self._obstacles
 
     def _name_source(self, pipe: Any, main: Any, models: dict[str, torch.nn.Module]) -> None:
-        if not (source := str(pipe.config.get("_name_or_path") or "")):
+        source = pipe.config.get("_name_or_path") or vars(pipe).get(
+            "_pretrained_model_name_or_path"
+        )
+        if not (source := str(source or "")):
             self._obstacles.append("it was not loaded by from_pretrained")
+        elif modular.is_modular(pipe):  # Its index may take each component from anywhere.
+            self.table["model"] = os.path.abspath(source) if os.path.isdir(source) else source
+            for name in (name for name in models if "_diffusers_load_id" not in vars(models[name])):
+                self._obstacles.append(f"its {name} was not loaded with the rest")
         else:
             home, commit = origin_of(pipe, "any").name, snapshot_commit(main)
             is_folder = os.path.isdir(source) and not snapshot_commit(pipe)
@@ -123,7 +137,7 @@ def _casting(model: Any) -> Table | None:
 
 
 def _offload(model: Any) -> Table | None:
-    if type(vars(model).get(hooks.ACCELERATE_HOOK)).__name__ == "CpuOffload":
+    if type(vars(model).get(hooks.ACCELERATE_HOOK)).__name__ in ("CpuOffload", "CustomOffloadHook"):
         return {"name": "model"}
     if not (hook := stock.diffusers_hooks(model).get(hooks.GROUP_OFFLOAD)):
         return None

@@ -17,7 +17,7 @@ from warmpipe.graph.torch_compat import internals
 from warmpipe.integrations import hooks
 
 # The hooks that a plan's keys add, and the attributes that no call reads.
-_PLANNED_HOOKS = re.compile("offload|casting|autocast|execution_tracker")
+_PLANNED_HOOKS = re.compile("offload|casting|autocast|execution_tracker|^cp_")
 _BOOKKEEPING = {"lora_scale", "is_quantized", "is_loaded_in_4bit", "is_loaded_in_8bit"}
 _QUANTIZED_LAYERS = (torch.nn.Linear, torch.nn.Conv2d)
 

@@ -169,7 +169,7 @@ class ServedComponent:
 
     def _run_graph(self, graph: Ready, call: Call, outer: PartsCall | None) -> Any:
         entry_id, rehearsal = graph.entry.manifest.id, warmup.current()
-        if rehearsal and not (self._is_part or graph.runner.leaves_state):
+        if rehearsal and not (self._is_part or graph.runner.has_effects(rehearsal.is_in_step)):
             launch = functools.partial(self._launch, graph, call, outer)
             output = rehearsal.once((entry_id, call.signature, call.layout), launch)
         else:
@@ -286,6 +286,6 @@ class ServedComponent:
     def _once_in_rehearsal(self, call: Call | None, run: Run) -> Any:
         """Spares a rehearsal the repeats of a call that runs in Python."""
         rehearsal = warmup.current()
-        if rehearsal and call and self._may_repeat:
+        if rehearsal and call and self._may_repeat and not rehearsal.is_in_step:
             return rehearsal.once((self, call.identity), run)
         return run()

@@ -8,7 +8,7 @@ import msgspec
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.call import Signature
-from warmpipe.integrations import components
+from warmpipe.integrations import components, sizes
 from warmpipe.integrations.recording import arguments
 from warmpipe.integrations.recording.setup import Setup
 from warmpipe.keys.key import Key
@@ -55,7 +55,8 @@ class Recorder:
         keys: dict[Signature, Key] = {}
         token, is_sound = requested.set(keys), False
         try:
-            output, is_sound = call(), True
+            with sizes.calling(pipe, args, kwargs):
+                output, is_sound = call(), True
             return output
         except WarmpipeError:  # A miss that raises. Any other error is a bad request.
             is_sound = True

@@ -18,6 +18,7 @@ from warmpipe.graph.errors import (
     ModelFault,
     Opaque,
     OutOfMemory,
+    OutOfStep,
     TooManyVariants,
     Unsupported,
     summary,
@@ -160,8 +161,10 @@ class Refusals:
             self._store.forget(failure)
 
     def refuse(self, error: Exception) -> Refused:
-        """Turns any error into a reason to run eagerly. Only an interrupt is raised again."""
+        """Turns any error into a reason to run eagerly. It raises those after which none can."""
         signals.raise_interruption(error)
+        if isinstance(error, OutOfStep):
+            raise error
         if isinstance(error, WarmpipeError):
             reason, cause = copy.copy(error), error.__cause__
         elif gpu_memory.is_lacking(error):

@@ -15,7 +15,7 @@ from warmpipe.graph.comparison.agreement import EVIDENCE_NOTE
 from warmpipe.graph.device.machine import build_target
 from warmpipe.graph.errors import Disagreement, DynamicFault, ModelFault, OutOfMemory, RunFailure
 from warmpipe.keys import divisions, explain
-from warmpipe.keys.manifest import Found, Manifest
+from warmpipe.keys.manifest import Found, Manifest, labelled
 from warmpipe.lookup import Caches, Loaded, Lookup
 from warmpipe.remote import ReadThrough
 from warmpipe.serving.misses import warmup
@@ -200,7 +200,7 @@ class Resolver:
             self.caches,
             call.request,
             self.sizing.folders(call),
-            model,
+            labelled(model, self.sizing.shown(call.request.key)),
             call.fingerprint.structure,
             share_revisions=self.options.share_revisions,
             must_store=self.options.ahead_of_time,

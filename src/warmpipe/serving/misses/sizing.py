@@ -11,6 +11,7 @@ from warmpipe.integrations import sizes
 from warmpipe.integrations.components import Component
 from warmpipe.keys import ranges
 from warmpipe.keys.key import Key, Request
+from warmpipe.keys.manifest import Sizes
 from warmpipe.keys.ranges import Needed
 from warmpipe.serving.misses import warmup
 from warmpipe.serving.options import AttachOptions
@@ -47,14 +48,16 @@ class Sizing:
         self._ranges_failed: set[str] = set()
 
     def follow(self, target: Any, components: Sequence[Component]) -> None:
-        """Raises `UsageError` if a range is for an argument that none of the components has."""
-        sizes.require_inputs(self._stated, components)
         self._target = weakref.ref(target)
         self._kinds = {component.kind for component in components}
 
     def is_whole(self, key: Key) -> bool:
         """Whether the key is that of a component, and not of a part."""
         return key.model.component in self._kinds
+
+    def shown(self, key: Key) -> Sizes:
+        """The sizes that a call's graph is for, in the user's terms."""
+        return sizes.shown(self._target(), key, is_whole=self.is_whole(key))
 
     def wanted(self, call: Call) -> Wanted:
         """The graph to build. A VAE's tiles come in up to nine sizes, so theirs is dynamic."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from warmpipe.errors import WarmpipeError
+from warmpipe.graph.ranks import stand_ins
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.key import Key
 from warmpipe.serving.misses.scheduler import Scheduler
@@ -26,7 +27,9 @@ class Rehearsal:
 
     def __init__(self, *, collects_problems: bool, scheduler: Scheduler) -> None:
         self.started = time.monotonic()
-        self.scheduler = None if scheduler.at_once == 1 else scheduler
+        self.is_in_step = stand_ins.are_ranks_in_step()
+        """Whether other ranks may wait for it, so that it must skip and repeat no collective."""
+        self.scheduler = None if scheduler.at_once == 1 or self.is_in_step else scheduler
         """Runs its builds side by side, if more than one may run at a time."""
         self.is_unfinished = False
         """Whether it has left a build to the scheduler, and so must be repeated."""

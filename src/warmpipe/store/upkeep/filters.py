@@ -17,6 +17,7 @@ Predicate = Callable[[Entry], bool]
 _FIELDS = [name for name in Entry.__struct_fields__ if name != "inputs"]
 _VERSIONS = {name: f"{name}_version" for name in ("torch", "diffusers", "peft")}
 _ALIASES = {"size": "size_bytes", "accessed": "last_used", **_VERSIONS}
+_COUNTS = ("width", "height", "frames", "batch")
 _DIGESTS = ("id", "content")
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -28,6 +29,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+_PIXELS = re.compile(r"([0-9]{1,9})\s*[xX\N{MULTIPLICATION SIGN}*]\s*([0-9]{1,9})")
 _FILTER = re.compile(r"([\w-]+)\s*(<=|>=|!=|==|=|<|>)\s*([^\s<>=].*)")
 
 
@@ -51,6 +53,8 @@ def parse_sort(text: str) -> Callable[[Iterable[Entry]], list[Entry]]:
         value = getattr(entry, field)
         if field in _VERSIONS.values():
             value = _release(value or "")
+        elif field in _COUNTS:
+            value = value or 0
         return (str(value) if field == "force_upcast" else value), entry.id
 
     return lambda entries: sorted(entries, key=rank, reverse=descending)
@@ -67,12 +71,18 @@ def models_named(texts: Iterable[str]) -> list[str]:
 
 def _parse_filter(text: str) -> Predicate:
     field, sign, wanted = _split(text)
+    if field == "size_bytes" and (sides := _PIXELS.fullmatch(wanted)):  # As `build --size` has it.
+        if sign not in ("=", "=="):
+            raise UsageError(
+                f"a size in pixels is compared with =. Or write 'width{sign}{sides[1]}'."
+            )
+        return lambda entry: (entry.width, entry.height) == (int(sides[1]), int(sides[2]))
     test = _test(field, "=" if sign in ("==", "!=") else sign, wanted)
 
     def passes(entry: Entry) -> bool:
         value = getattr(entry, field)
-        # A graph that does not use a library matches no filter on that library's version.
-        if value is None and field in _VERSIONS.values():
+        # No filter matches a size that is not known, or the version of a library that is not used.
+        if value is None and field in (*_VERSIONS.values(), *_COUNTS):
             return False
         return test(value) != (sign == "!=")
 
@@ -94,6 +104,10 @@ def _test(field: str, sign: str, wanted: str) -> Callable[[Any], bool]:
     if field == "size_bytes":
         size = parse_size(wanted)
         return lambda value: compare(value, size)
+    if field in _COUNTS:
+        if not re.fullmatch(r"[0-9]{1,9}", wanted):
+            raise UsageError(f"{field} is a whole number, not {quoted(wanted)}.")
+        return lambda value: compare(value, int(wanted))
     if field in ("created", "last_used"):
         if sign == "=":
             raise UsageError(f"{field} is compared with an age, as in '{field}>30d'.")
@@ -104,7 +118,7 @@ def _test(field: str, sign: str, wanted: str) -> Callable[[Any], bool]:
         return lambda value: compare(_release(value)[: len(release)], release)
     if sign != "=":
         raise UsageError(f"{field} can't be compared with {sign}{shortened(wanted)}. Use = or !=.")
-    if field in ("pinned", "force_upcast"):
+    if field in ("pinned", "force_upcast", "dynamic"):
         if wanted.lower() not in _TRUTHS:
             raise UsageError(f"{field} is true or false, not {quoted(wanted)}.")
         return lambda value: bool(value) == _TRUTHS[wanted.lower()]
