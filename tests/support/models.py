@@ -32,7 +32,7 @@ _ONE_LEVEL = {
 _TWO_LEVELS = {"block_out_channels": (8, 8), "down_block_types": ("DownBlock2D",) * 2}
 
 
-def _seeded(cls, seed, *args, **config):
+def seeded(cls, seed, *args, **config):
     """Layers that start at zero would hide whatever passes through them."""
     torch.manual_seed(seed)
     model = cls(*args, **config).eval()
@@ -48,7 +48,7 @@ def _quiet(pipe):
 
 
 def unet(seed=0, **config):
-    return _seeded(
+    return seeded(
         diffusers.UNet2DConditionModel, seed, sample_size=8, **_LAYERS | _ONE_LEVEL | config
     )
 
@@ -69,7 +69,7 @@ def unet_inputs(batch=2, height=8, width=8, tokens=77):
 def unconditional_unet(seed=0, **config):
     blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
     sizes = {"sample_size": 8, "block_out_channels": (8,), "layers_per_block": 1}
-    return _seeded(
+    return seeded(
         diffusers.UNet2DModel,
         seed,
         norm_num_groups=4,
@@ -81,7 +81,7 @@ def unconditional_unet(seed=0, **config):
 
 
 def controlnet(seed=0):
-    return _seeded(
+    return seeded(
         diffusers.ControlNetModel,
         seed,
         conditioning_embedding_out_channels=(4, 4),
@@ -91,7 +91,7 @@ def controlnet(seed=0):
 
 
 def vae(seed=0, **config):
-    return _seeded(
+    return seeded(
         diffusers.AutoencoderKL,
         seed,
         block_out_channels=(8, 8),
@@ -105,7 +105,7 @@ def vae(seed=0, **config):
     )
 
 
-def _tokenizer():
+def tokenizer():
     letters = [*string.ascii_lowercase, *(f"{letter}</w>" for letter in string.ascii_lowercase)]
     words = ["<|startoftext|>", "<|endoftext|>", *letters]
     vocab = {word: index for index, word in enumerate(words)}
@@ -121,7 +121,7 @@ _CLIP = {"intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 
 def _text_encoder(cls=transformers.CLIPTextModel, width=WIDTH):
     tokens = {"vocab_size": 54, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     config = transformers.CLIPTextConfig(hidden_size=width, projection_dim=8, **tokens, **_CLIP)
-    return _seeded(cls, 0, config)
+    return seeded(cls, 0, config)
 
 
 def ddpm(seed=0):
@@ -134,7 +134,7 @@ def stable_diffusion(seed=0, cls=diffusers.StableDiffusionPipeline, **more):
         cls(
             vae=vae(seed),
             text_encoder=_text_encoder(),
-            tokenizer=_tokenizer(),
+            tokenizer=tokenizer(),
             scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
             safety_checker=None,
             feature_extractor=None,
@@ -164,8 +164,8 @@ def sdxl(seed=0):
         ),
         text_encoder=_text_encoder(width=4),
         text_encoder_2=_text_encoder(transformers.CLIPTextModelWithProjection, width=4),
-        tokenizer=_tokenizer(),
-        tokenizer_2=_tokenizer(),
+        tokenizer=tokenizer(),
+        tokenizer_2=tokenizer(),
         scheduler=diffusers.EulerDiscreteScheduler(),
     )
     return _quiet(pipe.to(torch.float16, silence_dtype_warnings=True))
@@ -173,7 +173,7 @@ def sdxl(seed=0):
 
 def stable_video_diffusion():
     """In float16. It runs the VAE's encoder in float32 and its decoder in float16."""
-    video_unet = _seeded(
+    video_unet = seeded(
         diffusers.UNetSpatioTemporalConditionModel,
         0,
         sample_size=4,
@@ -187,7 +187,7 @@ def stable_video_diffusion():
         projection_class_embeddings_input_dim=12,
         num_frames=2,
     )
-    video_vae = _seeded(
+    video_vae = seeded(
         diffusers.AutoencoderKLTemporalDecoder, 0, block_out_channels=(32,), force_upcast=True
     )
     vision = transformers.CLIPVisionConfig(
@@ -196,7 +196,7 @@ def stable_video_diffusion():
     pipe = diffusers.StableVideoDiffusionPipeline(
         vae=video_vae,
         unet=video_unet,
-        image_encoder=_seeded(transformers.CLIPVisionModelWithProjection, 0, vision),
+        image_encoder=seeded(transformers.CLIPVisionModelWithProjection, 0, vision),
         feature_extractor=transformers.CLIPImageProcessor(),
         scheduler=diffusers.EulerDiscreteScheduler(
             prediction_type="v_prediction", timestep_type="continuous", use_karras_sigmas=True
@@ -206,7 +206,7 @@ def stable_video_diffusion():
 
 
 def flux_transformer(double=1, single=1, heads=2):
-    return _seeded(
+    return seeded(
         diffusers.FluxTransformer2DModel,
         0,
         in_channels=16,
@@ -235,7 +235,7 @@ def flux(double=1, single=1, heads=2):
 
 
 def sd3():
-    transformer = _seeded(
+    transformer = seeded(
         diffusers.SD3Transformer2DModel,
         0,
         sample_size=8,
@@ -263,11 +263,11 @@ def embedded_prompt():
 
 def wan_vae():
     sizes = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1], "num_res_blocks": 1}
-    return _seeded(diffusers.AutoencoderKLWan, 0, temperal_downsample=[True], **sizes)
+    return seeded(diffusers.AutoencoderKLWan, 0, temperal_downsample=[True], **sizes)
 
 
 def wan():
-    transformer = _seeded(
+    transformer = seeded(
         diffusers.WanTransformer3DModel,
         0,
         num_attention_heads=4,
