@@ -24,7 +24,9 @@ from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry
 from warmpipe.keys.matching import differences
 from warmpipe.remote import ReadThrough
-from warmpipe.remote.addresses import Paths
+from warmpipe.remote.addresses import HubAddress, Paths
+from warmpipe.remote.sync.daily_use import DailyUse
+from warmpipe.remote.sync.read_through import fetch_lock
 from warmpipe.store import CacheHung, LockTimeout, Store
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
@@ -44,6 +46,7 @@ class Caches(NamedTuple):
     remotes: ReadThrough
     lock_timeout: float | None = None
     write_back: "WriteBack | None" = None
+    uses: DailyUse | None = None
 
     @classmethod
     def open(
@@ -68,15 +71,13 @@ class Caches(NamedTuple):
                     f"write_back is {explain.quoted(target)}. Name one remote, such as "
                     '"s3://bucket/graphs".'
                 )
-            shared = WriteBack(target, sign_key, trust_unsigned)
+            shared = WriteBack(target, sign_key, trust_unsigned, trust_keys)
         read_through = ReadThrough(
-            remotes,
-            trust_keys=trust_keys,
-            trust_unsigned=trust_unsigned,
-            write_back=shared,
-            notes_use=not store.read_only,
+            remotes, trust_keys=trust_keys, trust_unsigned=trust_unsigned, write_back=shared
         )
-        return cls(store, read_through, lock_timeout, shared)
+        recording = [each for each in read_through.addresses if not isinstance(each, HubAddress)]
+        uses = DailyUse(store, recording) if recording and not store.read_only else None
+        return cls(store, read_through, lock_timeout, shared, uses)
 
 
 @dataclass(frozen=True)
@@ -107,10 +108,10 @@ class Lookup(Generic[Loaded]):
 
     def find(self) -> Loaded | None:
         found = self._look(fresh=False) or self._look(fresh=True)
-        store, remotes, timeout, _ = self.caches
-        if found or not remotes:
+        if found or not self.caches.remotes:
             return found
-        with self._holding(store.lock(f"fetch {self.request.key.folder}", timeout=timeout)):
+        lock = fetch_lock(self.caches.store, self.request.key, self.caches.lock_timeout)
+        with self._holding(lock):
             return self._look(fresh=True) or self._fetch()
 
     def build(
@@ -132,14 +133,14 @@ class Lookup(Generic[Loaded]):
             for hang in self._hangs:
                 self._warn_of_store(hang)
             if not (write_back := self.caches.write_back):
-                return self.load(self._publish(build()))
+                return self._serve(self._publish(build()))
             with write_back.building(cancelled or threading.Event()) as shared:
                 if not self.caches.remotes.is_resting(write_back.address):
                     with self._going_on_after_timeout(not wait, cancelled):
                         if found := shared.await_others(self.request.key, self._fetch, timeout):
                             return found
                 shared.send(entry := self._publish(build()))
-                return self.load(entry)
+                return self._serve(entry)
 
     def explain_miss(self, advice: str) -> WarmpipeError:
         """The error that says why `find` found nothing."""
@@ -231,7 +232,7 @@ class Lookup(Generic[Loaded]):
 
     def _fetch(self) -> Loaded | None:
         fetched = self.caches.remotes.fetch(
-            self.request, self.folders, self.share_revisions, self._remote_problems
+            self.request, self.folders, self.share_revisions, self._remote_problems, self.structure
         )
         if fetched and not self.gaps(fetched.manifest.key):
             with self._using_store():
@@ -243,11 +244,17 @@ class Lookup(Generic[Loaded]):
     def _adopt(self, found: Found) -> Loaded:
         """Loads the entry. One of another revision is then recorded under this one too."""
         if found.manifest.key.model.revision == self._revision:
-            return self.load(found)
+            return self._serve(found)
         own = Found(found.manifest.adopted(self._revision, self.model), found.blobs)
-        loaded = self.load(own)
+        loaded = self._serve(own)
         with contextlib.suppress(*() if self.must_store else (StoreError, CorruptArtifact)):
             self.caches.store.publish(*own)  # A hit needs no write.
+        return loaded
+
+    def _serve(self, found: Found) -> Loaded:
+        loaded = self.load(found)
+        if self.caches.uses:
+            self.caches.uses.note(found.manifest)
         return loaded
 
     @contextlib.contextmanager

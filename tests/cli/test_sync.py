@@ -41,7 +41,7 @@ def test_from_keygen_to_a_signed_pull(run, entry, tmp_path):
     pushed = run(f"push {REMOTE} --sign-key team --cache-dir ci", HF_DEBUG="1", FORCE_COLOR="1")
     assert entry.id[:12] in pushed.stdout
     assert "pushing" in pushed.stderr and "Pushed 2 entries" in pushed.stderr
-    listed = json.loads(run("list --remote acme/graphs --filter revision=r2 --json").stdout)
+    listed = json.loads(run(f"list --remote {REMOTE} --filter revision=r2 --json").stdout)
     assert [row["id"] for row in listed] == [other.id]
 
     refused = run(f"pull {REMOTE} --cache-dir node", status=1)
@@ -78,7 +78,7 @@ def test_two_processes_push_at_once(run, server, tmp_path):
         done = pool.map(run, [f"push {REMOTE} --json --cache-dir {name}" for name in "ab"])
     reports = [json.loads(each.stdout) for each in done]
     assert sorted(len(report["transferred"]) for report in reports) == [1, 2]
-    assert len(server.seen("commit")) == 3
+    assert sum(b"v1/entries" in each.body for each in server.seen("commit")) == 3
 
 
 def test_a_silent_upload_does_not_keep_the_process_alive(run, server, entry, tmp_path):
@@ -114,7 +114,8 @@ def test_a_remote_is_cleaned(run, entry, tmp_path):
     assert "0.35.2     0.17.1" in listed.stdout and listed.stdout.count("pinned") == 1
     total = format_size(entry.size_bytes + old[0].blobs["package"].size)
     assert f"2 entries in {REMOTE}, {total} in all" in listed.stderr
-    assert "0 problems" in run(f"verify {there}").stderr
+    assert "is not signed" in run(f"verify {there}", status=1).stdout
+    assert "0 problems" in run(f"verify {there}", WARMPIPE_TRUST_UNSIGNED="1").stderr
     assert "Would remove 1 entry" in run(f"rm acme/old --dry-run {there}").stderr
     assert "Add --yes" in run(f"prune --filter peft!=0.22 {there}", status=2).stderr
     assert "Removed 1 entry" in run(f"prune --filter peft!=0.22 --yes {there}").stderr

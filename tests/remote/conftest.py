@@ -1,7 +1,7 @@
 import pytest
 
 from support.sites import azurite, hub, minio, site  # noqa: F401
-from warmpipe.remote.backends import retries
+from warmpipe.remote import retries
 from warmpipe.remote.trust import signing_keys
 from warmpipe.store import Store
 

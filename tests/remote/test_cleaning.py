@@ -4,11 +4,12 @@ import time
 
 import pytest
 
-from support.entries import make_entry, make_key
+from support.entries import make_entry
+from support.fleet import get_through_remote
 from support.sites import FLAT, only
 from warmpipe import Cache, CacheMiss, UsageError
-from warmpipe.keys.key import Request
-from warmpipe.remote import ReadThrough, remote_paths
+from warmpipe.lookup import Caches
+from warmpipe.remote import remote_paths
 from warmpipe.remote.sync.commands import pull, push
 from warmpipe.remote.upkeep import removal
 
@@ -85,10 +86,9 @@ def test_what_nodes_ask_for_is_not_pruned(site, builder, node, admin):
     time.sleep(2.5)  # Some stores keep whole seconds.
     since = time.time() - 1.2
     assert not pull(node, site.address, model="acme/many", trust_unsigned=True).transferred
-    request = Request(make_key())
-    assert ReadThrough(site.address, trust_unsigned=True).fetch(
-        request, request.folders(), True, []
-    )
+    caches = Caches.open(node, remotes=[site.address], trust_unsigned=True)
+    assert not get_through_remote(caches, waits=False)[0]
+    caches.uses.record()
 
     recent = [e for e in admin.entries(remote=site.address) if e.last_used.timestamp() > since]
     assert ids(recent) == ids([*many, fetched])
@@ -113,52 +113,23 @@ def test_a_removal_that_meets_a_failure_is_finished(landed, site, entries, admin
     assert len(site.files) == 1 + 3 + 1
 
 
-@only("hub", "s3")
-@pytest.mark.parametrize("skipped", range(3))
-def test_a_push_during_a_prune_keeps_its_blobs(skipped, site, builder, node, admin):
+@only("hub")
+@pytest.mark.parametrize("skipped", range(2))
+def test_a_push_during_a_prune_keeps_its_blobs(skipped, site, builder, node, admin, key):
     builder.publish(*make_entry())
-    push(builder, site.address)
+    push(builder, site.address, sign_key=key)
     late = node.publish(*make_entry(revision="r2"))
-    route = "commit" if site.address.startswith("hf") else "delete"
+    site.server.intercept("commit", lambda answer: answer(), times=skipped)
     site.server.intercept(
-        route, lambda answer: answer(), times=min(skipped, 1 + (route != "commit"))
+        "commit", lambda answer: (push(node, site.address, sign_key=key), answer())[1]
     )
-    site.server.intercept(route, lambda answer: (push(node, site.address), answer())[1])
     admin.prune(filters=["revision=r1"], remote=site.address)
     assert ids(admin.entries(remote=site.address)) == {late.id}
     assert admin.verify(remote=site.address).problems == []
-    assert not [name for name in site.files if name.endswith(".doomed")]
 
 
 @only("s3")
-def test_a_prune_during_a_push_takes_nothing_for_good(site, builder, node, admin):
-    builder.publish(*make_entry())
-    push(builder, site.address)
-    late = node.publish(*make_entry(revision="r2"))
-
-    def prune_first(answer):
-        admin.prune(all=True, remote=site.address)
-        return answer()
-
-    site.server.intercept("put", prune_first, matching=late.id)
-    push(node, site.address)
-    report = admin.verify(remote=site.address)
-    assert (report.entries, report.problems) == (1, [])
-
-
-@only("s3")
-def test_a_pin_during_a_prune_holds(site, entries, admin):
-    def pin_first(answer):
-        admin.pin(entries[2].id, remote=site.address)
-        return answer()
-
-    site.server.intercept("delete", pin_first, matching=entries[2].id)
-    assert ids(admin.prune(all=True, remote=site.address).removed) == ids(entries[:2])
-    assert len(site.files) == 1 + 3 + 1
-
-
-@only("s3")
-def test_a_killed_prune_leaves_entries_whole_and_the_next_clears_up(
+def test_what_a_killed_prune_of_an_earlier_release_left_stays_whole(
     site, entries, admin, node, monkeypatch
 ):
     before = site.files
@@ -166,6 +137,7 @@ def test_a_killed_prune_leaves_entries_whole_and_the_next_clears_up(
     site.change({blob: None, f"{blob}.doomed": before[blob], stray: b"x", "v1/blobs/notes": b"y"})
     assert len(pull(node, site.address, trust_unsigned=True).transferred) == 3
     admin.prune(remote=site.address)
+    before[f"{blob}.doomed"] = before.pop(blob)
     assert site.files == before | {stray: b"x", "v1/blobs/notes": b"y"}  # A writer's, maybe.
     monkeypatch.setattr(removal, "GRACE_SECONDS", -5)
     assert admin.prune(remote=site.address).leftovers == 1

@@ -53,13 +53,14 @@ def test_a_damaged_name_of_a_field_is_still_damage(builder):
     assert [problem.id for problem in Cache(builder.root).verify().problems] == [manifest.id]
 
 
-def test_a_remote_leaves_it_and_the_blobs_that_it_shares_alone(site, builder):
+def test_a_remote_leaves_it_and_the_blobs_that_it_shares_alone(site, builder, key):
     (manifest, blobs), (sibling, _) = make_entry(), make_entry(revision="r2")
     builder.publish(manifest, blobs)
     builder.publish(sibling, blobs)
-    push(builder, site.address)
+    push(builder, site.address, sign_key=key)
     path, newer = remote_paths.manifest(manifest.key), as_newer(manifest)
     opener(site.address)().change({path: newer})
+    assert len(push(builder, site.address, sign_key=key).different) == 1
     cache = Cache(builder.root)
     assert cache.verify(remote=site.address, repair=True).problems == []
     assert [e.id for e in cache.prune(remote=site.address, all=True).removed] == [sibling.id]

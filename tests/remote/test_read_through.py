@@ -2,6 +2,7 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -11,8 +12,8 @@ from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UsageError
 from warmpipe.keys.key import Request
 from warmpipe.remote import ReadThrough, remote_paths
 from warmpipe.remote.addresses import HubAddress, parse_address
-from warmpipe.remote.backends.retries import RemoteTimeout
-from warmpipe.remote.reading import search
+from warmpipe.remote.reading import search, shortlists
+from warmpipe.remote.retries import RemoteTimeout
 from warmpipe.remote.sync import read_through
 from warmpipe.remote.sync.commands import push
 
@@ -57,7 +58,7 @@ def test_only_a_graph_that_fits_is_fetched_and_the_same_revision_first(site, bui
             {"revision": "newer", "cpu_level": "x86-64-v4"},
         )
     )
-    push(builder, site.address)
+    push(builder, site.address, trust_unsigned=True)
     remotes = ReadThrough(site.address, trust_unsigned=True)
     for manifest in (exact, older, dynamic):
         for share in (True, False):
@@ -93,7 +94,8 @@ def test_a_bad_entry_gives_way_to_one_that_can_be_adopted(site, builder, key, ca
     signed = builder.publish(*make_entry(revision="r2"))
     push(builder, site.address, sign_key=key)
     builder.publish(*make_entry(payload=b"unsigned"))
-    push(builder, site.address)
+    push(builder, site.address, trust_unsigned=True)
+    site.change(dict.fromkeys(shortlists.naming(signed)))
     remotes = ReadThrough(site.address, trust_keys=f"{key}.pub")
     assert [fetch(remotes).manifest for _ in range(2)] == [signed, signed]
     [warning] = warnings_in(caplog)
@@ -105,7 +107,7 @@ def test_a_bad_remote_costs_one_warning_and_the_next_is_asked(
     trouble, hub, builder, caplog, monkeypatch
 ):
     manifest = builder.publish(*make_entry())
-    push(builder, REMOTE)
+    push(builder, REMOTE, trust_unsigned=True)
     monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "1" if trouble == "silent" else "30")
     {
         "down": hub.close,
@@ -143,7 +145,7 @@ def test_a_large_entry_gets_more_time_than_the_timeout(hub, builder, monkeypatch
 
 
 def test_a_miss_does_not_wait_out_a_rate_limit(hub, waits):
-    hub.fail("info", 429, headers={"RateLimit": '"api";r=0;t=280'})
+    hub.fail("*", 429, headers={"RateLimit": '"api";r=0;t=280'})
     remotes = ReadThrough(REMOTE, trust_unsigned=True)
     assert fetch(remotes) is None
     assert "Try again in 280 s" in str(*remotes.problems) and waits == []
@@ -189,12 +191,14 @@ def test_a_bad_timeout_is_refused_at_once(value, monkeypatch):
         ReadThrough(REMOTE)
 
 
-def test_a_bare_name_is_a_repo_unless_it_is_a_folder(tmp_path, monkeypatch):
+def test_a_name_that_may_be_a_repo_or_a_folder_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "out/graphs").mkdir(parents=True)
-    assert parse_address("acme/graphs@refs/pr/1") == HubAddress("acme/graphs", "refs/pr/1")
-    assert parse_address("hf://out/graphs") == HubAddress("out/graphs", None)
-    for folder in ("out/graphs", "./acme/graphs", "graphs", "a/b/c"):
+    for name in ("acme/graphs", "out/graphs", "acme/graphs@stable"):
+        with pytest.raises(UsageError, match=rf"ambiguous\. Write hf://{name} .* \./{name} "):
+            parse_address(name)
+    assert parse_address("hf://out/graphs@refs/pr/1") == HubAddress("out/graphs", "refs/pr/1")
+    for folder in (Path("out/graphs"), "./acme/graphs", "graphs", "a/b/c"):
         assert parse_address(folder) == tmp_path / folder
 
 
@@ -205,4 +209,4 @@ def test_a_warm_start_imports_nothing_heavy(key):
         "print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", code, f"{key}.pub"], text=True).split()
-    assert not {"torch", "huggingface_hub", "cryptography", "zipfile", "obstore"} & set(modules)
+    assert not {"torch", "huggingface_hub", "cryptography", "zipfile", "botocore"} & set(modules)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -46,7 +47,13 @@ def test_it_needs_a_key_and_one_remote(node, tmp_path):
 
 
 @only(*WITH_LEASES)
-@pytest.mark.parametrize("first", ["lives", "is killed", "is interrupted"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "lives",
+        *(pytest.param(f"is {how}", marks=pytest.mark.wide) for how in ("killed", "interrupted")),
+    ],
+)
 def test_eight_cold_nodes_build_once(first, site, key, tmp_path):
     code = """if True:
         import logging, sys
@@ -140,6 +147,49 @@ def test_a_failure_costs_only_warnings(trouble, site, new_node, monkeypatch, war
     assert get_through_remote(caches)[0] and get_through_remote(caches, dtype="float16")[0]
     assert len(list(caches.store.scan(""))) == 2
     assert len(warnings_logged()) == 2 and "not being written back" in warnings_logged()[-1]
+
+
+@only("s3")
+def test_a_lease_is_ours_even_if_the_reply_was_lost(site, new_node):
+    site.server.fail("put", 503, landed=True, matching=".lease")
+    turns = []
+    assert new_node("a").write_back.turns(make_key()).claim(1, turns.append)
+    turns[0].release()
+    turns[0].ended.result(60)
+
+
+@only("s3")
+def test_a_lease_names_no_host(site, new_node, monkeypatch):
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(nodename="gpu-7.corp.example"))
+    get_through_remote(new_node("a"))
+    assert site.server.seen("put", ".lease")
+    assert not any(b"gpu-7" in request.body for request in site.server.requests)
+
+
+@only("s3")
+def test_a_heartbeat_that_stalls_holds_up_no_other_and_undoes_no_release(
+    site, new_node, monkeypatch
+):
+    monkeypatch.setenv("WARMPIPE_LOCK_LEASE", "1.2")
+    shared, turns = new_node("a").write_back, []
+    stalls, go_on, landed = (threading.Event() for _ in range(3))
+
+    def stall(answer):
+        stalls.set()
+        go_on.wait(60)
+        return answer(), landed.set()
+
+    site.server.intercept("put", lambda answer: answer(), matching="locks")
+    site.server.intercept("put", lambda answer: stall(answer)[0], matching="locks")
+    assert shared.turns(make_key()).claim(1, turns.append) and stalls.wait(60)
+    turns[0].release()
+    turns[0].ended.result(15)
+    go_on.set()
+    assert landed.wait(60)
+    waiter = shared.turns(make_key())
+    while (state := waiter.observe()).status == "held":
+        pass
+    assert state.status == "released"
 
 
 @only("s3")

@@ -1,5 +1,7 @@
 """Real graphs, from one cache through a Hub repo to nodes with no compiler."""
 
+import time
+
 import pytest
 import torch
 
@@ -38,6 +40,51 @@ def test_pull_and_serve(server, tmp_path):
     assert Twins(net, run, cache_dir=node.dir, on_miss="raise").agree().loads == 1
 
 
+def test_attach_fetches_ahead_of_the_first_call(server, tmp_path):
+    server.requests.clear()
+    node, trusted = warmpipe.Cache(tmp_path / "node"), (tmp_path / "team.pub").read_text()
+    twins = Twins(net, run, cache_dir=node.dir, remotes=[REMOTE], trust_keys=[trusted])
+    deadline = time.monotonic() + 30
+    while not node.entries():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert twins.agree().loads == 1
+    assert len(server.requests) <= 4
+
+
+@pytest.mark.parametrize("state", ["with shortlists", "without", "down"])
+def test_load_pipe_takes_a_repo(state, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMPIPE_CACHE_DIR", str(tmp_path / "node"))
+    module, trusted = net(), [tmp_path / "team.pub"]
+    expected, repo = run(module), server.repos["acme/graphs"]
+    if state == "without":
+        repo.commit({name: None for name in repo.files if "shortlists" in name})
+    if state == "down":
+        warmpipe.Cache().pull(REMOTE, trust_keys=trusted)
+        server.fail("*", 403, times=100)
+    with pytest.raises(warmpipe.ArtifactMismatch, match="dtype"):
+        warmpipe.load_pipe(net().double(), REMOTE, trust_keys=trusted)
+    with warmpipe.load_pipe(module, REMOTE, trust_keys=trusted) as cached, torch.no_grad():
+        assert distance(run(module), expected) < 1e-5
+    assert (cached.stats.loads, cached.stats.compiled_calls) == (1, 1)
+
+
+def test_load_pipe_runs_nothing_untrusted_from_a_repo(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMPIPE_CACHE_DIR", str(tmp_path / "node"))
+    with pytest.raises(warmpipe.UntrustedArtifact):
+        warmpipe.load_pipe(net(), REMOTE).warm(*inputs())
+    assert warmpipe.Cache().entries() == []
+
+
+def test_save_pipe_follows_the_signing_key(server, shared_cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMPIPE_SIGN_KEY", str(tmp_path / "team"))
+    module = net()
+    warmpipe.attach(module, cache_dir=shared_cache).warm(*inputs())
+    warmpipe.save_pipe(module, tmp_path / "saved")
+    node = warmpipe.Cache(tmp_path / "node", trust_keys=[tmp_path / "team.pub"])
+    assert len(node.pull(tmp_path / "saved").transferred) == 1
+
+
 def test_processes_that_share_a_cache_download_once_and_adopt(server, tmp_path):
     script = """
         from support.modules import inputs, net
@@ -70,7 +117,7 @@ def test_a_remote_that_never_answers_leads_to_the_miss_policy(
     server, tmp_path, monkeypatch, warnings_logged
 ):
     monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "0.5")
-    server.hang("info")
+    server.hang()
     twins = Twins(
         net,
         run,

@@ -2,9 +2,10 @@
 
 import json
 import socket
+import ssl
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -44,14 +45,19 @@ def error_reply(status, code="", message="refused"):
 class Loopback:
     """A subclass has `handle(method, url, headers, body)`, which calls `serve`."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
+        """`tls` is a file with a key and its certificate."""
         self.requests = []
         self._faults = []
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.owner = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls)
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -97,11 +103,21 @@ class Loopback:
 
     def cut(self, route="download", **which):
         """Closes the connection half way through the body."""
-        self.intercept(route, lambda answer: Reply(body=answer().body, cut=True), **which)
+        self.intercept(route, lambda answer: replace(answer(), cut=True), **which)
 
     def corrupt(self, route="download", **which):
         """Sends other bytes of the right length."""
-        self.intercept(route, lambda answer: Reply(body=answer().body[::-1]), **which)
+        self.spoil(route, lambda body: body[::-1], **which)
+
+    def spoil(self, route, change, **which):
+        """Sends `change(body)` as a whole reply of success, with the true reply's ETag."""
+
+        def act(answer):
+            reply = answer()
+            tags = {name: value for name, value in reply.headers.items() if name == "Etag"}
+            return Reply(body=change(reply.body), headers=tags)
+
+        self.intercept(route, act, **which)
 
     def heal(self):
         self._faults.clear()
@@ -149,7 +165,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.connection.shutdown(socket.SHUT_RDWR)
             self.close_connection = True
 
-    do_GET = do_POST = do_PUT = do_HEAD = do_DELETE = _respond
+    do_GET = do_POST = do_PUT = do_HEAD = do_CONNECT = do_DELETE = _respond
 
     def log_message(self, *_):
         pass

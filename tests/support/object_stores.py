@@ -1,10 +1,11 @@
 """Real object stores on loopback, behind a gateway that counts requests and can misbehave.
 
-MinIO is S3. It also stands in for Google's XML API, whose two headers of its own the gateway
+MinIO is S3. It also stands in for Google's XML API, whose own header the gateway
 translates. Azurite is Microsoft's emulator of Azure. `tools/servers.sh` installs both.
 """
 
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -12,9 +13,15 @@ import shutil
 import socket
 import subprocess
 import time
+from datetime import UTC, datetime, timedelta
+from ipaddress import IPv4Address
 from pathlib import Path
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives import serialization as forms
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from support.loopback import Loopback, Reply, Request
 
@@ -88,27 +95,43 @@ def _forward(port, method, url, headers, body):
 
 
 class Gateway(Loopback):
-    """Its routes are `list`, `get`, `head`, `put` and `delete`."""
+    """Its routes are `list`, `get`, `head`, `put` and `delete`.
 
-    def __init__(self, port):
-        super().__init__()
+    Without `may_delete` it refuses a delete. With `overwrite_deletes` too, it refuses to overwrite
+    a file, as Google does.
+    """
+
+    may_delete, overwrite_deletes = True, False
+
+    def __init__(self, port, tls=None):
+        super().__init__(tls)
         self._port = port
+        self._written = set()
 
     def handle(self, method, url, headers, body):
         headers = {name.lower(): value for name, value in headers.items()}
         if headers.pop("x-goog-if-generation-match", None) == "0":
             headers["if-none-match"] = "*"
-        if source := headers.pop("x-goog-copy-source", None):
-            headers["x-amz-copy-source"] = source
-        if headers.get("authorization") == "Bearer anonymous":
-            del headers["authorization"]
+        headers.pop("expect", None)
         route = "list" if "list-type=" in url or "comp=list" in url else method.lower()
         request = Request(route, url, headers.get("authorization"), body)
-        return self.serve(request, lambda: _forward(self._port, method, url, headers, body))
+        if headers.get("authorization", "").startswith("Bearer "):
+            del headers["authorization"]
+
+        def answer():
+            overwrites = route == "put" and url in self._written and "if-none-match" not in headers
+            if not self.may_delete and (
+                route == "delete" or (overwrites and self.overwrite_deletes)
+            ):
+                return Reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+            self._written.update([url] if route == "put" else [])
+            return _forward(self._port, method, url, headers, body)
+
+        return self.serve(request, answer)
 
 
 class MetadataTrap(Loopback):
-    """Stands where the clouds' clients look for their metadata services, which none may ask."""
+    """Stands for the metadata services and, as a proxy, for all other hosts. None may be asked."""
 
     def handle(self, method, url, headers, body):
         return self.serve(Request("metadata", url, None, body), lambda: Reply(403))
@@ -117,51 +140,97 @@ class MetadataTrap(Loopback):
 def isolate(monkeypatch, folder, trap):
     """Leaves the clouds' clients no settings, files or metadata service but a test's own."""
     for name in [*os.environ]:
-        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "STORAGE_EMULATOR")):
+        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "STORAGE_EMULATOR", "CLOUDSDK_")):
             monkeypatch.delenv(name)
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+    for name in (
+        "AWS_CONFIG_FILE",
+        "AWS_SHARED_CREDENTIALS_FILE",
+        "BOTO_CONFIG",
+        "CLOUDSDK_CONFIG",
+        "AZURE_CONFIG_DIR",
+    ):
         monkeypatch.setenv(name, str(folder / name))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    for name in ("AWS_METADATA_ENDPOINT", "AZURE_MSI_ENDPOINT"):
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "AzureCliCredential")
+    for name in (
+        "AWS_METADATA_ENDPOINT",
+        "AZURE_MSI_ENDPOINT",
+        "AZURE_POD_IDENTITY_AUTHORITY_HOST",
+    ):
+        monkeypatch.setenv(name, trap.url)
+    for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
         monkeypatch.setenv(name, trap.url)
     for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):
         monkeypatch.setenv(name, trap.url.removeprefix("http://"))
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "127.0.0.1")
 
 
-def make_s3_bucket(port, name, *, public=False):
-    """Makes a bucket. Returns a client for it that passes no gateway."""
+def make_certificate(folder):
+    """Returns a file with a key and a certificate for 127.0.0.1, and one with just the latter."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.now(UTC), timedelta(days=1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        .add_extension(
+            x509.SubjectAlternativeName([x509.IPAddress(IPv4Address("127.0.0.1"))]), False
+        )
+        .sign(key, hashes.SHA256())
+        .public_bytes(forms.Encoding.PEM)
+    )
+    secret = key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
+    (folder / "server.pem").write_bytes(secret + certificate)
+    (folder / "trusted.pem").write_bytes(certificate)
+    return folder / "server.pem", folder / "trusted.pem"
+
+
+@functools.cache
+def _s3_client(port):
     import botocore.session
-    from obstore.store import S3Store
 
     url = f"http://127.0.0.1:{port}"
-    client = botocore.session.Session().create_client(
+    return botocore.session.Session().create_client(
         "s3", "us-east-1", endpoint_url=url, aws_access_key_id=KEY, aws_secret_access_key=SECRET
     )
-    client.create_bucket(Bucket=name)
-    if public:
-        resources = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
-        rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": resources}
-        policy = {"Version": "2012-10-17", "Statement": [rule]}
-        client.put_bucket_policy(Bucket=name, Policy=json.dumps(policy))
-    options = {"endpoint": url, "access_key_id": KEY, "secret_access_key": SECRET}
-    return S3Store(name, client_options={"allow_http": True}, **options)
 
 
-def make_azure_container(port, name):
-    import base64
-    import hmac
-    from email.utils import formatdate
+class S3Bucket:
+    """A new bucket, and a way to its files that passes no gateway."""
 
-    from obstore.store import AzureStore
+    def __init__(self, port, name, *, public=False):
+        self.client, self.name = _s3_client(port), name
+        self.client.create_bucket(Bucket=name)
+        if public:
+            resources = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
+            rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": resources}
+            policy = {"Version": "2012-10-17", "Statement": [rule]}
+            self.client.put_bucket_policy(Bucket=name, Policy=json.dumps(policy))
 
-    headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
-    signed = "PUT" + "\n" * 12 + "".join(f"{key}:{value}\n" for key, value in headers.items())
-    signed += f"/{AZURE_ACCOUNT}/{AZURE_ACCOUNT}/{name}\nrestype:container"
-    digest = hmac.digest(base64.b64decode(AZURE_KEY), signed.encode(), "sha256")
-    headers["authorization"] = f"SharedKey {AZURE_ACCOUNT}:{base64.b64encode(digest).decode()}"
-    made = _forward(port, "PUT", f"/{AZURE_ACCOUNT}/{name}?restype=container", headers, b"")
-    assert made.status == 201, made.body
-    options = {"account_name": AZURE_ACCOUNT, "account_key": AZURE_KEY}
-    endpoint = f"http://127.0.0.1:{port}/{AZURE_ACCOUNT}"
-    return AzureStore(name, endpoint=endpoint, client_options={"allow_http": True}, **options)
+    def names(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
+        return [row["Key"] for page in pages for row in page.get("Contents", ())]
+
+    def get(self, name):
+        return self.client.get_object(Bucket=self.name, Key=name)["Body"].read()
+
+    def put(self, name, data):
+        self.client.put_object(Bucket=self.name, Key=name, Body=data)
+
+    def delete(self, name):
+        self.client.delete_object(Bucket=self.name, Key=name)
+
+
+class AzureContainer:
+    def __init__(self, port, name):
+        from azure.storage.blob import ContainerClient
+
+        key = {"account_name": AZURE_ACCOUNT, "account_key": AZURE_KEY}
+        self._client = ContainerClient(f"http://127.0.0.1:{port}/{AZURE_ACCOUNT}", name, key)
+        self._client.create_container()
+        self.names, self.delete = self._client.list_blob_names, self._client.delete_blob
+
+    def get(self, name):
+        return self._client.download_blob(name).readall()
+
+    def put(self, name, data):
+        self._client.upload_blob(name, data, overwrite=True)

@@ -10,6 +10,7 @@ from support import object_stores
 from support.hub import hub  # noqa: F401
 from support.object_stores import azurite, minio  # noqa: F401
 from warmpipe.remote.backends import hub_client
+from warmpipe.remote.sync import daily_use
 from warmpipe.remote.upkeep.commands import RemoteUpkeep
 from warmpipe.store import Store
 
@@ -86,19 +87,19 @@ class CloudSite(_Site):
 
     def __init__(self, bucket_url, client, gateway):
         self.address = f"{bucket_url}/{self._PREFIX}"
-        self.bucket_url, self.server, self._client = bucket_url, gateway, client
+        self.bucket_url, self.server, self.bucket = bucket_url, gateway, client
 
     def all_files(self):
-        paths = [file["path"] for file in self._client.list().collect()]
+        paths = [*self.bucket.names()]
         assert all(path.startswith(f"{self._PREFIX}/") for path in paths)
-        return {p[len(self._PREFIX) + 1 :]: bytes(self._client.get(p).bytes()) for p in paths}
+        return {p[len(self._PREFIX) + 1 :]: self.bucket.get(p) for p in paths}
 
     def change(self, changes):
         for name, data in changes.items():
             if data is None:
-                self._client.delete(f"{self._PREFIX}/{name}")
+                self.bucket.delete(f"{self._PREFIX}/{name}")
             else:
-                self._client.put(f"{self._PREFIX}/{name}", data)
+                self.bucket.put(f"{self._PREFIX}/{name}", data)
 
 
 def _cloud_site(kind, request, monkeypatch):
@@ -121,9 +122,9 @@ def _cloud_site(kind, request, monkeypatch):
     for variable, value in variables.items():
         monkeypatch.setenv(variable, value)
     if kind == "az":
-        client = object_stores.make_azure_container(port, name)
+        client = object_stores.AzureContainer(port, name)
     else:
-        client = object_stores.make_s3_bucket(port, name, public=kind == "gs")
+        client = object_stores.S3Bucket(port, name, public=kind == "gs")
     return CloudSite(f"{kind}://{name}", client, gateway)
 
 
@@ -150,4 +151,11 @@ def site(request, tmp_path, monkeypatch):
         with object_stores.MetadataTrap() as trap:
             object_stores.isolate(monkeypatch, tmp_path, trap)
             yield _cloud_site(request.param, request, monkeypatch)
+            _end_daily_records()
         assert trap.requests == []
+
+
+def _end_daily_records():
+    """A node that outlives its test must not ask a cloud with the settings of another, or none."""
+    for use in [*daily_use._in_use]:
+        use._remotes = []

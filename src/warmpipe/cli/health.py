@@ -20,7 +20,7 @@ from warmpipe.store.units import format_duration
     "--repair",
     is_flag=True,
     help="Set damaged entries aside, so that they are rebuilt. In a remote, restore them from "
-    "this cache, or else remove them.",
+    "this cache, or else remove those that are not pinned.",
 )
 @flags.remote
 @flags.common
@@ -50,7 +50,7 @@ def verify(repair: bool, remote: str | None, as_json: bool, cache_dir: Path | No
 @click.command
 @flags.common
 def doctor(as_json: bool, cache_dir: Path | None) -> None:
-    """Check the compiler, folders, mount and locks.
+    """Check the compiler, folders, mount, locks and remotes.
 
     Exit 1 for an error: something that keeps cached graphs from being used.
 
@@ -58,7 +58,9 @@ def doctor(as_json: bool, cache_dir: Path | None) -> None:
     Example:
       cachectl doctor --cache-dir /mnt/graphs
     """
-    checks = Cache(cache_dir).doctor()
+    from warmpipe.remote.doctor import examine_remotes
+
+    checks = [*Cache(cache_dir).doctor(), *examine_remotes()]
     if as_json:
         print_json(checks)
     else:

@@ -21,7 +21,12 @@ _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = re.compile(rf"({_NAME}/{_NAME})/?(?:@([^\s\x00-\x1f]+))?", re.ASCII)
 _HUB_BUCKET = re.compile(rf"hf://buckets/({_NAME}/{_NAME})(/.*)?", re.ASCII)
 _CLOUD = re.compile(r"(s3|gs|az)://(\w[\w.-]{0,254})(/.*)?", re.ASCII)
-_EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
+# For each scheme, the extra and the modules that it brings.
+_EXTRAS = {
+    "s3": ("s3", ["botocore"]),
+    "gs": ("gcs", ["google.auth", "requests"]),
+    "az": ("azure", ["azure.storage.blob", "azure.identity"]),
+}
 _LONGEST_PREFIX = 700  # A key has at most 1,024 bytes, and ours take up to 150.
 _FORMS = (
     "Write hf://owner/repo[@revision], hf://buckets/owner/name[/prefix], s3://bucket[/prefix], "
@@ -60,7 +65,7 @@ Address = HubAddress | BucketAddress | CloudAddress | Path
 
 
 def parse_address(remote: PathLike) -> Address:
-    """Reads a remote's address. `owner/repo` is a repo unless it is a folder or a `Path`."""
+    """Reads a remote's address. A `Path` is always a folder."""
     text = os.fspath(remote)
     if not text.strip() or "\0" in text:
         raise UsageError(f"{quoted(text)} is not a remote. {_FORMS}")
@@ -71,9 +76,13 @@ def parse_address(remote: PathLike) -> Address:
             raise UsageError(f"{quoted(text)} does not name a bucket on the Hub. {_FORMS}")
         if text.startswith(tuple(f"{scheme}://" for scheme in _EXTRAS)):
             return _cloud_address(text)
-        match = _REPO.fullmatch(text.removeprefix("hf://"))
-        if match and not os.path.isdir(text):
-            return HubAddress(match[1], match[2])
+        if match := _REPO.fullmatch(text.removeprefix("hf://")):
+            if text.startswith("hf://"):
+                return HubAddress(match[1], match[2])
+            raise UsageError(
+                f"{quoted(text)} is ambiguous. Write hf://{text} for a repo on the Hub, or "
+                f"./{text} for a folder."
+            )
         if text.startswith("hf://"):
             raise UsageError(f"{quoted(text)} does not name a Hub repo. {_FORMS}")
         if scheme := re.match(r"[A-Za-z][\w+.-]*://", text):
@@ -91,12 +100,19 @@ def _cloud_address(text: str) -> CloudAddress:
             "give credentials and an endpoint in the provider's variables."
         )
     address = CloudAddress(scheme, match[2], _prefix(match[3]))
-    if not find_spec("obstore") or (scheme == "s3" and not find_spec("botocore")):
+    extra, modules = _EXTRAS[scheme]
+    if not all(map(_is_installed, modules)):
         raise UsageError(
-            f"{address} needs a client. Install warmpipe with its extra: "
-            f"warmpipe[{_EXTRAS[scheme]}]."
+            f"{address} needs a client. Install warmpipe with its extra: warmpipe[{extra}]."
         )
     return address
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # Its parent is missing.
+        return False
 
 
 def _prefix(text: str | None) -> str:

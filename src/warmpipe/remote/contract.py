@@ -1,6 +1,7 @@
 """The interface that every kind of remote implements. One test suite checks them all."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from warmpipe.keys.manifest import Blobs, Manifest
@@ -18,6 +19,8 @@ class Access(NamedTuple):
     push: bool = False
     """Whether the remote will be written to. If so, it need not exist yet."""
     public: bool = False
+    only_reads: bool = False
+    """Whether `read` is all that will be called. Opening then costs no request."""
 
 
 class Listed(NamedTuple):
@@ -39,25 +42,35 @@ class Upload(NamedTuple):
     """The roles of the blobs that the remote lacks, and that no earlier upload brings."""
     signatures: list[bytes]
     replaces: bool = False
-    """Whether it replaces a damaged entry of the same key."""
+    """Whether it replaces an entry of the same key that is damaged, or that nodes refuse."""
 
 
-class Remote(Protocol):
-    """Files in the store's layout. A missing file is not an error. A failure raises `RemoteError`.
-
-    If a write raises `Unsettled`, open the remote again, look, and repeat what is left to do.
-    """
+class Reader(Protocol):
+    """Files in the store's layout. A missing file is no error. A failure raises `RemoteError`."""
 
     name: str
-    commit: str | None
-    """The commit that all reads see, or `None` if the remote has no commits."""
-    records_use: bool
 
     def files(self, folder: str) -> dict[str, Listed]:
         """The files below the folder, by their paths from the root."""
 
     def read(self, path: str, limit: int) -> bytes | None:
         """The file's bytes, or `None` if it is absent. Raises `CorruptArtifact` past `limit`."""
+
+
+class Remote(Reader, Protocol):
+    """If a write raises `Unsettled`, open the remote again, look, and repeat what is left to do."""
+
+    commit: str | None
+    """The commit that all reads see, or `None` if the remote has no commits."""
+    records_use: bool
+    has_hints: bool
+    """Whether requests are slow, so that it keeps an index and shortlists."""
+
+    def claimed(self, kind: str) -> AbstractContextManager["Remote"]:
+        """Gives the remote for work that must not overlap work of another kind.
+
+        If such work gets in all the same, a write or the end raises `Unsettled`.
+        """
 
     def add(self, uploads: Sequence[Upload]) -> None:
         """Adds entries, never a manifest before its blobs."""
@@ -70,10 +83,3 @@ class Remote(Protocol):
 
     def note_use(self, ids: Collection[str]) -> None:
         """Records that a node wants these entries now, if the remote `records_use`."""
-
-
-class Server(Remote, Protocol):
-    """A remote that is not a folder. A folder needs no `drop_blobs`, as the store prunes it."""
-
-    def drop_blobs(self, paths: Collection[str], needed: Callable[[], Collection[str]]) -> None:
-        """Deletes blobs, except those that `needed` reports as being in use by then."""

@@ -18,6 +18,7 @@ SIGNATURES = str(_STORE.signatures)
 PINS = str(_STORE.pins)
 USED = str(_STORE.used)
 LOCKS = str(_STORE.locks)
+SHORTLISTS = str(_STORE.top / "shortlists")
 INDEX = str(_STORE.top / "index.gz")
 
 is_manifest = re.compile(

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
+from warmpipe.serving import prefetch
 from warmpipe.serving.calls.report import ComponentReport
 from warmpipe.serving.options import (
     DEFAULT_MAX_VARIANTS,
@@ -19,7 +20,7 @@ from warmpipe.serving.options import (
 )
 from warmpipe.serving.stats import AttachmentStats
 from warmpipe.serving.target import AttachedTarget
-from warmpipe.store import BoundedStore
+from warmpipe.store.serving import ServingStore, wait_for_prunes
 from warmpipe.system import settings
 from warmpipe.system.settings import Jobs, PathLike
 
@@ -53,14 +54,16 @@ class Attachment:
                 self._target = None
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Waits for background builds and write-back. False if `timeout` seconds came first."""
+        """Waits for background builds, write-back and pruning. False if `timeout` came first."""
         if self._attached is None:
             return True
         resolver, started = self._attached.resolver, time.monotonic()
-        if not resolver.builder.scheduler.wait(timeout):
-            return False
-        left = None if timeout is None else timeout - (time.monotonic() - started)
-        return resolver.caches.write_back is None or resolver.caches.write_back.wait(left)
+        shared = resolver.caches.write_back
+        for wait in resolver.builder.scheduler.wait, shared and shared.wait, wait_for_prunes:
+            left = None if timeout is None else max(0, timeout - (time.monotonic() - started))
+            if wait and not wait(left):
+                return False
+        return True
 
     def detach(self) -> None:
         """Leaves the target as it was found, and cancels background builds."""
@@ -119,7 +122,7 @@ def attach(
     )
     timeout = settings.checked_lock_timeout(lock_timeout)
     caches = Caches.open(
-        BoundedStore.open(cache_dir, max_size),
+        ServingStore.open(cache_dir, max_size),
         timeout,
         remotes=remotes,
         trust_keys=trust_keys,
@@ -127,4 +130,6 @@ def attach(
         write_back=write_back,
         sign_key=sign_key,
     )
-    return Attachment(target, AttachedTarget(target, caches, options))
+    attached = AttachedTarget(target, caches, options)
+    prefetch.start(caches, prefetch.model_names(target, options.components))
+    return Attachment(target, attached)

@@ -1,6 +1,7 @@
 """Credentials, failures and forks, against MinIO."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -10,9 +11,10 @@ from support.entries import make_entry
 from support.loopback import Reply
 from support.object_stores import KEY, SECRET
 from support.sites import list_remote, only
+from warmpipe import Cache
 from warmpipe.errors import RemoteError, UsageError
 from warmpipe.remote import ReadThrough, addresses
-from warmpipe.remote.backends.retries import RemoteTimeout
+from warmpipe.remote.retries import RemoteTimeout
 from warmpipe.remote.sync.commands import pull, push
 
 pytestmark = only("s3")
@@ -83,6 +85,38 @@ def test_slow_down_is_waited_out(site, builder, node, entry, waits):
     assert sum(waits) > 10
 
 
+@pytest.mark.parametrize(("status", "code"), [(400, "RequestTimeout"), (200, "InternalError")])
+@pytest.mark.parametrize("route", ["put", "list"])
+def test_s3s_passing_errors_are_retried(route, status, code, site, builder, entry):
+    error = Reply(status, f"<Error><Code>{code}</Code><Message>Again</Message></Error>".encode())
+    push(builder, site.address)
+    late = builder.publish(*make_entry(revision="r2"))
+    site.server.intercept(route, lambda _: error, matching="entries")
+    assert push(builder, site.address).transferred[0].id == late.id
+    site.server.intercept(route, lambda _: error, matching="entries")
+    assert len(list_remote(site.address)) == 2
+
+
+def test_a_versioned_bucket_stores_each_blob_once(site, builder, entry):
+    client, name = site.bucket.client, site.bucket.name
+    client.put_bucket_versioning(Bucket=name, VersioningConfiguration={"Status": "Enabled"})
+    site.server.fail("put", 503, landed=True, matching="blobs")
+    push(builder, site.address)
+    Cache(builder.root).prune(all=True, remote=site.address)
+    versions = client.list_object_versions(Bucket=name)["Versions"]
+    assert sum("/blobs/" in each["Key"] for each in versions) == 3
+
+
+def test_an_oddly_named_object_is_passed_over(site, builder, entry):
+    def with_an_odd_name(body):
+        row = re.search(b"<Contents>.*?</Contents>", body)[0]
+        return body.replace(row, row.replace(b"/entries/", b"/entries//../") + row)
+
+    push(builder, site.address)
+    site.server.spoil("list", with_an_odd_name, matching="entries", times=ALWAYS)
+    assert list_remote(site.address) == [entry]
+
+
 def test_a_store_without_conditional_writes_takes_a_push(site, builder, entry):
     site.server.fail("put", 501, matching="entries")
     push(builder, site.address)
@@ -107,7 +141,7 @@ def test_a_failure_is_not_taken_for_absence(route, status, site, builder, node, 
 
 
 def test_a_node_that_may_only_read_can_pull(site, builder, node, entry, warnings_logged):
-    push(builder, site.address)
+    push(builder, site.address, trust_unsigned=True)
     site.server.fail("put", 403, times=ALWAYS)
     assert len(pull(node, site.address, trust_unsigned=True).transferred) == 1
     assert warnings_logged() == []
@@ -128,12 +162,13 @@ def test_a_server_that_is_down_is_named(site):
         list_remote(site.address)
 
 
-def test_a_forked_child_uses_the_remote_as_its_parent_did(site, builder, node, entry):
+def test_a_forked_child_uses_the_remote_with_no_helper_process(site, builder, node, entry):
     code = """if True:
         import os, sys, warmpipe
         builder, node, remote = sys.argv[1:]
         warmpipe.Cache(builder).push(remote)
         if os.fork() == 0:
+            sys.addaudithook(lambda event, _: event == "subprocess.Popen" and print("a helper"))
             print(len(warmpipe.Cache(node).pull(remote, trust_unsigned=True).transferred))
             try:
                 warmpipe.Cache(node).pull("s3://typo")

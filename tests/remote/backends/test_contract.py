@@ -16,6 +16,7 @@ from warmpipe.keys import package
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import ReadThrough, remote_paths
+from warmpipe.remote.reading import shortlists
 from warmpipe.remote.sync.commands import pull, push
 from warmpipe.store import Store
 
@@ -116,7 +117,7 @@ def test_pull_takes_a_model_a_filter_or_a_machine(site, builder, tmp_path):
 
 def test_the_first_build_of_a_key_stays(site, builder, node, key):
     first, second = add(builder, payload=b"one"), add(node, payload=b"two")
-    push(builder, site.address)
+    push(builder, site.address, sign_key=key)
     before = site.files
     assert ids(push(node, site.address, sign_key=key).different) == {first.id}
     assert site.files == before
@@ -153,6 +154,7 @@ def test_untrusted_entries_are_refused(case, site, builder, node, key, other_key
         site.change({remote_paths.blob(ref): blobs[role] for role, ref in forged.blobs.items()})
         site.change({remote_paths.signature(forged, data): data for data in signatures.values()})
         site.change({remote_paths.manifest(forged.key): forged.encode()})
+    site.change(dict.fromkeys(shortlists.naming(manifest)))  # They offer what was signed.
     reason = {"unsigned": "is not signed", "other key": "no trusted key"}.get(case, "not match")
 
     with pytest.raises(UntrustedArtifact, match=f"(?s){reason}.*--trust-key.*--trust-unsigned"):
@@ -194,12 +196,12 @@ def test_a_mirror_carries_signatures(site, builder, node, tmp_path, key):
     [
         ("blob", lambda data: data[::-1], "hash to"),
         ("blob", lambda data: data[:-1], "bytes, not"),
-        ("blob", lambda data: data + b"x", "more than"),
+        pytest.param("blob", lambda data: data + b"x", "more than", marks=pytest.mark.wide),
         ("blob", lambda data: None, "missing"),
         ("manifest", lambda data: data.replace(b'"r1"', b'"r9"'), "not the digest of its key"),
         ("manifest", lambda data: make_entry(revision="r9")[0].encode(), "not where its key"),
         ("manifest", lambda data: data[:50], "malformed"),
-        ("manifest", lambda data: data + b" " * 2**20, "more than"),
+        pytest.param("manifest", lambda d: d + b" " * 2**20, "more than", marks=pytest.mark.wide),
     ],
 )
 def test_damage_is_refused_and_a_push_mends_it(target, damage, reason, site, builder, node, key):
@@ -247,7 +249,7 @@ def test_one_bad_entry_holds_no_other_back(site, builder, node, key):
     good = [add(builder, revision=f"r{number}") for number in range(3)]
     push(builder, site.address, sign_key=key)
     add(builder, dtype="float16")
-    push(builder, site.address)
+    push(builder, site.address, trust_unsigned=True)
     with pytest.raises(UntrustedArtifact, match=r"refused: 1\. Transferred: 3"):
         pull(node, site.address, trust_keys=f"{key}.pub")
     assert ids(node.scan("")) == ids(good)
@@ -268,7 +270,7 @@ def test_local_damage_is_not_pushed_and_a_pull_mends_it(site, builder, node):
 
 def test_a_listing_reports_damage_and_ignores_strangers(site, builder, caplog):
     good, bad = add(builder), add(builder, revision="r2")
-    push(builder, site.address)
+    push(builder, site.address, trust_unsigned=True)
     site.change({remote_paths.manifest(bad.key): b"[", "v1/entries/notes.txt": b"", "v2/x": b""})
     assert list_remote(site.address) == [good]
     [warning] = [record for record in caplog.records if record.name == "warmpipe"]

@@ -9,12 +9,13 @@ from huggingface_hub import HfApi, constants
 
 from support.entries import make_entry
 from support.hub import READ_TOKEN, TOKEN, FakeHub
-from support.loopback import Reply
+from support.loopback import Reply, json_reply
 from support.sites import FLAT, list_remote, only
+from warmpipe import Cache
 from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.keys.manifest import Manifest
-from warmpipe.remote import remote_paths
-from warmpipe.remote.backends import hub_client, retries
+from warmpipe.remote import remote_paths, retries
+from warmpipe.remote.backends import hub_client
 from warmpipe.remote.sync.commands import pull, push
 
 REPO = "acme/graphs"
@@ -30,14 +31,14 @@ def entry(builder):
 @pytest.fixture
 def repo(hub, builder, entry):
     """A repo that holds `entry`."""
-    push(builder, REMOTE)
+    push(builder, REMOTE, trust_unsigned=True)
     hub.requests.clear()
     return hub.repos[REPO]
 
 
 @pytest.mark.parametrize("public", [False, True])
 def test_a_new_repo_gets_a_card_and_is_private_unless_asked(hub, builder, entry, public):
-    push(builder, REPO, public=public)
+    push(builder, REMOTE, public=public)
     assert hub.repos[REPO].private is not public
     assert f"cachectl pull {REMOTE}".encode() in hub.repos[REPO].files["README.md"]
 
@@ -57,13 +58,14 @@ def test_nothing_to_push_creates_no_repo(hub, builder):
 
 def test_only_what_is_missing_is_sent(hub, builder, repo):
     push(builder, REMOTE)
-    assert {request.route for request in hub.requests} == {"info", "tree"}
+    assert {request.route for request in hub.requests} == {"info", "tree", "resolve"}
     builder.publish(*make_entry(revision="r2"))
     assert push(builder, REMOTE).size_bytes == 0
-    [commit] = hub.seen("commit")
+    commit, _ = hub.seen("commit")  # The second has the shortlists.
     assert b"v1/entries" in commit.body and b"v1/blobs" not in commit.body
 
 
+@pytest.mark.wide
 def test_250_entries_go_in_whole_commits_and_come_back_in_pages(hub, builder, node, key):
     hub.page_size = 100
     for number in range(250):
@@ -78,7 +80,7 @@ def test_250_entries_go_in_whole_commits_and_come_back_in_pages(hub, builder, no
             Manifest.decode(files[name]) for name in files if remote_paths.is_manifest(name)
         ):
             assert all(remote_paths.blob(ref) in files for ref in manifest.blobs.values())
-    assert len(hub.seen("commit")) == 6 + 1  # The last is the index.
+    assert len(hub.seen("commit")) == 6 + 1  # The last has the hints.
 
     assert len(pull(node, REMOTE, trust_keys=f"{key}.pub").transferred) == 250
     assert set(map(Manifest.encode, node.scan(""))) == set(map(Manifest.encode, builder.scan("")))
@@ -158,8 +160,8 @@ def test_a_failed_commit_is_made_exactly_once(status, landed, hub, builder, entr
     report = push(builder, REMOTE)
     assert [each.id for each in report.transferred] == [entry.id]
     assert report.size_bytes == entry.size_bytes
-    assert len(hub.seen("commit")) == (1 if landed else 2)
-    assert len(hub.repos[REPO].commits) == 2
+    assert len(hub.seen("commit")) == (1 if landed else 2) + 1  # The last has the shortlists.
+    assert len(hub.repos[REPO].commits) == 3
     assert list_remote(REMOTE) == [entry]
 
 
@@ -251,7 +253,7 @@ def test_one_pattern_stands_for_all_blobs_in_gitattributes(hub, builder, entry):
 
 def test_a_crowded_repo_is_warned_of(builder, repo, monkeypatch, warnings_logged):
     monkeypatch.setattr("warmpipe.remote.sync.pushing.CROWDED_REPO_FILES", 3)
-    push(builder, REMOTE)
+    push(builder, REMOTE, trust_unsigned=True)
     assert ["prune --remote" in text for text in warnings_logged()] == [True]
 
 
@@ -309,7 +311,7 @@ def test_an_interrupted_pull_resumes(hub, builder, node, repo):
 
 
 def test_corrupt_bytes_do_not_spoil_the_next_pull(hub, node, repo, entry):
-    hub.corrupt()
+    hub.corrupt(times=2)
     with pytest.raises(CorruptArtifact, match="hash to"):
         pull(node, REMOTE, trust_unsigned=True)
     assert not node.root.exists()
@@ -357,6 +359,27 @@ def test_a_reply_cannot_lead_the_token_or_a_path_elsewhere(hub, node, repo, entr
     assert node.at(entry.key) == entry
     assert [(each.route, each.token) for each in elsewhere.requests] == [("resolve", None)]
     assert not hub.seen("resolve", "x.json")
+
+
+@only(FLAT[0])
+def test_a_batch_that_fails_in_part_is_repeated(site, builder, node, entry):
+    failures = [json_reply({"failed": [{"path": "a blob", "error": "busy"}]})]
+
+    def fail_for_blobs(answer):
+        is_of_blobs = b"v1/blobs" in site.server.seen("bucket_batch")[-1].body
+        return failures.pop() if failures and is_of_blobs else answer()
+
+    site.server.intercept("bucket_batch", fail_for_blobs, times=ALWAYS)
+    push(builder, site.address)
+    assert len(pull(node, site.address, trust_unsigned=True).transferred) == 1 and not failures
+
+
+@only(FLAT[0])
+def test_a_removal_from_a_bucket_needs_no_copy_which_older_clients_lack(site, builder, entry):
+    push(builder, site.address)
+    Cache(builder.root).remove(entry.id, remote=site.address)
+    assert site.files == {}
+    assert not any(b"copyFile" in request.body for request in site.server.requests)
 
 
 @only(FLAT[0])

@@ -1,60 +1,169 @@
-"""A prefix in S3, Google Cloud Storage or Azure Blob Storage, as a remote."""
+"""What S3, Google Cloud Storage and Azure Blob Storage share, as remotes."""
 
-from collections.abc import Collection, Mapping
+import re
+from abc import abstractmethod
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from warmpipe.errors import RemoteError
-from warmpipe.remote import threads
+from warmpipe.remote import client_settings, threads
 from warmpipe.remote.addresses import CloudAddress
-from warmpipe.remote.backends import cloud_errors, cloud_requests
 from warmpipe.remote.backends.flat import FlatRemote
-from warmpipe.remote.backends.retries import Calls
 from warmpipe.remote.contract import Access, Changes, Listed
+from warmpipe.remote.retries import Calls, RateLimited, RemoteTimeout, Unsettled
 
 MAX_LISTED_FILES = 2_000_000
+CHUNK_BYTES = 1 << 16
 
-# One call fetches all the pages of a listing, so it gets the time of a download this large.
-_LISTING_BYTES = 32 << 20
+Page = tuple[dict[str, Listed], str | None]
+"""The files on one page of a listing, and the token of the next page."""
+
+_PAGE_BYTES = 1 << 20
 
 
-class CloudRemote(FlatRemote, Calls):
+class Refusal(Exception):
+    """A store's reply with an error's status."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        self.status, self.code, self.message = status, code, message
+
+
+class BadReply(Exception):
+    """A reply of success that lacks what the store always sends. It proves nothing."""
+
+
+class Bucket(Calls):
+    """Single requests to one bucket. Each raises `Refusal`, `BadReply` or its client's errors."""
+
+    credentials: str
+    """Where the credentials come from, for messages."""
+    timeouts: tuple[type[Exception], ...]
+    connection_errors: tuple[type[Exception], ...]
+
     def __init__(self, address: CloudAddress, access: Access) -> None:
         super().__init__(str(address), access)
-        self.name, self._address = str(address), address
-        self._send = self.repeat(partial(cloud_requests.sender, address, access.timeout))
+        self._bucket = address.bucket
+        self.repeat(self._connect)
+
+    @abstractmethod
+    def _connect(self) -> None:
+        """Reads the provider's settings, and makes its client."""
+
+    @abstractmethod
+    def page(self, prefix: str, token: str | None) -> Page: ...
+
+    @abstractmethod
+    def get(self, name: str, limit: int) -> bytes: ...
+
+    @abstractmethod
+    def put(self, name: str, data: bytes, *, only_new: bool = False) -> None: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    def _translate(self, error: Exception) -> RemoteError:
+        if isinstance(error, Refusal):
+            return self._refusal(error)
+        if isinstance(error, self.timeouts):
+            return RemoteTimeout(self._name, self._access.timeout)
+        said = client_settings.without_secrets(error)
+        if isinstance(error, (BadReply, *self.connection_errors)):
+            return Unsettled(f"the connection to {self._name} failed ({said}).")
+        return RemoteError(f"{self._name} failed: {said}. Check {self.credentials}.")
+
+    def _refusal(self, reply: Refusal) -> RemoteError:
+        if reply.code in ("NoSuchBucket", "ContainerNotFound"):
+            return RemoteError(
+                f"there is no bucket {self._bucket} for {self._name}. Check its name and the "
+                "endpoint, or create it: warmpipe does not."
+            )
+        words = client_settings.without_secrets(f"{reply.code}: {reply.message}".strip(": "))
+        said = f"{self._name} answered {reply.status}{f' ({words})' if words else ''}."
+        if reply.status in (401, 403):
+            return RemoteError(
+                f"{said} Check the credentials ({self.credentials}) and their rights: reading "
+                "needs get and list, a push needs put, and replacing or removing needs delete."
+            )
+        if reply.status == 429 or reply.code in ("SlowDown", "ServerBusy"):
+            return RateLimited(said, self._name, 0, self._access)
+        if re.fullmatch("AuthorizationHeaderMalformed|PermanentRedirect", reply.code):
+            return RemoteError(f"{said} Set AWS_REGION to the bucket's.")
+        is_passing = reply.status in (408, 409) or reply.code == "RequestTimeout"
+        return Unsettled(said) if is_passing or reply.status >= 500 else RemoteError(said)
+
+
+class CloudRemote(FlatRemote):
+    """A prefix in a bucket."""
+
+    _calls: Bucket
+
+    def __init__(self, bucket: type[Bucket], address: CloudAddress, access: Access) -> None:
+        super().__init__(str(address), access, bucket(address, access))
+        self._root = f"{address.prefix}/" if address.prefix else ""
 
     def files(self, folder: str) -> dict[str, Listed]:
-        rows = self._ask("list", folder, MAX_LISTED_FILES, size=_LISTING_BYTES)
-        return {path: Listed(*facts) for path, *facts in rows}
+        found: dict[str, Listed] = {}
+        for count, page in enumerate(self._pages(f"{self._root}{folder}/")):
+            found |= {name.removeprefix(self._root): file for name, file in page.items()}
+            if max(len(found), 100 * count) > MAX_LISTED_FILES:
+                raise RemoteError(f"the remote's {folder} has more than {MAX_LISTED_FILES} files.")
+        return found
 
     def read(self, path: str, limit: int) -> bytes | None:
-        data: bytes | None = self._ask("get", path, limit, size=limit)
-        return data
+        def get() -> bytes | None:
+            try:
+                return self._calls.get(f"{self._root}{path}", limit)
+            except Refusal as reply:
+                if not _says_absent(reply):
+                    raise
+            return None
+
+        return self._calls.repeat(get, limit)
 
     def change(self, changes: Changes) -> None:
         def apply(path: str) -> None:
             if (data := changes[path]) is None:
-                self._ask("delete", path, writes=True)
+                self._write(partial(self._delete, path))
             else:
-                self._ask("put", path, data, size=len(data) * threads.REQUESTS_AT_ONCE, writes=True)
+                self._write(partial(self._calls.put, f"{self._root}{path}", data), _share(data))
 
         list(threads.concurrently(apply, changes))
 
     def create(self, path: str, data: bytes) -> bool | None:
-        created: bool | None = self._ask("create", path, data, writes=True)
-        return created
+        def put() -> bool | None:
+            try:
+                self._calls.put(f"{self._root}{path}", data, only_new=True)
+            except Refusal as reply:
+                if reply.status == 412 or reply.code == "BlobAlreadyExists":
+                    return False
+                if reply.status == 501:
+                    return None
+                raise
+            return True
 
-    def _absent(self, paths: Collection[str]) -> Collection[str]:
-        found = threads.concurrently(partial(self._ask, "exists"), paths)
-        return {path for path, exists in zip(paths, found, strict=True) if not exists}
+        return self._write(put, _share(data))
 
-    def _move(self, targets: Mapping[str, str]) -> None:
-        move = partial(self._ask, "move", writes=True)
-        list(threads.concurrently(lambda source: move(source, targets[source]), targets))
+    def _pages(self, prefix: str) -> Iterator[dict[str, Listed]]:
+        token = None
+        while True:
+            page, token = self._calls.repeat(partial(self._calls.page, prefix, token), _PAGE_BYTES)
+            yield page
+            if not token:
+                return
 
-    def _ask(self, verb: str, *arguments: object, size: int = 0, writes: bool = False) -> Any:
-        return self.repeat(partial(self._send, verb, *arguments), size, writes=writes)
+    def _delete(self, path: str) -> None:
+        try:
+            self._calls.delete(f"{self._root}{path}")
+        except Refusal as reply:
+            if not _says_absent(reply):
+                raise
 
-    def _translate(self, error: Exception) -> RemoteError:
-        return cloud_errors.translate(self._address, self._access, error)
+
+def _says_absent(reply: Refusal) -> bool:
+    """Whether the store itself says so. A bare 404 may come from a proxy."""
+    return reply.code in ("NoSuchKey", "BlobNotFound")
+
+
+def _share(data: bytes) -> int:
+    """The size to allow time for, since several uploads share the link."""
+    return len(data) * threads.REQUESTS_AT_ONCE

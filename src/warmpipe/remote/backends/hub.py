@@ -1,8 +1,10 @@
 """A model repo on the Hugging Face Hub, as a remote."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib.util import find_spec
+from typing import Self
 from urllib.parse import quote
 
 import msgspec
@@ -12,8 +14,8 @@ from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.addresses import HubAddress
 from warmpipe.remote.backends.hub_calls import HubCalls, NoSuchRepo
-from warmpipe.remote.backends.retries import Unsettled
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
+from warmpipe.remote.retries import Unsettled
 
 _CHANGES_PER_COMMIT = 1000
 
@@ -49,6 +51,7 @@ class _Row(msgspec.Struct):
 
 class HubRemote:
     records_use = False  # Each record of use would need a commit.
+    has_hints = True
 
     def __init__(self, address: HubAddress, access: Access) -> None:
         self.name = str(address)
@@ -57,6 +60,9 @@ class HubRemote:
         self._calls = HubCalls(address, access)
         self._api = self._calls.api
         self._is_set_up = False
+        if access.only_reads:
+            self.commit = quote(address.revision or constants.DEFAULT_REVISION, safe="")
+            return
         try:
             self._read_head()
         except NoSuchRepo:
@@ -76,6 +82,10 @@ class HubRemote:
             return None
         url = f"{self._api.endpoint}/{self._address.repo_id}/resolve/{self.commit}/{quote(path)}"
         return self._calls.download(url, limit)
+
+    def claimed(self, kind: str) -> AbstractContextManager[Self]:
+        """Needs no claim, because a commit fails if another came first."""
+        return nullcontext(self)
 
     def add(self, uploads: Sequence[Upload]) -> None:
         if self.commit is None:
@@ -98,9 +108,6 @@ class HubRemote:
 
     def note_use(self, ids: Collection[str]) -> None:
         pass
-
-    def drop_blobs(self, paths: Collection[str], needed: Callable[[], Collection[str]]) -> None:
-        self.change(dict.fromkeys(paths))  # A commit fails if an entry was added meanwhile.
 
     def _commit(self, changes: Changes, message: str) -> None:
         """Makes one commit. It fails if the branch has moved since this remote was opened."""

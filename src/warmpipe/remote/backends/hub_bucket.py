@@ -1,6 +1,6 @@
 """A storage bucket on the Hugging Face Hub, as a remote."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
@@ -28,18 +28,21 @@ class _Row(msgspec.Struct, rename="camel"):
 
 
 class BucketRemote(FlatRemote):
+    _calls: HubCalls
+
     def __init__(self, address: BucketAddress, access: Access) -> None:
-        self.name = str(address)
         if not hub_client.HAS_BUCKETS:
             raise RemoteError(
-                f"{self.name} needs huggingface_hub 1.5 or newer, and this is "
+                f"{address} needs huggingface_hub 1.5 or newer, and this is "
                 f"{version('huggingface_hub')}. Upgrade it, or use a repo: hf://owner/repo."
             )
-        self._id, self._public = address.bucket_id, access.public
+        super().__init__(str(address), access, HubCalls(address, access))
+        self._id = address.bucket_id
         self._root = f"{address.prefix}/" if address.prefix else ""
-        self._calls = HubCalls(address, access)
         self._api = self._calls.api
         self._exists = True
+        if access.only_reads:
+            return
         try:
             self._calls.repeat(partial(self._api.bucket_info, self._id))
         except NoSuchRepo:
@@ -73,7 +76,7 @@ class BucketRemote(FlatRemote):
             return
         if not self._exists:
             make = partial(
-                self._api.create_bucket, self._id, private=not self._public, exist_ok=True
+                self._api.create_bucket, self._id, private=not self._access.public, exist_ok=True
             )
             self._calls.repeat(make, writes=True)
             self._exists = True
@@ -85,32 +88,17 @@ class BucketRemote(FlatRemote):
             delete=[path for path, data in paths.items() if data is None],
         )
         with _without_progress_bars():
-            self._calls.repeat(send, sum(len(data or b"") for data in paths.values()), writes=True)
+            self._write(send, sum(len(data or b"") for data in paths.values()))
 
     def create(self, path: str, data: bytes) -> None:
         """Does nothing, because buckets have no conditional write."""
 
-    def _absent(self, paths: Collection[str]) -> Collection[str]:
-        return {*paths} - self._hashes(paths).keys()
-
-    def _move(self, targets: Mapping[str, str]) -> None:
-        hashes = self._hashes(targets)
-        copies = [
-            ("bucket", self._id, tag, f"{self._root}{targets[path]}")
-            for path, tag in hashes.items()
-        ]
-        if copies:
-            copy = partial(self._api.batch_bucket_files, self._id, copy=copies)
-            self._calls.repeat(copy, writes=True)
-        self.change(dict.fromkeys(hashes))
-
-    def _hashes(self, paths: Collection[str]) -> dict[str, str]:
-        """The Xet hash of each of the files that exists."""
+    def _present(self, paths: Collection[str]) -> set[str]:
         if not paths:
-            return {}
+            return set()
         names = [f"{self._root}{path}" for path in paths]
         found = self._calls.repeat(lambda: [*self._api.get_bucket_paths_info(self._id, names)])
-        return {file.path.removeprefix(self._root): file.xet_hash for file in found}
+        return {file.path.removeprefix(self._root) for file in found}
 
 
 @contextmanager

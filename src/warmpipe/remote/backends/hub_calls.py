@@ -18,12 +18,12 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from warmpipe.errors import RemoteError
-from warmpipe.keys.explain import printable
+from warmpipe.remote import client_settings
 from warmpipe.remote.addresses import BucketAddress, HubAddress
 from warmpipe.remote.backends import hub_client
-from warmpipe.remote.backends.retries import Calls, RateLimited, RemoteTimeout, Unsettled
 from warmpipe.remote.contract import Access
 from warmpipe.remote.reading import download
+from warmpipe.remote.retries import Calls, RateLimited, RemoteTimeout, Unsettled
 from warmpipe.system.daemons import Result
 
 MAX_LISTING_PAGES = 2000
@@ -54,7 +54,7 @@ class HubCalls(Calls):
 
     def once(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
         call = partial(_marking_upload_errors, call) if writes else call
-        return super().once(partial(hub_client.raising_rate_limits, call), size, writes=writes)
+        return super().once(partial(hub_client.with_strict_replies, call), size, writes=writes)
 
     def listing(self, url: str, row: type[Row]) -> Iterator[Row]:
         query = "recursive=true"
@@ -74,7 +74,12 @@ class HubCalls(Calls):
             except errors.EntryNotFoundError:
                 return None
 
-        return self.repeat(read, limit)
+        try:
+            return self.repeat(read, limit)
+        except NoSuchRepo:
+            if self._access.only_reads and self._access.push:  # The first push will create it.
+                return None
+            raise
 
     def _page(self, url: str, row: Any) -> tuple[list[Any], str]:
         """Reads one page. Only the next link's query is kept, so the token stays on this host."""
@@ -95,6 +100,8 @@ class HubCalls(Calls):
         if isinstance(error, hub_client.TIMEOUTS):
             return RemoteTimeout(self._name, self._access.timeout)
         said = self._quote(error)
+        if isinstance(error, hub_client.BatchFailed):
+            return Unsettled(f"{self._address} refused a change ({said}).")
         if is_upload and re.search(r"\b429\b", said):
             message = f"{self._address} refused an upload ({said})."
             return RateLimited(message, self._name, 0, self._access)
@@ -123,10 +130,7 @@ class HubCalls(Calls):
             hidden = "the token can't see it." if self._token else f"it is private. {_LOGIN_ADVICE}"
             if isinstance(address, BucketAddress):
                 return NoSuchRepo(f"there is no bucket {address.bucket_id} on the Hub, or {hidden}")
-            return NoSuchRepo(
-                f"there is no repo {address.repo_id} on the Hub, or {hidden} "
-                f"For a folder of that name, write ./{address.repo_id}"
-            )
+            return NoSuchRepo(f"there is no repo {address.repo_id} on the Hub, or {hidden}")
         if status == 401:
             return RemoteError(f"{said} It needs a valid token. {_LOGIN_ADVICE}")
         if status == 403:
@@ -138,7 +142,7 @@ class HubCalls(Calls):
 
     def _quote(self, words: object) -> str:
         text = str(words).replace(self._token, "<token>") if self._token else str(words)
-        return printable(" ".join(text.split())[:300])
+        return client_settings.without_secrets(text)
 
 
 class _UploadFailed(RuntimeError):

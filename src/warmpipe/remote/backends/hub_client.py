@@ -1,6 +1,7 @@
 """Hides the differences between versions of the Hub's client, which use requests or httpx."""
 
 import importlib
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, errors, get_session
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
+
+from warmpipe.system import forks
 
 Result = TypeVar("Result")
 
@@ -25,7 +28,14 @@ CONNECTION_ERRORS: Any = (
     else _HTTP.TransportError
 )
 
+_BATCH = re.compile(r"/api/buckets/[^/]+/[^/]+/batch$")
+
 _thread = threading.local()
+_adding = forks.ChildSafeLock()
+
+
+class BatchFailed(Exception):
+    """The Hub took a batch for a bucket, and lists some of its changes as failed."""
 
 
 @contextmanager
@@ -45,21 +55,28 @@ def reason(response: Any) -> str:
     return str(response.reason if _IS_REQUESTS else response.reason_phrase)
 
 
-def raising_rate_limits(call: Callable[[], Result]) -> Result:
-    """Makes a call, and raises on a rate limit. The client would otherwise sleep for too long."""
+def with_strict_replies(call: Callable[[], Result]) -> Result:
+    """Makes a call, and raises on a rate limit, or on a batch that failed in part.
+
+    The client would sleep for too long on the first, and its older versions overlook the second.
+    """
     session: Any = get_session()
     hooks = (session.hooks if _IS_REQUESTS else session.event_hooks)["response"]
-    hooks.append(_raise_rate_limit)
+    with _adding():  # It is never removed, as another thread may be going through the list.
+        if _check_reply not in hooks:
+            hooks.append(_check_reply)
     _thread.is_ours = True  # The session also serves the rest of the program.
     try:
         return call()
     finally:
         _thread.is_ours = False
-        hooks.remove(_raise_rate_limit)
 
 
-def _raise_rate_limit(response: Any, **_: object) -> None:
-    if response.status_code == 429 and getattr(_thread, "is_ours", False):
+def _check_reply(response: Any, **_: object) -> None:
+    is_batch = response.status_code in (200, 422) and _BATCH.search(str(response.url))
+    if getattr(_thread, "is_ours", False) and (is_batch or response.status_code == 429):
         if not _IS_REQUESTS:
             response.read()
+        if is_batch and (failed := response.json().get("failed")):
+            raise BatchFailed(f"{len(failed)} of a batch's files failed: {failed[0].get('error')}")
         hf_raise_for_status(response)

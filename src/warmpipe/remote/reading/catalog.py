@@ -6,17 +6,16 @@ if neither our own copy nor the remote's index has the contents that go with its
 
 import gzip
 import hashlib
-import logging
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import msgspec
 
-from warmpipe.errors import CorruptArtifact, RemoteError, WarmpipeError
+from warmpipe.errors import CorruptArtifact, WarmpipeError
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import remote_paths
-from warmpipe.remote.contract import Listed, Remote
+from warmpipe.remote.contract import Listed, Reader
 from warmpipe.remote.reading import download
 
 MAX_INDEX_BYTES = 16 << 20
@@ -28,8 +27,6 @@ _FEW = 8
 Own = Callable[[str], Manifest | None]
 """Our own copy of the manifest at a path."""
 
-_log = logging.getLogger("warmpipe")
-
 
 class _Row(msgspec.Struct, array_like=True):
     size: int
@@ -40,7 +37,7 @@ class _Row(msgspec.Struct, array_like=True):
 class Catalog:
     """The manifests of a remote as it was listed."""
 
-    def __init__(self, remote: Remote, own: Own = lambda path: None) -> None:
+    def __init__(self, remote: Reader, own: Own = lambda path: None) -> None:
         self._remote, self._own = remote, own
         files = remote.files(remote_paths.ENTRIES)
         self.listed = {
@@ -60,23 +57,18 @@ class Catalog:
         found |= {remote_paths.manifest(manifest.key): manifest for manifest in rest}
         return [found[path] for path in wanted if path in found]
 
-    def renew_index(self) -> None:
-        """Rewrites the index if it is far behind. A failure is only logged, as it is a hint."""
-        try:
-            tagged = [path for path, file in self.listed.items() if file.tag]
-            if not tagged:
-                return
-            indexed = sum(self._indexed(path) is not None for path in tagged)
-            if max(len(tagged), len(self._rows())) - indexed <= _FEW:
-                return
-            rows = {}
-            for manifest in self.manifests(tagged, []):
-                file = self.listed[path := remote_paths.manifest(manifest.key)]
-                rows[path] = _Row(file.size, file.tag, msgspec.Raw(manifest.encode()))
-            packed = gzip.compress(msgspec.json.encode(rows), 6, mtime=0)
-            self._remote.change({remote_paths.INDEX: packed})
-        except RemoteError as error:
-            _log.info("the index of %s was not renewed: %s", self._remote.name, error)
+    def new_index(self) -> dict[str, bytes]:
+        """The index by its path, if the remote's is far behind."""
+        if not (tagged := [path for path, file in self.listed.items() if file.tag]):
+            return {}
+        indexed = sum(self._indexed(path) is not None for path in tagged)
+        if max(len(tagged), len(self._rows())) - indexed <= _FEW:
+            return {}
+        rows = {}
+        for manifest in self.manifests(tagged, []):
+            file = self.listed[path := remote_paths.manifest(manifest.key)]
+            rows[path] = _Row(file.size, file.tag, msgspec.Raw(manifest.encode()))
+        return {remote_paths.INDEX: gzip.compress(msgspec.json.encode(rows), 6, mtime=0)}
 
     def _own_copy(self, path: str) -> Manifest | None:
         file = self.listed[path]

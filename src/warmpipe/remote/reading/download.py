@@ -7,8 +7,10 @@ from warmpipe.errors import CorruptArtifact, WarmpipeError
 from warmpipe.keys import package
 from warmpipe.keys.explain import printable
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest, NewerEntry
+from warmpipe.keys.records import sha256
 from warmpipe.remote import remote_paths, threads
-from warmpipe.remote.contract import Remote
+from warmpipe.remote.contract import Reader
+from warmpipe.remote.reading.proof import twice_if_damaged
 from warmpipe.store.contents import blobs as stored_blobs
 from warmpipe.store.store import MAX_SIGNATURE_BYTES, MAX_SIGNATURES
 
@@ -30,12 +32,12 @@ def parsed(path: str, data: bytes) -> Manifest:
     return manifest
 
 
-def manifest_paths(remote: Remote, folder: str = remote_paths.ENTRIES) -> list[str]:
+def manifest_paths(remote: Reader, folder: str = remote_paths.ENTRIES) -> list[str]:
     return sorted(filter(remote_paths.is_manifest, remote.files(folder)))
 
 
 def manifests(
-    remote: Remote, paths: Iterable[str], problems: list[WarmpipeError]
+    remote: Reader, paths: Iterable[str], problems: list[WarmpipeError]
 ) -> Iterator[Manifest]:
     """Downloads manifests. Missing ones are skipped, and damaged ones are added to `problems`."""
     for found in threads.concurrently(partial(manifest_at, remote), paths):
@@ -45,18 +47,36 @@ def manifests(
             problems.append(found)
 
 
-def signatures(remote: Remote, paths: Iterable[str]) -> list[bytes]:
+def signature_paths(listed: Iterable[str]) -> dict[str, list[str]]:
+    """Sorts a listing's signatures by their entries' folders."""
+    folders: dict[str, list[str]] = {}
+    for path in filter(remote_paths.is_signature, listed):
+        folders.setdefault(path.rpartition("/")[0], []).append(path)
+    return folders
+
+
+def signatures(remote: Reader, paths: Iterable[str] | None) -> list[bytes]:
     """Reads signatures, and does not verify them."""
-    found = []
-    for path in sorted(filter(remote_paths.is_signature, paths))[:MAX_SIGNATURES]:
-        try:
-            found.append(remote.read(path, MAX_SIGNATURE_BYTES) or b"")
-        except CorruptArtifact:
-            found.append(b"")
-    return found
+    wanted = sorted(filter(remote_paths.is_signature, paths or ()))[:MAX_SIGNATURES]
+    return [named_by_digest(remote, path, MAX_SIGNATURE_BYTES) for path in wanted]
 
 
-def blobs(remote: Remote, manifest: Manifest, held: Blobs | None = None) -> dict[str, bytes]:
+def named_by_digest(remote: Reader, path: str, limit: int) -> bytes:
+    """The contents of a file whose name starts with their digest, or nothing if it is damaged."""
+
+    def read() -> bytes:
+        data = remote.read(path, limit) or b""
+        if not path.rpartition("/")[2].startswith(sha256(data)):
+            raise CorruptArtifact("it does not match its name")
+        return data
+
+    try:
+        return twice_if_damaged(read)
+    except CorruptArtifact:
+        return b""
+
+
+def blobs(remote: Reader, manifest: Manifest, held: Blobs | None = None) -> dict[str, bytes]:
     """Downloads the blobs that are not in `held`. Checks their digests and the package's paths."""
     found = dict(held or {})
     wanted = {role: ref for role, ref in manifest.blobs.items() if role not in found}
@@ -69,30 +89,36 @@ def blobs(remote: Remote, manifest: Manifest, held: Blobs | None = None) -> dict
     return found
 
 
-def manifest_at(remote: Remote, path: str) -> Manifest | CorruptArtifact | None:
+def manifest_at(remote: Reader, path: str) -> Manifest | CorruptArtifact | None:
+    def read() -> Manifest | None:
+        data = remote.read(path, MAX_MANIFEST_BYTES)
+        return None if data is None else parsed(path, data)
+
     try:
-        if (data := remote.read(path, MAX_MANIFEST_BYTES)) is None:
-            return None
-        return parsed(path, data)
+        return twice_if_damaged(read)
     except NewerEntry as error:
         return error
     except CorruptArtifact as error:
         return _damaged(remote, path.rpartition("/")[2], f"{path}: {error}")
 
 
-def blob(remote: Remote, ref: BlobRef) -> bytes:
+def blob(remote: Reader, ref: BlobRef) -> bytes:
     path = remote_paths.blob(ref)
-    try:
-        # A prune may rename it there and back meanwhile.
-        for name in (path, f"{path}{stored_blobs.DOOMED}", path):
+
+    def read() -> bytes:
+        # A prune of a folder, or by an earlier release, may have renamed it.
+        for name in (path, f"{path}{stored_blobs.DOOMED}"):
             if (data := remote.read(name, ref.size)) is not None:
                 return stored_blobs.check(ref, data)
         raise CorruptArtifact("it is missing")
+
+    try:
+        return twice_if_damaged(read)
     except CorruptArtifact as error:
         raise CorruptArtifact(f"{path}: {error}") from None
 
 
-def _damaged(remote: Remote, entry_id: str, cause: object) -> CorruptArtifact:
+def _damaged(remote: Reader, entry_id: str, cause: object) -> CorruptArtifact:
     reason = printable(str(cause)[:400])
     error = CorruptArtifact(
         f"entry {entry_id[:8]} from {remote.name} is damaged: {reason}. Try again. If it stays "

@@ -2,21 +2,22 @@
 
 import logging
 import re
+import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from warmpipe.errors import CorruptArtifact, RemoteError
+from warmpipe.errors import RemoteError
 from warmpipe.keys.records import sha256
 from warmpipe.remote import remote_paths, threads
-from warmpipe.remote.contract import Remote
+from warmpipe.remote.contract import Reader, Remote
+from warmpipe.remote.reading import download
 from warmpipe.store.layout import DIGEST
 from warmpipe.system import daemons
 
 _FILES_AT_MOST = 3
 _MAX_LIST_BYTES = 16 << 20
-_WAIT_SECONDS = 2
 _RECORD = re.compile(rf"{remote_paths.USED}/({DIGEST.pattern})(\.ids)?")
 
 _log = logging.getLogger("warmpipe")
@@ -27,16 +28,17 @@ class Use(NamedTuple):
     time: float
 
 
-def records(ids: Collection[str]) -> dict[str, bytes]:
+def records(ids: Collection[str], *, under_a_new_name: bool = False) -> dict[str, bytes]:
     """The files that record a use: an empty one for each of a few ids, or one list of many."""
-    if len(ids) <= _FILES_AT_MOST:
+    if len(ids) <= _FILES_AT_MOST and not under_a_new_name:
         return {f"{remote_paths.USED}/{entry_id}": b"" for entry_id in ids}
-    listed = "\n".join(sorted(ids)).encode()
+    today = [time.strftime("%Y-%m-%d", time.gmtime())] if under_a_new_name else []
+    listed = "\n".join([*sorted(ids), *today]).encode()
     return {f"{remote_paths.USED}/{sha256(listed)}.ids": listed}
 
 
 @contextmanager
-def noting(remote: Remote, ids: Collection[str], wait: float = _WAIT_SECONDS) -> Iterator[None]:
+def noting(remote: Remote, ids: Collection[str], wait: float) -> Iterator[None]:
     """Records a use while the body runs. A failure is only logged, as most nodes may not write."""
     noted = daemons.start(lambda: remote.note_use(ids) if ids else None)
     yield
@@ -46,9 +48,9 @@ def noting(remote: Remote, ids: Collection[str], wait: float = _WAIT_SECONDS) ->
         _log.info("%s did not record this use. Pin there what this node needs.", remote.name)
 
 
-def read(remote: Remote) -> dict[str, Use]:
+def read(remote: Reader) -> dict[str, Use]:
     """The remote's records, by path."""
-    listed = remote.files(remote_paths.USED) if remote.records_use else {}
+    listed = remote.files(remote_paths.USED)
     names = [match for path in listed if (match := _RECORD.fullmatch(path))]
     ids = {name[0]: [name[1]] for name in names if not name[2]}
     lists = [name[0] for name in names if name[2]]
@@ -56,7 +58,5 @@ def read(remote: Remote) -> dict[str, Use]:
     return {path: Use(used, listed[path].modified or 0) for path, used in ids.items()}
 
 
-def _ids_in(remote: Remote, path: str) -> list[str]:
-    with suppress(CorruptArtifact):
-        return DIGEST.findall((remote.read(path, _MAX_LIST_BYTES) or b"").decode("latin-1"))
-    return []
+def _ids_in(remote: Reader, path: str) -> list[str]:
+    return DIGEST.findall(download.named_by_digest(remote, path, _MAX_LIST_BYTES).decode("latin-1"))

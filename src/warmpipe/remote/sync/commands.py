@@ -51,14 +51,19 @@ def push(
     *,
     filters: Iterable[str] = (),
     sign_key: PathLike | None = None,
+    trust_keys: Paths = None,
+    trust_unsigned: bool | None = None,
     public: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> SyncReport:
-    """Sends the entries with these ids, or all, if they pass the filters."""
+    """Sends the entries with these ids, or all, if they pass the filters.
+
+    The trust is that of the nodes. An entry in the remote that they would refuse gives way.
+    """
     connect = opener(remote, push=True, public=public)
     passes = parse_filters(filters)
-    key = None if sign_key is None else signing_keys.read_private(sign_key)
+    trust = Trust(trust_keys, trust_unsigned, signing_keys.read_own(sign_key))
     damage: list[WarmpipeError] = []
     prefixes, layout = [ids] if isinstance(ids, str) else list(ids), store.layout
     with layout.access("read"):
@@ -69,7 +74,7 @@ def push(
         pins = pins_and_uses.pinned(layout)
         chosen = [m for m in found if passes(pins_and_uses.describe(layout, m, m.id in pins))]
     tally = SyncTally(len(chosen), progress)
-    sending = Push(chosen, store.read, store.signatures, key, tally, pins)
+    sending = Push(chosen, store.read, store.signatures, trust, tally, pins)
     return tally.report(sending.run(connect, dry_run=dry_run), damage, dry_run=dry_run)
 
 

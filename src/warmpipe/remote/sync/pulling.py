@@ -1,7 +1,6 @@
 """Takes a remote's entries into the store, each one whole or not at all."""
 
 import logging
-from collections import defaultdict
 from contextlib import suppress
 
 from warmpipe.errors import CorruptArtifact, UntrustedArtifact
@@ -27,11 +26,11 @@ class Pull:
         self._trust = trust
         self._tally = tally
         self._dry_run = dry_run
-        self._signature_paths: dict[str, list[str]] = defaultdict(list)
+        self._signature_paths: dict[str, list[str]] = {}
 
     def run(self, manifests: list[Manifest]) -> None:
-        for path in self._remote.files(remote_paths.SIGNATURES) if manifests else ():
-            self._signature_paths[path.rpartition("/")[0]].append(path)
+        listed = self._remote.files(remote_paths.SIGNATURES) if manifests else {}
+        self._signature_paths = download.signature_paths(listed)
         looks = threads.concurrently(self._look, manifests)
         for theirs, (ours, signatures) in zip(manifests, looks, strict=True):
             try:

@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
-from warmpipe.errors import CorruptArtifact
-from warmpipe.keys.manifest import BlobRef, Blobs, Manifest
-from warmpipe.remote import remote_paths
-from warmpipe.remote.backends.retries import until_settled
+from warmpipe.errors import CorruptArtifact, WarmpipeError
+from warmpipe.keys.manifest import Blobs, Manifest
+from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Remote, Upload
-from warmpipe.remote.reading.catalog import Catalog
+from warmpipe.remote.reading import shortlists
+from warmpipe.remote.reading.proof import Careful
+from warmpipe.remote.retries import until_settled
+from warmpipe.remote.sync import hints
+from warmpipe.remote.sync.comparing import Comparison, Step
 from warmpipe.remote.sync.report import SyncOutcome, SyncTally
-from warmpipe.remote.trust import signing
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from warmpipe.remote.trust import signing_keys
+from warmpipe.remote.trust.signing import Trust
 
 # The Hub advises about 100 files a commit, and a commit's blobs are held in memory.
 FILES_PER_COMMIT = 100
@@ -26,120 +27,126 @@ _log = logging.getLogger("warmpipe")
 
 
 class Push:
-    """One run of `push`. It remembers what has arrived, so that a retry sends only the rest."""
+    """One run of `push`. Each attempt looks at every entry again, and sends what is missing."""
 
     def __init__(
         self,
         manifests: list[Manifest],
         read: Callable[[Manifest], Blobs],
         signatures: Callable[[Manifest], list[bytes]],
-        key: "Ed25519PrivateKey | None",
+        trust: Trust,
         tally: SyncTally,
         pins: Collection[str] = (),
     ) -> None:
-        self._read_blobs, self._read_signatures = read, signatures
+        self._read_blobs, self._trust, self._tally, self._pins = read, trust, tally, pins
         self._ours = {remote_paths.manifest(manifest.key): manifest for manifest in manifests}
-        self._pending = {manifest.id: manifest for manifest in manifests}
-        self._key = key
-        self._tally = tally
-        self._pins = pins
+        self._signatures = {each.id: trust.signed(each, signatures(each)) for each in manifests}
         self._tried: dict[str, tuple[SyncOutcome, list[str]]] = {}  # With the roles of the blobs.
+        self._there: list[Step] = []
 
     def run(self, connect: Callable[[], Remote], *, dry_run: bool) -> Remote:
-        return until_settled(connect, partial(self._send, dry_run), self._pending.__len__)
+        if not self._ours:
+            return connect()
+        attempt = partial(self._attempt, dry_run)
+        remote = until_settled(connect, attempt, self._tally.outcomes.__len__)
+        if unsigned := sum(step.is_unsigned for step in self._there):
+            _log.warning(
+                "nodes will refuse the unsigned entries (%d) in %s, unless they trust unsigned "
+                "ones. To sign them, push with --sign-key or WARMPIPE_SIGN_KEY.",
+                *(unsigned, remote.name),
+            )
+        if dry_run or not remote.has_hints:
+            return remote
+        own = self._ours.get if self._tried else None
+        return hints.renew(remote, connect, added=self._offers(), own=own)
 
-    def _send(self, dry_run: bool, remote: Remote) -> Remote:
-        for batch in _batches(self._uploads(remote)):
-            for upload in batch:
-                outcome: SyncOutcome = "transferred" if upload.blobs else "signed"
-                self._tried[upload.manifest.id] = outcome, upload.missing
-            if not dry_run:
-                remote.add(batch)
-            for upload in batch:
-                self._arrived(upload.manifest)
-        if not dry_run:
-            if pins := {*map(remote_paths.pin, self._tally.outcomes.keys() & self._pins)}:
-                remote.change(dict.fromkeys(pins - remote.files(remote_paths.PINS).keys(), b""))
-            if self._tried:
-                Catalog(remote, self._ours.get).renew_index()
-        return remote
+    def _attempt(self, dry_run: bool, opened: Remote) -> Remote:
+        with nullcontext(opened) if dry_run else opened.claimed(self._kind()) as remote:
+            self._there.clear()
+            for batch in _batches(self._uploads(remote)):
+                for upload, _ in batch:
+                    outcome: SyncOutcome = "transferred" if upload.blobs else "signed"
+                    self._tried[upload.manifest.id] = outcome, upload.missing
+                if not dry_run:
+                    remote.add([upload for upload, _ in batch])
+                for _, step in batch:
+                    self._arrived(step)
+            pins = {*map(remote_paths.pin, self._tally.outcomes.keys() & self._pins)}
+            if pins and not dry_run:
+                new = pins - remote.files(remote_paths.PINS).keys()
+                remote.change(dict.fromkeys(sorted(new), b""))
+        return opened
 
-    def _uploads(self, remote: Remote) -> Iterator[Upload]:
-        if not self._pending:
-            return
-        # Entries are listed first, so that a new one is never seen without its blobs.
-        catalog = Catalog(remote, self._ours.get)
-        files = remote.files(remote_paths.BLOBS) | remote.files(remote_paths.SIGNATURES)
-        listed = {path: file.size for path, file in files.items()}
-        if remote.commit and (count := len(listed) + len(catalog.listed)) > CROWDED_REPO_FILES:
+    def _kind(self) -> str:
+        """Pushes that sign alike may overlap. Others could undo each other's replacements."""
+        if key := self._trust.own:
+            return f"push-{signing_keys.fingerprint(key.public_key().public_bytes_raw())}"
+        return "mirror" if any(self._signatures.values()) else "push"
+
+    def _uploads(self, remote: Remote) -> Iterator[tuple[Upload, Step]]:
+        pending = [each for each in self._ours.values() if each.id not in self._tally.problems]
+        found = Comparison(remote, pending, self._signatures, self._trust)
+        if any(step.replaces for step in found.steps):
+            found = Comparison(Careful(remote), pending, self._signatures, self._trust)
+        if remote.commit and found.file_count > CROWDED_REPO_FILES:
             _log.warning(
                 "%s has %d files, and a repo degrades at 100,000. Run `cachectl prune --remote`, "
                 "or move to a bucket: hf://buckets/owner/name.",
-                *(remote.name, count),
+                *(remote.name, found.file_count),
             )
-        paths = (remote_paths.manifest(manifest.key) for manifest in self._pending.values())
-        # A damaged manifest is left out here, and so is replaced.
-        theirs = {manifest.id: manifest for manifest in catalog.manifests(paths, [])}
-
-        def has(ref: BlobRef) -> bool:
-            return listed.get(remote_paths.blob(ref)) == ref.size
-
-        whole = {each.id for each in theirs.values() if all(map(has, each.blobs.values()))}
-        for ours in list(self._pending.values()):
-            # If the blobs are equal, the remote keeps its manifest and gets signatures for it.
-            target = theirs.get(ours.id, ours)
-            if target.blobs != ours.blobs:
-                if ours.id in whole:
-                    self._finish(ours, "different")
-                    continue
-                target = ours
-            signatures = [
-                data
-                for data in self._signatures(ours)
-                if listed.get(remote_paths.signature(target, data)) != len(data)
-            ]
-            if ours.id in whole and not signatures:
-                self._arrived(ours)
-            elif ours.id in whole:
-                yield Upload(target, {}, [], signatures)
+        for step in found.steps:
+            ours, target = step.ours, step.target
+            if isinstance(step.outcome, WarmpipeError) or step.outcome == "different":
+                self._tally.record(ours, step.outcome)
+            elif step.outcome == "unchanged":
+                self._arrived(step)
+            elif step.outcome == "signed":
+                yield Upload(target, {}, [], step.signatures), step
             elif blobs := self._read(ours):
-                missing = [role for role, ref in ours.blobs.items() if not has(ref)]
-                listed.update((remote_paths.blob(ref), ref.size) for ref in ours.blobs.values())
-                replaces = remote_paths.manifest(ours.key) in catalog.listed
-                yield Upload(target, blobs, missing, signatures, replaces)
-
-    def _signatures(self, manifest: Manifest) -> list[bytes]:
-        files = self._read_signatures(manifest)
-        if self._key:
-            files.append(signing.sign(manifest, self._key))
-        return list(signing.verified(manifest, files).values())
+                if step.replaces and target is ours:
+                    _log.warning(
+                        "replacing entry %s in %s, which is damaged or has no trusted signature",
+                        *(ours.id[:8], remote.name),
+                    )
+                missing = [role for role, ref in ours.blobs.items() if ref not in found.blobs]
+                found.blobs.update(ours.blobs.values())
+                yield Upload(target, blobs, missing, step.signatures, step.replaces), step
 
     def _read(self, manifest: Manifest) -> Blobs | None:
         try:
             return self._read_blobs(manifest)
         except CorruptArtifact as error:
-            self._finish(manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`."))
+            self._tally.record(
+                manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`.")
+            )
             return None
 
-    def _arrived(self, manifest: Manifest) -> None:
+    def _arrived(self, step: Step) -> None:
         """Records an entry that the remote has. If we tried to send it, it counts as sent."""
-        outcome, roles = self._tried.get(manifest.id, ("unchanged", []))
-        self._tally.moved.update(manifest.blobs[role] for role in roles)
-        self._finish(manifest, outcome)
+        outcome, roles = self._tried.get(step.ours.id, ("unchanged", []))
+        self._tally.moved.update(step.ours.blobs[role] for role in roles)
+        self._tally.record(step.ours, outcome)
+        self._there.append(step)
 
-    def _finish(self, manifest: Manifest, outcome: SyncOutcome | CorruptArtifact) -> None:
-        self._tally.record(self._pending.pop(manifest.id), outcome)
+    def _offers(self) -> Iterator[shortlists.Offer]:
+        """What was sent. A push for few shortlists offers the rest too, and so mends them."""
+        paths = {path for step in self._there for path in shortlists.naming(step.target)}
+        for ours, target, *_ in self._there:
+            if ours.id in self._tried or len(paths) <= threads.REQUESTS_AT_ONCE:
+                with suppress(CorruptArtifact):
+                    signatures = [*self._signatures[ours.id].values()]
+                    yield shortlists.Offer(target, signatures, self._read_blobs(ours)["interface"])
 
 
-def _batches(uploads: Iterator[Upload]) -> Iterator[list[Upload]]:
-    batch: list[Upload] = []
+def _batches(uploads: Iterator[tuple[Upload, Step]]) -> Iterator[list[tuple[Upload, Step]]]:
+    batch: list[tuple[Upload, Step]] = []
     files = size = 0
-    for upload in uploads:
+    for upload, step in uploads:
         count = bool(upload.blobs) + len(upload.missing) + len(upload.signatures)
         if batch and (files + count >= FILES_PER_COMMIT or size >= BYTES_PER_COMMIT):
             yield batch
             batch, files, size = [], 0, 0
-        batch.append(upload)
+        batch.append((upload, step))
         files += count
         size += sum(map(len, upload.blobs.values()))
     if batch:

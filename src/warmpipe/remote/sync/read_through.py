@@ -2,19 +2,26 @@
 
 import logging
 import time
+from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmpipe.errors import RemoteError, WarmpipeError
-from warmpipe.keys.key import Request
+from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Manifest
-from warmpipe.remote import addresses
+from warmpipe.remote import addresses, client_settings
 from warmpipe.remote.addresses import Address, Paths
-from warmpipe.remote.contract import Access
-from warmpipe.system import daemons, signals
+from warmpipe.remote.contract import Access, Remote
+from warmpipe.store import Store
+from warmpipe.system import signals
+from warmpipe.system.daemons import Result
 
 if TYPE_CHECKING:
-    from warmpipe.remote.reading.search import Query
+    from warmpipe.remote.reading.search import OnDownload, Query
+    from warmpipe.remote.reading.shortlists import Offer
     from warmpipe.remote.sync.write_back import WriteBack
 
 # A remote that fails is skipped for this long, so that a start with many misses waits only once.
@@ -31,10 +38,16 @@ class Fetched(NamedTuple):
     signatures: list[bytes]
 
 
+def fetch_lock(store: Store, key: Key, timeout: float | None) -> AbstractContextManager[None]:
+    """The lock that makes the processes of one cache download a graph once."""
+    return store.lock(f"fetch {key.folder}", timeout=timeout)
+
+
 class ReadThrough:
     """The remotes to look in, in order. An argument that is `None` comes from the settings.
 
-    The remote of a `write_back` is asked last, and its key is trusted.
+    The remote of a `write_back` is asked last, and its key is trusted. A remote whose client has
+    a bad setting is named here, and is then left out.
     """
 
     def __init__(
@@ -44,26 +57,26 @@ class ReadThrough:
         trust_keys: Paths = None,
         trust_unsigned: bool | None = None,
         write_back: "WriteBack | None" = None,
-        notes_use: bool = True,
     ) -> None:
         named = map(addresses.parse_address, addresses.paths_or_setting(remotes, "REMOTES"))
         self._written = [write_back.address] if write_back else []
-        self._addresses = list(dict.fromkeys([*named, *self._written]))
-        self._notes_use = notes_use
+        wanted = list(dict.fromkeys([*named, *self._written]))
         self._resting: dict[Address, tuple[float, RemoteError]] = {}
         self._warned: set[tuple[Address, type]] = set()
-        if self._addresses:
+        if wanted:
             from warmpipe.remote.trust.signing import Trust
 
             self._trust = Trust(trust_keys, trust_unsigned, write_back.key if write_back else None)
             self._timeout = addresses.timeout_seconds()
+        self.addresses = [*filter(_has_sound_settings, wanted)]
 
     def __bool__(self) -> bool:
-        return bool(self._addresses)
+        return bool(self.addresses)
 
     def is_resting(self, address: Address) -> bool:
-        """Whether the remote failed recently, and is being skipped for now."""
-        return address in self._resting and time.monotonic() < self._resting[address][0]
+        """Whether the remote is being skipped, since it failed recently or has a bad setting."""
+        until = self._resting[address][0] if address in self._resting else 0
+        return address not in self.addresses or time.monotonic() < until
 
     def fetch(
         self,
@@ -71,14 +84,15 @@ class ReadThrough:
         folders: list[str],
         share_revisions: bool,
         problems: list[WarmpipeError],
+        structure: bytes = b"",
     ) -> Fetched | None:
         """Downloads an entry for the request, without storing it. Errors go to `problems`."""
         from warmpipe.remote.reading.search import Query  # A hit does not need it.
 
-        for address in self._addresses:
+        query = Query(request, folders, share_revisions, structure)
+        for address in self.addresses:
             own: list[WarmpipeError] = []
-            query = Query(request, folders, share_revisions, self._notes_use)
-            fetched = self._ask(address, query, own)
+            fetched = self._ask(address, partial(self._find, address, query, own), own)
             # A copy, because a search that has timed out may still add to the list.
             for problem in list(own):
                 problems.append(problem)
@@ -89,40 +103,86 @@ class ReadThrough:
                 return fetched
         return None
 
-    def _ask(
-        self, address: Address, query: "Query", problems: list[WarmpipeError]
+    def offers(self, model: str) -> Iterator[tuple[Manifest, Callable[[], Fetched | None]]]:
+        """The trusted entries on a model's shortlists, each with a function that downloads it."""
+        from warmpipe.remote.reading import search, shortlists
+
+        def read(address: Address, _: "OnDownload") -> tuple[Remote, list["Offer"]]:
+            remote = self._open(address, only_reads=True)
+            return remote, shortlists.read(remote, shortlists.of_model(model))
+
+        def take(remote: Remote, offer: "Offer", on_download: "OnDownload") -> Fetched | None:
+            found = search.take(remote, offer, self._trust, on_download)
+            return Fetched(*found) if found else None
+
+        for address in (each for each in self.addresses if not isinstance(each, Path)):
+            if answer := self._ask(address, partial(read, address), []):
+                remote, offers = answer
+                for offer in offers:
+                    if self._trust.accepts(offer.manifest, offer.signatures):
+                        download = partial(take, remote, offer)
+                        yield offer.manifest, partial(self._ask, address, download, [])
+
+    def _find(
+        self,
+        address: Address,
+        query: "Query",
+        problems: list[WarmpipeError],
+        on_download: "OnDownload",
     ) -> Fetched | None:
+        from warmpipe.remote.reading import search
+
+        remote = self._open(address, only_reads=True)
+        found = search.find_shortlisted(remote, query, self._trust, on_download) or search.find(
+            self._open(address), query, self._trust, problems, on_download
+        )
+        return Fetched(*found) if found else None
+
+    def _open(self, address: Address, *, only_reads: bool = False) -> Remote:
+        from warmpipe.remote.backends.schemes import connector
+
+        push = address in self._written
+        return connector(address, Access(self._timeout, self._timeout, push, False, only_reads))()
+
+    def _ask(
+        self,
+        address: Address,
+        work: Callable[["OnDownload"], Result],
+        problems: list[WarmpipeError],
+    ) -> Result | None:
         if not self.is_resting(address):
             try:
-                return self._search(address, query, problems)
+                return self._in_time(address, work)
             except RemoteError as error:
                 failure = error
             except Exception as error:
                 signals.raise_interruption(error)
                 # No error from a remote's data may keep the pipeline from compiling.
-                failure = RemoteError(f"{address} could not be read: {error!r}")
+                said = client_settings.without_secrets(f"{type(error).__name__}: {error}")
+                failure = RemoteError(f"{address} could not be read: {said}")
             self._resting[address] = (time.monotonic() + REST_SECONDS, failure)
         problems.append(self._resting[address][1])
         return None
 
-    def _search(
-        self, address: Address, query: "Query", problems: list[WarmpipeError]
-    ) -> Fetched | None:
+    def _in_time(self, address: Address, work: Callable[["OnDownload"], Result]) -> Result:
         """Gives the remote the timeout to find an entry, and more time for its download."""
-        from warmpipe.remote.backends import retries, schemes  # A hit does not need these.
-        from warmpipe.remote.reading import search
+        from warmpipe.remote import retries  # A hit does not need it.
 
-        access = Access(self._timeout, self._timeout, push=address in self._written)
-        connect = schemes.connector(address, access)
         sizes: list[int] = []
         started = time.monotonic()
-        searching = daemons.start(
-            lambda: search.find(connect(), query, self._trust, problems, sizes.append)
-        )
-        while not searching.done():
+        working = retries.start(partial(work, sizes.append))
+        while not working.done():
             allowed = self._timeout + sum(sizes) / retries.SLOWEST_BYTES_PER_SECOND
             if (left := started + allowed - time.monotonic()) <= 0:
                 raise retries.RemoteTimeout(str(address), allowed)
-            futures.wait([searching], left)
-        found = searching.result()
-        return Fetched(*found) if found else None
+            futures.wait([working], left)
+        return working.result()
+
+
+def _has_sound_settings(address: Address) -> bool:
+    try:
+        client_settings.check(address)
+    except client_settings.BadSetting as error:
+        _log.warning("%s", error)
+        return False
+    return True

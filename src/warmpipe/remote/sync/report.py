@@ -38,7 +38,7 @@ class SyncTally:
 
     def __init__(self, total: int, progress: Progress | None = None) -> None:
         self.outcomes: dict[str, tuple[SyncOutcome, Entry]] = {}
-        self.problems: list[WarmpipeError] = []
+        self.problems: dict[str, WarmpipeError] = {}
         self.moved: set[BlobRef] = set()
         self._total = total
         self._progress = progress or (lambda done, total: None)
@@ -46,7 +46,8 @@ class SyncTally:
 
     def record(self, manifest: Manifest, outcome: SyncOutcome | WarmpipeError) -> None:
         if isinstance(outcome, WarmpipeError):
-            self.problems.append(outcome)
+            self.problems[manifest.id] = outcome
+            self.outcomes.pop(manifest.id, None)
         else:
             self.outcomes[manifest.id] = (outcome, Entry.from_manifest(manifest))
         self._progress(len(self.outcomes) + len(self.problems), self._total)
@@ -55,7 +56,7 @@ class SyncTally:
         def entries(wanted: SyncOutcome) -> list[Entry]:
             return [entry for outcome, entry in self.outcomes.values() if outcome == wanted]
 
-        if problems := self.problems + damage:
+        if problems := [*self.problems.values(), *damage]:
             first, transferred = problems[0], len(entries("transferred"))
             if len(problems) == 1 and not transferred:
                 raise first

@@ -9,21 +9,23 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 
-from warmpipe.errors import CompileError, UsageError
+from warmpipe.errors import CompileError, RemoteError, UsageError
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Found
 from warmpipe.remote import addresses
-from warmpipe.remote.backends.retries import within
 from warmpipe.remote.backends.schemes import connector
+from warmpipe.remote.client_settings import BadSetting
 from warmpipe.remote.contract import Access
+from warmpipe.remote.retries import within
 from warmpipe.remote.sync.leases import RemoteTurns
 from warmpipe.remote.sync.pushing import Push
 from warmpipe.remote.sync.report import SyncTally
 from warmpipe.remote.trust import signing_keys
+from warmpipe.remote.trust.signing import Trust
 from warmpipe.store.locks import leases
 from warmpipe.store.locks.leases import Heartbeat
-from warmpipe.system import daemons, forks, settings, signals
+from warmpipe.system import daemons, forks, signals
 from warmpipe.system.daemons import Result
 from warmpipe.system.settings import PathLike
 
@@ -39,20 +41,24 @@ class WriteBack:
     """The remote that a process writes back to, and its pushes that are under way."""
 
     def __init__(
-        self, remote: PathLike, sign_key: PathLike | None, trust_unsigned: bool | None
+        self,
+        remote: PathLike,
+        sign_key: PathLike | None,
+        trust_unsigned: bool | None,
+        trust_keys: addresses.Paths = None,
     ) -> None:
         self.address = addresses.parse_address(remote)
-        sign_key = settings.text("SIGN_KEY") if sign_key is None else sign_key
-        unsigned = settings.flag("TRUST_UNSIGNED") if trust_unsigned is None else trust_unsigned
-        if sign_key is None and not unsigned:
+        self.key = signing_keys.read_own(sign_key)
+        self._trust = Trust(trust_keys, trust_unsigned, self.key)
+        if self.key is None and not self._trust.unsigned:
             raise UsageError(
                 "write-back needs a signing key, or other nodes would refuse its graphs. Make one "
                 "with `cachectl keygen`, and give it as sign_key= or WARMPIPE_SIGN_KEY."
             )
-        self.key = None if sign_key is None else signing_keys.read_private(sign_key)
         self._timeout = addresses.timeout_seconds()
         self._lease_seconds = leases.lease_seconds()
         self._warned: set[str] = set()
+        self._failure: Exception | None = None
         self.after_fork()
         forks.follow(self)
 
@@ -79,7 +85,9 @@ class WriteBack:
             try:
                 self._push(entry)
             except Exception as error:
-                self.warn("graphs are not being written back", error)
+                self._failure = error
+                if not isinstance(error, BadSetting):  # `attach` has named it.
+                    self.warn("graphs are not being written back", error)
             finally:
                 then()
 
@@ -102,6 +110,15 @@ class WriteBack:
                 return False
         return True
 
+    def finish(self) -> None:
+        """Waits for the pushes, and raises if one failed. A build ahead of time ends with this."""
+        self.wait(None)
+        if self._failure:
+            raise RemoteError(
+                f"a graph was built, but not written back: {self._failure}\n"
+                f"It is in the cache. Send it with `cachectl push {self.address}`."
+            )
+
     def turns(self, key: Key) -> RemoteTurns:
         connect = connector(self.address, Access(self._timeout, self._timeout, push=True))
         return RemoteTurns(self.bounded(connect), f"write back {key.folder}")
@@ -123,9 +140,11 @@ class WriteBack:
     def _push(self, entry: Found) -> None:
         patience = max(_PUSH_PATIENCE_SECONDS, self._timeout)
         connect = connector(self.address, Access(self._timeout, patience, push=True))
-        push = Push([entry.manifest], lambda _: entry.blobs, lambda _: [], self.key, SyncTally(1))
-        push.run(connect, dry_run=False)
-        _log.info("wrote %s back to %s", entry.manifest.id[:8], self.address)
+        tally = SyncTally(1)
+        push = Push([entry.manifest], lambda _: entry.blobs, lambda _: [], self._trust, tally)
+        report = tally.report(push.run(connect, dry_run=False), [], dry_run=False)
+        did = "another build of %s is in %s" if report.different else "wrote %s back to %s"
+        _log.info(did, entry.manifest.id[:8], self.address)
 
 
 class SharedBuild:

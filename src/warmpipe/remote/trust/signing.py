@@ -1,6 +1,6 @@
 """Signs entries, and decides which to trust. cache_schema/THREATS.md has the format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
@@ -53,6 +53,14 @@ def verified(manifest: Manifest, files: Iterable[bytes]) -> dict[bytes, bytes]:
     return found
 
 
+def refusal(signers: Collection[bytes], signatures: Sequence[bytes]) -> str:
+    """Why an entry is not trusted, as the end of a sentence."""
+    if signers:
+        names = ", ".join(map(signing_keys.fingerprint, signers))
+        return f"is signed by no trusted key, only by {names}"
+    return "does not match its signature" if signatures else "is not signed"
+
+
 class Trust:
     """Decides whose entries may be stored and run. An argument of `None` comes from a setting."""
 
@@ -61,23 +69,30 @@ class Trust:
     ) -> None:
         if not isinstance(unsigned, bool | None):
             raise UsageError(f"trust_unsigned is {unsigned!r}. Pass True or False.")
-        self._unsigned = settings.flag("TRUST_UNSIGNED") if unsigned is None else unsigned
+        self.unsigned = settings.flag("TRUST_UNSIGNED") if unsigned is None else unsigned
         files = paths_or_setting(key_files, "TRUST_KEYS")
-        self._keys = {key for file in files for key in signing_keys.read_public(file)}
+        self.keys = {key for file in files for key in signing_keys.read_public(file)}
+        self.names_keys, self.own = bool(self.keys), own
         if own:
-            self._keys.add(own.public_key().public_bytes_raw())
+            self.keys.add(own.public_key().public_bytes_raw())
+
+    def accepts(self, manifest: Manifest, signatures: Sequence[bytes]) -> bool:
+        return self.unsigned or bool(self.keys & verified(manifest, signatures).keys())
 
     def admit(self, manifest: Manifest, signatures: Sequence[bytes], origin: str) -> list[bytes]:
         """Returns a trusted entry's valid signatures. Otherwise raises `UntrustedArtifact`."""
         signers = verified(manifest, signatures)
-        if self._unsigned or self._keys & signers.keys():
+        if self.unsigned or self.keys & signers.keys():
             return list(signers.values())
-        if signers:
-            names = ", ".join(map(signing_keys.fingerprint, signers))
-            reason = f"is signed by no trusted key, only by {names}"
-        else:
-            reason = "does not match its signature" if signatures else "is not signed"
+        reason = refusal(signers, signatures)
         raise UntrustedArtifact(f"entry {manifest.id[:8]} from {origin} {reason}.\n{_ADVICE}")
+
+    def signed(self, manifest: Manifest, signatures: Sequence[bytes]) -> dict[bytes, bytes]:
+        """The signatures to publish an entry with, by public key: its valid ones, and our own."""
+        found = verified(manifest, signatures)
+        if self.own:
+            found[self.own.public_key().public_bytes_raw()] = sign(manifest, self.own)
+        return found
 
 
 def _statement(manifest: Manifest) -> bytes:

@@ -55,8 +55,12 @@ def generate(file: PathLike) -> tuple[Path, bytes]:
 
 
 def read_public(file: PathLike) -> list[bytes]:
-    """Every public key in the file, as 32 raw bytes."""
-    text = _read_text(file)
+    """Every public key in the file, as 32 raw bytes. The keys' own text may stand for the file."""
+    if _PUBLIC_KEY.search(str(file)) and _PRIVATE_MARK not in str(file):
+        # A variable often has a backslash and an n for a line break.
+        text, file = str(file).replace("\\n", "\n"), "the text of a trusted key"
+    else:
+        text = _read_text(file)
     if _PRIVATE_MARK in text:
         raise UsageError(
             f"{file} is a signing key, which must stay secret. Trust its public half, {file}.pub."
@@ -68,6 +72,12 @@ def read_public(file: PathLike) -> list[bytes]:
             "Give the .pub file that `cachectl keygen` wrote."
         )
     return keys
+
+
+def read_own(file: PathLike | None) -> "Ed25519PrivateKey | None":
+    """The key that signs what we publish: the given one, or else that of the setting, if any."""
+    file = settings.text("SIGN_KEY") if file is None else file
+    return None if file is None else read_private(file)
 
 
 def read_private(file: PathLike) -> "Ed25519PrivateKey":

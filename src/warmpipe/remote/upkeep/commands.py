@@ -7,11 +7,14 @@ from pathlib import Path
 from warmpipe.errors import UsageError
 from warmpipe.keys.manifest import NewerEntry
 from warmpipe.remote import remote_paths
-from warmpipe.remote.addresses import parse_address
-from warmpipe.remote.backends.retries import until_settled
+from warmpipe.remote.addresses import Paths, parse_address
 from warmpipe.remote.contract import Remote
 from warmpipe.remote.reading.download import manifest_paths
+from warmpipe.remote.reading.proof import Careful
+from warmpipe.remote.retries import until_settled
 from warmpipe.remote.sync.commands import LISTING_PATIENCE_SECONDS, opener
+from warmpipe.remote.trust import signing_keys
+from warmpipe.remote.trust.signing import Trust
 from warmpipe.remote.upkeep.inventory import Inventory, pins_in
 from warmpipe.remote.upkeep.removal import Removal
 from warmpipe.remote.upkeep.repair import verify_remote
@@ -49,12 +52,14 @@ class RemoteUpkeep:
         pins, among = self._local_pins(), rules.among
         rules = rules._replace(among=lambda entry: entry.id not in pins and among(entry))
         if self._folder:
+            if rules.judges_use:
+                rules = self._sparing_unrecorded(rules, Inventory(self._connect()))
             return prune(self._folder, rules, dry_run=dry_run, timeout=self._timeout)
 
         def chosen(remote: Remote, inventory: Inventory) -> Collection[str]:
             if not remote.records_use:
                 self._check_without_uses(rules)
-            ids = choose(rules, inventory.described())
+            ids = choose(self._sparing_unrecorded(rules, inventory), inventory.described())
             if rules.records_older_than == 0:  # When everything goes, damaged manifests go too.
                 whole = {each.id for each in inventory.manifests}
                 whole |= {each.id for each in NewerEntry.among(inventory.damage)}
@@ -84,13 +89,11 @@ class RemoteUpkeep:
         if self._folder:
             return upkeep.Upkeep(self._folder, self._timeout).pin(prefixes)
 
-        def attempt(remote: Remote) -> list[str]:
-            paths = manifests.locate(self._name, prefixes, manifest_paths(remote))
-            remote.change(dict.fromkeys(map(remote_paths.pin, paths.keys() - pins_in(remote)), b""))
-            # A prune removes the manifest and then looks for a pin, so one sees the other.
-            if gone := {*paths.values()} - {*manifest_paths(remote)}:
-                remote.change(dict.fromkeys(remote_paths.pin(id_of(path)) for path in gone))
-                raise manifests.no_entry(self._name, id_of(gone.pop()))
+        def attempt(opened: Remote) -> list[str]:
+            with opened.claimed("pin") as remote:
+                paths = manifests.locate(self._name, prefixes, manifest_paths(remote))
+                new = paths.keys() - pins_in(remote)
+                remote.change(dict.fromkeys(map(remote_paths.pin, sorted(new)), b""))
             return list(paths)
 
         return until_settled(self._connect, attempt)
@@ -100,16 +103,42 @@ class RemoteUpkeep:
             return upkeep.Upkeep(self._folder, self._timeout).unpin(prefixes)
 
         def attempt(remote: Remote) -> list[str]:
-            pins = pins_in(remote)
+            pins = pins_in(Careful(remote))
             ids = manifests.locate(self._name, prefixes, [*pins, *manifest_paths(remote)])
             remote.change(dict.fromkeys(map(remote_paths.pin, pins & ids.keys())))
             return list(ids)
 
         return until_settled(self._connect, attempt)
 
-    def verify(self, *, repair: bool) -> VerifyReport:
+    def verify(
+        self,
+        *,
+        repair: bool,
+        sign_key: PathLike | None = None,
+        trust_keys: Paths = None,
+        trust_unsigned: bool | None = None,
+    ) -> VerifyReport:
         self._local.check_access()
-        return verify_remote(self._local, self._connect, repair)
+        own = signing_keys.read_own(sign_key) if repair else None
+        trust = Trust(trust_keys, trust_unsigned, own)
+        return verify_remote(self._local, self._connect, trust, self._local_pins(), repair)
+
+    def _sparing_unrecorded(self, rules: Rules, inventory: Inventory) -> Rules:
+        """No record of use is no proof of disuse, since a node may lack the right to write one."""
+        if not rules.judges_use:
+            return rules
+        unknown = inventory.without_record
+        if spared := unknown & choose(rules, inventory.described()):
+            self._warn_once(
+                f"{self._name} has no record of use for {len(spared)} of the old entries, so they "
+                "stay. To remove them, prune with a filter such as 'created>90d'."
+            )
+        return rules._replace(among=lambda entry: entry.id not in unknown and rules.among(entry))
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("%s", message)
 
     def _local_pins(self) -> set[str]:
         with self._local.layout.access("read"):
@@ -122,8 +151,7 @@ class RemoteUpkeep:
                 "day would look unused. Pin what you serve, and prune with a filter such as "
                 "'torch_version<2.13' or 'created>90d'."
             )
-        if rules.max_size is not None and not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "%s records no use, so the oldest builds go first. Pin what you serve.", self._name
+        if rules.max_size is not None:
+            self._warn_once(
+                f"{self._name} records no use, so the oldest builds go first. Pin what you serve."
             )

@@ -7,26 +7,42 @@ from warmpipe.errors import WarmpipeError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import remote_paths
-from warmpipe.remote.contract import Remote
+from warmpipe.remote.contract import Reader, Remote
 from warmpipe.remote.reading import uses
 from warmpipe.remote.reading.catalog import Catalog
+from warmpipe.remote.reading.proof import Careful
 from warmpipe.store.layout import DIGEST, id_of
 from warmpipe.store.upkeep.prune import Described
 
+# A folder notes a use when it gets an entry, and that is no node's.
+_PUSH_SECONDS = 60
 
-def pins_in(remote: Remote) -> set[str]:
+
+def pins_in(remote: Reader) -> set[str]:
     return {name for name in map(id_of, remote.files(remote_paths.PINS)) if DIGEST.fullmatch(name)}
 
 
 class Inventory:
     """A remote's manifests, pins and records of use, as they were when it was read."""
 
-    def __init__(self, remote: Remote) -> None:
-        self.catalog = Catalog(remote)
+    def __init__(self, remote: Remote, *, carefully: bool = False) -> None:
+        self.reader = Careful(remote) if carefully else remote
+        self.catalog = Catalog(self.reader)
         self.damage: list[WarmpipeError] = []
         self.manifests = self.catalog.manifests(None, self.damage)
-        self.pins = pins_in(remote)
-        self.uses = uses.read(remote)
+        self.pins = pins_in(self.reader)
+        self.uses = uses.read(self.reader) if remote.records_use else {}
+
+    @cached_property
+    def without_record(self) -> set[str]:
+        """The ids of the entries whose use no node has recorded. They may be in use even so."""
+        recorded = {each for use in self.uses.values() for each in use.ids}
+        return {
+            id_of(path)
+            for path, file in self.catalog.listed.items()
+            if id_of(path) not in recorded
+            or not (file.tag or self.last_uses[id_of(path)] > (file.modified or 0) + _PUSH_SECONDS)
+        }
 
     @cached_property
     def last_uses(self) -> dict[str, float]:

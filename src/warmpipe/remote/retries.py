@@ -6,6 +6,7 @@ import random
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from time import sleep
 
@@ -21,7 +22,7 @@ MAX_ROUNDS = 100
 _PAUSES_SECONDS = (0.2, 0.6, 1.8)
 _RATE_LIMITS_IN_A_ROW = 14  # So many pauses add up to more than a quota's five minutes.
 # A write gets this many timeouts, because a server is silent while it checks each file.
-_WRITE_PATIENCE = 4
+WRITE_PATIENCE = 4
 
 _log = logging.getLogger("warmpipe")
 _counting_down = threading.Lock()
@@ -82,10 +83,18 @@ class Calls(ABC):
     def __init__(self, name: str, access: Access) -> None:
         self._name, self._access = name, access
 
-    def repeat(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
+    def repeat(
+        self,
+        call: Callable[[], Result],
+        size: int = 0,
+        *,
+        writes: bool = False,
+        before: Callable[[], None] = lambda: None,
+    ) -> Result:
         """Makes a call that is safe to make twice, and repeats it after a temporary failure."""
         failures = 0
         while True:
+            before()
             try:
                 return self.once(call, size, writes=writes)
             except Unsettled as error:
@@ -94,7 +103,7 @@ class Calls(ABC):
 
     def once(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
         """Makes a call, with enough time to transfer `size` bytes."""
-        seconds = self._access.timeout * (_WRITE_PATIENCE if writes else 1)
+        seconds = self._access.timeout * (WRITE_PATIENCE if writes else 1)
         try:
             return within(seconds + size / SLOWEST_BYTES_PER_SECOND, self._name, call)
         except WarmpipeError:
@@ -112,22 +121,38 @@ class Calls(ABC):
 def within(seconds: float, name: str, call: Callable[[], Result]) -> Result:
     """Returns `call()`, or raises `RemoteTimeout` if that takes too long."""
     with suppress(TimeoutError):
-        return daemons.start(call).result(seconds)
+        return start(call).result(seconds)
     raise RemoteTimeout(name, seconds)
+
+
+def start(call: Callable[[], Result]) -> Future[Result]:
+    """Starts a client's call in a thread. Whatever that raises becomes an `Exception`."""
+
+    def contained() -> Result:
+        try:
+            return call()
+        except Exception:
+            raise
+        except BaseException as error:  # Such as a panic in Rust. No signal reaches this thread.
+            raise RuntimeError(f"{type(error).__name__}: {error}") from None
+
+    return daemons.start(contained)
 
 
 def until_settled(
     connect: Callable[[], Remote],
     attempt: Callable[[Remote], Result],
-    left: Callable[[], int] = lambda: 0,
+    done: Callable[[], int] = lambda: 0,
+    *,
+    first: Remote | None = None,
 ) -> Result:
     """Runs `attempt`, which reads a remote and then writes to it, until it clearly succeeds.
 
-    After a lost race or an unclear reply, the remote is opened again. `left` counts the work to do.
+    After a lost race or an unclear reply, the remote is opened again. `done` counts progress.
     """
-    remote, failures, rounds = connect(), 0, 0
+    remote, failures, rounds = first or connect(), 0, 0
     while rounds < MAX_ROUNDS:
-        commit, before = remote.commit, left()
+        commit, before = remote.commit, done()
         try:
             return attempt(remote)
         except Unsettled as error:
@@ -135,6 +160,6 @@ def until_settled(
             rounds += not isinstance(error, RateLimited)
         remote = connect()
         # If the remote has changed, somebody's write succeeded, and our turn will come.
-        if (remote.commit, left()) != (commit, before):
+        if (remote.commit, done()) != (commit, before):
             failures = 0
     raise Unsettled(f"{remote.name} changed under {MAX_ROUNDS} tries in a row. Try again.")

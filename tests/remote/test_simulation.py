@@ -1,0 +1,249 @@
+"""Pushes, pulls, pins, prunes, repairs and leases side by side, with faults at each request.
+
+After each schedule, every pinned or acknowledged entry pulls whole and signed, and no node has
+taken code that the team did not sign. `SCHEDULES=0:10000` runs other seeds.
+"""
+
+import logging
+import math
+import os
+from collections import Counter
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from support.entries import make_entry, make_key
+from support.simulation import ADDRESS, LONGEST_FLIGHT, World
+from warmpipe import Cache
+from warmpipe.errors import CorruptArtifact, WarmpipeError
+from warmpipe.keys.key import Request
+from warmpipe.keys.records import canonical
+from warmpipe.remote import ReadThrough, remote_paths
+from warmpipe.remote.backends import claims, flat
+from warmpipe.remote.reading import proof, shortlists
+from warmpipe.remote.sync.commands import opener, pull, push
+from warmpipe.remote.sync.leases import RemoteTurns
+from warmpipe.remote.trust import signing, signing_keys
+from warmpipe.remote.upkeep.commands import RemoteUpkeep
+from warmpipe.store import Store
+from warmpipe.store.upkeep.prune import Rules
+
+SEEDS = range(*map(int, os.environ.get("SCHEDULES", "0:300").split(":")))
+REVISIONS = ("r0", "r1", "r2")  # The first two share their graph, and so all their blobs.
+
+
+def entry(revision, builder):
+    return make_entry(revision=revision, payload=f"{builder} {revision == 'r2'}".encode())
+
+
+@pytest.fixture(scope="module")
+def team(tmp_path_factory):
+    """The keys, and the caches that push. A and B are the team's, and A has pinned r0."""
+    folder = tmp_path_factory.mktemp("team")
+    stores = {name: Store(folder / name) for name in ("a", "b", "outsider", "empty")}
+    built = {
+        (name, revision): (stores[name].publish(*entry(revision, name)), entry(revision, name)[1])
+        for name in ("a", "b", "outsider")
+        for revision in REVISIONS
+    }
+    Cache(folder / "a").pin(make_key(revision="r0").id)
+    for name in ("key", "foreign"):
+        signing_keys.generate(folder / name)
+    keys = {name: signing_keys.read_private(folder / name) for name in ("key", "foreign")}
+    return SimpleNamespace(key=folder / "key", keys=keys, stores=stores, built=built)
+
+
+class Node:
+    """A cache in memory, with what `pull` needs of one."""
+
+    root = Path("/nonexistent")
+
+    def __init__(self):
+        self.entries = {}
+
+    def check_access(self):
+        pass
+
+    def at(self, key):
+        return None
+
+    def read_blob(self, ref):
+        raise CorruptArtifact("it is missing")
+
+    def publish_signed(self, manifest, blobs, signatures):
+        self.entries[manifest.key.model.revision] = blobs
+        return True
+
+
+class Schedule:
+    def __init__(self, team, world):
+        self.team, self.world, self.random = team, world, world.random
+        self.acknowledged = {}  # When the last successful push of each revision began.
+        self.pinned = set()
+        self.pruned_until = dict.fromkeys(REVISIONS, -math.inf)
+        self.taken, self.turns, self.planted_damage = [], [], set()
+        self.trust = {"trust_keys": f"{team.key}.pub", "trust_unsigned": False}
+
+    def run(self):
+        """Returns what went wrong."""
+        for revision in REVISIONS:
+            self.start_with(revision)
+        kinds = [self.push] * 3 + [self.prune] * 3 + [self.repair, self.pin, self.pull]
+        kinds += [self.read_through, self.push_unsigned, self.forge, self.lease]
+        self.world.run(self.random.sample(kinds, self.random.randint(3, 6)))
+        final = {}
+        with suppress(WarmpipeError):
+            self.pull(final)
+        kept = {r for r, since in self.acknowledged.items() if since > self.pruned_until[r]}
+        listed = {r for r in REVISIONS if self.teams_manifest(r)} - self.planted_damage
+        ours = [blobs for (name, _), (_, blobs) in self.team.built.items() if name != "outsider"]
+        wrong = {
+            "a pinned entry is lost": self.pinned - final.keys(),
+            "an acknowledged entry is lost": kept - final.keys(),
+            "a listed entry can't be used": listed - final.keys(),
+            "unsigned code was taken": [blobs for blobs in self.taken if blobs not in ours],
+            "a turn has two holders": len(self.turns) - len({*self.turns}),
+        }
+        return [fault for fault, found in wrong.items() if found]
+
+    def start_with(self, revision):
+        state = self.random.choice(["absent", "sound", "sound", "pinned", "unsigned", "foreign"])
+        state = "damaged" if self.random.random() < 0.1 else state
+        if state != "absent":
+            builder = "outsider" if state in ("unsigned", "foreign") else "a"
+            manifest, blobs = self.team.built[builder, revision]
+            key = self.team.keys["foreign" if state == "foreign" else "key"]
+            self.plant(
+                manifest, blobs, [] if state == "unsigned" else [signing.sign(manifest, key)]
+            )
+        if state == "damaged":
+            self.world.put(remote_paths.manifest(manifest.key), manifest.encode()[:99])
+            self.planted_damage.add(revision)
+        if state in ("sound", "pinned"):
+            self.acknowledged[revision] = 0
+        if state == "pinned":
+            self.world.put(remote_paths.pin(manifest.id), b"")
+            self.pinned.add(revision)
+
+    def plant(self, manifest, blobs, signatures):
+        files = {remote_paths.blob(ref): blobs[role] for role, ref in manifest.blobs.items()}
+        files |= {remote_paths.signature(manifest, data): data for data in signatures}
+        for path, data in {**files, remote_paths.manifest(manifest.key): manifest.encode()}.items():
+            self.world.put(path, data, age=86_400)
+
+    def stored(self, revision):
+        return self.world.files.get(remote_paths.manifest(make_key(revision=revision)), [None])[0]
+
+    def teams_manifest(self, revision):
+        return any(self.team.built[n, revision][0].encode() == self.stored(revision) for n in "ab")
+
+    def some(self):
+        return self.random.sample(REVISIONS, self.random.randint(1, 3))
+
+    def upkeep(self, store="empty"):
+        return RemoteUpkeep(ADDRESS, self.team.stores[store], None)
+
+    def push(self):
+        name, revisions, began = self.random.choice("ab"), self.some(), self.world.now
+        ids = [make_key(revision=revision).id for revision in revisions]
+        push(self.team.stores[name], ADDRESS, ids, sign_key=self.team.key)
+        if not self.world.client.is_dead:
+            self.acknowledged |= {r: max(began, self.acknowledged.get(r, 0)) for r in revisions}
+            self.pinned |= {"r0"} & {*revisions} if name == "a" else set()
+
+    def push_unsigned(self):
+        push(self.team.stores["outsider"], ADDRESS)
+
+    def forge(self):
+        """Offers other code under the team's signatures, and adds it where there is no entry."""
+        revision = self.random.choice(REVISIONS)
+        manifest, blobs = self.team.built["outsider", revision]
+        borrowed = [signing.sign(self.team.built["a", revision][0], self.team.keys["key"])]
+        if not self.stored(revision):
+            self.plant(manifest, blobs, borrowed)
+        for path in shortlists.naming(manifest):
+            self.world.put(path, shortlists.encode([shortlists.Offer(manifest, borrowed, b"{}")]))
+        self.world.put(remote_paths.blob(manifest.blobs["package"]), blobs["package"])
+
+    def prune(self):
+        revision = self.random.choice([*REVISIONS, "r*", "none"])
+        try:
+            rules = Rules.parse(None, None, [f"revision={revision}"], False)
+            self.upkeep().prune(rules, dry_run=False)
+        finally:
+            for each in REVISIONS if revision == "r*" else {revision} & {*REVISIONS}:
+                self.pruned_until[each] = self.world.now + LONGEST_FLIGHT * (
+                    "late" in self.world.faults
+                )
+
+    def repair(self):
+        self.upkeep(self.random.choice(["b", "empty"])).verify(repair=True, sign_key=self.team.key)
+
+    def pin(self):
+        revision = self.random.choice(REVISIONS)
+        self.upkeep().pin([make_key(revision=revision).id])
+        if self.teams_manifest(revision) or not self.stored(revision):
+            self.pinned |= {revision} - self.planted_damage
+
+    def pull(self, into=None):
+        node = Node()
+        node.entries = node.entries if into is None else into
+        try:
+            pull(node, ADDRESS, **self.trust)
+        finally:
+            self.taken += node.entries.values()
+
+    def read_through(self):
+        request = Request(make_key(revision=self.random.choice(REVISIONS)))
+        if found := ReadThrough(ADDRESS, **self.trust).fetch(request, request.folders(), True, []):
+            self.taken.append(found.blobs)
+
+    def lease(self):
+        """Two nodes take turns, and neither waits for the other."""
+
+        def hold(turn, heart):
+            self.turns.append(turn)
+            heart[1](canonical(heart[0]))
+
+        nodes = [RemoteTurns(opener(ADDRESS)(), "build") for _ in range(2)]
+        for node, state in [(node, node.observe()) for node in nodes]:
+            node.claim(state.turn + 1, partial(hold, state.turn + 1))
+
+
+def faults_of(seed, team):
+    world = World(seed)
+    with pytest.MonkeyPatch.context() as patch:
+        world.install(patch)
+        patch.setattr(logging.getLogger("warmpipe"), "disabled", True)
+        patch.setenv("WARMPIPE_TRUST_UNSIGNED", world.random.choice("01"))
+        return Schedule(team, world).run(), world.faults
+
+
+def test_nothing_is_lost_and_nothing_unsigned_is_taken(team):
+    wrong, injected = {}, Counter()
+    for seed in SEEDS:
+        found, faults = faults_of(seed, team)
+        wrong |= {seed: found} if found else {}
+        injected.update(faults)
+    print(len(SEEDS), "schedules;", dict(injected), Counter(sum(wrong.values(), [])))  # noqa: RUF017
+    assert not wrong
+    assert len(injected) == 8
+
+
+PLANTED = {
+    "no claims": (flat.FlatRemote, "claimed", lambda self, kind: nullcontext(self)),
+    "a claim never runs out for its holder": (claims.Claim, "check", lambda self: None),
+    "one listing is believed": (proof, "listed_twice", lambda remote, at: remote.files(at)),
+    "any signature will do": (signing.Trust, "admit", lambda self, m, files, origin: files),
+}
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(n, marks=[] if "signature" in n else pytest.mark.wide) for n in PLANTED]
+)
+def test_the_simulation_finds_a_planted_fault(fault, team, monkeypatch):
+    monkeypatch.setattr(*PLANTED[fault])
+    assert any(faults_of(seed, team)[0] for seed in range(10_000))
