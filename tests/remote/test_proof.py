@@ -102,7 +102,7 @@ def beside(site, trigger, matching, first, second):
         return answer()
 
     site.server.intercept(trigger, act, matching=matching)
-    with ThreadPoolExecutor() as pool, pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
         patch.setattr(claims, "sleep", lambda seconds: (is_waiting.set(), time.sleep(seconds)))
         earlier = pool.submit(first)
         assert has_begun.wait(60)

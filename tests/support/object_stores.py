@@ -112,7 +112,6 @@ class Gateway(Loopback):
         headers = {name.lower(): value for name, value in headers.items()}
         if headers.pop("x-goog-if-generation-match", None) == "0":
             headers["if-none-match"] = "*"
-        headers.pop("expect", None)
         route = "list" if "list-type=" in url or "comp=list" in url else method.lower()
         request = Request(route, url, headers.get("authorization"), body)
         if headers.get("authorization", "").startswith("Bearer "):
@@ -186,10 +185,12 @@ def make_certificate(folder):
 
 @functools.cache
 def _s3_client(port):
+    import botocore.handlers
     import botocore.session
 
-    url = f"http://127.0.0.1:{port}"
-    return botocore.session.Session().create_client(
+    url, session = f"http://127.0.0.1:{port}", botocore.session.Session()
+    session.unregister("before-call.s3", botocore.handlers.add_expect_header)
+    return session.create_client(
         "s3", "us-east-1", endpoint_url=url, aws_access_key_id=KEY, aws_secret_access_key=SECRET
     )
 

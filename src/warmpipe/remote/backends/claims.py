@@ -130,8 +130,8 @@ def held(remote: Remote, kind: str, patience: float) -> Iterator[Claim]:
         while True:
             sleep(pause * random.uniform(0.5, 1.5))
             pause = min(2 * pause, _LONGEST_PAUSE)
-            others = rivals()
-            busy = f"{remote.name} is busy with other work ({', '.join(sorted({*others})) or 'just ended'})"
+            others = ", ".join(sorted({*rivals()}))
+            busy = f"{remote.name} is busy with other work ({others or 'just ended'})"
             if monotonic() - started > patience:
                 raise RemoteError(f"{busy}. Try again later.")
             if not others:

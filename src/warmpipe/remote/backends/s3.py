@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import botocore.session
-from botocore import UNSIGNED, exceptions, loaders, parsers
+from botocore import UNSIGNED, exceptions, handlers, loaders, parsers
 from botocore.config import Config
 
 from warmpipe.errors import RemoteError
@@ -35,6 +35,8 @@ class _S3(Bucket):
     def _connect(self) -> None:
         session = botocore.session.Session()
         session.register_component("data_loader", _LOADER)
+        # Asking before each upload costs a round trip, and an empty file then stalls on MinIO.
+        session.unregister("before-call.s3", handlers.add_expect_header)
         # Times stay text, as the default parser would take most of a listing's time.
         session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         if region := variable("AWS_REGION"):  # The command reads it, and botocore does not.
