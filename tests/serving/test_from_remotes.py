@@ -74,6 +74,8 @@ def test_load_pipe_runs_nothing_untrusted_from_a_repo(server, tmp_path, monkeypa
     with pytest.raises(warmpipe.UntrustedArtifact):
         warmpipe.load_pipe(net(), REMOTE).warm(*inputs())
     assert warmpipe.Cache().entries() == []
+    with pytest.raises(warmpipe.UsageError, match="would ignore trust_keys"):
+        warmpipe.load_pipe(net(), tmp_path, trust_keys=[tmp_path / "team.pub"])
 
 
 def test_save_pipe_follows_the_signing_key(server, shared_cache, tmp_path, monkeypatch):

@@ -90,6 +90,11 @@ def load_pipe(
         models = [*dict.fromkeys(prefetch.model_names(pipe, names))]
         prefetch.start(caches, models)
         place, listings = dir, _of_remote(dir, caches, models)
+    elif trust_keys is not None:
+        raise UsageError(
+            "load_pipe trusts a folder as it is, and would ignore trust_keys. To check its "
+            'signatures, use attach(pipe, remotes=[folder], trust_keys=..., on_miss="raise").'
+        )
     else:
         caches = Caches(BoundedStore(settings.path(dir, "dir"), read_only=True), ReadThrough([]))
         place, listings = str(caches.store.root), _of_folder(caches.store)
