@@ -81,8 +81,6 @@ def load_pipe(
             f'on_miss is {on_miss!r}. load_pipe never compiles: use "raise" or "eager".'
         )
     names, mode = component_names(components), checked_mode(mode)
-    # The VAE is judged when it is called, because pipelines cast it then.
-    denoisers = [part for part in finder.find(pipe, names) if not part.is_vae_half]
     if isinstance(dir, str) and "://" in dir:
         caches = Caches.open(
             ServingStore.open(None), remotes=[dir], trust_keys=trust_keys, write_back=False
@@ -98,6 +96,8 @@ def load_pipe(
     else:
         caches = Caches(BoundedStore(settings.path(dir, "dir"), read_only=True), ReadThrough([]))
         place, listings = str(caches.store.root), _of_folder(caches.store)
+    # The VAE is judged when it is called, because pipelines cast it then.
+    denoisers = [part for part in finder.find(pipe, names) if not part.is_vae_half]
     listing = _Listing([], [])
     with suppress(*(CacheHung, RemoteError) if on_miss == "eager" else ()):
         listing = next(listings)
