@@ -10,7 +10,7 @@ import pytest
 
 from support.entries import make_entry
 from support.loopback import Reply
-from support.sites import FLAT, SERVERS, only
+from support.sites import FLAT, only
 from warmpipe import Cache, CacheMiss, RemoteError
 from warmpipe.remote import remote_paths
 from warmpipe.remote.backends import claims
@@ -45,7 +45,7 @@ def route(site, verb):
     return verb
 
 
-@only(*SERVERS)
+@only("hub", *FLAT[1:], pytest.param("bucket", marks=[WIDE, *FLAT[0].marks]))
 @pytest.mark.parametrize("times", [1, pytest.param(ALWAYS, marks=WIDE)])
 @pytest.mark.parametrize("target", ["manifest", "pins", "entries"])
 def test_an_empty_reply_costs_a_prune_nothing(target, times, site, pinned, admin, old):
@@ -60,7 +60,7 @@ def test_an_empty_reply_costs_a_prune_nothing(target, times, site, pinned, admin
     assert site.files == before
 
 
-@only("hub", "s3")
+@only("s3", pytest.param("hub", marks=WIDE))
 @pytest.mark.parametrize("part", ["manifest", "blob"])
 @pytest.mark.parametrize(
     ("spoil", "times"),
@@ -112,7 +112,7 @@ def beside(site, trigger, matching, first, second):
 
 
 @only(*FLAT[1:])
-@pytest.mark.parametrize("moment", ["signatures", "blobs"])
+@pytest.mark.parametrize("moment", ["signatures", pytest.param("blobs", marks=WIDE)])
 def test_a_push_during_a_prune_ends_whole_and_signed(moment, site, builder, node, admin, key):
     builder.publish(*make_entry())
     push(builder, site.address, sign_key=key)

@@ -35,7 +35,7 @@ def test_a_push_follows_the_setting(site, builder, node, key, monkeypatch):
     assert pulls(site, node, key) == 1
 
 
-@pytest.mark.parametrize("signer", ["nobody", "a stranger"])
+@pytest.mark.parametrize("signer", ["a stranger", pytest.param("nobody", marks=pytest.mark.wide)])
 def test_a_signed_entry_replaces_one_that_nodes_refuse(
     signer, site, builder, outsider, node, key, other_key
 ):

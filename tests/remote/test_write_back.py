@@ -134,7 +134,10 @@ def test_a_waiter_that_missed_the_end_of_a_failed_build_goes_on_too(site, new_no
 
 
 @only("s3")
-@pytest.mark.parametrize("trouble", ["down", "read-only", "silent", "silent to writes"])
+@pytest.mark.parametrize(
+    "trouble",
+    ["down", "read-only", "silent", pytest.param("silent to writes", marks=pytest.mark.wide)],
+)
 def test_a_failure_costs_only_warnings(trouble, site, new_node, monkeypatch, warnings_logged):
     monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", "0.5" if "silent" in trouble else "30")
     {

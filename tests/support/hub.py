@@ -274,9 +274,9 @@ class FakeHub(Loopback):
 
     def _bucket_token(self, request, repo_id):
         self._open_bucket(request, repo_id, write=True)
-        return _json(
-            {"accessToken": "made-up", "exp": int(time.time()) + 3600, "casUrl": self._xet}
-        )
+        token = {"accessToken": "made-up", "exp": int(time.time()) + 3600, "casUrl": self._xet}
+        names = ("X-Xet-Access-Token", "X-Xet-Token-Expiration", "X-Xet-Cas-Url")
+        return _json(token, headers=dict(zip(names, token.values(), strict=True)))
 
     def _bucket_batch(self, request, repo_id):
         import hf_xet

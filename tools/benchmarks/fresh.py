@@ -76,7 +76,7 @@ def show(results):
             [run["first"] - run["loaded"] for run in runs],
             [(e["loaded"] + run["first"] - run["loaded"]) / e["first"] for run, e in pairs],
         ]
-        print("", kind, *map(spread, columns), "", sep=" | ")
+        print("|", " | ".join([kind, *map(spread, columns)]), "|")
 
 
 def main():

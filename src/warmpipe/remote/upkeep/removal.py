@@ -54,9 +54,7 @@ class Removal:
             inventory = Inventory(remote, carefully=True)
             going = {*self._choose(remote, inventory)} - inventory.pins
             self._kept = [each for each in inventory.manifests if each.id not in going]
-            for (
-                manifest
-            ) in self._kept:  # An earlier attempt chose it, and it has been pinned since.
+            for manifest in self._kept:  # An earlier attempt may have chosen it.
                 self._removed.pop(manifest.id, None)
             self._removed |= {m.id: (e, m) for e, m in inventory.described() if m.id in going}
             chosen = [path for path in inventory.catalog.listed if id_of(path) in going]
@@ -64,9 +62,8 @@ class Removal:
             unneeded = self._unneeded(remote, inventory, going)
             if not self._dry_run:
                 remote.change(dict.fromkeys(chosen))
-                remote.change(
-                    dict.fromkeys(unneeded + _stale_records(remote, inventory, self._kept))
-                )
+                stale = _stale_records(remote, inventory, self._kept)
+                remote.change(dict.fromkeys(unneeded + stale))
         return opened
 
     def _manifests(self) -> list[Manifest]:
