@@ -26,7 +26,6 @@ from warmpipe.keys.matching import differences
 from warmpipe.remote import ReadThrough
 from warmpipe.remote.addresses import HubAddress, Paths
 from warmpipe.remote.sync.daily_use import DailyUse
-from warmpipe.remote.sync.read_through import fetch_lock
 from warmpipe.store import CacheHung, LockTimeout, Store
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
@@ -108,9 +107,16 @@ class Lookup(Generic[Loaded]):
 
     def find(self) -> Loaded | None:
         found = self._look(fresh=False) or self._look(fresh=True)
-        if found or not self.caches.remotes:
+        store, remotes = self.caches.store, self.caches.remotes
+        if found or not remotes:
             return found
-        lock = fetch_lock(self.caches.store, self.request.key, self.caches.lock_timeout)
+        for fetched in remotes.arriving(self.folders):
+            if not self._differences(fetched.manifest):
+                if self.must_store:  # Otherwise the prefetch stores it, while the call goes on.
+                    store.publish_signed(*fetched)
+                with self._passing_over_damage(fetched.manifest):
+                    return self._adopt(Found(fetched.manifest, fetched.blobs))
+        lock = store.lock(f"fetch {self.request.key.folder}", timeout=self.caches.lock_timeout)
         with self._holding(lock):
             return self._look(fresh=True) or self._fetch()
 

@@ -5,6 +5,7 @@ graphs: a UNet and a decoder at three sizes. They come from a local Hub that del
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -14,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import warmpipe
 from support.hub import FakeHub
 
 REMOTE = "hf://acme/graphs"
@@ -51,6 +53,7 @@ def start(kind, kept, steps, **variables):
 
 
 def prepare(kept):
+    compileall.compile_dir(Path(warmpipe.__file__).parent, quiet=1)  # As installing it does.
     if not (kept / "key").exists():
         save = "import sys; from support import models; models.stable_diffusion().save_pretrained(sys.argv[1])"  # noqa: E501
         python("-c", save, kept / "tiny-sd")
@@ -82,7 +85,7 @@ def show(results):
 def main():
     parser = argparse.ArgumentParser(prog="tools/bench fresh", description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=20, help="of each picture")
     parser.add_argument("--delay", type=float, default=0.05, help="seconds for each request")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the model and its graphs")
     options = parser.parse_args()

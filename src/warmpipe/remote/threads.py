@@ -1,5 +1,6 @@
 """Makes requests to a remote in threads: a few at a time, or beside the program's own work."""
 
+import atexit
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ Result = TypeVar("Result")
 
 REQUESTS_AT_ONCE = 8
 
-_FORK_WAIT_SECONDS = 5
+_WAIT_SECONDS = 5
 _unfinished: set[Future[None]] = set()
 
 
@@ -37,16 +38,20 @@ def concurrently(call: Callable[[Item], Result], items: Iterable[Item]) -> Itera
 
 
 def in_background(call: Callable[[], None]) -> Future[None]:
-    """Starts work that nobody waits for. A fork waits a little, as it may be importing a client."""
+    """Starts work that no call waits for. The exit waits a little, and so does a fork.
+
+    A child would hang on a client that this work had half imported.
+    """
     work = daemons.start(call)
     _unfinished.add(work)
     work.add_done_callback(_unfinished.discard)
     return work
 
 
-def _before_fork() -> None:
-    futures.wait([*_unfinished], _FORK_WAIT_SECONDS)
+@atexit.register
+def _wait_a_little() -> None:
+    futures.wait([*_unfinished], _WAIT_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_unfinished.clear)
+    os.register_at_fork(before=_wait_a_little, after_in_child=_unfinished.clear)

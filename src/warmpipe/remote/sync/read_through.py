@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,8 +14,7 @@ from warmpipe.keys.manifest import Manifest
 from warmpipe.remote import addresses, client_settings
 from warmpipe.remote.addresses import Address, Paths
 from warmpipe.remote.contract import Access, Remote
-from warmpipe.store import Store
-from warmpipe.system import signals
+from warmpipe.system import forks, signals
 from warmpipe.system.daemons import Result
 
 if TYPE_CHECKING:
@@ -38,9 +36,7 @@ class Fetched(NamedTuple):
     signatures: list[bytes]
 
 
-def fetch_lock(store: Store, key: Key, timeout: float | None) -> AbstractContextManager[None]:
-    """The lock that makes the processes of one cache download a graph once."""
-    return store.lock(f"fetch {key.folder}", timeout=timeout)
+Downloads = list[tuple[Key, futures.Future[Fetched | None]]]
 
 
 class ReadThrough:
@@ -69,6 +65,19 @@ class ReadThrough:
             self._trust = Trust(trust_keys, trust_unsigned, write_back.key if write_back else None)
             self._timeout = addresses.timeout_seconds()
         self.addresses = [*filter(_has_sound_settings, wanted)]
+        self.after_fork()
+        forks.follow(self)
+
+    def after_fork(self) -> None:
+        self.ahead: set[futures.Future[Downloads]] = set()
+        """For each prefetch that has not stored all its graphs yet, the downloads that it began."""
+
+    def arriving(self, folders: list[str]) -> Iterator[Fetched]:
+        """Waits for the prefetched entries of these folders, and yields them in that order."""
+        downloads = [each for begun in [*self.ahead] for each in begun.result()]
+        for folder in folders:
+            found = (download.result() for key, download in downloads if key.folder == folder)
+            yield from filter(None, found)
 
     def __bool__(self) -> bool:
         return bool(self.addresses)
