@@ -12,7 +12,7 @@ from typing import Any
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.records import canonical
 from warmpipe.remote import addresses, threads
-from warmpipe.remote.backends.retries import until_settled
+from warmpipe.remote.retries import until_settled
 from warmpipe.remote.backends.schemes import connector
 from warmpipe.remote.contract import Access, Remote
 from warmpipe.remote.sync.write_back import WriteBack
