@@ -15,7 +15,7 @@ CALLABLES = {
     f"max_variants=16, retry=False, {REMOTES}, max_size=None, lock_timeout=None, jobs=None",
     "save_pipe": "pipe, dir",
     "load_pipe": "pipe, dir, *, on_miss='raise', components=None, channels_last=False, "
-    "mode='default'",
+    "mode='default', trust_keys=None",
     "Attachment.warm": "self, *args, **kwargs",
     "Attachment.report": "self",
     "Attachment.wait": "self, timeout=None",

@@ -98,7 +98,7 @@ class Cache:
         )
         manifest = compile_module(caches, module, args, kwargs or {}, options)
         if caches.write_back:
-            caches.write_back.wait(None)
+            caches.write_back.finish()
         return self._store.describe(manifest)
 
     def load(self, entry_id: str, module: torch.nn.Module) -> Graph:
@@ -153,9 +153,17 @@ class Cache:
     def verify(self, *, repair: bool = False, remote: PathLike | None = None) -> VerifyReport:
         """Rehashes everything. `repair` sets damaged entries aside, so that they are rebuilt.
 
-        In a remote it restores them from this cache where it can, and removes the others.
+        In a remote it restores them from this cache where it can, and removes the others
+        unless they are pinned. There, an entry with no trusted signature is a problem too.
         """
-        return self._upkeep(remote).verify(repair=repair)
+        if isinstance(upkeep := self._upkeep(remote), Upkeep):
+            return upkeep.verify(repair=repair)
+        return upkeep.verify(
+            repair=repair,
+            sign_key=self._sign_key,
+            trust_keys=self._trust_keys,
+            trust_unsigned=self._trust_unsigned,
+        )
 
     def stats(self) -> CacheStats:
         """Hits, misses and time saved, over all the processes that share the cache."""
@@ -186,6 +194,8 @@ class Cache:
             ids,
             filters=filters,
             sign_key=self._sign_key if sign_key is None else sign_key,
+            trust_keys=self._trust_keys,
+            trust_unsigned=self._trust_unsigned,
             public=public,
             dry_run=dry_run,
         )

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 @flags.filters
 @flags.lock("Exactly the entries of this lock file.")
 @click.option(
-    "--sign-key", type=flags.PATH, metavar="FILE", help="Sign with this key from `keygen`."
+    "--sign-key",
+    type=flags.PATH,
+    metavar="FILE",
+    help="Sign with this key from `keygen`. Default: WARMPIPE_SIGN_KEY.",
 )
 @click.option("--public", is_flag=True, help="If the Hub repo or bucket is new, make it public.")
 @flags.dry_run
@@ -73,10 +76,10 @@ def push(lock: Path | None, as_json: bool, cache_dir: Path | None, **options: An
 @click.option(
     "--trust-key",
     "trust_keys",
-    type=flags.PATH,
-    metavar="FILE",
+    metavar="KEY",
     multiple=True,
-    help="Take entries signed by this public key. Repeatable. Default: WARMPIPE_TRUST_KEYS.",
+    help="Take entries signed by this public key, as a file or as text. Repeatable. "
+    "Default: WARMPIPE_TRUST_KEYS.",
 )
 @click.option(
     "--trust-unsigned",
@@ -97,7 +100,7 @@ def pull(
     Examples:
       cachectl pull hf://acme/graphs --trust-key team.pub
       cachectl pull s3://acme/graphs --trust-key team.pub --lock warmpipe.lock
-      cachectl pull acme/graphs@stable --trust-key team.pub --this-machine
+      cachectl pull hf://acme/graphs@stable --trust-key team.pub --this-machine
     """
     from warmpipe.cli.progress import progress_bar
     from warmpipe.remote.sync import commands

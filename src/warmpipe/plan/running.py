@@ -19,6 +19,7 @@ from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Manifest
 from warmpipe.lookup import Caches
+from warmpipe.serving import prefetch
 from warmpipe.serving.misses.scheduler import Scheduler
 from warmpipe.serving.misses.warmup import Rehearsal
 from warmpipe.serving.options import AttachOptions
@@ -60,7 +61,7 @@ def build(
     unfinished = [o for o in outcomes if any(isinstance(p, LockTimeout) for p in o.problems)]
     runner.run(unfinished, **options)
     if runner.caches.write_back:
-        runner.caches.write_back.wait(None)
+        runner.caches.write_back.finish()
     return outcomes
 
 
@@ -154,6 +155,8 @@ class _JobRunner:
             gc.collect()
             name = source.model or source.factory
             logger.info("loading %s", name)
+            if source.model:
+                prefetch.before_loading(self.caches, source.model)
             try:
                 self._loaded[source] = _explained(
                     f"can't load {name}", lambda: load_pipeline(source, weights=self._weights)

@@ -263,6 +263,24 @@ def test_text_and_paths_stay_out_of_the_key():
     assert b"someone" not in call.fingerprint.structure
 
 
+@pytest.mark.parametrize(
+    ("text", "is_shown"),
+    [
+        ("hf_madeUpTokenThatReadsLikeWords", False),
+        ("3f9a1c07be52d84e90aa61c3d7f0b2e5", False),
+        ("Zk3pQx9TvB2mLr7WcY4nHd8s", False),
+        ("gpu-7.corp.example", False),
+        ("10.0.3.17", False),
+        ("KVAECachedResnetBlock3D", True),
+        ("0.43.0.dev0", True),
+    ],
+)
+def test_tokens_and_host_names_stay_out_of_the_key(text, is_shown):
+    module = net()
+    module.setting = text
+    assert (text.encode() in Watcher(module, *inputs()).call().fingerprint.structure) == is_shown
+
+
 def count_calls(sample):
     global STRENGTH
     STRENGTH += 1

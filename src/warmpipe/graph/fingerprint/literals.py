@@ -13,6 +13,10 @@ from warmpipe.keys.records import sha256
 
 _WORD = re.compile(r"(?!(None|True|False|absent|nan|inf)$)[A-Za-z_][\w-]{0,39}", re.ASCII)
 _SHORT = re.compile(r"[\w.+-]{0,40}", re.ASCII)
+_HOST = re.compile(r"[\w-]+(\.[\w-]+)*\.[a-z]{2,}|[0-9]{1,3}(\.[0-9]{1,3}){3}", re.ASCII)
+_KNOWN_TOKEN = re.compile(r"(hf_|gh[pousr]_|glpat-|sk-|xox[a-z]-|A[KS]IA|AIza)[\w-]{16}", re.ASCII)
+_LONG_RUN = re.compile("[A-Za-z0-9]{24,}")
+_CAPITALIZED = re.compile("[A-Z][a-z]{2,}")
 
 
 def _digest(kind: str, data: bytes) -> str:
@@ -22,11 +26,16 @@ def _digest(kind: str, data: bytes) -> str:
 @functools.lru_cache(maxsize=1024)
 def _string(text: str) -> str:
     """The text if it is a short word, else its digest. Keys get published, and prompts must not."""
-    if _WORD.fullmatch(text):
-        return text
-    if _SHORT.fullmatch(text):
-        return repr(text)
+    if _SHORT.fullmatch(text) and not _may_be_private(text):
+        return text if _WORD.fullmatch(text) else repr(text)
     return _digest("text", text.encode(errors="surrogatepass"))
+
+
+def _may_be_private(text: str) -> bool:
+    """Whether it looks like a host's name or a token. A long name of a class is mostly words."""
+    runs = _LONG_RUN.findall(text)
+    is_random = any(len("".join(_CAPITALIZED.findall(run))) < 0.55 * len(run) for run in runs)
+    return is_random or bool(_HOST.fullmatch(text) or _KNOWN_TOKEN.match(text))
 
 
 def _tuple(items: tuple[object, ...]) -> str | None:
