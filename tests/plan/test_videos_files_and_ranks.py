@@ -1,6 +1,5 @@
 """Builds for a range of video lengths, from a single file, and for several ranks."""
 
-
 import pytest
 import torch
 from msgspec.structs import replace

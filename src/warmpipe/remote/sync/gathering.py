@@ -12,9 +12,9 @@ from typing import Any
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.records import canonical
 from warmpipe.remote import addresses, threads
-from warmpipe.remote.retries import until_settled
 from warmpipe.remote.backends.schemes import connector
 from warmpipe.remote.contract import Access, Remote
+from warmpipe.remote.retries import until_settled
 from warmpipe.remote.sync.write_back import WriteBack
 from warmpipe.store.contents.batches import Batches
 from warmpipe.store.contents.recorded_calls import RECORDS, RecordedCall
