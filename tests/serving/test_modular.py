@@ -80,7 +80,7 @@ def test_a_component_that_does_not_load_is_named(saved, tmp_path):
 def test_a_guider_that_skips_layers(saved, shared_cache):
     twins = Twins(lambda: modular.load(saved), modular.picture, cache_dir=shared_cache)
     twins.agree()
-    skipped = diffusers.LayerSkipConfig(indices=[0], fqn="transformer_blocks", skip_ff=True)
+    skipped = diffusers.LayerSkipConfig(indices=[0], fqn="transformer_blocks", skip_attention=False)
     guider = diffusers.AutoGuidance(guidance_scale=9.0, auto_guidance_config=skipped)
     twins.do(lambda pipe: pipe.update_components(guider=guider.new()))
     twins.agree()

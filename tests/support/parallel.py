@@ -36,7 +36,9 @@ def pipeline(name):
     call["prompt_embeds"] = torch.randn(1, 8, models.WIDTH)
     if name == "wan":
         return models.wan(), call | {"num_frames": 3}
-    return models.flux(heads=4), call | {"pooled_prompt_embeds": torch.randn(1, models.WIDTH)}
+    pipe = models.flux(heads=4)
+    pipe.transformer.pos_embed.axes_dim = [*pipe.transformer.pos_embed.axes_dim]  # As it is loaded.
+    return pipe, call | {"pooled_prompt_embeds": torch.randn(1, models.WIDTH)}
 
 
 def serve(*cases):
