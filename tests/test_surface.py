@@ -52,7 +52,7 @@ BUILD = (
     "model --plan --factory --revision --variant --dtype --device --size --batch --guidance "
     "--no-guidance --arg --mode --dynamic --regional --channels-last --components --quantization "
     "--layerwise-casting --offload --step-cache --tensors --range --no-weights --lock "
-    "--pipeline --scheduler --shapes"
+    "--pipeline --scheduler --shapes --config --parallel"
 )
 LIST = "--filter -f --sort --quiet -q --remote"
 COMMANDS = {
@@ -60,7 +60,7 @@ COMMANDS = {
     "check": BUILD,
     "list": LIST,
     "ls": LIST,
-    "show": "entry_id",
+    "show": "entry_id --remote",
     "diff": "first second",
     "prune": "--max-size --older-than --filter -f --all --dry-run --yes -y --remote --lock",
     "rm": "ids --dry-run --remote",
@@ -116,7 +116,8 @@ def test_fields():
     assert warmpipe.Difference._fields == ("field", "cached", "requested")
     assert " ".join(warmpipe.Entry.__struct_fields__) == (
         "id model revision component dtype inputs torch_version force_upcast device size_bytes "
-        "created last_used pinned mode diffusers_version peft_version content"
+        "created last_used pinned mode diffusers_version peft_version content "
+        "dynamic width height frames batch"
     )
     assert " ".join(dataclasses.asdict(warmpipe.Attachment().stats)) == (
         "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved "

@@ -66,7 +66,7 @@ def test_a_plan(refusal, tmp_path, lines, message):
         (["keygen", NOBODY], "file starts with '~nosuchuser'"),
         (["prune", "--all", "--yes", "--cache-dir", ""], "--cache-dir is empty"),
         (["keygen", ""], "file is empty"),
-        (["pull", "share", "--trust-key", ""], "--trust-key is empty"),
+        (["pull", "share", "--trust-key", ""], "the key file is empty"),
     ],
     ids=lambda value: " ".join(value)[:30] if isinstance(value, list) else "",
 )

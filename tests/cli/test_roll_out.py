@@ -16,7 +16,8 @@ APP = sys.executable, scripts.TESTS / "support/plain_app.py"
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("model", ["small", pytest.param("published", marks=pytest.mark.wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("model", ["small", "published"])
 def test_record_plan_build_pull_and_check(model, tmp_path, request):
     if model == "small":
         models.ddpm().save_pretrained(name := tmp_path / "ddpm")

@@ -39,7 +39,7 @@ def test_from_keygen_to_a_signed_pull(run, entry, tmp_path):
     other = Store(tmp_path / "ci").publish(*make_entry(model="acme/[big]", revision="r2"))
     made = json.loads(run("keygen team --json").stdout)
     pushed = run(f"push {REMOTE} --sign-key team --cache-dir ci", HF_DEBUG="1", FORCE_COLOR="1")
-    assert entry.id[:12] in pushed.stdout
+    assert entry.id[:8] in pushed.stdout
     assert "pushing" in pushed.stderr and "Pushed 2 entries" in pushed.stderr
     listed = json.loads(run(f"list --remote {REMOTE} --filter revision=r2 --json").stdout)
     assert [row["id"] for row in listed] == [other.id]
@@ -111,7 +111,9 @@ def test_a_remote_is_cleaned(run, entry, tmp_path):
     there = f"--remote {REMOTE} --cache-dir admin"
     run(f"pin {entry.id[:8]} {there}")
     listed = run(f"list {there}")
-    assert "0.35.2     0.17.1" in listed.stdout and listed.stdout.count("pinned") == 1
+    assert f"{entry.id[:8]}*" in listed.stdout and listed.stdout.count("*") == 1
+    shown = json.loads(run(f"show {entry.id[:8]} {there} --json").stdout)
+    assert (shown["id"], shown["pinned"]) == (entry.id, True)
     total = format_size(entry.size_bytes + old[0].blobs["package"].size)
     assert f"2 entries in {REMOTE}, {total} in all" in listed.stderr
     assert "is not signed" in run(f"verify {there}", status=1).stdout

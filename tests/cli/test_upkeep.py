@@ -46,9 +46,9 @@ def test_list(store, cachectl):
     new = add(store, dtype="float16", force_upcast=True)
     done = cachectl("ls")
     heading, first, second = done.stdout.splitlines()
-    assert heading.split()[:3] == ["ID", "MODEL", "REVISION"]
-    assert first.split()[:6] == [new.id[:12], "acme/tiny", "r1", "unet", "float16", "1x4x8x8"]
-    assert second.endswith("2.3 kB  3 days ago")
+    assert heading.split()[:3] == ["ID", "MODEL", "COMPONENT"]
+    assert first.split()[:5] == [new.id[:8], "acme/tiny", "unet", "float16", "[1,4,8,8]"]
+    assert second.endswith("2.3 kB  3 days")
     assert done.stderr == f"2 entries in {store.root}, 2.6 kB in all\n"
     assert cachectl("list", "-q", "--sort", "size").stdout.split() == [old.id, new.id]
     (entry,) = cachectl.json("list", "--filter", "dtype=fp16")
@@ -69,6 +69,8 @@ def test_list(store, cachectl):
         "mode": "default",
         "diffusers_version": "0.43.0",
         "peft_version": None,
+        "dynamic": False,
+        **dict.fromkeys(("width", "height", "frames", "batch")),
     }
 
 
@@ -93,9 +95,15 @@ def test_a_manifests_text_stays_text(store, cachectl):
     odd, plain = add(store, model=HOSTILE, component=HOSTILE, revision=HOSTILE), add(store)
     for command in (["list"], ["show", odd.id], ["diff", odd.id, plain.id], ["list", "--json"]):
         output = cachectl(*command).stdout
-        assert "[red]x[/] :smile:" in output
+        assert ("[red]x[/]" if command == ["list"] else "[red]x[/] :smile:") in output
         assert output.replace("\n", "").isprintable()
     assert cachectl.json("show", odd.id)["model"] == HOSTILE
+
+
+def test_a_list_fits_100_columns(store, cachectl):
+    add(store, model="acme/" + "long" * 30 + "-v2", component="transformer_blocks." * 5)
+    lines = cachectl("list").stdout.splitlines()
+    assert max(map(len, lines)) <= 100 and "-v2" in lines[1]
 
 
 def test_show_and_diff(store, cachectl):
@@ -104,8 +112,9 @@ def test_show_and_diff(store, cachectl):
     assert ["torch", "version", "2.13.0+cpu"] in shown
     assert cachectl.json("show", zeros.id)["key"]["module"]["dtype"] == "float32"
     assert cachectl("diff", zeros.id[:8], circular.id[:8]).stdout.splitlines() == [
-        "input sample: float32 [1, 4, 8, 8] on cpu, float32 [2, 4, 8, 8] on cpu",
-        "conv.padding_mode: 'zeros', 'circular'",
+        f"FIELD              {zeros.id[:8]}                     {circular.id[:8]}",
+        "input sample       float32 [1, 4, 8, 8] on cpu  float32 [2, 4, 8, 8] on cpu",
+        "conv.padding_mode  'zeros'                      'circular'",
     ]
     assert cachectl.json("diff", zeros.id, zeros.id) == []
 

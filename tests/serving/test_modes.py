@@ -104,7 +104,7 @@ def test_a_tuned_graph_is_loaded_without_naming_the_mode(built, tmp_path):
 def test_list_and_show_name_the_mode(built):
     cachectl, tuned = Cachectl(built[0].dir), built[1]["max-autotune"]
     assert [entry["id"] for entry in cachectl.json("list", "-f", "mode=max-autotune")] == [tuned.id]
-    assert "max-autotune" in cachectl("list").stdout
+    assert "tuned" in cachectl("list").stdout
     shown = dict(line.rsplit(maxsplit=1) for line in cachectl("show", tuned.id).stdout.splitlines())
     assert (shown["mode"], shown["option max_autotune"]) == ("max-autotune", "on")
 
