@@ -119,12 +119,13 @@ class Manifest(Record, frozen=True):
     @property
     def model(self) -> str:
         """A Hub id, a folder's or file's name, or a class. Never a path."""
-        return self.label.partition("\n")[0]
+        name, has_lines, last = self.label.rpartition("\n")
+        return name if has_lines and all(map(_SIZE.fullmatch, last.split(" "))) else self.label
 
     @property
     def sizes(self) -> Sizes:
         """The sizes of the call that the graph was built for, where they are known."""
-        return {name: int(size) for name, size in _SIZE.findall(self.label.partition("\n")[2])}
+        return {name: int(size) for name, size in _SIZE.findall(self.label[len(self.model) :])}
 
     @property
     def size_bytes(self) -> int:
@@ -176,8 +177,8 @@ class _BlobsOnly(msgspec.Struct):
 
 def labelled(model: str, sizes: Sizes) -> str:
     """A manifest's label. The sizes have no field of their own, which earlier releases refuse."""
-    name = model.partition("\n")[0]
-    return f"{name}\n{' '.join(f'{key}={size}' for key, size in sizes.items())}".rstrip("\n")
+    line = " ".join(f"{key}={size}" for key, size in sizes.items())
+    return f"{model}\n{line}" if line else model
 
 
 def named_blobs(data: bytes) -> Collection[BlobRef]:
