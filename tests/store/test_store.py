@@ -66,7 +66,7 @@ def test_blobs_that_are_not_the_manifests_are_refused(store):
     with pytest.raises(CorruptArtifact, match="not the one that it names"):
         store.publish(manifest, {**blobs, "package": b"other"})
     with pytest.raises(CorruptArtifact, match="checksum"):
-        store.publish(replace(manifest, model="forged"), blobs)
+        store.publish(replace(manifest, label="forged"), blobs)
     assert not store.root.exists()
 
 

@@ -63,7 +63,7 @@ def test_operators_that_get_past_the_recorder(monkeypatch):
         def forward(self, sample, timestep):
             return sample.erfinv()
 
-    monkeypatch.setattr(callbacks, "intercept", lambda inlined: None)
+    monkeypatch.setattr(callbacks, "intercept", lambda *_: None)
     with pytest.raises(CompileError, match="erfinv"):
         trace(Odd().eval())
 

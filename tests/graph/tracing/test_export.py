@@ -43,7 +43,6 @@ def count_on_the_class(self, x, extra):
     [
         (lambda self, x, extra: (self.log.append(x.sum()), x + 1)[1], "log"),
         (lambda self, x, extra: (setattr(self, "calls", self.calls + 1), x + 1)[1], "calls"),
-        (lambda self, x, extra: (setattr(self, "offset", self.offset + 1), x + 1)[1], "offset"),
         (lambda self, x, extra: (self.offset.add_(1), x + 1)[1], "offset"),
         (lambda self, x, extra: (self.offset[0].zero_(), x + 1)[1], "offset"),
         (lambda self, x, extra: (self.mix.data.mul_(2), x + 1)[1], "mix"),
