@@ -12,6 +12,7 @@ from support.command import COMMAND, Cachectl
 from support.folders import add, package_file, snapshot, temporaries
 from warmpipe.cache import Cache
 from warmpipe.cli.app import app
+from warmpipe.keys.manifest import labelled
 from warmpipe.store import Store
 from warmpipe.store.upkeep.prune import upkeep_lock
 
@@ -74,10 +75,21 @@ def test_list(store, cachectl):
     }
 
 
-def test_list_of_a_remote(store, tmp_path):
+def test_pixels_frames_and_batch_are_listed_and_filtered(store, cachectl):
+    sizes = {"width": 832, "height": 480, "frames": 81, "batch": 2}
+    video = add(store, model=labelled("acme/video", sizes))
+    square = add(store, model=labelled("acme/tiny", {"width": 64, "height": 64}), revision="r2")
+    add(store, revision="unknown sizes")
+    assert " 832x480 81f b2 " in cachectl("list").stdout
+    for test, passing in {"size=832x480": video, "frames>17": video, "width<100": square}.items():
+        assert cachectl("list", "-q", "--filter", test).stdout.split() == [passing.id]
+
+
+def test_list_and_show_read_a_remote(store, tmp_path):
     manifest = add(store)
     elsewhere = Cachectl(tmp_path / "elsewhere")
     assert elsewhere("list", "--remote", store.root, "-q").stdout.split() == [manifest.id]
+    assert elsewhere.json("show", manifest.id[:8], "--remote", store.root)["id"] == manifest.id
 
 
 def test_list_imports_no_torch_and_passes_over_a_bad_manifest(store, cachectl):
@@ -236,10 +248,17 @@ def test_a_mistake_gets_a_message(cachectl, arguments, status, message):
     assert done.stdout == ""
 
 
-def test_version_and_completion(cachectl):
+def test_version_and_completion(store, cachectl):
+    def completed(words):
+        typed = {"COMP_WORDS": f"cachectl {words}", "COMP_CWORD": len(words.split())}
+        lines = cachectl(_CACHECTL_COMPLETE="bash_complete", **typed).stdout.split()
+        return [line.removeprefix("plain,") for line in lines if line.startswith("plain,")]
+
     assert cachectl("--version").stdout.startswith("cachectl (warmpipe) 0.")
-    typed = {"COMP_WORDS": "cachectl prune --ol", "COMP_CWORD": "2"}
-    assert cachectl(_CACHECTL_COMPLETE="bash_complete", **typed).stdout == "plain,--older-than\n"
+    entry = add(store)
+    assert completed("prune --ol") == ["--older-than"]
+    assert [entry.id.startswith(each) for each in completed(f"show {entry.id[:2]}")] == [True]
+    assert completed("rm acme/") == completed("build acme/") == ["acme/tiny"]
 
 
 def test_every_command_has_an_example_and_takes_the_common_options():

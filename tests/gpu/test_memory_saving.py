@@ -38,6 +38,35 @@ def test_blocks_run_compiled_and_leave_the_device(way, shared_cache, tmp_path):
     assert {weight.device.type for weight in twins.target.blocks.parameters()} == {"cpu"}
 
 
+class Managed(torch.nn.Module):
+    """A model as a `ComponentsManager` needs it."""
+
+    device = property(lambda self: self.up.weight.device)
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up = torch.nn.Linear(16, 16).requires_grad_(False)
+        self.eval()
+
+    def forward(self, hidden):
+        return self.up(hidden).tanh()
+
+
+def test_a_components_manager_moves_a_served_model_on_and_off(shared_cache):
+    twins = gpu.twins(shared_cache, Managed, lambda model, gain: model(stack_input() * gain).cpu())
+    manager, other = diffusers.ComponentsManager(), Managed()
+    manager.add("served", twins.target)
+    manager.add("other", other)
+    manager.enable_auto_cpu_offload("cuda", offload_strategy=lambda hooks, **_: hooks)
+    twins.other_graphs(gain=1)
+    assert twins.target.device.type == "cuda"
+    with torch.no_grad():
+        other(stack_input())
+    assert twins.target.device.type == "cpu"
+    twins.same_graph(gain=2)
+
+
 def test_blocks_on_disk_are_built_in_the_background(tmp_path):
     def make():
         return offloaded(offload_to_disk_path=tempfile.mkdtemp(dir=tmp_path))

@@ -119,7 +119,7 @@ def overlapping_workers(options, jobs):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("jobs", [2, pytest.param(1, marks=pytest.mark.wide)])
-def test_workers_share_a_plan_and_check_is_the_gate(jobs, tmp_path):
+def test_workers_share_a_plan_and_check_is_the_gate(jobs, tmp_path, monkeypatch):
     models.ddpm().save_pretrained(tmp_path / "ddpm")
     plan, cache = tmp_path / "plan.toml", tmp_path / "cache"
     good = (
@@ -166,6 +166,17 @@ def test_workers_share_a_plan_and_check_is_the_gate(jobs, tmp_path):
     (problem,) = json.loads(gate.stdout)["problems"]
     assert problem["differences"][0]["requested"] == [3, 3, 8, 8]
     assert sorted(cache.rglob("*")) == files
+
+    warmpipe.Cache(cache).push(remote := tmp_path / "remote")
+    monkeypatch.setenv("WARMPIPE_REMOTES", str(remote))
+    monkeypatch.setenv("WARMPIPE_TRUST_UNSIGNED", "1")
+    other_revision = {"model": str(tmp_path / "ddpm"), "revision": "tuned", "device": "cpu"}
+    jobs = expand(other_revision | {"batch": [1, 2], "call": {"num_inference_steps": 2}})
+    for _ in range(2):  # First from the remote, and then from what that kept.
+        checked = running.check(jobs, node := tmp_path / "node")
+        assert {entry_id for each in checked for entry_id in each.entries} == {*samples}
+        assert {entry.id for entry in warmpipe.Cache(node).entries()} == {*samples}
+        monkeypatch.setenv("WARMPIPE_REMOTES", "")
 
 
 @pytest.mark.compiles

@@ -1,18 +1,24 @@
 """Builds for a range of video lengths, from a single file, and for several ranks."""
 
+from operator import attrgetter
+from pathlib import Path
+
 import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import warmpipe
-from support import models, parallel, ranks, scripts
+from support import checkpoints, models, parallel, ranks, scripts
 from support.keys import key_of
+from support.schemas import validator
 from support.versions import IS_OLDEST_DIFFUSERS
 from warmpipe.errors import UsageError
 from warmpipe.integrations import sizes
 from warmpipe.integrations.job import Layout
 from warmpipe.integrations.loading import load_pipeline
+from warmpipe.integrations.origin import origin_of
+from warmpipe.plan import jobs
 from warmpipe.plan.jobs import expand
 
 needs_newer = pytest.mark.skipif(IS_OLDEST_DIFFUSERS, reason="diffusers is too old")
@@ -27,6 +33,13 @@ def source(**table):
 )
 def test_a_layout_is_read_as_people_write_it(written):
     assert source(model="flux", parallel=written).parallel == Layout(ulysses=2, ring=4)
+
+
+def test_the_schema_has_every_key_of_a_plan():
+    plans = validator("plan")
+    keys = plans.schema["properties"]["build"]["items"]["properties"]
+    assert {*keys} == {*jobs._readers(Path()), "call"}
+    plans.validate({"build": [{"model": "flux", "parallel": str(Layout(ulysses=2, ring=4))}]})
 
 
 @pytest.mark.parametrize(
@@ -64,6 +77,18 @@ def test_a_single_file_has_the_key_of_its_architecture_in_a_folder(tmp_path):
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(UsageError, match="damaged or incomplete"):
         load_pipeline(given)
+
+
+def test_a_checkpoint_of_a_whole_pipeline_has_the_keys_of_a_folder(tmp_path):
+    pipe, tuned = checkpoints.pipeline(seed=0), checkpoints.pipeline(seed=1)
+    pipe.save_pretrained(tmp_path / "sd")
+    checkpoints.save_as_one_file(tuned, file := tmp_path / "tuned.safetensors")
+    in_folder = load_pipeline(source(model=str(tmp_path / "sd")))
+    loaded = load_pipeline(source(model=str(file), config=str(tmp_path / "sd")))
+    for part in map(attrgetter, ("unet", "vae.decoder")):
+        torch.testing.assert_close(part(loaded).state_dict(), part(tuned).state_dict())
+        assert key_of(part(loaded)).module == key_of(part(in_folder)).module
+    assert origin_of(loaded.vae, None).name == "tuned.safetensors"
 
 
 @needs_newer

@@ -101,6 +101,36 @@ def test_earlier_frames_and_a_cache_that_is_filled_in_place(shared_cache):
         module(stack_input(), returned)
 
 
+@pytest.mark.wide
+def test_the_kv_cache_of_flux_2(shared_cache):
+    from diffusers.models.transformers import transformer_flux2 as flux2
+
+    def make():
+        sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 8}
+        layers = {"num_layers": 1, "num_single_layers": 1, "axes_dims_rope": [4] * 4}
+        model = models.seeded(flux2.Flux2Transformer2DModel, 0, in_channels=4, **sizes, **layers)
+        model.transformer_blocks[0].attn.set_processor(flux2.Flux2KVAttnProcessor())
+        single = model.single_transformer_blocks[0]
+        single.attn.set_processor(flux2.Flux2KVParallelSelfAttnProcessor())
+        return model
+
+    def run(model, seed):
+        def step(tokens, **options):
+            hidden, text = torch.randn(1, tokens, 4), torch.randn(1, 3, 8)
+            places = {"img_ids": torch.rand(tokens, 4), "txt_ids": torch.zeros(3, 4)}
+            return model(hidden, text, torch.rand(1), **places, **options)
+
+        torch.manual_seed(seed)
+        cache = step(10, kv_cache_mode="extract", num_ref_tokens=4).kv_cache
+        output = step(6, kv_cache_mode="cached", kv_cache=cache).sample
+        return torch.cat([output.flatten(), cache.single_block_caches[0].k_ref.flatten()])
+
+    twins = Twins(make, run, cache_dir=shared_cache)
+    twins.other_graphs(2, seed=0)
+    twins.same_graph(seed=1)
+    assert twins.cached.report()[0].state == "whole"
+
+
 class Growing(nn.Module):
     seen = None
 

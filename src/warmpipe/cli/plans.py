@@ -145,8 +145,8 @@ def check(
 ) -> None:
     """Exit 0 if this machine would start without compiling.
 
-    Otherwise say what is missing. It takes the arguments of `build`, compiles nothing and writes
-    nothing.
+    Otherwise say what is missing. It takes the arguments of `build`, and compiles nothing. Graphs
+    that it downloads stay in the cache.
 
     \b
     Examples:

@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
-from warmpipe.serving import prefetch
 from warmpipe.serving.calls.report import ComponentReport
 from warmpipe.serving.options import (
     DEFAULT_MAX_VARIANTS,
@@ -130,6 +129,4 @@ def attach(
         write_back=write_back,
         sign_key=sign_key,
     )
-    attached = AttachedTarget(target, caches, options)
-    prefetch.start(caches, prefetch.model_names(target, options.components))
-    return Attachment(target, attached)
+    return Attachment(target, AttachedTarget(target, caches, options))

@@ -1,16 +1,13 @@
 """Starts to fetch a model's graphs from the remotes, ahead of its first call."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 import torch
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.device.machine import machine_key
-from warmpipe.integrations import components
-from warmpipe.integrations.origin import origin_of
 from warmpipe.lookup import Caches
 
 
@@ -26,11 +23,6 @@ def start(caches: Caches, models: Iterable[str]) -> None:
 
 
 def before_loading(caches: Caches, model: str) -> None:
-    """The same, for a Hub id or a folder whose weights are yet to be loaded."""
-    folder = os.path.abspath(os.path.expanduser(model))
-    start(caches, [os.path.basename(folder) if os.path.isdir(folder) else model])
-
-
-def model_names(target: Any, names: Sequence[str] | None) -> Iterator[str]:
-    for component in components.find(target, names):
-        yield origin_of(component.model, "any", target).name  # With a revision, no weight is read.
+    """The same, for a Hub id, a folder or a file whose weights are yet to be loaded."""
+    path = os.path.abspath(os.path.expanduser(model))
+    start(caches, [os.path.basename(path) if os.path.exists(path) else model])

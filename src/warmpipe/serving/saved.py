@@ -18,6 +18,7 @@ from warmpipe.integrations import components as finder
 from warmpipe.integrations.components import Component
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import own_forward
+from warmpipe.integrations.origin import origin_of
 from warmpipe.keys import divisions
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import Mode, checked_mode
@@ -85,7 +86,9 @@ def load_pipe(
         caches = Caches.open(
             ServingStore.open(None), remotes=[dir], trust_keys=trust_keys, write_back=False
         )
-        models = [*dict.fromkeys(prefetch.model_names(pipe, names))]
+        # With a revision given, no weight is read.
+        origins = (origin_of(each.model, "any", pipe) for each in finder.find(pipe, names))
+        models = [*dict.fromkeys(origin.name for origin in origins)]
         prefetch.start(caches, models)
         place, listings = dir, _of_remote(dir, caches, models)
     elif trust_keys is not None:

@@ -13,7 +13,7 @@ from warmpipe.integrations.components import Component
 from warmpipe.integrations.origin import Origin, origin_of
 from warmpipe.integrations.recording import watching
 from warmpipe.lookup import Caches
-from warmpipe.serving import automatic
+from warmpipe.serving import automatic, prefetch
 from warmpipe.serving.calls.component import ServedComponent
 from warmpipe.serving.calls.recording import Recorder
 from warmpipe.serving.calls.report import ComponentReport
@@ -116,6 +116,8 @@ class AttachedTarget:
                     component, origins[id(model)], self.resolver, lambda: self.on_request()
                 )
             )
+        if origins:
+            prefetch.start(self.resolver.caches, (origin.name for origin in origins.values()))
 
     def _follow_replacement(self) -> None:
         target, names = self._target(), self._options.components

@@ -13,7 +13,7 @@ from support.loopback import Reply, json_reply
 from support.sites import FLAT, list_remote, only
 from warmpipe import Cache
 from warmpipe.errors import CorruptArtifact, RemoteError
-from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.manifest import Manifest, labelled
 from warmpipe.remote import remote_paths, retries
 from warmpipe.remote.backends import hub_client
 from warmpipe.remote.sync.commands import pull, push
@@ -41,6 +41,24 @@ def test_a_new_repo_gets_a_card_and_is_private_unless_asked(hub, builder, entry,
     push(builder, REMOTE, public=public)
     assert hub.repos[REPO].private is not public
     assert f"cachectl pull {REMOTE}".encode() in hub.repos[REPO].files["README.md"]
+
+
+def test_the_card_says_what_the_repo_has_until_someone_edits_it(hub, builder, repo, entry):
+    def rows():
+        return [line for line in repo.files["README.md"].decode().split("\n") if "| cpu |" in line]
+
+    label = labelled("<b>x|y", {"width": 512, "height": 768, "batch": 2})
+    builder.publish(*make_entry(model=label, revision="r2"))
+    push(builder, REMOTE)
+    assert [row.split(" | ")[:3] for row in rows()] == [
+        ["| &#60;b&#62;x&#124;y", "unet", "512x768 b2"],
+        ["| acme/tiny", "unet", "&#91;1,4,8,8&#93;"],
+    ]
+    Cache(builder.root).remove(entry.id, remote=REMOTE)
+    assert len(rows()) == 1
+    repo.commit({"README.md": (edited := repo.files["README.md"].replace(b"This is", b"It is"))})
+    assert push(builder, REMOTE).transferred
+    assert repo.files["README.md"] == edited
 
 
 def test_a_repo_keeps_its_card_and_its_gitignore_drops_nothing(hub, builder, node, entry):

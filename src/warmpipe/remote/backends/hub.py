@@ -10,7 +10,7 @@ from urllib.parse import quote
 import msgspec
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants
 
-from warmpipe.errors import CorruptArtifact, RemoteError
+from warmpipe.errors import RemoteError
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.addresses import HubAddress
 from warmpipe.remote.backends.hub_calls import HubCalls, NoSuchRepo
@@ -18,22 +18,6 @@ from warmpipe.remote.contract import Access, Changes, Listed, Upload
 from warmpipe.remote.retries import Unsettled
 
 _CHANGES_PER_COMMIT = 1000
-
-_CARD_PATH = "README.md"
-_CARD = """\
----
-tags:
-- warmpipe
----
-
-# Compiled graphs
-
-A warmpipe cache: compiled graphs for diffusers pipelines, with no weights.
-
-    cachectl pull hf://{repo_id} --trust-key team.pub
-
-The entries are native code. Get the public key from their builder, never from this repo.
-"""
 
 # The Hub adds a line for each binary that matches no pattern, and refuses commits at 10 MiB.
 _ATTRIBUTES_PATH = ".gitattributes"
@@ -90,7 +74,7 @@ class HubRemote:
     def add(self, uploads: Sequence[Upload]) -> None:
         if self.commit is None:
             self._create()
-        files = {} if self._is_set_up else self._card() | self._attributes()
+        files = {} if self._is_set_up else self._attributes()
         for upload in uploads:
             files |= remote_paths.files_before_manifest(upload)
             if upload.blobs:
@@ -147,14 +131,6 @@ class HubRemote:
         self._read_head()
         if self.files(remote_paths.ENTRIES):
             raise Unsettled(f"another push created {self.name} at the same time.")
-
-    def _card(self) -> dict[str, bytes]:
-        try:
-            if self.read(_CARD_PATH, 0) is not None:
-                return {}
-        except CorruptArtifact:  # It is longer than 0 bytes.
-            return {}
-        return {_CARD_PATH: _CARD.format(repo_id=self._address.repo_id).encode()}
 
     def _attributes(self) -> dict[str, bytes]:
         """Rewrites `.gitattributes`, if needed, to have one pattern for all blobs."""

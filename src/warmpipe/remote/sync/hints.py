@@ -1,4 +1,4 @@
-"""Brings a remote's index and shortlists up to date, after a push or a removal."""
+"""Brings a remote's index, shortlists and README up to date, after a push or a removal."""
 
 import logging
 from collections import defaultdict
@@ -12,6 +12,7 @@ from warmpipe.remote.reading import shortlists
 from warmpipe.remote.reading.catalog import Catalog, Own
 from warmpipe.remote.reading.shortlists import Offer
 from warmpipe.remote.retries import until_settled
+from warmpipe.remote.sync import card
 
 _log = logging.getLogger("warmpipe")
 
@@ -26,7 +27,7 @@ def renew(
 ) -> Remote:
     """Returns the remote as this leaves it. A failure is only logged, as nodes can do without.
 
-    With `own`, which gives the manifests that we hold, the index is renewed too.
+    With `own`, which gives the manifests that we hold, it also renews the index and the README.
     """
     gone = {manifest.checksum for manifest in removed}
     new: dict[str, list[Offer]] = defaultdict(list)
@@ -36,7 +37,11 @@ def renew(
             new[path].append(offer)
 
     def attempt(remote: Remote) -> Remote:
-        changes: dict[str, bytes | None] = {**Catalog(remote, own).new_index()} if own else {}
+        changes: dict[str, bytes | None] = {}
+        if own:
+            catalog = Catalog(remote, own)
+            changes |= catalog.new_index()
+            changes |= card.renewed(remote, catalog) if remote.commit else {}
         lists = threads.concurrently(lambda path: shortlists.read(remote, path), new)
         for path, old in zip(new, lists, strict=True):
             offers = _merged([o for o in old if o.manifest.checksum not in gone], new[path])
