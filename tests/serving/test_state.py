@@ -131,6 +131,25 @@ def test_the_kv_cache_of_flux_2(shared_cache):
     assert twins.cached.report()[0].state == "whole"
 
 
+class FirstFrameAlone(nn.Module):
+    """Takes one frame, and after that only pairs, as a causal VAE with a stride in time does."""
+
+    earlier = None
+
+    def forward(self, frames):
+        output = frames * 2 if self.earlier is None else frames.view(2, 16) + self.earlier
+        self.earlier = frames[-1:].clone()
+        return output
+
+
+def test_a_call_that_cannot_follow_itself_gets_a_graph(shared_cache):
+    twins = Twins(
+        lambda: FirstFrameAlone().eval(), lambda m: m(stack_input(1)), cache_dir=shared_cache
+    )
+    twins.other_graphs()
+    assert torch.equal(twins.target.earlier, twins.plain.earlier)
+
+
 class Growing(nn.Module):
     seen = None
 

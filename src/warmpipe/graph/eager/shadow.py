@@ -89,6 +89,8 @@ class Shadow:
                     output = run_eagerly(lambda: self.run_on(tensors))
                 if state.layouts_in_module(output).items() <= layouts.items():
                     return
+        except BadCall:
+            return  # The call can't follow itself, as with a video's first frame.
         finally:
             before.undo()
         raise side_effect(next(iter(state.layouts_in_module(output))))
