@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from support.keys import Watcher
 from support.modules import inputs, with_body
+from support.twins import Twins
+from warmpipe import ArtifactMismatch
 from warmpipe.graph.errors import ModelFault
 from warmpipe.graph.ranks import collectives, stand_ins
 from warmpipe.graph.ranks.pretending import as_rank
@@ -125,3 +127,22 @@ def test_no_made_up_answer_is_memoized():
     with as_rank(0, 2), pytest.raises(ModelFault, match="memoizes what other ranks answer"):
         attempts.trace(described(lambda self, x, t: x * agreed_size()), dynamic=False)
     assert agreed_size.cache_info().currsize == 0
+
+
+def own_share(self, x, t):
+    share = x.chunk(dist.get_world_size())[dist.get_rank()]
+    return share * 2 if dist.get_rank() < 3 else share
+
+
+@pytest.mark.compiles
+def test_other_ranks_load_the_graph_or_are_told_why_not(tmp_path):
+    def serve(rank, world_size, on_miss="raise"):
+        with as_rank(rank, world_size):
+            make, run = (lambda: with_body(own_share)), (lambda module: module(*inputs(batch=4)))
+            return Twins(make, run, cache_dir=tmp_path, on_miss=on_miss).agree()
+
+    assert (serve(0, 4, "compile").compiles, serve(2, 4).loads) == (1, 1)
+    with pytest.raises(ArtifactMismatch, match=r"rank +cached rank < 3, requested 3"):
+        serve(3, 4)
+    with pytest.raises(ArtifactMismatch, match=r"world size +cached world size == 4, requested 2"):
+        serve(0, 2)
