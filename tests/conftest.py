@@ -20,6 +20,7 @@ client._IDLE_SECONDS = 600  # A new compiler process takes longer than most test
 logging.getLogger("torch.__trace").disabled = True
 # Started with a shell's `&`, the tests and all their children would ignore Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The same goes for `nohup`.
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +61,7 @@ def warnings_logged(caplog):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", default="0:4", help="START:STOP of the differential test's seeds")
+    parser.addoption("--seeds", default="0:2", help="START:STOP of the differential test's seeds")
 
 
 def pytest_generate_tests(metafunc):

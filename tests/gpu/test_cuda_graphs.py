@@ -128,6 +128,7 @@ def test_each_block_of_a_regional_graph_reads_its_own_weights(shared_cache):
     assert way(twins.agree(seed=1)) == "replayed_calls"
 
 
+@pytest.mark.wide
 def test_a_lora_that_is_swapped_in_place_and_scaled(shared_cache):
     def make():
         pipe = models.stable_diffusion().to("cuda")

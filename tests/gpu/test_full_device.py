@@ -92,6 +92,7 @@ def test_a_cold_start(built):
     assert (built[1].compiles, built[1].compiled_calls, built[1].eager_calls) == (1, 2, 0)
 
 
+@pytest.mark.wide
 def test_tuning_that_does_not_fit(tmp_path, warnings_logged):
     """To time the matrix products, the compiler needs their results beside its context."""
     model = Filled(others=1)
@@ -226,6 +227,7 @@ def test_no_room_for_the_compiler(tmp_path, caplog, warnings_logged):
     assert twins.agree(batch=2, size=12).compiles == 0
 
 
+@pytest.mark.wide
 def test_a_background_build_keeps_out_of_the_way(tmp_path, caplog):
     """There is room for the compiler, but not for a second run of the model."""
     caplog.set_level("INFO", "warmpipe")
@@ -241,7 +243,9 @@ def test_a_background_build_keeps_out_of_the_way(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("others", "cls"), [(1, Wide), (4, Reducing)], ids=["its context", "a kernel's arguments"]
+    ("others", "cls"),
+    [(1, Wide), pytest.param(4, Reducing, marks=pytest.mark.wide)],
+    ids=["its context", "a kernel's arguments"],
 )
 def test_a_background_build_leaves_a_request_its_memory(others, cls, tmp_path, warnings_logged):
     """What the compiler needs would fit only between the requests."""

@@ -4,7 +4,7 @@ import pytest
 
 from support.gpu import build_and_start_again
 
-pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
+pytestmark = [pytest.mark.gpu, pytest.mark.compiles, pytest.mark.wide]
 
 
 def test_channels_last_stable_diffusion(tmp_path):
@@ -12,7 +12,6 @@ def test_channels_last_stable_diffusion(tmp_path):
     assert [(entry.device, entry.dtype) for entry in entries] == [("cuda", "float16")] * 2
 
 
-@pytest.mark.wide
 def test_circular_padding_under_cuda_graphs(tmp_path):
     _, served = build_and_start_again(
         "circular_sd", tmp_path, mode="reduce-overhead", tolerance=0.01
@@ -20,7 +19,6 @@ def test_circular_padding_under_cuda_graphs(tmp_path):
     assert (served["captures"], served["replayed_calls"], served["uncaptured_calls"]) == (2, 4, 0)
 
 
-@pytest.mark.wide
 def test_controlnet_under_model_offload(tmp_path):
     options = {"mode": "reduce-overhead", "tolerance": 0.01}
     entries, served = build_and_start_again("offloaded_controlnet", tmp_path, **options)

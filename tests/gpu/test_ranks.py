@@ -10,7 +10,7 @@ from support.twins import distance
 from warmpipe.graph.ranks import stand_ins
 from warmpipe.graph.ranks.pretending import as_rank
 
-pytestmark = [pytest.mark.gpu, pytest.mark.compiles, pytest.mark.wide]
+pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
 
 class Shared(Net):

@@ -40,6 +40,7 @@ def test_controlnet_is_one_graph_and_its_scale_is_an_input(shared_cache):
     twins.same_graph(control_guidance_end=0.5)
 
 
+@pytest.mark.wide
 def test_residuals_appear_in_a_unet_that_has_served_without_them(shared_cache):
     def make():
         return models.stable_diffusion(unet=models.deep_unet())
@@ -62,7 +63,7 @@ def test_several_controlnets_share_one_graph(shared_cache):
     twins.same_graph(controlnet_conditioning_scale=[0.2, 0.9])
 
 
-@pytest.mark.parametrize("make", [models.flux, models.sd3])
+@pytest.mark.parametrize("make", [models.flux, pytest.param(models.sd3, marks=pytest.mark.wide)])
 def test_transformers(make, shared_cache):
     run = functools.partial(models.picture, **models.embedded_prompt())
     twins = Twins(make, run, cache_dir=shared_cache)

@@ -52,6 +52,7 @@ def set_apart(module):
     return module
 
 
+@pytest.mark.wide
 def test_a_plans_variants_are_built_at_once_and_a_failed_one_loses_no_other(meeting, tmp_path):
     job = "--factory", "support.models:Pair", "--components", "first", "--device", "cpu"
     options = "--batch", 1, "--batch", 37, "--batch", 2, "--cache-dir", tmp_path / "cache", "--json"

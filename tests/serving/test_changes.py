@@ -112,10 +112,15 @@ def patch_block(pipe):
     ("change", "undo"),
     [
         (set_padding("circular"), set_padding("zeros")),
-        (lambda p: p.enable_freeu(s1=0.5, s2=0.2, b1=1.5, b2=1.6), lambda p: p.disable_freeu()),
-        (
+        pytest.param(
+            lambda p: p.enable_freeu(s1=0.5, s2=0.2, b1=1.5, b2=1.6),
+            lambda p: p.disable_freeu(),
+            marks=pytest.mark.wide,
+        ),
+        pytest.param(
             lambda pipe: pipe.unet.set_attn_processor(Blunt()),
             lambda pipe: pipe.unet.set_attn_processor(AttnProcessor2_0()),
+            marks=pytest.mark.wide,
         ),
         (patch_block, lambda pipe: delattr(pipe.unet.up_blocks[0], "forward")),
     ],
@@ -172,6 +177,7 @@ def test_a_hook_on_the_component_itself_runs_around_the_graph(sd):
     sd.same_graph()
 
 
+@pytest.mark.wide
 def test_guidance_off_and_a_longer_prompt(sd):
     sd.other_graphs(guidance_scale=1.0)
     long = torch.randn(1, 154, models.WIDTH)

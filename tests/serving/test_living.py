@@ -133,6 +133,7 @@ def test_forward_wrapped_deleted_replaced_and_restored(tiny):
     assert "forward" not in vars(tiny.target)
 
 
+@pytest.mark.wide
 def test_torch_compile_around_the_whole_call(sd):
     def denoise(sample, timestep, text):
         return sd.target.unet(sample * 2, timestep, text, return_dict=False)[0].cos()

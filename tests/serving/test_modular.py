@@ -16,7 +16,6 @@ from warmpipe.plan.jobs import expand
 
 pytestmark = [
     pytest.mark.compiles,
-    pytest.mark.wide,
     pytest.mark.skipif(not hasattr(diffusers, "AnimaAutoBlocks"), reason="diffusers is too old"),
 ]
 
@@ -77,6 +76,7 @@ def test_a_component_that_does_not_load_is_named(saved, tmp_path):
     assert "transformer" in str(*result.problems)
 
 
+@pytest.mark.wide
 def test_a_guider_that_skips_layers(saved, shared_cache):
     twins = Twins(lambda: modular.load(saved), modular.picture, cache_dir=shared_cache)
     twins.agree()
@@ -87,6 +87,7 @@ def test_a_guider_that_skips_layers(saved, shared_cache):
     twins.same_graph(moved=False)
 
 
+@pytest.mark.wide
 def test_from_an_unchanged_program_to_a_fresh_node(saved, tmp_path):
     served = f"modular.picture(modular.load({str(saved)!r}))"
     code = f"from support import modular; import sys, torch; torch.save({served}, sys.argv[1])"

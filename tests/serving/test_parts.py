@@ -32,6 +32,7 @@ def test_group_offload(to_disk, shared_cache, tmp_path, warnings_logged):
     assert warnings_logged() == []
 
 
+@pytest.mark.wide
 def test_layerwise_casting_with_offload_to_disk(shared_cache, tmp_path):
     twins = flux_twins(
         lambda pipe: (cast(pipe), offload(pipe, offload_to_disk_path=str(tmp_path))), shared_cache

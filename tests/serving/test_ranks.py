@@ -7,7 +7,7 @@ import pytest
 from support import on_ranks, parallel, ranks, scripts
 from support.versions import IS_OLDEST_DIFFUSERS
 
-pytestmark = [pytest.mark.compiles, pytest.mark.wide]
+pytestmark = pytest.mark.compiles
 
 
 def total(found, case, count):
@@ -45,7 +45,7 @@ def test_warming_makes_the_collectives_of_a_plain_call(mixed):
     assert [rank["warm"]["extra_collectives"] for rank in mixed] == [0, 0]
 
 
-@pytest.mark.parametrize("when", ["serving", "building"])
+@pytest.mark.parametrize("when", ["serving", pytest.param("building", marks=pytest.mark.wide)])
 def test_a_killed_rank_leaves_no_other_waiting(when, mixed, cache, tmp_path):
     cache = cache if when == "serving" else tmp_path / "cold"
     started = ranks.start_by_hand(2, tmp_path, on_ranks.lose_a_rank, when, WARMPIPE_CACHE_DIR=cache)
@@ -60,6 +60,7 @@ def test_a_killed_rank_leaves_no_other_waiting(when, mixed, cache, tmp_path):
     assert (survivor["eager_calls"], survivor["compiles"]) == (0, when == "building")
 
 
+@pytest.mark.wide
 def test_tensor_parallelism_fsdp_and_what_is_left_to_python(tmp_path):
     found = ranks.launch(2, on_ranks.sharded_models, WARMPIPE_CACHE_DIR=tmp_path)
     for case, state in {"tensor parallel": "whole", "fsdp": "parts", "send": "parts"}.items():
@@ -79,6 +80,7 @@ def test_tensor_parallelism_fsdp_and_what_is_left_to_python(tmp_path):
         (4, ["flux:ulysses", "wan:ulysses", "flux:both"]),
     ],
 )
+@pytest.mark.wide
 def test_pipelines_compile_once_and_then_start_warm(count, cases, tmp_path):
     for compiles, settings in (1, {}), (0, scripts.NO_COMPILER):
         found = ranks.launch(count, parallel.serve, *cases, WARMPIPE_CACHE_DIR=tmp_path, **settings)

@@ -25,6 +25,7 @@ def decode(vae, batch=1, height=13, width=13):
     return vae.decode(torch.randn(batch, 4, height, width)).sample
 
 
+@pytest.mark.wide
 def test_one_decoder_graph_serves_all_tiles_and_batches(tmp_path):
     twins = Twins(tiling_vae, decode, cache_dir=tmp_path / "cache")
     rise = twins.agree()  # The last tiles have a side of 1.

@@ -112,6 +112,7 @@ def test_float16_pipeline_that_upcasts_its_vae_is_saved_and_loaded(
     assert sorted((tmp_path / "graphs").rglob("*")) == files
 
 
+@pytest.mark.wide
 def test_float16_channels_last_unet_with_a_patched_forward(tmp_path):
     def make(dtype):
         unet = models.unet().to(dtype).to(memory_format=torch.channels_last)

@@ -150,6 +150,7 @@ def test_only_the_wrapper_is_compiled_as_the_older_standard(build):
 
 
 @pytest.mark.compiles
+@pytest.mark.wide
 def test_a_wrapper_that_needs_the_newer_standard_gets_it(tmp_path, monkeypatch):
     compiler, refused = tmp_path / "compiler", tmp_path / "refused"
     compiler.write_text(
