@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 import tomllib
 
 import diffusers
@@ -10,6 +11,7 @@ import torch
 
 import warmpipe
 from support import modular, scripts
+from support.hub import hub  # noqa: F401
 from support.twins import Twins, distance
 from warmpipe.plan import running
 from warmpipe.plan.jobs import expand
@@ -67,6 +69,20 @@ def test_saved_graphs_serve_a_component_that_a_manager_shares(saved, built, tmp_
     other.load_components()
     assert torch.equal(modular.picture(other), expected)
     assert (cached.stats.compiled_calls, cached.stats.eager_calls) == (4, 0)
+
+
+def test_graphs_are_fetched_when_a_component_arrives(saved, built, hub, tmp_path):  # noqa: F811
+    with warmpipe.attach(pipe := modular.load(saved), **built) as cached:
+        cached.warm(**modular.CALL)
+        warmpipe.save_pipe(pipe, tmp_path / "saved")
+    warmpipe.Cache(tmp_path / "saved").push(remote := "hf://acme/graphs")
+    node, deadline = warmpipe.Cache(tmp_path / "node"), time.monotonic() + 30
+    pipe = diffusers.ModularPipeline.from_pretrained(str(saved))
+    with warmpipe.attach(pipe, cache_dir=node.dir, remotes=[remote], trust_unsigned=True):
+        pipe.load_components()
+        while not node.entries():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_a_component_that_does_not_load_is_named(saved, tmp_path):
