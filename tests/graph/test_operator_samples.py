@@ -17,6 +17,7 @@ from warmpipe.graph.compiler.protocol import CompileJob
 from warmpipe.graph.device.machine import machine_key
 from warmpipe.graph.runtime import library
 from warmpipe.graph.tracing import callbacks, generated, isolation
+from warmpipe.graph.tracing.ranks import RankTrace
 from warmpipe.keys.recipe import recipe_for
 
 pytestmark = [pytest.mark.compiles, pytest.mark.wide]
@@ -102,8 +103,8 @@ def compiled(cases, tensors):
             return tuple(chain(*(case(own) for case, own in zip(cases, inputs, strict=True))))
 
     module, flat = Samples(), tuple(chain(*tensors))
-    run_cases = module.forward
-    module.forward = lambda *flat: callbacks.intercept(()) or run_cases(*flat)
+    run_cases, ranks = module.forward, RankTrace(None, None, lift=False, communicates=False)
+    module.forward = lambda *flat: callbacks.intercept((), ranks, None) or run_cases(*flat)
     operators.make_traceable()
     with isolation.confined_to_this_thread(), torch.no_grad():
         program = torch.export.export(module, flat, strict=False)
