@@ -98,6 +98,19 @@ def test_another_fake_implementation_changes_the_key(library):
     assert watcher.key() != without
 
 
+def test_a_kernel_is_given_no_made_up_size(library, tmp_path):
+    """Native code may trust a width that its fake does not check, and read outside its buffers."""
+    shapes = set()
+    library.define("kernel(Tensor sample) -> Tensor")
+    library.impl("kernel", lambda sample: shapes.add(sample.shape) or sample.sum(-1), "CPU")
+    torch.library.register_fake("passing::kernel", lambda x: x.new_empty(x.shape[0]), lib=library)
+    with warmpipe.attach(module := Calling().eval(), cache_dir=tmp_path, dynamic=True) as cached:
+        module(torch.rand(3, 8))
+        module(torch.rand(5, 8))
+    assert (cached.stats.compiles, cached.stats.compiled_calls) == (1, 2)
+    assert shapes == {(3, 8), (5, 8)}
+
+
 def _sized_by_data(sample):
     return sample.new_empty(torch.library.get_ctx().new_dynamic_size())
 

@@ -83,9 +83,9 @@ class GraphBuild:
         self._of_ranks = _rank_variables(self._exported, call)
         self._example: Example | None = example
         self._bytes_of_a_call = gpu_memory.needed_by_a_call(call.device)
-        # A made-up size can lead to a bad index, which on a GPU ends the process's context.
-        tries_edges = self._exported.call.dynamic and call.device.type == "cpu"
-        self._shadow = shadow if tries_edges else None
+        # At a made-up size, a GPU kernel or a custom one may reach outside its buffers.
+        checks_sizes = call.device.type == "cpu" and not self._exported.calls_custom
+        self._shadow = shadow if self._exported.call.dynamic and checks_sizes else None
         """The module's copy. It is kept only to compare a dynamic graph at other sizes."""
         if self._exported.sized_by_data & example.views_among(self._exported.interface.output):
             raise ModelFault("it returns a view that depends on data", try_blocks=True)

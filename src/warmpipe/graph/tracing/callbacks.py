@@ -86,6 +86,13 @@ def needs_callback(operator: Any, args: Any, kwargs: Any) -> bool:
     return is_custom or generated.is_left_to_torch(operator, args, kwargs)
 
 
+def calls_custom(program: torch.export.ExportedProgram) -> bool:
+    """Whether a program calls an operator that is not torch's own."""
+    nodes = program.graph.find_nodes(op="call_function", target=operators.CALL)
+    names = (msgspec.json.decode(node.args[0], type=OperatorCall).name for node in nodes)
+    return any(name.partition("::")[0] not in internals.TORCH_NAMESPACES for name in names)
+
+
 def refusal(operator: Any, reason: str) -> ModelFault:
     return ModelFault(f"the operator {operator.name()} {reason}", try_blocks=True)
 

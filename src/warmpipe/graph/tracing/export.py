@@ -48,6 +48,8 @@ class Exported(NamedTuple):
     """The process groups that the program uses, by position."""
     reads_members: bool
     """Whether the call has asked which ranks are in a group."""
+    calls_custom: bool
+    """Whether the program calls an operator that is not torch's own."""
 
 
 def export(call: Call, *, dynamic: bool, lift: bool, trial: Trial = _NO_TRIAL) -> Exported:
@@ -329,5 +331,12 @@ def _describe(program: torch.export.ExportedProgram, flat: _FlatCall, call: Call
             torch.export.save(program, saved)
     except Exception as error:
         raise ModelFault(f"its program can't be saved: {error}", try_blocks=True) from error
-    by_data, ranks = shapes.sized_by_data(program), flat.ranks
-    return Exported(saved.getvalue(), key, interface, by_data, ranks.groups, ranks.reads_members)
+    return Exported(
+        saved.getvalue(),
+        key,
+        interface,
+        shapes.sized_by_data(program),
+        flat.ranks.groups,
+        flat.ranks.reads_members,
+        callbacks.calls_custom(program),
+    )
