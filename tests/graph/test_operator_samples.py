@@ -121,6 +121,17 @@ def compiled(cases, tensors):
     return run_graph
 
 
+def by_each_kernel(case, tensors):
+    """Eager code's results. On infinities and NaN, oneDNN's depend on the CPU and the layout."""
+    yield case(tensors)
+    if "gelu" in case.info.name:
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            yield case(tensors)
+    if "conv2d" in case.info.name:
+        layout = torch.channels_last
+        yield case([t.to(memory_format=layout) if t.dim() == 4 else t for t in tensors])
+
+
 def difference(got, wanted, tolerance, *, may_overflow):
     if wanted.is_complex():
         got, wanted = map(torch.view_as_real, (got, wanted))
@@ -149,8 +160,12 @@ def test_each_operator_gives_what_eager_code_does(group, dtype):
                 ]:
                     own[floats[place]] = spoil(own[floats[place]])
             for case, own, results in zip(cases, given, graph(given), strict=True):
-                for got, wanted in zip(results, case(own), strict=True):
-                    adds = name == "large" and any(each in case.info.name for each in SUMS)
-                    if found := difference(got, wanted, TOLERANCES[dtype], may_overflow=adds):
-                        wrong.append(f"{case} with {name} in {place}: {found}")
+                adds = name == "large" and any(each in case.info.name for each in SUMS)
+                for got, *answers in zip(results, *by_each_kernel(case, own), strict=True):
+                    found = [
+                        difference(got, wanted, TOLERANCES[dtype], may_overflow=adds)
+                        for wanted in answers
+                    ]
+                    if all(found):
+                        wrong.append(f"{case} with {name} in {place}: {found[0]}")
     assert not wrong, "\n".join(wrong)
