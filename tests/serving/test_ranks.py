@@ -5,7 +5,8 @@ import json
 import pytest
 
 from support import on_ranks, parallel, ranks, scripts
-from support.versions import IS_OLDEST_DIFFUSERS
+from support.on_ranks import SERVED
+from support.versions import IS_OLDEST_DIFFUSERS, IS_OLDEST_TORCH
 
 pytestmark = pytest.mark.compiles
 
@@ -33,10 +34,10 @@ def test_cold_ranks_share_one_compile(mixed):
 
 @pytest.mark.parametrize(
     ("case", "state"),
-    [("eager", "eager"), ("compile", "whole"), ("background", "whole"), ("failed build", "eager")],
+    [("eager", "eager"), ("compile", SERVED), ("background", SERVED), ("failed build", "eager")],
 )
 def test_a_warm_rank_works_with_a_cold_one(mixed, case, state):
-    assert [rank[case]["state"] for rank in mixed] == ["whole", state]
+    assert [rank[case]["state"] for rank in mixed] == [SERVED, state]
     for rank in mixed:
         assert (rank[case]["is_right"], rank[case]["extra_collectives"]) == (True, 0)
 
@@ -45,6 +46,7 @@ def test_warming_makes_the_collectives_of_a_plain_call(mixed):
     assert [rank["warm"]["extra_collectives"] for rank in mixed] == [0, 0]
 
 
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it leaves reductions to Python")
 @pytest.mark.parametrize("when", ["serving", pytest.param("building", marks=pytest.mark.wide)])
 def test_a_killed_rank_leaves_no_other_waiting(when, mixed, cache, tmp_path):
     cache = cache if when == "serving" else tmp_path / "cold"
@@ -63,8 +65,9 @@ def test_a_killed_rank_leaves_no_other_waiting(when, mixed, cache, tmp_path):
 @pytest.mark.wide
 def test_tensor_parallelism_fsdp_and_what_is_left_to_python(tmp_path):
     found = ranks.launch(2, on_ranks.sharded_models, WARMPIPE_CACHE_DIR=tmp_path)
-    for case, state in {"tensor parallel": "whole", "fsdp": "parts", "send": "parts"}.items():
-        assert total(found, case, "compiles") == 1
+    spread = "eager" if IS_OLDEST_TORCH else "whole"
+    for case, state in {"tensor parallel": spread, "fsdp": "parts", "send": "parts"}.items():
+        assert total(found, case, "compiles") == (state != "eager")
         for rank in found:
             assert (rank[case]["state"], rank[case]["is_right"]) == (state, True)
             assert rank[case]["extra_collectives"] == 0

@@ -58,7 +58,8 @@ def _exchange(nodes, weights, rng):
     second = rng.choice([each for each in weights if _layout(each) == _layout(first)])
     users = list(second.users)
     first.replace_all_uses_with(second, lambda user: user not in users)
-    second.replace_all_uses_with(first, lambda user: user in users)
+    for user in users:
+        user.replace_input_with(second, first)
     return f"{first.name} and {second.name} exchanged"
 
 

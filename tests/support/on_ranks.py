@@ -16,6 +16,10 @@ import warmpipe
 from support.modules import Block, Stack, stack, stack_input
 from support.ranks import counting_collectives
 from support.twins import distance
+from support.versions import IS_OLDEST_TORCH
+
+SERVED = "parts" if IS_OLDEST_TORCH else "whole"
+"""How a module is served that reduces over the ranks."""
 
 
 @torch.library.custom_op("ranks_test::total", mutates_args=())
@@ -87,7 +91,7 @@ def cold_and_mixed():
     while not is_done and time.monotonic() < deadline:  # Both go on serving during the build.
         found["background"] = served(ours, plain, cached)
         assert found["background"]["is_right"]
-        is_done = torch.tensor(float(found["background"]["state"] == "whole"))
+        is_done = torch.tensor(float(found["background"]["state"] == SERVED))
         dist.all_reduce(is_done, dist.ReduceOp.MIN)
         time.sleep(0.2)
 

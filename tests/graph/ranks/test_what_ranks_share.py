@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from support.keys import Watcher
 from support.modules import inputs, with_body
 from support.twins import Twins
+from support.versions import IS_OLDEST_TORCH
 from warmpipe import ArtifactMismatch
 from warmpipe.graph.errors import ModelFault
 from warmpipe.graph.ranks import collectives, stand_ins
@@ -98,7 +99,11 @@ ROUTES = {
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_graph_serves_just_the_ranks_that_it_is_right_for(route):
     body, expected = ROUTES[route]
-    assert ranks_served(body) == expected
+    if IS_OLDEST_TORCH and body in (spread, reduced):
+        with pytest.raises(ModelFault, match=r"DTensorSpec|this torch hides"):
+            ranks_served(body)
+    else:
+        assert ranks_served(body) == expected
 
 
 def test_a_pretended_rank_gets_nothing_of_the_one_before():
@@ -109,9 +114,16 @@ def test_a_pretended_rank_gets_nothing_of_the_one_before():
             assert torch.equal(described(spread).module(x, timestep), share)
 
 
+def test_a_pretended_rank_gets_an_answer_to_a_reduction_that_no_graph_repeats():
+    with as_rank(0, 2):
+        share, weighted_sum = torch.full([2], torch.nan), dist._make_nccl_premul_sum(0.5)
+        dist.reduce_scatter_tensor(share, torch.ones(4), weighted_sum)
+    assert share.isfinite().all()
+
+
 def test_a_trial_does_not_let_a_collective_write_to_an_argument():
     with as_rank(0, 2):
-        call = described(lambda self, x, t: dist.all_reduce(x) or x * 2)
+        call = described(lambda self, x, t: dist.broadcast(x, 1) or x * 2)
         with pytest.raises(ModelFault, match="it changes the argument x"):
             attempts.trace(call, dynamic=False)
     assert torch.equal(call.arguments.tensors["x"], inputs(batch=4)[0])
@@ -119,7 +131,7 @@ def test_a_trial_does_not_let_a_collective_write_to_an_argument():
 
 @functools.cache
 def agreed_size():
-    dist.all_reduce(size := torch.tensor([3]))
+    dist.broadcast(size := torch.tensor([3]), 1)
     return int(size)
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from warmpipe.graph.errors import Unrepeatable
 from warmpipe.graph.ranks.groups import Group, is_group
-from warmpipe.graph.torch_compat import internals
+from warmpipe.graph.torch_compat import internals, torch_versions
 
 GROUP_ARGUMENT = "group_name"
 """The argument in which functional collectives, and the operators here, take their group."""
@@ -61,8 +61,10 @@ class Collective(NamedTuple):
     def of(cls, operator: Any, args: Sequence[Any], kwargs: Any) -> "Collective":
         """Raises `Unrepeatable` for a call that is not made by all ranks alike, such as `send`."""
         name, given = operator.overloadpacket.__name__, internals.arguments(operator, args, kwargs)
-        reduction = given["reduce_op"].op() if "reduce_op" in given else 0
+        reduction = torch_versions.reduction_kind(given["reduce_op"]) if "reduce_op" in given else 0
         is_known = name in _METHODS or name in _COALESCED
+        if reduction is None:
+            raise Unrepeatable(f"it calls {operator.name()}, whose reduction this torch hides")
         if not is_known or reduction >= len(_REDUCTIONS) or given.get("device_ids"):
             raise unrepeatable(operator)
         received, sent = ([*filter(torch.is_tensor, internals.leaves(each))] for each in args[:2])

@@ -112,7 +112,7 @@ def _callers() -> list[CodeType]:
 def _answer_somehow(operator: Any, args: Any, kwargs: Any) -> Any:
     """Leaves nothing undefined after a call between two ranks, as sharding a model makes."""
     name, given = operator.overloadpacket.__name__, internals.arguments(operator, args, kwargs)
-    if name.startswith(("scatter", "gather", "recv")):
+    if "scatter" in name or name.startswith(("gather", "recv")):
         sent = internals.leaves(given.get("input_tensors", []))
         for target in internals.leaves(args[0]):
             target.copy_(sent[0]) if sent else target.zero_()

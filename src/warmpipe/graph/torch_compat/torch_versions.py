@@ -71,6 +71,11 @@ def unguarded_module(program: torch.export.ExportedProgram) -> torch.fx.GraphMod
     return program.module(check_guards=False) if takes_it else program.module()
 
 
+def reduction_kind(boxed: Any) -> int | None:
+    """The number of a c10d operator's `ReduceOp`, or `None` if torch does not tell, as in 2.8."""
+    return int(boxed.op()) if hasattr(boxed, "op") else None
+
+
 def share_operator_list(lowered: Any, parent: Any) -> None:
     """Makes a subgraph use its parent's list of operators. In torch 2.8 it starts its own."""
     if hasattr(parent, "extern_kernel_nodes"):
