@@ -179,6 +179,11 @@ def calls_custom_operator(frame: FrameType) -> bool:
         return False
     operator = frame.f_locals.get("self")
     name = getattr(operator, "_qualified_op_name", None) or getattr(operator, "_name", "")
+    return is_custom_name(name)
+
+
+def is_custom_name(name: str) -> bool:
+    """Whether it names an operator that is not torch's own, as "example::attend" does."""
     return "::" in name and name.partition("::")[0] not in TORCH_NAMESPACES
 
 

@@ -90,7 +90,7 @@ def calls_custom(program: torch.export.ExportedProgram) -> bool:
     """Whether a program calls an operator that is not torch's own."""
     nodes = program.graph.find_nodes(op="call_function", target=operators.CALL)
     names = (msgspec.json.decode(node.args[0], type=OperatorCall).name for node in nodes)
-    return any(name.partition("::")[0] not in internals.TORCH_NAMESPACES for name in names)
+    return any(map(internals.is_custom_name, names))
 
 
 def refusal(operator: Any, reason: str) -> ModelFault:
