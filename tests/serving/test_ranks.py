@@ -46,7 +46,6 @@ def test_warming_makes_the_collectives_of_a_plain_call(mixed):
     assert [rank["warm"]["extra_collectives"] for rank in mixed] == [0, 0]
 
 
-@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it leaves reductions to Python")
 @pytest.mark.parametrize("when", ["serving", pytest.param("building", marks=pytest.mark.wide)])
 def test_a_killed_rank_leaves_no_other_waiting(when, mixed, cache, tmp_path):
     cache = cache if when == "serving" else tmp_path / "cold"
@@ -58,7 +57,8 @@ def test_a_killed_rank_leaves_no_other_waiting(when, mixed, cache, tmp_path):
             process.kill()
     assert [process.returncode for process in started] == [0, -9], logs
     survivor = json.loads((tmp_path / "0").read_text())
-    assert "Eager code can't take over" in survivor["error"]
+    # In parts, the collective is made in Python, so the error is gloo's own.
+    assert ("gloo" if IS_OLDEST_TORCH else "Eager code can't take over") in survivor["error"]
     assert (survivor["eager_calls"], survivor["compiles"]) == (0, when == "building")
 
 
