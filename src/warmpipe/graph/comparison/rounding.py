@@ -83,10 +83,11 @@ class RoundingNoise:
         made = [t for t in internals.leaves(result) if type(t) is torch.Tensor and t.numel()]
         least = 0.0 if torch.Tag.pointwise in func.tags else self._quantized_step
         if _PRODUCTS.search(func.name()):
-            least = max(least, self._product_step, _PRODUCT_STEP)
+            terms = _terms_of_product(func, inputs)  # oneDNN may add them all in a row.
+            least = max(least, self._product_step, _PRODUCT_STEP, _step_of_sum(terms))
         elif made and _SUMS.search(func.name()):
             terms = min(inputs[0].numel() / min(t.numel() for t in made), _MOST_TERMS_IN_A_ROW)
-            least = max(least, torch.finfo(torch.float32).eps * math.sqrt(terms) / 4)
+            least = max(least, _step_of_sum(terms))
         for tensor in made:
             if tensor.layout == torch.strided and tensor.untyped_storage() not in given:
                 self._perturb(torch.view_as_real(tensor) if tensor.is_complex() else tensor, least)
@@ -107,6 +108,18 @@ class RoundingNoise:
             # Leave infinities and whole numbers alone: they are exact, and may be positions.
             inexact = piece.frac().nan_to_num_(0).abs_().sign_().mul_(piece).nan_to_num_(0)
             piece.addcmul_(inexact, table[start:][: piece.numel()].view(piece.shape), value=step)
+
+
+def _step_of_sum(terms: float) -> float:
+    return torch.finfo(torch.float32).eps * math.sqrt(terms) / 4
+
+
+def _terms_of_product(func: Any, inputs: list[torch.Tensor]) -> float:
+    """How many products are added up for each element of the result."""
+    matrices = [tensor for tensor in inputs if tensor.dim() >= 2]
+    if len(matrices) < 2:
+        return 0
+    return math.prod(matrices[1].shape[1:]) if "conv" in func.name() else matrices[0].shape[-1]
 
 
 @functools.cache
