@@ -17,8 +17,10 @@ from support.twins import Twins
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.loading import load_pipeline
 from warmpipe.integrations.origin import origin_of
+from warmpipe.keys.manifest import Manifest
 from warmpipe.plan import running
 from warmpipe.plan.jobs import expand
+from warmpipe.store import Store
 
 
 def build(cache, **table):
@@ -43,6 +45,22 @@ def test_a_users_script_finds_what_was_built(name, table, dtype, arguments, shar
     assert twins.agree(**arguments).loads == 2
     warmpipe.save_pipe(twins.target, tmp_path / "used")
     assert {e.id for e in warmpipe.Cache(tmp_path / "used").entries()} == outcome.entries.keys()
+
+
+@pytest.mark.compiles
+def test_a_slower_graph_passes_a_check_and_a_build_adds_the_faster(shared_cache, tmp_path):
+    models.stable_diffusion().save_pretrained(tmp_path / "sd")
+    table = {"model": str(tmp_path / "sd"), "device": "cpu", "components": ["vae.decoder"]}
+    (faster,) = build(shared_cache, size="16x16", **table)[0].entries
+    manifest, cache = Store(shared_cache).get(faster), tmp_path / "cache"
+    blobs = Store(shared_cache).read(manifest)
+    slower = Manifest.create(manifest.key.without_onednn(), blobs, model="sd", build_seconds=1)
+    Store(cache).publish(slower, blobs)
+
+    (checked,) = running.check(expand(table | {"size": "16x16"}), cache)
+    assert ([*checked.entries], checked.problems) == ([slower.id], [])
+    assert build(cache, size="16x16", **table)[0].compiled == {faster}
+    assert {entry.id for entry in warmpipe.Cache(cache).entries()} == {slower.id, faster}
 
 
 @pytest.mark.compiles

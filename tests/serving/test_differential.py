@@ -12,6 +12,8 @@ from support import programs
 from support.extremes import EXTREMES
 from support.likeness import assert_same_outcome
 from support.versions import IS_OLDEST_TORCH
+from support.wide import Editor, wide, wide_inputs
+from warmpipe.graph.runtime.runner import Runner
 
 pytestmark = pytest.mark.compiles
 
@@ -59,3 +61,32 @@ def is_sized_by_data(warnings):
     """Not every operator can be traced on such a size. Torch 2.8 also refuses one that is 1."""
     faults = ["GuardOnDataDependentSymNode", *["failed to run"] * IS_OLDEST_TORCH]
     return any(fault in text for text in warnings for fault in faults)
+
+
+def follow_edits(cache, folder):
+    attached, plain = wide(), wide()
+    cached = warmpipe.attach(attached, cache_dir=cache)
+    editors = Editor(attached, folder / "attached"), Editor(plain, folder / "plain")
+    for edit, _ in zip(*(editor.edits() for editor in editors), strict=True):
+        print(edit)
+        for _ in range(2):  # Anything that a graph prepares is there by the second call.
+            assert_same_outcome(attached, plain, wide_inputs())
+    assert cached.stats.eager_calls == 0
+    assert cached.stats.compiles + cached.stats.loads == 1
+
+
+def test_the_next_call_follows_every_edit_of_a_weight(shared_cache, tmp_path):
+    follow_edits(shared_cache, tmp_path)
+
+
+def test_a_copy_that_trusts_torchs_counter_is_found_stale(shared_cache, tmp_path, monkeypatch):
+    warmpipe.Cache(shared_cache).compile(wide(), wide_inputs())
+    launch, copies = Runner._launch, {}
+
+    def with_copies(self, tensors, numbers, weights, capture):
+        kept = [copies.setdefault((w.data_ptr(), w._version), w.clone()) for w in weights]
+        return launch(self, tensors, numbers, kept, capture)
+
+    monkeypatch.setattr(Runner, "_launch", with_copies)
+    with pytest.raises(AssertionError, match="not close"):
+        follow_edits(shared_cache, tmp_path)

@@ -52,7 +52,7 @@ def test_tuning_is_in_the_key_and_cuda_graphs_are_not(built):
     same = {"reduce-overhead": "default", "max-autotune-no-cudagraphs": "max-autotune"}
     for mode, other in same.items():
         assert cache.compile(make(), (SAMPLE,), mode=mode).id == entries[other].id
-    released = Store(cache.dir).get(entries["default"].id).key.recipe
+    released = Store(cache.dir).get(entries["default"].id).key.recipe.without_onednn()
     assert (released.fingerprint, released.options) == (
         2,
         {"compiler": "aotinductor", "weights": "inputs"},

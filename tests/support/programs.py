@@ -172,6 +172,10 @@ def _replace_a_weight(module):
     module.table.weight = nn.Parameter(module.table.weight.flip(0))
 
 
+def _edit_through_numpy(module):
+    module.linear.weight.detach().numpy()[0] *= -1
+
+
 def _edit_a_copy(module):
     twin = copy.copy(module)
     twin.gain = 5
@@ -184,6 +188,7 @@ KEEPING_THE_GRAPH = [
     lambda module: module.conv.weight.data.mul_(-1),
     lambda module: module.double().float(),
     _replace_a_weight,
+    _edit_through_numpy,
 ]
 COPIES = [_edit_a_copy, copy.deepcopy]
 NEEDING_ANOTHER = [

@@ -254,7 +254,8 @@ class CallDescriber:
         machine, active = environment = self._environment(device)
         values = arguments.walker.facts | arguments.walker.libraries
         call = CallKey(arguments.tensor_keys(), values, active, conditions=[])
-        key = Key(model, fingerprint.key, call, machine, self._recipe)
+        recipe = self._recipe.with_onednn() if device.type == "cpu" else self._recipe
+        key = Key(model, fingerprint.key, call, machine, recipe)
         request = Request(key, fingerprint.numbers | arguments.numbers, fingerprint.readings)
         described = request, (canonical(key), device), arguments.layout(tensors)
         if shape:

@@ -108,6 +108,9 @@ class Key(Record, frozen=True):
     def tuned(self) -> Self:
         return replace(self, recipe=self.recipe.tuned())
 
+    def without_onednn(self) -> Self:
+        return replace(self, recipe=self.recipe.without_onednn())
+
     def with_revision(self, revision: str) -> Self:
         return replace(self, model=replace(self.model, revision=revision))
 
@@ -120,11 +123,19 @@ class Request(Record, frozen=True):
     readings: Mapping[str, float] = {}
     """Digests of what the call may read outside its module. Each is computed when it is needed."""
 
-    def folders(self, *, only_dynamic: bool = False, only_own_mode: bool = False) -> list[str]:
-        """The folders to search, best first: exact before dynamic, and tuned before untuned."""
+    def folders(
+        self, *, only_dynamic: bool = False, only_own_mode: bool = False, only_fastest: bool = False
+    ) -> list[str]:
+        """The folders to search, best first.
+
+        Graphs that use oneDNN come first. Then exact is before dynamic, and tuned before untuned.
+        """
         keys = [self.key] if only_own_mode else [self.key.tuned(), self.key]
         kinds = [True] if only_dynamic else [False, True]
-        return [*dict.fromkeys(key.slot_folder(dynamic=kind) for kind in kinds for key in keys)]
+        slots = [(key, kind) for kind in kinds for key in keys]
+        if not only_fastest:
+            slots += [(key.without_onednn(), kind) for key, kind in slots]
+        return [*dict.fromkeys(key.slot_folder(dynamic=kind) for key, kind in slots)]
 
     @property
     def variables(self) -> Mapping[str, float]:

@@ -51,11 +51,12 @@ def machine_differences(cached: MachineKey, here: MachineKey) -> Iterator[Differ
 
 
 def recipe_differences(cached: RecipeKey, wanted: RecipeKey) -> Iterator[Difference]:
-    """Compares how graphs are compiled. A tuned graph serves every mode."""
+    """Compares how graphs are compiled. A tuned graph serves every mode. oneDNN is optional."""
     yield from _unequal("fingerprint version", cached.fingerprint, wanted.fingerprint)
     if cached.mode == "default":
         yield from _unequal("mode", cached.mode, wanted.mode)
-    yield from mapping_differences(cached.tuned().options, wanted.tuned().options, "option {}")
+    has, wants = (each.tuned().without_onednn().options for each in (cached, wanted))
+    yield from mapping_differences(has, wants, "option {}")
 
 
 def mapping_differences(

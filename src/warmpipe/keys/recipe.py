@@ -30,6 +30,8 @@ _REQUIRED: dict[str, object] = {
     "cpp.min_chunk_size": 32,
 }
 _TUNING = ("max_autotune", "coordinate_descent_tuning")
+# A CPU graph without this option is as right as one with it, but slower.
+_ONEDNN = {"products": "onednn"}
 
 SHORTCUTS: dict[str, object] = {
     # The wrapper only calls kernels. Optimizing it takes long and gains nothing.
@@ -57,6 +59,13 @@ class RecipeKey(Record, frozen=True):
 
     def tuned(self) -> Self:
         return replace(self, options=self.options | dict.fromkeys(_TUNING, "on"))
+
+    def with_onednn(self) -> Self:
+        return replace(self, options=self.options | _ONEDNN)
+
+    def without_onednn(self) -> Self:
+        options = {name: value for name, value in self.options.items() if name not in _ONEDNN}
+        return replace(self, options=options)
 
     def inductor_options(self) -> dict[str, object]:
         """The options that results depend on. A torch that lacks one can't build the graph."""

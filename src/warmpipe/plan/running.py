@@ -55,7 +55,7 @@ def build(
 ) -> list[JobResult]:
     """Builds what no other worker is building. Then waits for the rest, or takes it over."""
     runner = _JobRunner(Store(cache_dir), at_once, weights)
-    options: dict[str, Any] = {"on_miss": "compile", "ahead_of_time": True}
+    options: dict[str, Any] = {"on_miss": "compile", "ahead_of_time": True, "only_fastest": True}
     outcomes = [*map(JobResult, _in_turn(jobs))]
     runner.run(outcomes, **options, retry=retry, wait_for_others=False)
     unfinished = [o for o in outcomes if any(isinstance(p, LockTimeout) for p in o.problems)]

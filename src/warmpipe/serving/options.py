@@ -32,6 +32,8 @@ class AttachOptions:
     jobs: settings.Jobs = 1
     ahead_of_time: bool = False
     """Whether the aim is to fill the cache. Each graph must then be stored, and be as asked for."""
+    only_fastest: bool = False
+    """Whether to pass over a CPU graph that does not use oneDNN, and so build a faster one."""
     wait_for_others: bool = True
     """If false, a graph that another process is building is left to that process."""
     has_real_weights: bool = True

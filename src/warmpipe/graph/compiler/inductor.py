@@ -30,7 +30,7 @@ from torch._inductor.virtualized import V
 from warmpipe.graph import operators
 from warmpipe.graph.compiler import cuda, headers
 from warmpipe.graph.compiler.cxx import Cxx
-from warmpipe.graph.compiler.patches import functions, indexes, repeats, strides
+from warmpipe.graph.compiler.patches import cpu, functions, indexes, repeats, strides
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.device import gpu_memory, switches
 from warmpipe.graph.errors import ModelFault
@@ -110,12 +110,16 @@ class Inductor:
         self._prepare_cxx()
         operators.make_traceable()
         importlib.import_module("torch._inductor.compile_fx")  # While the parent is tracing.
+        if self._device.type == "cpu":
+            cpu.prepare(cpu_level)
 
     def _write_preamble(self, wrapper: Any) -> None:
         self._graph = V.graph
         self._capturable = cuda.stays_on_device(V.graph)
         wrapper.header.splice(torch_versions.MISSING_INCLUDES)
         wrapper.prefix.splice(_START_OF_A_RUN + strides.HELPER)
+        if self._device.type == "cpu":
+            wrapper.prefix.splice(cpu.HELPERS)
 
     def _prove_patches(self) -> None:
         """Raises `CompileError` unless each patch that results depend on has taken effect."""

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from warmpipe.errors import CorruptArtifact, StoreError
@@ -21,6 +22,7 @@ MAX_THREADS = 8
 
 _INSTANCES = 3 * MAX_THREADS  # A forked child loses those that are running.
 _OMP_PAUSE_SOFT = 1
+_LARGEST_REUSED_BLOCK = 31 << 20  # In bytes. glibc always gives back a block of 32 MiB.
 
 
 class Library:
@@ -39,6 +41,8 @@ class Library:
         # Kernels that are not inside the library are read from the folder when first used.
         if not (self._on_gpu and any(self._scratch.path.rglob("*.cubin"))):
             self._scratch.remove()
+        if not self._on_gpu:
+            _keep_freed_memory()
         self.after_fork()
         forks.follow(self)
 
@@ -98,6 +102,14 @@ def load(archive: bytes, device: torch.device) -> Library:
         if key not in _loaded:
             _loaded[key] = Library(archive, device)
         return _loaded[key]
+
+
+def _keep_freed_memory() -> None:
+    """Frees one large block, untouched. From then on, glibc keeps smaller ones for reuse.
+
+    Otherwise it may give a step's buffers back to Linux, and each page costs a fault in each step.
+    """
+    numpy.empty(_LARGEST_REUSED_BLOCK, numpy.uint8)
 
 
 def _end_openmp_threads() -> None:

@@ -82,6 +82,15 @@ def share_operator_list(lowered: Any, parent: Any) -> None:
         lowered.extern_kernel_nodes = parent.extern_kernel_nodes
 
 
+def traced_size(size: Any) -> int:
+    """The value that a size had in the traced call. Asking adds no condition to the graph."""
+    from torch._inductor.virtualized import V
+
+    known: Any = V.graph.sizevars
+    hint = getattr(known, "optimization_hint", None) or known.size_hint
+    return int(hint(size.node.expr if isinstance(size, torch.SymInt) else size, fallback=1))
+
+
 def fix_inductor_rounding() -> None:
     """Fixes Inductor 2.8 in the compiler child: on a CPU, it skips roundings of eager code."""
     from torch._inductor.codegen import cpp

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from warmpipe.errors import Difference
@@ -39,6 +40,7 @@ class Sizing:
         self._is_dynamic = bool(dynamic)
         self._stated = dynamic if isinstance(dynamic, dict) else {}
         self._ahead_of_time = options.ahead_of_time
+        self._only_fastest = options.only_fastest
         self._target: Callable[[], Any] = lambda: None
         self._kinds: set[str] = set()
         self.needing_exact: set[Signature] = set()
@@ -79,10 +81,11 @@ class Sizing:
     def folders(self, call: Call) -> list[str]:
         """Where to look for the call's graph. Ahead of time, only the kind asked for will do."""
         request, strict = call.request, self._ahead_of_time
+        folders = partial(request.folders, only_own_mode=strict, only_fastest=self._only_fastest)
         if call.signature in self.needing_exact:
             dynamic = request.folders(only_dynamic=True)
-            return [each for each in request.folders(only_own_mode=strict) if each not in dynamic]
-        return request.folders(only_dynamic=strict and self._is_dynamic, only_own_mode=strict)
+            return [each for each in folders() if each not in dynamic]
+        return folders(only_dynamic=strict and self._is_dynamic)
 
     def learn(self, wanted: Wanted, error: BaseException) -> None:
         """Spares the calls of other sizes a build that would fail as this one did."""
