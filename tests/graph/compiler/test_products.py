@@ -77,7 +77,7 @@ def test_channels_last_weights(tmp_path):
 @pytest.mark.parametrize(
     "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.wide)], ids=str
 )
-def test_a_narrow_dtype_is_rounded_once(dtype, tmp_path):
+def test_a_narrow_dtype_is_as_exact_as_its_rounding(dtype, tmp_path):
     module, given = wide(dtype), wide_inputs(dtype)
     cached = attach(module, tmp_path)
     exact = wide(dtype).double()(*(each.double() for each in given))
@@ -144,6 +144,7 @@ class RandomLayers(nn.Module):
         return results
 
 
+@pytest.mark.wide
 def test_random_layers(program_seed, tmp_path):
     torch.manual_seed(program_seed)
     plain = RandomLayers(random.Random(program_seed), 10).eval().requires_grad_(False)

@@ -10,7 +10,7 @@ from warmpipe.graph.compiler.patches import norms, onednn, pages, products
 from warmpipe.graph.torch_compat import torch_versions
 from warmpipe.graph.torch_compat.patching import original
 
-HELPERS = pages.HELPER + onednn.HELPER
+HELPERS = pages.HELPER + (onednn.HELPER if torch.backends.mkldnn.is_available() else "")
 """The C++ functions that such a graph calls."""
 
 
@@ -32,4 +32,4 @@ def _has_default_switches() -> bool:
     """A product may run as a convolution, so the two must be asked for in the same precision."""
     backend: Any = torch.backends.mkldnn
     is_exact = {*torch_versions.float32_precisions("cpu")} <= {"none", "ieee"}
-    return bool(backend.is_available() and backend.enabled and is_exact)
+    return bool(backend.enabled and is_exact)

@@ -17,7 +17,7 @@ HELPER = """
 using WarmpipeSizes = std::initializer_list<int64_t>;
 
 // Returns a oneDNN tensor in the memory of a row-major one. It copies nothing.
-static RAIIAtenTensorHandle warmpipe_onednn_view(
+static inline RAIIAtenTensorHandle warmpipe_onednn_view(
     AtenTensorHandle tensor, const char* descriptor, int64_t descriptor_bytes) {
   void* data;
   int64_t rank, *sizes, *strides;
@@ -34,7 +34,7 @@ static RAIIAtenTensorHandle warmpipe_onednn_view(
   return RAIIAtenTensorHandle(view);
 }
 
-static RAIIAtenTensorHandle warmpipe_convolve(
+static inline RAIIAtenTensorHandle warmpipe_convolve(
     AtenTensorHandle image, AtenTensorHandle filters, AtenTensorHandle bias,
     WarmpipeSizes stride, WarmpipeSizes padding, WarmpipeSizes dilation,
     WarmpipeSizes sizes, WarmpipeSizes strides) {
@@ -132,9 +132,10 @@ def _channels_last_strides(sizes: Sequence[Any]) -> list[Any]:
 
 
 def _has_strides(tensor: Any, strides: Sequence[Any]) -> bool:
+    """Whether it lies in memory with these strides. Asking fixes its layout for good."""
     if not ir.is_storage_and_layout(tensor):
         return False
-    layout = ir.as_storage_and_layout(tensor, freeze=False)[1]
+    layout = ir.as_storage_and_layout(tensor)[1]
     same = V.graph.sizevars.statically_known_equals
     axes = zip(layout.size, layout.stride, strides, strict=True)
     return all(same(size, 1) or same(has, wanted) for size, has, wanted in axes)

@@ -1,7 +1,6 @@
 """Has a CPU library ask Linux for huge pages for its large buffers.
 
-The C library maps a large buffer afresh each time, and each small page then costs a fault. That
-takes a fifth of a VAE's step.
+The C library maps a large buffer afresh each time, and each small page then costs a fault.
 """
 
 HELPER = """

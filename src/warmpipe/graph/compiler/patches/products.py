@@ -20,13 +20,7 @@ from warmpipe.graph.compiler.patches.onednn import Window
 from warmpipe.graph.torch_compat.torch_versions import traced_size
 
 _aten: Any = torch.ops.aten
-
-# By CPU level, the dtype in which oneDNN computes each dtype. AVX2 has no 16-bit products, and
-# torch's own are many times slower than widening the operands.
-_COMPUTED_IN = {
-    "x86-64-v3": dict.fromkeys((torch.float32, torch.bfloat16, torch.float16), torch.float32),
-    "x86-64-v4": {torch.float32: torch.float32, torch.bfloat16: torch.bfloat16},
-}
+_mkldnn: Any = torch.ops.mkldnn
 
 # These were measured on a Zen 3, with weights that were not in its caches.
 _FEWEST_MULTIPLICATIONS = 1 << 20  # Below this, starting oneDNN takes longer than the work.
@@ -41,13 +35,27 @@ Lowering = Callable[..., Any]
 
 def lowerings(cpu_level: str) -> dict[Any, Lowering]:
     """Our ways to lower the operators. Each returns `None` for a case that it leaves to torch."""
-    products = _Products(_COMPUTED_IN.get(cpu_level, {}))
+    products = _Products(_computing_dtypes(cpu_level))
     return {
         _aten.convolution.default: products.convolution,
         _aten.addmm.default: products.addmm,
         _aten.mm.default: products.mm,
         _aten.bmm.default: products.bmm,
     }
+
+
+def _computing_dtypes(cpu_level: str) -> dict[torch.dtype, torch.dtype]:
+    """For each dtype that goes to oneDNN, the dtype in which it is computed."""
+    if cpu_level not in ("x86-64-v3", "x86-64-v4") or not torch.backends.mkldnn.is_available():
+        return {}
+    dtypes = {torch.float32: torch.float32}
+    # This asks the builder's CPU. A graph for a lower level may well serve on one like it.
+    if not _mkldnn._is_mkldnn_bf16_supported():
+        # torch's own 16-bit kernels are then many times slower than widening the operands.
+        dtypes |= {torch.bfloat16: torch.float32, torch.float16: torch.float32}
+    elif cpu_level == "x86-64-v4":
+        dtypes[torch.bfloat16] = torch.bfloat16
+    return dtypes
 
 
 class _Products:
