@@ -1,13 +1,16 @@
 """The main job, in two processes: a cold start that compiles, and a warm one with no compiler."""
 
+import copy
 import logging
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
 MODEL = "google/ddpm-cifar10-32"
+TIMED_STEPS = 15
 UNUSED = ("bitsandbytes", "gguf", "optimum", "peft", "torchao", "transformers")
 
 
@@ -42,6 +45,22 @@ def warm(picture):
     (image,) = pipe(num_inference_steps=100, generator=torch.Generator().manual_seed(1)).images
     image.resize((256, 256), Image.Resampling.LANCZOS).save(picture)
     print(f"saved {picture}")
+    compare_steps(pipe.unet)
+
+
+def compare_steps(unet):
+    """Times the attached UNet and a plain copy in turns."""
+    import torch
+
+    models = {"warmpipe": unet, "eager": copy.deepcopy(unet)}
+    times = {name: [] for name in models}
+    for name in [*models] * TIMED_STEPS:
+        started = time.perf_counter()
+        with torch.no_grad():
+            models[name](torch.randn(1, 3, 32, 32), torch.tensor(500))
+        times[name].append((time.perf_counter() - started) * 1000)
+    ours, eager = map(statistics.median, times.values())
+    print(f"a step takes {ours:.0f} ms, and {eager:.0f} ms in eager code")
 
 
 def main(picture):

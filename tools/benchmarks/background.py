@@ -16,7 +16,6 @@ import warmpipe
 @torch.no_grad()
 def main(pause):
     module, args = ddpm()
-    module.to(memory_format=torch.channels_last)
     gc.collect()
     eager = statistics.median(timed(lambda: module(*args))[0] for _ in range(15))
     calls = []

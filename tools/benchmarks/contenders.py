@@ -25,7 +25,7 @@ def from_mega_cache(module, args, kept):
 
 def step(module, *args):
     output = module(*args)
-    return getattr(output, "sample", output)
+    return output if torch.is_tensor(output) else output[0]
 
 
 def build_aot_function(module, args, kept):
@@ -106,7 +106,6 @@ class Contender(NamedTuple):
     """It starts without its artifact, and makes it."""
     slow: bool = False
     afterwards: Callable | None = None
-    channels_last: bool = True
 
 
 _PRECOMPILE = {
@@ -116,7 +115,6 @@ _PRECOMPILE = {
 }
 
 CONTENDERS = {
-    "eager, as loaded": Contender(plain, channels_last=False),
     "eager": Contender(plain),
     "torch.compile, cold": Contender(
         compiled, "dynamo", "dynamo", builds=True, slow=True, afterwards=save_mega_cache

@@ -17,7 +17,6 @@ PROCESSES = 9
 @torch.no_grad()
 def start(cache):
     module, args = ddpm()
-    module.to(memory_format=torch.channels_last)
     gc.collect()
     times = [time.perf_counter()]
     from warmpipe import attach

@@ -56,6 +56,43 @@ def sd_vae():
     return vae.decoder, (torch.randn(1, 4, 32, 32),)
 
 
+def wide_transformer():
+    """Two of each of Flux's blocks, at a width of 1,536, with 256 patches and 64 tokens."""
+    transformer = random_weights(
+        diffusers.FluxTransformer2DModel, num_layers=2, num_single_layers=2, num_attention_heads=12
+    )
+    prompt = torch.randn(1, 64, 4096), torch.randn(1, 768)
+    positions = torch.randn(256, 3), torch.randn(64, 3)
+    return transformer, (torch.randn(1, 256, 64), *prompt, torch.rand(1), *positions)
+
+
+def video_vae():
+    """The decoder of Wan's VAE, on three latent frames, at 64 px."""
+    vae = diffusers.AutoencoderKLWan().eval()
+    return vae.decoder, (torch.randn(1, 16, 3, 8, 8),)
+
+
+def text_encoder():
+    """Stable Diffusion 1.5's CLIP."""
+    import transformers
+
+    config = transformers.CLIPTextConfig(
+        hidden_size=768, intermediate_size=3072, num_attention_heads=12
+    )
+    return transformers.CLIPTextModel(config).eval(), (torch.randint(40000, (1, 77)),)
+
+
+def tiny_vae():
+    """The decoder of TAESD, at 256 px."""
+    return diffusers.AutoencoderTiny().eval().decoder, (torch.randn(1, 4, 32, 32),)
+
+
+def dit():
+    """Four of DiT-XL/2's blocks, at 256 px and with guidance."""
+    transformer = diffusers.DiTTransformer2DModel(num_layers=4, out_channels=8).eval()
+    return transformer, (torch.randn(2, 4, 32, 32), torch.tensor([500, 500]), torch.tensor([1, 2]))
+
+
 def sdxl(widths=(320, 640, 1280), depths=(1, 2, 10), layers=2, side=128, text=2048):
     """SDXL's UNet, at 1024 px and with guidance."""
     unet = random_weights(
@@ -97,6 +134,14 @@ def flux(double=19, single=38, heads=24, patches=4096, tokens=512, text=4096):
 
 
 SUBJECTS = {"ddpm": ddpm, "sd-unet": sd_unet, "sd-vae": sd_vae}
+STEP_SUBJECTS = SUBJECTS | {
+    "wide-transformer": wide_transformer,
+    "video-vae": video_vae,
+    "text-encoder": text_encoder,
+    # The choice of kernels was not tuned on these two.
+    "tiny-vae": tiny_vae,
+    "dit": dit,
+}
 GPU_SUBJECTS = {
     "sdxl": sdxl,
     "flux": flux,

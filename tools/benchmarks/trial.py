@@ -24,8 +24,6 @@ def main(subject, name, kept):
     contender = CONTENDERS[name]
     torch.manual_seed(0)
     module, args = SUBJECTS[subject]()
-    if contender.channels_last:
-        module.to(memory_format=torch.channels_last)
     collecting, _ = timed(gc.collect)
     Path("/proc/self/clear_refs").write_text("5")  # Loading the model is not part of the peak.
 
