@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import warmpipe
+from support import scripts
 from support.extremes import EXTREMES
 from support.likeness import assert_same_outcome
 from support.twins import distance
@@ -180,3 +181,11 @@ def test_a_result_that_gets_huge_pages(tmp_path):
     for _ in range(2):
         assert distance(layer(image), expected) < 1e-6
     assert_one_graph_served(cached)
+
+
+def test_a_descriptor_holds_nothing_of_the_process_that_made_it():
+    script = """
+        from warmpipe.graph.compiler.patches.onednn import _descriptor
+        report(text=_descriptor((40, 32, 3, 2), torch.float32))
+    """
+    assert scripts.run(script)["text"] == scripts.run(script)["text"]

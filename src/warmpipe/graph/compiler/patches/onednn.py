@@ -12,6 +12,9 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 _mkldnn: Any = torch.ops.mkldnn
 
+# A descriptor is a C struct. By its length, the bytes of its padding, which oneDNN leaves unset.
+_PADDING = {772: (*range(108, 112), *range(316, 320))}
+
 HELPER = """
 #include <torch/csrc/inductor/aoti_torch/c/shim_cpu.h>
 using WarmpipeSizes = std::initializer_list<int64_t>;
@@ -167,6 +170,8 @@ def _descriptor(sizes: tuple[int, ...], dtype: torch.dtype) -> str:
     with unset_fake_temporarily():
         tensor = torch.empty(sizes, dtype=dtype).to_mkldnn()
         codes = _mkldnn._get_mkldnn_serialized_md(tensor).tolist()
+    for place in _PADDING.get(len(codes), ()):  # Leftovers of this process must not get published.
+        codes[place] = 0
     text = "".join(f"\\{code:o}" for code in codes)
     return f'"{text}", {len(codes)}'
 
