@@ -41,7 +41,9 @@ def try_model(name, testers, *, eager_only):
 
     row = Row(name, rows.RIGHT)
     # A cache of its own: it remembers failures, which the next run must meet again.
-    with tempfile.TemporaryDirectory(prefix="warmpipe-models-") as cache_dir:
+    # A thread may still write its counts there while the folder is removed.
+    folder = tempfile.TemporaryDirectory(prefix="warmpipe-models-", ignore_cleanup_errors=True)
+    with folder as cache_dir:
         try:
             _try_attached(case, plain, expected, cache_dir, row)
         except Exception as error:
