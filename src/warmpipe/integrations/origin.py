@@ -31,8 +31,7 @@ def origin_of(model: torch.nn.Module, revision: str | None, target: object = Non
     source = str(_config_value(model, "_name_or_path") or "")
     if snapshot := _SNAPSHOT.search(source):
         return Origin(snapshot[1].replace("--", "/"), revision or snapshot[2])
-    is_hub_id = _HUB_ID.fullmatch(source) and not os.path.exists(source)
-    name = source if is_hub_id else _folder_name(source)
+    name = source if is_hub_id(source) else _folder_name(source)
     kind = type(model if target is None else target).__name__
     return Origin(name or kind, revision or _sample_digest(model))
 
@@ -43,10 +42,23 @@ def snapshot_commit(model: object) -> str | None:
     return snapshot[2] if snapshot else None
 
 
+def is_hub_id(source: str) -> bool:
+    """Whether the Hub's cache has this model, and no folder has its name.
+
+    Its form proves nothing: `clients/sd` may be a folder that was removed, or left by `chdir`.
+    """
+    if not _HUB_ID.fullmatch(source) or os.path.exists(source):
+        return False
+    from huggingface_hub import constants
+
+    folder = f"models--{source.replace('/', '--')}"
+    return os.path.isdir(os.path.join(constants.HF_HUB_CACHE, folder))
+
+
 def _folder_name(source: str) -> str:
     """The name of the model's folder or file. Not its path, since entries get published."""
     if not os.path.exists(source):
-        return ""
+        return os.path.basename(source) if _HUB_ID.fullmatch(source) else ""
     parent, name = os.path.split(os.path.abspath(source))
     indexes = (os.path.join(parent, f"{kind}model_index.json") for kind in ("", "modular_"))
     is_component = os.path.isdir(source) and any(map(os.path.isfile, indexes))

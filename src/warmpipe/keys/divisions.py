@@ -37,8 +37,21 @@ def covering(key: Key, conditions: Sequence[Expression], *, any_size: bool) -> K
 
 
 def blobs_for(reason: str, structure: bytes) -> Blobs:
-    interface = canonical(_Division(reason))
+    interface = canonical(_Division(without_paths(reason)))
     return {"package": package.pack({}), "interface": interface, "structure": structure}
+
+
+def without_paths(reason: str) -> str:
+    """The reason up to the clause that has its first slash. It may quote any library's error.
+
+    The rest goes too, because a path may have spaces, and nothing shows where it ends.
+    """
+    start, slash, _ = reason.partition("/")
+    if not slash:
+        return reason
+    clauses, colon, _ = start.rpartition(": ")
+    kept = clauses + colon or start[: start.rfind(" ") + 1]
+    return f"{kept}(a text with a path is left out)"
 
 
 def reason_in(blobs: Blobs) -> str:

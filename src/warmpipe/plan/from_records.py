@@ -19,6 +19,7 @@ _KEYS = (
 )
 _HEADING = "# Written by `cachectl plan` from recorded calls, the most used first.\n"
 _ADVICE = "To build it, write a factory for this set-up, and name that in place of the model."
+_FOLDER_ADVICE = "# A node sends only the name of its model's folder. Point `model` at your copy.\n"
 
 
 def planned(record: RecordedCall) -> RecordedCall:
@@ -52,6 +53,8 @@ def plan_text(records: list[RecordedCall]) -> str:
             count += ", which a plan can't express:"
         elif len(record.shapes) > 1:
             count += ", whose shapes vary with their values"
+        if not record.obstacles and str(record.build.get("model")).startswith("./"):
+            table = _FOLDER_ADVICE + table
         tables.append(f"{count}\n{table}")
     return "\n".join([_HEADING, *tables])
 

@@ -12,7 +12,7 @@ from warmpipe.graph.device.switches import dtype_name
 from warmpipe.graph.ranks import groups
 from warmpipe.integrations import hooks, job, modular, parallelism
 from warmpipe.integrations.components import members
-from warmpipe.integrations.origin import origin_of, snapshot_commit
+from warmpipe.integrations.origin import is_hub_id, origin_of, snapshot_commit
 from warmpipe.integrations.pipeline_calls import denoiser_of
 from warmpipe.integrations.recording import stock
 from warmpipe.system import forks
@@ -35,6 +35,8 @@ class Setup:
         }
         main: Any = denoiser_of(pipe) or next(iter(models.values()))
         self.table: Table = {}
+        self.published: Table = {}
+        """What takes the place of the table's paths in a record that leaves the machine."""
         self._obstacles: list[str] = []
         self._name_source(pipe, main, models)
         self.table["dtype"] = dtype = dtype_name(_dtype_of(main))
@@ -77,15 +79,15 @@ class Setup:
         if not (source := str(source or "")):
             self._obstacles.append("it was not loaded by from_pretrained")
         elif modular.is_modular(pipe):  # Its index may take each component from anywhere.
-            self.table["model"] = os.path.abspath(source) if os.path.isdir(source) else source
+            self._name_model(source, is_on_hub=is_hub_id(source))
             for name in (name for name in models if "_diffusers_load_id" not in vars(models[name])):
                 self._obstacles.append(f"its {name} was not loaded with the rest")
         else:
-            home, commit = origin_of(pipe, "any").name, snapshot_commit(main)
-            is_folder = os.path.isdir(source) and not snapshot_commit(pipe)
-            hub_id = home if snapshot_commit(pipe) else source
-            self.table["model"] = os.path.abspath(source) if is_folder else hub_id
-            self.table |= {"revision": commit} if commit and not is_folder else {}
+            hub_id = _hub_id(pipe, source)
+            self._name_model(hub_id or source, is_on_hub=bool(hub_id))
+            if hub_id and (commit := snapshot_commit(main)):
+                self.table["revision"] = commit
+            home = hub_id or origin_of(pipe, "any").name
             for name, model in models.items():
                 if origin_of(model, "any").name != home:
                     self._obstacles.append(f"its {name} was not loaded with the rest")
@@ -94,6 +96,23 @@ class Setup:
                 self.table[key] = type(value).__name__
             elif value is not None:
                 self._obstacles.append(f"its class {type(value).__name__} is not one of diffusers")
+
+    def _name_model(self, source: str, *, is_on_hub: bool) -> None:
+        is_folder = not is_on_hub and os.path.isdir(source)
+        self.table["model"] = os.path.abspath(source) if is_folder else source
+        if not is_on_hub:  # With the dot, no builder can take the name for a Hub id.
+            self.published["model"] = f"./{os.path.basename(os.path.abspath(source))}"
+
+
+def _hub_id(pipe: Any, source: str) -> str | None:
+    """The pipeline's Hub id, if its files are known to have come from the Hub."""
+    if snapshot_commit(pipe):
+        return origin_of(pipe, "any").name
+    downloaded = filter(snapshot_commit, members(pipe).values())
+    names = {origin_of(model, "any").name for model in downloaded}
+    if is_hub_id(source) or (source in names and not os.path.isdir(source)):
+        return source
+    return None
 
 
 def _dtype_of(model: torch.nn.Module) -> torch.dtype:

@@ -11,6 +11,7 @@ from warmpipe.graph.call import Signature
 from warmpipe.integrations import components, sizes
 from warmpipe.integrations.recording import arguments
 from warmpipe.integrations.recording.setup import Setup
+from warmpipe.keys.divisions import without_paths
 from warmpipe.keys.key import Key
 from warmpipe.keys.ranges import parse_dynamic
 from warmpipe.keys.records import canonical, sha256
@@ -31,11 +32,15 @@ class _MadeCall(NamedTuple):
     table: bytes
     obstacles: tuple[str, ...]
     shapes: tuple[str, ...]
+    is_published: bool = False
 
     def repeated(self, times: int) -> RecordedCall:
         table, obstacles = msgspec.json.decode(self.table), [*self.obstacles]
         if self.setup:
             table, obstacles = self.setup.table | table, self.setup.obstacles() + obstacles
+        if self.setup and self.is_published:
+            table |= self.setup.published
+            obstacles = [*map(without_paths, obstacles)]
         return RecordedCall(table, obstacles, [*self.shapes], times)
 
 
@@ -74,7 +79,7 @@ class Recorder:
         RECORDS.count(self._caches.store.layout, made, is_urgent=is_new)
         if write_back := self._caches.write_back:
             gathering = forks.imported("warmpipe.remote.sync.gathering")
-            gathering.record(write_back, made, is_urgent=is_new)
+            gathering.record(write_back, made._replace(is_published=True), is_urgent=is_new)
 
     def _describe(self, pipe: Any, args: Any, kwargs: Any, keys: dict[Signature, Key]) -> _MadeCall:
         try:
