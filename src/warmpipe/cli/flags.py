@@ -33,6 +33,11 @@ def _inherited_cache_dir(
     return given or context.find_root().params.get("cache_dir")
 
 
+def _none_unless_given(context: click.Context, _: click.Parameter, given: object) -> object:
+    """Without the option, its setting applies."""
+    return given or None
+
+
 def _listed(context: click.Context) -> list[Entry]:
     given = context.params.get("cache_dir") or context.find_root().params.get("cache_dir")
     with suppress(WarmpipeError, OSError):  # A completion must print no error.
@@ -104,6 +109,26 @@ cache_dir = click.option(
 
 def lock(purpose: str, *, multiple: bool = False) -> Callable[[Command], Command]:
     return click.option("--lock", type=PATH, metavar="FILE", multiple=multiple, help=purpose)
+
+
+def trust(things: str, risk: str) -> Callable[[Command], Command]:
+    """The options that say whose `things` to take. Each is `None` unless it is given."""
+    keys = click.option(
+        "--trust-key",
+        "trust_keys",
+        metavar="KEY",
+        multiple=True,
+        callback=_none_unless_given,
+        help=f"Take {things} signed by this public key, as a file or as text. Repeatable. "
+        "Default: WARMPIPE_TRUST_KEYS.",
+    )
+    unsigned = click.option(
+        "--trust-unsigned",
+        is_flag=True,
+        callback=_none_unless_given,
+        help=f"Take {risk} from anyone who can write to the remote.",
+    )
+    return lambda command: keys(unsigned(command))
 
 
 def common(command: Command) -> Command:

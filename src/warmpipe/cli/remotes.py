@@ -73,19 +73,7 @@ def push(lock: Path | None, as_json: bool, cache_dir: Path | None, **options: An
 @click.option("--this-machine", is_flag=True, help="Only entries that can run here.")
 @flags.filters
 @flags.lock("Exactly the entries of this lock file.")
-@click.option(
-    "--trust-key",
-    "trust_keys",
-    metavar="KEY",
-    multiple=True,
-    help="Take entries signed by this public key, as a file or as text. Repeatable. "
-    "Default: WARMPIPE_TRUST_KEYS.",
-)
-@click.option(
-    "--trust-unsigned",
-    is_flag=True,
-    help="Take native code from anyone who can write to the remote.",
-)
+@flags.trust("entries", risk="native code")
 @flags.dry_run
 @flags.common
 def pull(
@@ -105,8 +93,6 @@ def pull(
     from warmpipe.cli.progress import progress_bar
     from warmpipe.remote.sync import commands
 
-    for name in ("trust_keys", "trust_unsigned"):
-        options[name] = options[name] or None  # Without the flag, the setting applies.
     store = Store.open(cache_dir)
     if lock:
         from warmpipe.plan import lock_file, locked_entries

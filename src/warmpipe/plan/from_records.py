@@ -5,13 +5,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmpipe.errors import UsageError
+from warmpipe.integrations.job import QUANTIZATIONS
 from warmpipe.keys.explain import printable
 from warmpipe.plan import toml_files
 from warmpipe.plan.jobs import expand
 from warmpipe.store.contents.recorded_calls import RecordedCall
 
-# The keys that a node records, in the order in which they are written. Records are not signed, so
-# a key that runs code or reads a file must never be among them.
+# The keys that a node records, in the order in which they are written. A record comes from another
+# machine, so a key that runs code or reads a file must never be among them.
 _KEYS = (
     *("model", "revision", "pipeline", "scheduler", "dtype", "device", "size", "batch", "guidance"),
     *("mode", "dynamic", "regional", "channels_last", "components"),
@@ -32,6 +33,8 @@ def planned(record: RecordedCall) -> RecordedCall:
         build, obstacles = {}, [*obstacles, "its record is malformed"]
     if unknown := sorted(record.build.keys() - {*_KEYS}):
         obstacles.append(f"its record has {', '.join(unknown)}, which this release does not record")
+    if "quantization" in build and not _is_a_scheme(build["quantization"]):
+        obstacles.append("its record has a quantization that this release does not record")
     try:
         if not obstacles and len(expand(build)) > 1:
             obstacles.append("its record is of several calls")
@@ -57,6 +60,12 @@ def plan_text(records: list[RecordedCall]) -> str:
             table = _FOLDER_ADVICE + table
         tables.append(f"{count}\n{table}")
     return "\n".join([_HEADING, *tables])
+
+
+def _is_a_scheme(quantization: object) -> bool:
+    """Whether it is a scheme's own name. Any other text may name a file, which `expand` opens."""
+    name = quantization.get("name") if isinstance(quantization, dict) else quantization
+    return isinstance(name, str) and name in QUANTIZATIONS
 
 
 def _is_writable(build: dict[str, Any]) -> bool:

@@ -1,21 +1,21 @@
 """Gathers the records of a fleet's calls in its write-back remote.
 
-Each process keeps one file there, with all that it has recorded. That needs no lock.
+Each process keeps one signed file there, with all that it has recorded. That needs no lock.
 """
 
 import os
 import time
 from collections import Counter
-from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from warmpipe.errors import CorruptArtifact
-from warmpipe.keys.records import canonical
+from warmpipe.errors import CorruptArtifact, UntrustedArtifact
 from warmpipe.remote import addresses, threads
 from warmpipe.remote.backends.schemes import connector
 from warmpipe.remote.contract import Access, Remote
 from warmpipe.remote.retries import until_settled
 from warmpipe.remote.sync.write_back import WriteBack
+from warmpipe.remote.trust import signed_records
+from warmpipe.remote.trust.signing import Trust
 from warmpipe.store.contents.batches import Batches
 from warmpipe.store.contents.recorded_calls import RECORDS, RecordedCall
 from warmpipe.store.contents.tallies import FILE_NAME, MAX_BYTES, Counted, TallyFile
@@ -36,17 +36,34 @@ def record(write_back: WriteBack, call: Counted[RecordedCall], *, is_urgent: boo
     _pending.add(_senders[write_back.address], call, is_urgent=is_urgent)
 
 
-def read(remote: Remote) -> list[RecordedCall]:
+class Gathered(NamedTuple):
+    records: list[RecordedCall]
+    passed_over: Counter[str]
+    """How many files were not used, by the reason. Each reason ends "the file ..."."""
+
+
+def read(remote: Remote, trust: Trust) -> Gathered:
     """What nodes have sent to the remote, and what they recorded in it if it is their cache."""
 
-    def contents(path: str) -> bytes:
-        with suppress(CorruptArtifact):
-            return remote.read(path, MAX_BYTES) or b""
-        return b""
+    def admitted(path: str) -> bytes | UntrustedArtifact | None:
+        try:
+            data = remote.read(path, MAX_BYTES)
+            if data is None:  # Its node has just replaced it.
+                return None
+            return signed_records.admit(os.path.basename(path), data, trust)
+        except CorruptArtifact:
+            return UntrustedArtifact("is damaged")
+        except UntrustedArtifact as refusal:
+            return refusal.with_traceback(None)
 
     paths = [*_paths(remote, _GATHERED), *_paths(remote, _OF_A_CACHE)]
-    names = map(os.path.basename, paths)
-    return RECORDS.sum_of(dict(zip(names, threads.concurrently(contents, paths), strict=True)))
+    trusted, passed_over = dict[str, bytes](), Counter[str]()
+    for path, found in zip(paths, threads.concurrently(admitted, paths), strict=True):
+        if isinstance(found, UntrustedArtifact):
+            passed_over[str(found)] += 1
+        elif found:
+            trusted[os.path.basename(path)] = found
+    return Gathered(RECORDS.sum_of(trusted), passed_over)
 
 
 class _Sender:
@@ -64,7 +81,7 @@ class _Sender:
         self._total = RECORDS.summed([*self._total, *RECORDS.rows_of(calls)])
         name = f"{int(time.time()):010x}{os.urandom(11).hex()}.json"  # Names sort by age.
         replaced, self._earlier = self._earlier, [*self._earlier, name]
-        data = canonical(TallyFile(self._total, replaced))
+        data = signed_records.encode(name, TallyFile(self._total, replaced), self._write_back.key)
 
         def send(remote: Remote) -> None:
             listed = {*_paths(remote, _GATHERED)} - {f"{_GATHERED}/{name}"}

@@ -1,1 +1,1 @@
-"""Signs entries, and decides which entries of a remote to trust."""
+"""Signs entries and records, and decides which of a remote's to trust."""

@@ -32,12 +32,20 @@ class Signature(Record, frozen=True):
 
 def sign(manifest: Manifest, key: "Ed25519PrivateKey") -> bytes:
     """Makes a signature file's contents. The same key and entry always give the same bytes."""
-    public_key = key.public_key().public_bytes_raw()
-    return canonical(Signature("ed25519", public_key, key.sign(_statement(manifest))))
+    return canonical(signature_of(_statement(manifest), key))
+
+
+def signature_of(statement: bytes, key: "Ed25519PrivateKey") -> Signature:
+    """Signs bytes. They must start with a line that says what kind of thing they describe."""
+    return Signature("ed25519", key.public_key().public_bytes_raw(), key.sign(statement))
 
 
 def verified(manifest: Manifest, files: Iterable[bytes]) -> dict[bytes, bytes]:
     """The signature files that are valid for this entry, by public key, trusted or not."""
+    return valid_for(_statement(manifest), files)
+
+
+def valid_for(statement: bytes, files: Iterable[bytes]) -> dict[bytes, bytes]:
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
@@ -46,7 +54,7 @@ def verified(manifest: Manifest, files: Iterable[bytes]) -> dict[bytes, bytes]:
         try:
             claim = msgspec.json.decode(data, type=Signature)
             signer = Ed25519PublicKey.from_public_bytes(claim.public_key)
-            signer.verify(claim.signature, _statement(manifest))
+            signer.verify(claim.signature, statement)
         except (msgspec.DecodeError, ValueError, InvalidSignature):
             continue
         found[claim.public_key] = canonical(claim)
@@ -54,7 +62,7 @@ def verified(manifest: Manifest, files: Iterable[bytes]) -> dict[bytes, bytes]:
 
 
 def refusal(signers: Collection[bytes], signatures: Sequence[bytes]) -> str:
-    """Why an entry is not trusted, as the end of a sentence."""
+    """Why an entry or a file of records is not trusted, as the end of a sentence."""
     if signers:
         names = ", ".join(map(signing_keys.fingerprint, signers))
         return f"is signed by no trusted key, only by {names}"
