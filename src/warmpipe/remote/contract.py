@@ -63,6 +63,8 @@ class Remote(Reader, Protocol):
     commit: str | None
     """The commit that all reads see, or `None` if the remote has no commits."""
     records_use: bool
+    takes_records: bool
+    """Whether nodes send it the records of their calls."""
     has_hints: bool
     """Whether requests are slow, so that it keeps an index and shortlists."""
 

@@ -49,13 +49,12 @@ class AttachedTarget:
         self._options = options
         self._served: weakref.WeakSet[ServedComponent] = weakref.WeakSet()
         self._channels_last = ChannelsLast()
-        self._recorder: Recorder | None = None
+        self._recorder = Recorder(caches, options)
         automatic.note(self)
         self._serve(target, found)
         replacement.listen(target, self._follow_replacement)
         is_pipeline = callable(target) and not isinstance(target, torch.nn.Module)
-        if is_pipeline and not (options.ahead_of_time or caches.store.read_only):
-            self._recorder = Recorder(caches, options)
+        if is_pipeline and self._recorder.is_needed:
             watching.watch(target, self._recorder)
 
     def warm(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -90,7 +89,7 @@ class AttachedTarget:
         self.is_closed = True
         if (target := self._target()) is not None:
             replacement.stop_listening(target, self._follow_replacement)
-            if self._recorder:
+            if self._recorder.is_needed:
                 watching.stop_watching(target, self._recorder)
         self._serve(None, [])
         self.resolver.close()

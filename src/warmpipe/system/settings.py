@@ -26,8 +26,8 @@ def text(name: str) -> str | None:
     return os.environ.get(f"WARMPIPE_{name}", "").strip() or None
 
 
-def flag(name: str) -> bool:
-    value = (text(name) or "0").lower()
+def flag(name: str, *, default: bool = False) -> bool:
+    value = (text(name) or str(default)).lower()
     if value not in _TRUE + _FALSE:
         raise UsageError(f"WARMPIPE_{name} is {value!r}. Set it to 1 or 0.")
     return value in _TRUE

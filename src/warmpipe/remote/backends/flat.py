@@ -20,6 +20,7 @@ class FlatRemote(ABC):
 
     commit: str | None = None
     records_use = True
+    takes_records = True
     has_hints = True
 
     def __init__(self, name: str, access: Access, calls: Calls) -> None:

@@ -22,6 +22,7 @@ _OUR_NAME = re.compile(r"[0-9a-f]{2,64}(\.json)?|[0-9]{1,18}\.(lease|[0-9]{1,9})
 class FolderRemote:
     commit: str | None = None
     records_use = True
+    takes_records = True
     has_hints = False
 
     def __init__(self, root: Path, access: Access) -> None:

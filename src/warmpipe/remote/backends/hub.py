@@ -35,6 +35,7 @@ class _Row(msgspec.Struct):
 
 class HubRemote:
     records_use = False  # Each record of use would need a commit.
+    takes_records = False  # They would use up the commits that graphs need.
     has_hints = True
 
     def __init__(self, address: HubAddress, access: Access) -> None:

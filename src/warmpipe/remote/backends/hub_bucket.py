@@ -44,7 +44,8 @@ class BucketRemote(FlatRemote):
         if access.only_reads:
             return
         try:
-            self._calls.repeat(partial(self._api.bucket_info, self._id))
+            info = self._calls.repeat(partial(self._api.bucket_info, self._id))
+            self.takes_records = info.private is True  # They show what a fleet serves.
         except NoSuchRepo:
             self._exists = False
             if not access.push:

@@ -3,6 +3,7 @@
 Each process keeps one signed file there, with all that it has recorded. That needs no lock.
 """
 
+import logging
 import os
 import time
 from collections import Counter
@@ -25,8 +26,9 @@ MAX_FILES = 256
 
 _GATHERED, _OF_A_CACHE = "v1/gathered", f"v1/{RECORDS.folder}"
 
-_pending = Batches(longest_pause=3600)  # On the Hub, each write uses up one of few commits.
+_pending = Batches(longest_pause=3600)  # A plan needs no fresh counts, and requests cost money.
 _senders: dict[addresses.Address, "_Sender"] = {}
+_log = logging.getLogger("warmpipe")
 
 
 def record(write_back: WriteBack, call: Counted[RecordedCall], *, is_urgent: bool) -> None:
@@ -69,6 +71,7 @@ def read(remote: Remote, trust: Trust) -> Gathered:
 class _Sender:
     def __init__(self, write_back: WriteBack) -> None:
         self._write_back = write_back
+        self._is_wanted = True
         self.after_fork()
         forks.follow(self)
 
@@ -78,12 +81,18 @@ class _Sender:
         """The names of this process's files that the remote may still have."""
 
     def __call__(self, calls: Counter[Any]) -> None:
+        if not self._is_wanted:
+            return
         self._total = RECORDS.summed([*self._total, *RECORDS.rows_of(calls)])
         name = f"{int(time.time()):010x}{os.urandom(11).hex()}.json"  # Names sort by age.
         replaced, self._earlier = self._earlier, [*self._earlier, name]
         data = signed_records.encode(name, TallyFile(self._total, replaced), self._write_back.key)
 
         def send(remote: Remote) -> None:
+            if not remote.takes_records:
+                self._is_wanted = False
+                _log.info("%s gets no records of calls: it is a Hub repo, or public", remote.name)
+                return
             listed = {*_paths(remote, _GATHERED)} - {f"{_GATHERED}/{name}"}
             own = listed & {f"{_GATHERED}/{each}" for each in replaced}
             oldest = sorted(listed - own, reverse=True)[MAX_FILES - 1 :]

@@ -18,7 +18,7 @@ from warmpipe.keys.records import canonical, sha256
 from warmpipe.lookup import Caches
 from warmpipe.serving.options import AttachOptions
 from warmpipe.store.contents.recorded_calls import MAX_RECORDS, RECORDS, RecordedCall
-from warmpipe.system import forks
+from warmpipe.system import forks, settings
 
 _MAX_SETUPS = 256
 _USUAL_SWITCHES = {("conv precision", "tf32")}  # cuDNN's default.
@@ -49,10 +49,18 @@ class Recorder:
 
     def __init__(self, caches: Caches, options: AttachOptions) -> None:
         self._caches, self._options = caches, options
+        self._records = settings.flag("RECORD", default=True)
         self._known: set[int] = set()
         """The hashes of the kinds of call so far. A new kind is written sooner."""
         self._setups: dict[frozenset[Signature], Setup] = {}
         """A change of the set-up that matters leads to other signatures."""
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether it must see the pipeline's calls. A build labels its graph with their sizes."""
+        if self._options.ahead_of_time or self._caches.store.read_only:
+            return False
+        return self._records or self._options.builds
 
     def __call__(self, pipe: Any, args: Any, kwargs: Any, call: Callable[[], Any]) -> Any:
         if requested.get() is not None:  # A pipeline inside another, or a call through `super`.
@@ -68,7 +76,7 @@ class Recorder:
             raise
         finally:
             requested.reset(token)
-            if is_sound:
+            if is_sound and self._records:
                 self._count(self._describe(pipe, args, kwargs, keys))
 
     def _count(self, made: _MadeCall) -> None:
