@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations import modular_loading, parallelism, setups, single_files, weightless
+from warmpipe.integrations import (
+    modular_loading,
+    own_code,
+    parallelism,
+    setups,
+    single_files,
+    weightless,
+)
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.job import Source
 from warmpipe.integrations.model_index import diffusers_class, model_classes
@@ -24,7 +31,11 @@ def load_pipeline(source: Source, *, weights: bool = True) -> Any:
     dtype = getattr(torch, source.dtype) if source.dtype else None
     # Made first, so that a mistake in it shows before gigabytes are loaded.
     cache_config = source.step_cache and setups.step_cache_config(source.step_cache)
-    pipe = _from_factory(source, dtype) if source.factory else _from_model(source, dtype, weights)
+    if source.factory:
+        pipe = _from_factory(source, dtype)
+    else:
+        with own_code.refused(str(source.model)):
+            pipe = _from_model(source, dtype, weights)
     if source.scheduler:
         scheduler = diffusers_class(source.scheduler, "scheduler", "from_config")
         if type(pipe.scheduler) is not scheduler:
@@ -91,8 +102,8 @@ def _class_and_index(model: str, revision: str | None, name: str | None) -> tupl
     try:
         return cls, cls.load_config(model, revision=revision)
     except OSError:
-        with contextlib.suppress(OSError, UsageError):
-            modular = diffusers_class("ModularPipeline", "pipeline", "from_pretrained")
+        modular = diffusers_class("ModularPipeline", "pipeline", "from_pretrained")
+        with contextlib.suppress(OSError):
             if not name and modular.load_config(model, revision=revision):
                 return modular, None
         raise
