@@ -3,9 +3,11 @@
 import functools
 import json
 import logging
+import shutil
 import tomllib
 
 import diffusers
+import huggingface_hub
 import pytest
 import torch
 from PIL import Image
@@ -15,12 +17,15 @@ from support import models, scripts
 from support.schemas import validate_cache, validator
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.loading import load_pipeline
+from warmpipe.integrations.origin import origin_of
 from warmpipe.integrations.pipeline_calls import call_arguments
+from warmpipe.integrations.recording.setup import Setup
 from warmpipe.plan import from_records
 from warmpipe.plan.file import read_plan
 from warmpipe.plan.jobs import expand
 from warmpipe.remote.sync import gathering
 from warmpipe.remote.sync.commands import opener
+from warmpipe.remote.trust.signing import Trust
 from warmpipe.serving.calls import recording
 from warmpipe.store import Store
 from warmpipe.store.contents import recorded_calls
@@ -267,11 +272,67 @@ def test_a_write_back_remote_gathers_the_records_of_a_fleet(load, tmp_path, monk
 
     node("first", 1)
     node("second", 1)
-    (record,) = json.loads(scripts.cachectl("plan", "--remote", remote, "--json").stdout)
+    planned = scripts.cachectl("plan", "--remote", remote, "--trust-unsigned", "--json")
+    (record,) = json.loads(planned.stdout)
     assert (record["times"], record["build"]["pipeline"]) == (6, "DDPMPipeline")
     node("third", 2)
     assert len([*remote.glob("v1/gathered/*")]) == 2
-    assert [record.times for record in gathering.read(opener(remote)())] == [3, 3]
+    gathered = gathering.read(opener(remote)(), Trust([], unsigned=True))
+    assert [record.times for record in gathered.records] == [3, 3]
+
+
+@pytest.mark.parametrize("is_downloaded", [True, False])
+def test_only_a_model_from_the_hub_is_published_under_its_id(
+    is_downloaded, saved, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.chdir(tmp_path)
+    if is_downloaded:
+        shutil.copytree(saved("ddpm"), f"hub/models--acme--ddpm/snapshots/{'a' * 40}")
+        (tmp_path / "hub/models--acme--ddpm/refs").mkdir()
+        (tmp_path / "hub/models--acme--ddpm/refs/main").write_text("a" * 40)
+    else:
+        shutil.copytree(saved("ddpm"), "acme/ddpm")
+    options = {"cache_dir": tmp_path / "hub", "local_files_only": True}
+    pipe = diffusers.DiffusionPipeline.from_pretrained("acme/ddpm", **options)
+    unet = diffusers.UNet2DModel.from_pretrained("acme/ddpm", subfolder="unet", **options)
+    monkeypatch.chdir(saved("ddpm"))  # From here, a relative path looks like a Hub id.
+    setup = Setup(pipe, {pipe.unet}, channels_last=False)
+    published = (setup.table | setup.published)["model"], origin_of(unet, "any").name
+    assert published == (("acme/ddpm", "acme/ddpm") if is_downloaded else ("./ddpm", "ddpm"))
+
+
+def test_recording_can_be_turned_off(load, cache, tmp_path, monkeypatch):
+    pipe, options = load("ddpm"), {"write_back": tmp_path / "remote", "trust_unsigned": True}
+    original = type(pipe).__call__
+    monkeypatch.setenv("WARMPIPE_RECORD", "0")
+    with warmpipe.attach(pipe, cache_dir=cache, on_miss="eager"):
+        assert type(pipe).__call__ is original
+        models.picture(pipe)
+    warmpipe.Cache(cache).stats()  # This writes what was counted.
+    assert [*tmp_path.iterdir()] == []
+
+    # A node that builds still sees the calls, for its graphs' labels. Training mode builds nothing.
+    pipe.unet.train()
+    with warmpipe.attach(pipe, cache_dir=cache, on_miss="compile", **options):
+        assert type(pipe).__call__ is not original
+        models.picture(pipe)
+    gathering._pending.flush()
+    assert records_in(cache) == []
+    assert [*tmp_path.glob("remote/v1/gathered/*")] == []
+
+    monkeypatch.setenv("WARMPIPE_RECORD", "never")
+    with pytest.raises(warmpipe.UsageError, match="WARMPIPE_RECORD is 'never'"):
+        warmpipe.attach(pipe, cache_dir=cache)
+
+
+@pytest.mark.parametrize("form", [str, lambda file: [str(file)], lambda file: {"name": str(file)}])
+def test_no_file_that_a_record_names_is_opened(form, tmp_path):
+    (file := tmp_path / "model.gguf").write_bytes(b"GGUF")
+    record = RecordedCall({"model": "a/b", "quantization": form(file)}, [], [], 1)
+    assert from_records.planned(record).obstacles == [
+        "its record has a quantization that this release does not record"
+    ]
 
 
 @pytest.mark.parametrize("written", ["blank 24x16", " Blank\N{NO-BREAK SPACE}24 X 16"])

@@ -87,6 +87,7 @@ class FakeHub(Loopback):
         self.repos = {}
         self.buckets = {}
         """For each bucket and path, the file's bytes, its Xet hash and its time."""
+        self.public_buckets = set()
         self.page_size = 50
         self._lfs = {}
         self._xet = f"local://{xet_folder}"
@@ -254,7 +255,8 @@ class FakeHub(Loopback):
 
     def _bucket_info(self, request, repo_id):
         count = len(self._open_bucket(request, repo_id))
-        facts = {"private": True, "createdAt": _date(0), "size": 0, "totalFiles": count}
+        is_private = repo_id not in self.public_buckets
+        facts = {"private": is_private, "createdAt": _date(0), "size": 0, "totalFiles": count}
         return _json({"id": repo_id, **facts})
 
     def _bucket_tree(self, request, repo_id, folder=""):
