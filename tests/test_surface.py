@@ -74,7 +74,7 @@ COMMANDS = {
     "stats": "--prometheus",
     "doctor": "",
     "dir": "",
-    "plan": "--remote",
+    "plan": "--remote --trust-key --trust-unsigned",
 }
 
 
