@@ -19,7 +19,7 @@ from warmpipe.errors import (
     UsageError,
     WarmpipeError,
 )
-from warmpipe.keys import divisions, explain
+from warmpipe.keys import divisions, explain, retired
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry
 from warmpipe.keys.matching import differences
@@ -187,6 +187,7 @@ class Lookup(Generic[Loaded]):
         found, cached = differences(manifest.key, self.request), manifest.key.model.revision
         if not self.share_revisions and cached != self._revision:
             found.append(Difference("revision", cached, self._revision))
+        found = found or [*retired.differences(manifest.key, self.structure)]
         return found or self.gaps(manifest.key)
 
     def _differences_to_tell(self, manifest: Manifest) -> list[Difference]:

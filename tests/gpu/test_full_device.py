@@ -288,7 +288,7 @@ def test_the_comparison_works_in_pieces(layout):
 
     def compare():
         agreement.require_comparable([expected], [])
-        agreement.require_agreement([actual], [expected], [agreement.Distance(0.01, 0.01)])
+        assert not agreement.problem([actual], [expected], [agreement.Distance(0.01, 0.01)])
 
     torch.cuda.reset_peak_memory_stats()
     compare()

@@ -5,19 +5,24 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warmpipe
-from support import fault_subjects
+from support import fault_subjects, ordinary_calls
 from support.faults import Subject
 from support.keys import Watcher
-from support.twins import distance
+from support.sound_graphs import tf32_allowed, verdicts
+from support.twins import Twins, distance
+from support.versions import IS_OLDEST_TORCH
 from warmpipe.graph.comparison import made_up
 from warmpipe.graph.comparison.example import Example
 from warmpipe.graph.compiler import client
-from warmpipe.graph.errors import Disagreement, WeightsChanged
+from warmpipe.graph.errors import ChangedMeanwhile, Disagreement
 from warmpipe.graph.results import outputs
 
 SAMPLE = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+TENSOR = outputs.Node("tensor", 0)
+NEEDS_TF32 = pytest.mark.skipif(IS_OLDEST_TORCH, reason="its CPU has no switch for convolutions")
 
 
 class Denoiser(nn.Module):
@@ -49,7 +54,7 @@ def compare(example, wave):
         given = tensors["sample"], tensors["timestep"], numbers["scale"]
         return [denoised(*given, first, first_bias, second, second_bias, wave)]
 
-    example.check(run, outputs.Node("tensor", 0), keeps_evidence=False)
+    example.check(run, keeps_evidence=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -60,11 +65,12 @@ def test_a_call_that_hides_a_fault(hiding, dtype):
     timestep = torch.tensor(1000 if hiding == "timestep" else 50)
     call = Watcher(module, sample, timestep, float(hiding != "scale")).call()
     before, state = [weight.clone() for weight in call.weights], torch.get_rng_state()
-    compare(Example(call, None), torch.tanh)  # The real call alone is blind to it.
-    example = Example(call, [])
-    compare(example, torch.sin)
-    with pytest.raises(Disagreement, match="on made-up values"):
-        compare(example, torch.tanh)
+    compare(Example(call, TENSOR, None), torch.tanh)  # The real call alone is blind to it.
+    for is_first in (True, False):
+        example = Example(call, TENSOR, [], is_first=is_first)
+        compare(example, torch.sin)
+        with pytest.raises(Disagreement, match="on made-up values"):
+            compare(example, torch.tanh)
     assert all(map(torch.equal, before, call.weights))
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -86,10 +92,50 @@ def test_made_up_weights_differ_and_take_about_the_memory_of_the_largest():
 
 @pytest.mark.parametrize("write", [lambda w: w.data.add_(1), lambda w: w.mul_(1)])
 def test_weights_that_change_during_a_comparison_are_no_disagreement(write):
-    example = Example(Watcher(module := denoiser(), SAMPLE, torch.tensor(5), 1.0).call(), [])
+    module = denoiser()
+    example = Example(Watcher(module, SAMPLE, torch.tensor(5), 1.0).call(), TENSOR, [])
     write(module.inner.bias)
-    with pytest.raises(WeightsChanged):
+    with pytest.raises(ChangedMeanwhile):
         compare(example, torch.sin)
+
+
+def test_a_setting_that_changes_before_the_noise_is_measured_excuses_no_fault():
+    example = Example(Watcher(denoiser(), SAMPLE, torch.tensor(5), 1.0).call(), TENSOR, [])
+    with sdpa_kernel(SDPBackend.MATH), pytest.raises(ChangedMeanwhile, match="a setting"):
+        compare(example, torch.tanh)
+
+
+@pytest.mark.compiles
+def test_a_white_picture_gets_a_graph(shared_cache):
+    white = torch.ones(1, 64, 64, 3).permute(0, 3, 1, 2)  # With the strides that a pipeline gives.
+    make, run = ordinary_calls.small_encoder, lambda encoder: encoder(white)
+    twins = Twins(make, run, tolerance=0.01, cache_dir=shared_cache)
+    twins.agree()
+    assert [report.state for report in twins.cached.report()] == ["whole"]
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param("tf32", marks=NEEDS_TF32), pytest.param("float32", marks=pytest.mark.compiles)],
+)
+def test_a_sound_graph_is_not_refused_on_flat_pictures(dtype, shared_cache):
+    """Eager code's own norm is the inexact side here, and TF32 errs alike at every pixel."""
+    pictures = ordinary_calls.of_pictures(1, 3, 64, 64, kinds=ordinary_calls.FLAT_PICTURES)
+    found = [*verdicts(ordinary_calls.small_encoder(), pictures, dtype, 24, shared_cache)]
+    assert f"white, {torch.channels_last}" in [verdict.call for verdict in found]
+    assert [verdict for verdict in found if verdict.refusal] == []
+
+
+@NEEDS_TF32
+def test_the_switch_for_convolutions_loosens_no_other_product():
+    with tf32_allowed():
+        call = Watcher(nn.Linear(64, 64).eval().requires_grad_(False), torch.randn(8, 64)).call()
+
+        def run(tensors, numbers, weights):
+            return [(tensors["input"] @ weights[1].T + weights[0]) * 1.0001]
+
+        with pytest.raises(Disagreement):
+            Example(call, TENSOR, None).check(run, keeps_evidence=False)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from support.schemas import validator
 from warmpipe import UsageError
 from warmpipe.graph.device import without_torch
 from warmpipe.graph.device.machine import machine_key
+from warmpipe.keys import retired
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import recipe_for
 from warmpipe.plan import lock_file, locked_entries
@@ -138,7 +139,8 @@ def test_check_compares_the_packages_that_a_call_reads(tmp_path):
         "value of app:SCALE",
         "value of diffusers.utils:USE_PEFT_BACKEND",
     )
-    filled(tmp_path, reading := entry(1, conditions=[["==", name, 1] for name in read]))
+    needed = [retired.MARK, *(["==", name, 1] for name in read)]
+    filled(tmp_path, reading := entry(1, conditions=needed))
     write_lock(lock := tmp_path / "lock", [reading[0]])
     validator("lock").validate(document := tomllib.loads(text := lock.read_text()))
     assert document["entry"][0]["packages"] == {"PIL": version("pillow"), "peft": version("peft")}
@@ -146,6 +148,13 @@ def test_check_compares_the_packages_that_a_call_reads(tmp_path):
     lock.write_text(text.replace(f'peft = "{version("peft")}"', 'peft = "absent"'))
     ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock(lock))
     assert problem.differences == [("peft version", "absent", version("peft"))]
+
+
+def test_check_names_a_graph_that_no_longer_serves(tmp_path):
+    filled(tmp_path, earlier := entry(1, conditions=[["==", "value of app:SCALE", 1]]))
+    write_lock(lock := tmp_path / "lock", [earlier[0]])
+    ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock(lock))
+    assert "An earlier release of warmpipe built it" in str(problem)
 
 
 def test_check_finds_what_is_absent_damaged_or_another_build(tmp_path):

@@ -254,7 +254,7 @@ def test_a_dropped_module_is_freed_at_once(use, shared_cache, tmp_path, no_colle
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_build_leaves_no_copy_of_the_module(dynamic, tmp_path, no_collector, monkeypatch):
-    """An exact build collects before it compiles, and not again."""
+    """A build collects once, after its comparison."""
     module, events, compile_program = net(), [], client.compile_program
     module.conv.itself = [module.conv]  # So its copies are cycles.
     monkeypatch.setattr(builder, "gc", SimpleNamespace(collect=lambda: events.append(gc.collect())))
@@ -264,7 +264,7 @@ def test_a_build_leaves_no_copy_of_the_module(dynamic, tmp_path, no_collector, m
     cached = warmpipe.attach(module, cache_dir=tmp_path, dynamic=dynamic)
     module(*inputs())
     assert cached.stats.compiled_calls == 1
-    assert [event == "compile" for event in events] == [dynamic, not dynamic]
+    assert [event == "compile" for event in events] == [True, False]
     memory = weakref.ref(module.conv.weight.untyped_storage())
     cached.detach()
     del module.conv.itself, module

@@ -11,10 +11,11 @@ from torch import nn
 import warmpipe
 from support import quantized, scripts
 from support.quantized import branches, denoise, hidden, load_flux
-from support.twins import Twins
+from support.twins import Twins, distance
 from warmpipe.graph.call import CallDescriber
 from warmpipe.graph.comparison.example import Example
 from warmpipe.graph.errors import Unsupported
+from warmpipe.graph.results import outputs
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.keys.key import ModelKey
 
@@ -202,7 +203,8 @@ def test_a_quantized_argument_is_refused():
 def test_only_quantized_activations_add_to_the_noise():
     def noise(scheme):
         with torch.no_grad():
-            return Example(describe(branches(scheme)), None)._real.noise[0].overall
+            real = Example(describe(branches(scheme)), outputs.Node("tensor", 0), None)._real
+            return distance(next(real._noisy_runs())[0], real.expected[0])
 
     assert max(map(noise, ("int8", "float8", "Q4_0", "qint8"))) < 1e-3
     assert min(map(noise, ("int8 activations", "float8 activations"))) > 1e-3

@@ -13,7 +13,7 @@ from support import models, scripts
 from support.modules import inputs, net
 from support.repeats import blocks_spared
 from support.twins import Twins, distance
-from warmpipe.graph.eager.shadow import Shadow
+from warmpipe.graph.call import Arguments
 from warmpipe.graph.runtime.library import Library
 
 pytestmark = pytest.mark.compiles
@@ -218,20 +218,24 @@ def test_load_pipe_refuses_at_once_and_judges_the_vae_when_it_is_called(shared_c
 
 
 def test_a_build_runs_the_model_no_more_often_than_its_checks_need(tmp_path, monkeypatch):
-    runs, run_eagerly, run_graph = [], Shadow._run, Library.__call__
+    runs, run_eagerly, run_graph = [], Arguments.pass_to, Library.__call__
 
-    def eager(*arguments):
+    def eager(arguments, forward):
         if not torch.compiler.is_exporting():
-            runs.append("eager")
-        return run_eagerly(*arguments)
+            runs.append("real" if forward.__self__ is twins.target else "copy")
+        return run_eagerly(arguments, forward)
 
-    # As in a real model.
-    monkeypatch.setattr("warmpipe.graph.comparison.reference._ENOUGH_OPERATIONS", 1)
-    monkeypatch.setattr(Shadow, "_run", eager)
+    def runs_of(**arguments):
+        runs.clear()
+        twins.agree(**arguments)
+        return runs
+
+    monkeypatch.setattr(Arguments, "pass_to", eager)
     monkeypatch.setattr(Library, "__call__", lambda *a: runs.append("graph") or run_graph(*a))
-    twins = Twins(net, lambda module, at: module(*inputs(timestep=at)), cache_dir=tmp_path)
-    twins.agree(at=5)
-    # The trial and the other timestep; then real, made-up and faint values, plain and with noise.
-    assert runs == ["eager"] * 8 + ["graph"] * 3
-    twins.same_graph(at=9)
-    assert runs[11:] == ["graph"]
+    # It would run at the edges of the range too.
+    monkeypatch.setattr("warmpipe.graph.comparison.edges.Edges.trials", lambda _: [])
+    twins = Twins(net, lambda m, **at: m(*inputs(2, **at)), cache_dir=tmp_path, dynamic=True)
+    # The trial and the other timestep; then the real call and made-up values, on both sides.
+    assert runs_of(timestep=5) == ["copy", "copy", "real", "copy", "graph", "graph"]
+    assert runs_of(timestep=9) == ["graph"]
+    assert runs_of(size=12) == ["real", "graph"]

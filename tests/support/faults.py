@@ -116,7 +116,8 @@ class Subject:
             self._expected = [_first(model(*args)) for args in steps]
             truths = (_first(exact(*cast(args, wider))) for args in steps)
             self.noise = [*map(_error, self._expected, truths)]
-            self._example = Example(self._calls[0], self._exported.call.conditions)
+            traced = self._exported.interface.output
+            self._example = Example(self._calls[0], traced, self._exported.call.conditions)
         program = torch.export.load(io.BytesIO(self._exported.program))
         self._graph = torch_versions.unguarded_module(program)
         assert not self._is_refused(self._graph), "the sound graph was refused"
@@ -143,17 +144,14 @@ class Subject:
 
     def _moved(self, graph, step):
         call = self._calls[step]
-        found = _run(graph, call.arguments.tensors, {}, call.weights)[0]
+        found = run(graph, call.arguments.tensors, {}, call.weights)[0]
         is_finite = agreement.is_finite(found)
         return agreement.distance(found, self._expected[step]) if is_finite else _NOT_FINITE
 
     def _is_refused(self, graph):
         try:
-            self._example.check(
-                lambda *given: _run(graph, *given),
-                self._exported.interface.output,
-                keeps_evidence=False,
-            )
+            with WideConvolutions():
+                self._example.check(lambda *given: run(graph, *given), keeps_evidence=False)
         except Disagreement:
             return True
         return False
@@ -163,7 +161,7 @@ _NOT_FINITE = agreement.Distance(float("inf"), float("inf"))
 
 
 @torch.no_grad()
-def _run(graph, tensors, numbers, weights):
+def run(graph, tensors, numbers, weights):
     with WideConvolutions():
         return list(graph(*(tensor.contiguous() for tensor in tensors.values()), *weights))
 

@@ -23,18 +23,18 @@ from warmpipe.graph.eager.recording import Recording
 from warmpipe.graph.eager.shadow import Shadow
 from warmpipe.graph.errors import (
     BadMoment,
+    ChangedMeanwhile,
     DynamicFault,
     ModelFault,
     OutOfMemory,
     RangeNotCovered,
-    WeightsChanged,
 )
-from warmpipe.graph.ranks import groups
+from warmpipe.graph.ranks import groups, stand_ins
 from warmpipe.graph.results.interface import Form, Tensors
 from warmpipe.graph.runtime.runner import Runner
 from warmpipe.graph.tracing import attempts
 from warmpipe.graph.tracing.export import Exported
-from warmpipe.keys import ranges
+from warmpipe.keys import ranges, retired
 from warmpipe.keys.conditions import Expression, is_reading, variables
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Blobs, Built
@@ -74,11 +74,12 @@ class GraphBuild:
         self._require_ranges(self.key())
         shadow = Shadow(call)
         recording = Recording(call)
-        example = Example(
-            call, self._exported.call.conditions, shadow, watching=recording.watch_run()
-        )
+        traced, conditions = self._exported.interface.output, self._exported.call.conditions
+        example = Example(call, traced, conditions, shadow=shadow, watching=recording.watch_run())
+        self._circumstances = self._exported.interface.circumstances(call)
         self._readings = recording.stable_digests(shadow)
         self._exported = _reading(self._exported, self._readings, recording.uses_memoized)
+        self._exported.read_of_groups.update(recording.read_of_groups)
         self._exported = _among_ranks(self._exported, call, self._readings, example)
         self._of_ranks = _rank_variables(self._exported, call)
         self._example: Example | None = example
@@ -86,8 +87,8 @@ class GraphBuild:
         # At a made-up size, a GPU kernel or a custom one may reach outside its buffers.
         checks_sizes = call.device.type == "cpu" and not self._exported.calls_custom
         self._shadow = shadow if self._exported.call.dynamic and checks_sizes else None
-        """The module's copy. It is kept only to compare a dynamic graph at other sizes."""
-        if self._exported.sized_by_data & example.views_among(self._exported.interface.output):
+        """The module's copy, if a dynamic graph is to be compared at other sizes."""
+        if self._exported.sized_by_data & example.views():
             raise ModelFault("it returns a view that depends on data", try_blocks=True)
         if not call.fingerprint.still_describes_module():
             raise BadMoment("the module was changed while it was being traced")
@@ -196,7 +197,7 @@ class GraphBuild:
         blobs = {"package": package, "interface": canonical(interface)}
         runner = Runner(key, blobs, call.device)
         if (example := self._example) and self._has_room_for(example):
-            with suppress(WeightsChanged):
+            with suppress(ChangedMeanwhile):
                 call.known_results[package] = self._check(example, runner, keeps_evidence=True)
                 if self._shadow:
                     key = self._within_edges(key, runner, self._shadow, example)
@@ -208,10 +209,12 @@ class GraphBuild:
     def key(self, assumed: Sequence[Expression] = ()) -> Key:
         """The graph's key, with the conditions of the trace and any that compiling added."""
         call = self._exported.call
-        unique = {canonical(condition): condition for condition in (*call.conditions, *assumed)}
-        ordered = [unique[text] for text in sorted(unique)]
-        call = replace(call, conditions=ordered)
-        return replace(self._call.request.key, call=call, machine=self._target)
+        key = replace(self._call.request.key, call=call, machine=self._target)
+        needed = [*call.conditions, *assumed]
+        if retired.needs_mark(key, self._call.fingerprint.structure):
+            needed.append(retired.MARK)
+        unique = {canonical(condition): condition for condition in needed}
+        return replace(key, call=replace(call, conditions=[unique[t] for t in sorted(unique)]))
 
     def _within_edges(self, key: Key, runner: Runner, shadow: Shadow, traced: Example) -> Key:
         """Compares at the smallest and largest sizes, and narrows the key where the graph fails."""
@@ -226,14 +229,17 @@ class GraphBuild:
             try:
                 with switches.applied_to_thread(key.call.switches, self._call.device.type):
                     tensors = edges.resized(traced.tensors, trial.sizes)
-                    if self._call.arguments.layout(tensors) in self._checked:
+                    if call.arguments.layout(tensors) + self._circumstances in self._checked:
                         continue
-                    example = Example(call, key.call.conditions, shadow, tensors)
+                    output, conditions = self._exported.interface.output, key.call.conditions
+                    example = Example(
+                        call, output, conditions, is_first=False, shadow=shadow, tensors=tensors
+                    )
             except CompileError:
                 continue  # Eager code fails there, as a call of that size will when it is checked.
             try:
                 self._check(example, runner, keeps_evidence=False)
-            except (OutOfMemory, WeightsChanged):
+            except (OutOfMemory, ChangedMeanwhile):
                 continue  # A call of that size will be checked.
             except CompileError:
                 key = self.key([*key.call.conditions, *trial.exclusions])
@@ -242,14 +248,14 @@ class GraphBuild:
 
     def _check(self, example: Example, runner: Runner, *, keeps_evidence: bool) -> Tensors:
         try:
-            traced, run = self._exported.interface.output, functools.partial(runner.run, self._call)
-            form, results = example.check(run, traced, keeps_evidence=keeps_evidence)
-        except WeightsChanged:
+            run = functools.partial(runner.run, self._call)
+            form, results = example.check(run, keeps_evidence=keeps_evidence)
+        except ChangedMeanwhile:
             raise
         except BadMoment as error:
             raise CompileError(str(error)) from error.__cause__
         if runner.holds_for_all_dtypes(form):
-            self._checked[example.layout] = form
+            self._checked[example.layout + self._circumstances] = form
         return results
 
 
@@ -266,19 +272,24 @@ def _among_ranks(exported: Exported, call: Call, read: Iterable[str], example: E
     """Names the groups that the trace has used. Some are known only once the call is recorded."""
     readings, names = call.fingerprint.readings, []
     conditions = [*exported.call.conditions]
-    for name in read if exported.groups or exported.reads_members else ():
+    for name in read if exported.groups or exported.read_of_groups else ():
         readings.read(name)
     own = {n: g for n, g in readings.groups.items() if n.startswith(("self.", *read))}
     for group in exported.groups:
         found = [name for name, held in own.items() if held is group]
-        if not (found := [groups.WORLD] if group is groups.world() else found):
+        if group is groups.world():
+            found = [groups.WORLD]
+        if not found:
             raise ModelFault("it uses a process group that it holds in no attribute or global")
         # The trace can't tell through which of several names the code has reached a group.
         first, *others = (groups.IDENTITY_OF + name for name in found)
         conditions += (["==", first, other] for other in others)
         names.append(found[0])
-    for name in (groups.MEMBERS_OF + name for name in own if exported.reads_members):
-        conditions.append(["==", name, readings[name]])
+    if groups.BACK_END_OF in exported.read_of_groups and stand_ins.is_job_made_up():
+        raise ModelFault("it asks for a process group's back end, which only the real job has")
+    for aspect in exported.read_of_groups:
+        asked = [*own, groups.WORLD] if aspect == groups.BACK_END_OF and groups.world() else own
+        conditions += (["==", aspect + name, readings[aspect + name]] for name in asked)
     interface = replace(exported.interface, groups=names, communicates=bool(example.collectives))
     return exported._replace(
         call=replace(exported.call, conditions=conditions), interface=interface

@@ -76,6 +76,11 @@ class Arguments:
             raise Unsupported(f"the argument {name} is quantized or a tensor subclass")
         for name in walker.groups:
             raise Unsupported(f"the argument {name} is a process group")
+        # Code can tell, with `is` or by a write, that an argument is part of the module.
+        tensors = {path: place.read() for path, place in walker.tensors.items()}
+        for path, own in fingerprint.paths_of(tensors | walker.holding).items():
+            walker.facts[f"{path} is"] = f"self.{own}"
+            walker.tensors.pop(path, None)
         self._walker = walker
         return walker
 
@@ -84,7 +89,8 @@ class Arguments:
         sizes = [str(list(tensor.shape)) for tensor in tensors.values()]
         strides = [str(list(tensor.stride())) for tensor in tensors.values()]
         modes = [m for m in _MODES if m in self.walker.mentioned and getattr(torch, m)()]
-        return " ".join([*sizes, *modes, _BEFORE_STRIDES, *strides])
+        kinds = [f"parameter {name}" for name, t in tensors.items() if type(t) is not torch.Tensor]
+        return " ".join([*sizes, *modes, _BEFORE_STRIDES, *strides, *kinds])
 
     def object_at(self, path: str) -> object:
         return self.walker.holding[path]
@@ -120,10 +126,18 @@ class Call:
     """The same for all calls of a module, and of the modules that began as its equals."""
     written: frozenset[str] = frozenset()
     """The arguments' tensors that it fills in place. A trial finds them, and a graph lists them."""
+    written_in_module: frozenset[str] = frozenset()
+    """The module's holders that a trial wrote to. Some code writes only while it is not traced."""
     known_results: dict[bytes, list[torch.Tensor]] = dataclasses.field(
         default_factory=dict, init=False
     )
     """By package, what a graph gave for this very call when its build checked it."""
+    answer: Callable[[], object] | None = dataclasses.field(default=None, init=False)
+    """Returns or raises as eager code did, if a comparison's run has to stand as the call."""
+    has_garbage: bool = dataclasses.field(default=False, init=False)
+    """Whether its comparison has made a shadow, whose reference cycles hold the weights."""
+    has_had_effects: bool = dataclasses.field(default=False, init=False)
+    """Whether its graph has begun to write state or to talk to other ranks."""
 
     @property
     def device(self) -> torch.device:
@@ -212,7 +226,7 @@ class CallDescriber:
         if repeated := kwargs.keys() & positional:
             raise Unsupported(f"the argument {repeated.pop()} is given twice")
         named = {**dict(zip(positional, args, strict=True)), **kwargs}
-        arguments, described = self._describe(model, fingerprint, named, positional)
+        arguments, described = self._describe(model, fingerprint, weights, named, positional)
         tensors = arguments.tensors.values()
         if torch.is_grad_enabled() and (
             fingerprint.needs_gradients or any(tensor.requires_grad for tensor in tensors)
@@ -230,6 +244,7 @@ class CallDescriber:
         self,
         model: ModelKey,
         fingerprint: Fingerprint,
+        weights: list[torch.Tensor],
         named: dict[str, Any],
         positional: list[str],
     ) -> tuple[Arguments, tuple[Request, Signature, str]]:
@@ -237,6 +252,8 @@ class CallDescriber:
         found: list[torch.Tensor] = []
         # A user's code may read a tensor's attributes, or the grad mode, which no form holds.
         shape = None if fingerprint.mentioned else _form_of((*named.items(),), found)
+        if not {*map(id, found)}.isdisjoint(map(id, weights)):
+            shape = None
         if shape and (previous := self._previous):
             form = fingerprint, model, shape, self._environment(previous.described[1][1])
             if form == previous.form and previous.same_layouts(*found):

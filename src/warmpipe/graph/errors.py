@@ -29,8 +29,8 @@ class Unrepeatable(ModelFault):
     """The model communicates with other ranks in a way that a graph can't repeat."""
 
 
-class OutOfStep(RuntimeError):
-    """A graph with collectives failed. The other ranks may have gone on, so it can't be redone."""
+class HalfDone(RuntimeError):
+    """A call failed after it had written state or talked to other ranks, so it can't be redone."""
 
 
 class Disagreement(CompileError):
@@ -63,8 +63,8 @@ class BadCall(BadMoment):
     """Eager code fails on this call too. Its error is this one's `__cause__`."""
 
 
-class WeightsChanged(BadMoment):
-    """Another thread wrote to the weights during a comparison, which then shows nothing."""
+class ChangedMeanwhile(BadMoment):
+    """The weights or a setting changed during a comparison, which then shows nothing."""
 
 
 class DynamicFault(BadMoment):

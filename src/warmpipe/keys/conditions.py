@@ -15,6 +15,9 @@ Expression = Any
 CODE, VALUE, ENVIRONMENT = "code of ", "value of ", "environment variable "
 """Prefixes of the variables that hold a digest of something a call read outside its module."""
 
+WORLD_SIZE = "world size"
+"""The variable that holds the number of ranks. Every graph that works among ranks names it."""
+
 MAX_DEPTH = 100
 """How deeply a condition may nest. The functions here recurse, and must fit Python's stack."""
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from warmpipe.errors import ArtifactMismatch, Difference
-from warmpipe.keys.key import CallKey
+from warmpipe.keys.key import CHECKS, CallKey
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.matching import describe, mapping_differences
 from warmpipe.keys.recipe import FINGERPRINT_VERSION
@@ -124,4 +124,6 @@ def refusal(
         # The two releases describe a model in different ways, so other fields would mislead.
         found = [Difference("fingerprint version", version, FINGERPRINT_VERSION)]
         advice = f"{_EARLIER if version < FINGERPRINT_VERSION else _NEWER}\n{advice}"
+    elif any(difference.field == CHECKS for difference in found):
+        advice = f"{_EARLIER}\n{advice}"
     return ArtifactMismatch(f"{heading}\n{table(found)}\n{advice}", found)

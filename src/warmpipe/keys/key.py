@@ -10,6 +10,9 @@ from warmpipe.keys.conditions import Expression
 from warmpipe.keys.recipe import RecipeKey
 from warmpipe.keys.records import Record, canonical, sha256
 
+CHECKS, _OWN_CHECKS = "level of checks", 2
+"""The variable that says which checks a release makes. See `retired.py`."""
+
 
 def _folder_name(value: object) -> str:
     return sha256(canonical(value))[:16]
@@ -146,7 +149,8 @@ class Request(Record, frozen=True):
             for axis, size in enumerate(tensor.shape)
             if size is not None
         }
-        return ChainMap({**self.numbers, **sizes}, cast(dict[str, float], self.readings))
+        known: dict[str, float] = {**self.numbers, **sizes, CHECKS: _OWN_CHECKS}
+        return ChainMap(known, cast(dict[str, float], self.readings))
 
 
 def size_variable(tensor: str, axis: int) -> str:

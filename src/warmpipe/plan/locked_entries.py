@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CorruptArtifact, Difference, WarmpipeError
 from warmpipe.graph.device import without_torch
-from warmpipe.keys import explain
+from warmpipe.keys import explain, retired
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.matching import machine_differences, recipe_differences
@@ -60,11 +60,13 @@ def problems(store: Store, lock: Lock) -> Iterator[tuple[Locked, WarmpipeError]]
     for locked in lock.values():
         try:
             manifest = stored(store, locked)
-            store.read(manifest)
+            structure = store.read(manifest)["structure"]
         except (CacheMiss, CorruptArtifact) as error:
             yield locked, error
             continue
-        if found := _differences_from_here(manifest.key, locked):
+        if found := [*retired.differences(manifest.key, structure)]:
+            yield locked, explain.refusal(manifest, found, "Then use the new lock file.")
+        elif found := _differences_from_here(manifest.key, locked):
             lines = (
                 f"  {name}: built for {old}, and this node has {new}" for name, old, new in found
             )

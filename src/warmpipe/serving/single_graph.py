@@ -8,7 +8,7 @@ import torch
 from warmpipe.errors import ArtifactMismatch, CompileError, Difference, UsageError
 from warmpipe.graph.call import CallDescriber
 from warmpipe.graph.device.machine import local_machines, machine_key
-from warmpipe.graph.errors import BadCall, Disagreement, Unsupported
+from warmpipe.graph.errors import BadCall, BadMoment, Disagreement, Unsupported
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.graph.runtime.runner import Runner
 from warmpipe.graph.torch_compat import internals
@@ -17,7 +17,7 @@ from warmpipe.integrations.components import refuse_compiled, standalone
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import has_hooks, own_forward
 from warmpipe.integrations.origin import origin_of
-from warmpipe.keys import explain
+from warmpipe.keys import explain, retired
 from warmpipe.keys.manifest import Found, Manifest
 from warmpipe.keys.matching import (
     differences,
@@ -73,6 +73,10 @@ class Graph:
             return self._verifier.run(graph, call, lambda verdict: None, capture=False).output
         except BadCall as error:
             raise error.__cause__ or error from None
+        except BadMoment:
+            if call.answer:
+                return call.answer()
+            raise
         except Disagreement as error:
             raise _unsupported(self._manifest, error) from None
 
@@ -135,6 +139,7 @@ def module_mismatch(
     machines = local_machines() if about_gpu else [machine_key(torch.device("cpu"))]
     by_device = ([*machine_differences(key.machine, machine)] for machine in machines)
     found += [*min(by_device, key=len), *recipe_differences(key.recipe, recipe_for(mode))]
+    found = found or [*retired.differences(key, fingerprint.structure)]
     return refusal(store, manifest, found, fingerprint.structure, advice) if found else None
 
 

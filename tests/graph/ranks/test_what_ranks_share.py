@@ -6,11 +6,13 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from support.keys import Watcher
 from support.modules import inputs, with_body
+from support.rank_programs import in_job
 from support.twins import Twins
 from support.versions import IS_OLDEST_TORCH
 from warmpipe import ArtifactMismatch
@@ -158,3 +160,39 @@ def test_other_ranks_load_the_graph_or_are_told_why_not(tmp_path):
         serve(3, 4)
     with pytest.raises(ArtifactMismatch, match=r"world size +cached world size == 4, requested 2"):
         serve(0, 2)
+
+
+class Mean(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) / self.group.size()
+
+
+class Asking(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (2 if dist.get_backend() == "gloo" else 1)
+
+
+def served(cls, cache_dir, **how):
+    def make():
+        torch.manual_seed(0)
+        module = cls(4, 4).eval()
+        module.group = dist.group.WORLD
+        return module
+
+    return Twins(make, lambda module: module(torch.ones(2, 4)), cache_dir=cache_dir).agree(**how)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("cls", "jobs"), [(Mean, [("fake", 2), ("fake", 4)]), (Asking, [("fake", 1), ("gloo", 1)])]
+)
+def test_the_size_and_the_back_end_of_the_default_group_count(cls, jobs, tmp_path):
+    for backend, size in jobs:
+        with in_job(backend, 0, size, 0, "alone"):
+            assert served(cls, tmp_path).compiles == 1
+
+
+def test_a_pretended_rank_leaves_a_question_about_the_back_end_to_python(tmp_path, warnings_logged):
+    with as_rank(0, 2):
+        served(Asking, tmp_path, eager=True)
+    assert "back end, which only the real job has" in warnings_logged()[0]

@@ -11,7 +11,7 @@ from support.modules import inputs, net, with_body
 from warmpipe.graph.call import CallDescriber
 from warmpipe.graph.comparison import agreement
 from warmpipe.graph.eager import timesteps
-from warmpipe.graph.errors import BadCall, Disagreement, ModelFault
+from warmpipe.graph.errors import BadCall, ModelFault
 from warmpipe.graph.tracing import trial
 from warmpipe.graph.tracing.export import export
 from warmpipe.integrations.conventions import CONVENTIONS
@@ -172,5 +172,4 @@ NAN = float("nan")
 )
 def test_outputs_that_disagree(compiled, eager):
     noise = agreement.Distance(*[5e-4 * eager.is_floating_point()] * 2)
-    with pytest.raises(Disagreement):
-        agreement.require_agreement([compiled], [eager], [noise])
+    assert agreement.problem([compiled], [eager], [noise])

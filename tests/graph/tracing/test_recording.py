@@ -19,7 +19,7 @@ from support.modules import inputs, with_body
 from support.twins import Twins
 from warmpipe.graph.eager.recording import Recording
 from warmpipe.graph.eager.shadow import Shadow, run_eagerly
-from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.errors import BadMoment, ModelFault
 from warmpipe.graph.fingerprint import packages, readings
 from warmpipe.keys import conditions
 
@@ -201,6 +201,8 @@ def test_what_was_not_read_changes_nothing(install, monkeypatch):
         ("1 + (time.time() > 0)", "calls time.time"),
         ("1 + (numpy.random.rand() > 2)", "uses numpy.random"),
         ("globals()['SETTINGS']['gain']", "calls builtins.globals"),
+        ("1 + (id(x) > 0)", "calls id"),
+        ("len({*map(hash, [x])})", "calls hash"),
         ("ABS(-1)", "can't be checked"),
         ("len(dict(environ))", "goes through the environment"),
         ("CALLS.append(1) or 1", "side effect: it changes the value of boost:CALLS"),
@@ -211,6 +213,20 @@ def test_what_cannot_be_checked_has_no_graph(formula, reason, install, tmp_path)
     (tmp_path / "gain").write_text("1")
     with pytest.raises(ModelFault, match=reason):
         record(Watcher(install(formula).Layer().eval(), SAMPLE))
+
+
+def test_the_identity_of_a_module_may_be_asked(install):
+    assert record(Watcher(install("len({id(self)})").Layer().eval(), SAMPLE))()
+
+
+def test_an_argument_that_is_a_packages_own_tensor_runs_eagerly(install):
+    package = install("RAMP")
+    serves = record(watcher := Watcher(package.Layer().eval(), SAMPLE))
+    readings = watcher.call().fingerprint.readings
+    readings.require_not_among({"x": package.RAMP.clone()})
+    with pytest.raises(BadMoment, match="a package's own tensor"):
+        readings.require_not_among({"x": package.RAMP})
+    assert serves()
 
 
 def test_a_package_or_its_class_that_the_module_holds(install):

@@ -21,8 +21,28 @@ class Distance(NamedTuple):
     """The error of the element that is furthest off."""
 
 
+class Problem(NamedTuple):
+    """How one output differs from eager code's."""
+
+    output: int
+    cause: str
+
+
 # A graph's error may be this many times eager code's own noise. A single element varies more.
 _ALLOWED = Distance(2, 8)
+# Noise counts as at least this many of an output's last places, so that most sound graphs pass
+# before it is measured. On `tools/bench faults`, 8 in float32 catches no more faults than 64 does.
+_LEAST_OF_WIDE, _LEAST_OF_NARROW = 64, 0.5
+# With made-up weights, each model of that benchmark has more noise than this, in last places.
+_LEAST_OF_MADE_UP = 1.25
+
+
+def noise_of_made_up(eager: torch.Tensor) -> Distance:
+    """The noise that an output has at least, if it was computed with made-up weights."""
+    if eager.dtype not in (torch.float16, torch.bfloat16):
+        return Distance()
+    noise = _LEAST_OF_MADE_UP * torch.finfo(eager.dtype).eps
+    return Distance(noise, noise)
 
 
 def require_comparable(eager: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor]) -> None:
@@ -37,30 +57,33 @@ def require_comparable(eager: Sequence[torch.Tensor], inputs: Iterable[torch.Ten
         raise BadMoment("the eager output is NaN or infinite, so there is nothing to compare with")
 
 
-def require_agreement(
+def problem(
+    compiled: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], noise: Sequence[Distance]
+) -> Problem | None:
+    """Says how the outputs differ, or returns `None` if rounding explains it."""
+    for index, compared in enumerate(zip(compiled, eager, noise, strict=True)):
+        if cause := _cause(*compared):
+            return Problem(index, cause)
+    return None
+
+
+def disagreement(
+    found: Problem,
+    values: str,
     compiled: Sequence[torch.Tensor],
     eager: Sequence[torch.Tensor],
-    noise: Sequence[Distance],
-    inputs: Mapping[str, torch.Tensor] | None = None,
-    values: str = "",
-) -> None:
-    """Raises `Disagreement` unless the outputs differ by no more than rounding explains.
-
-    If `inputs` are given, a failure saves them and both outputs. `values` goes into the message.
-    """
-    if len(compiled) != len(eager):
-        raise Disagreement(f"the graph gave {len(compiled)} outputs, and eager code {len(eager)}")
-    for index, compared in enumerate(zip(compiled, eager, noise, strict=True)):
-        if problem := _problem(*compared):
-            file = inputs is not None and evidence.keep(
-                {f"input.{name}": tensor for name, tensor in inputs.items()}
-                | {f"compiled.{place}": tensor for place, tensor in enumerate(compiled)}
-                | {f"eager.{place}": tensor for place, tensor in enumerate(eager)}
-            )
-            note = f"{EVIDENCE_NOTE} {file}" if file else ""
-            raise Disagreement(
-                f"output {index} of the graph disagrees with eager code{values}: {problem}{note}"
-            )
+    inputs: Mapping[str, torch.Tensor] | None,
+) -> Disagreement:
+    """The error for a problem. If `inputs` are given, it saves them and both outputs."""
+    file = inputs is not None and evidence.keep(
+        {f"input.{name}": tensor for name, tensor in inputs.items()}
+        | {f"compiled.{place}": tensor for place, tensor in enumerate(compiled)}
+        | {f"eager.{place}": tensor for place, tensor in enumerate(eager)}
+    )
+    note = f"{EVIDENCE_NOTE} {file}" if file else ""
+    return Disagreement(
+        f"output {found.output} of the graph disagrees with eager code{values}: {found.cause}{note}"
+    )
 
 
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
@@ -92,7 +115,7 @@ def _has(tensor: torch.Tensor, test: Callable[[torch.Tensor], torch.Tensor]) -> 
     return any(test(_widened(piece)).any() for (piece,) in pieces.of(tensor))
 
 
-def _problem(actual: torch.Tensor, expected: torch.Tensor, noise: Distance) -> str | None:
+def _cause(actual: torch.Tensor, expected: torch.Tensor, noise: Distance) -> str | None:
     """Says how an output differs from the eager one, or returns `None` if they agree."""
     got, wanted = (f"{t.dtype} {list(t.shape)}" for t in (actual, expected))
     if got != wanted:
@@ -106,14 +129,19 @@ def _problem(actual: torch.Tensor, expected: torch.Tensor, noise: Distance) -> s
         return "the eager output is all NaN or infinite, so there is nothing to compare with"
     if not all(torch.equal(a.isfinite(), b.isfinite()) for a, b in _pairs(actual, expected)):
         return "they have NaN or infinite values in different places"
-    last_rounding = 0 if is_integer else torch.finfo(expected.dtype).eps / 2
+    least = 0 if is_integer else _least_noise(expected.dtype)
     error = distance(actual, expected)
     for found, own, factor, name in zip(
         error, noise, _ALLOWED, ("", "worst element's "), strict=True
     ):
-        if found > factor * max(own, last_rounding):
+        if found > factor * max(own, least):
             return f"the {name}relative error is {found:.2g}, where rounding explains {own:.2g}"
     return None
+
+
+def _least_noise(dtype: torch.dtype) -> float:
+    places = _LEAST_OF_WIDE if dtype.itemsize > 2 else _LEAST_OF_NARROW
+    return places * torch.finfo(dtype).eps
 
 
 def _pairs(

@@ -1,152 +1,178 @@
 """Runs a call eagerly, to learn the values and the form that a graph's output must have."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison import agreement, made_up
-from warmpipe.graph.comparison.reference import Reference, Run, on_made_up_values
-from warmpipe.graph.eager.shadow import Shadow, lasting, run_eagerly
-from warmpipe.graph.errors import Disagreement, WeightsChanged
+from warmpipe.graph.comparison.reference import Reference, Run
+from warmpipe.graph.comparison.variations import Variations
+from warmpipe.graph.comparison.weights import TracedWeights
+from warmpipe.graph.eager import real
+from warmpipe.graph.eager.shadow import Shadow, run_eagerly
+from warmpipe.graph.errors import BadCall, ChangedMeanwhile, Disagreement, ModelFault
 from warmpipe.graph.ranks import stand_ins
-from warmpipe.graph.results import outputs, placement
+from warmpipe.graph.results import outputs, placement, state
 from warmpipe.graph.results.interface import Form, Tensors
+from warmpipe.graph.results.placement import Placement
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.conditions import Expression
 
 _UNWATCHED = nullcontext()
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Example:
-    """A call's inputs and eager outputs. The call must have no side effects besides its state."""
+    """A call's inputs and eager outputs, against which a graph can be checked, now or later."""
 
     def __init__(
         self,
         call: Call,
+        traced: outputs.Node,
         conditions: Sequence[Expression] | None,
+        *,
+        is_first: bool = True,
         shadow: Shadow | None = None,
         tensors: Mapping[str, torch.Tensor] | None = None,
         watching: AbstractContextManager[object] = _UNWATCHED,
     ) -> None:
-        """Runs the shadow on the call's tensors, or on `tensors`. Raises `BadCall` if that fails.
+        """Runs the real call, or else the shadow on `tensors`. Raises `BadCall` if that fails.
 
-        If the graph's `conditions` are given, it also runs on made-up values that meet them. The
-        `watching` context is entered around the first run only.
+        `traced` is the graph's output. If the graph's `conditions` are given, the shadow also runs
+        on made-up values that meet them. After a graph's first check, it does so only if the call
+        may hide a fault. The `watching` context is entered around the first run.
         """
-        shadow = shadow or Shadow(call)
-        # Copy the inputs, so that an output can be a view of only one of them.
-        self.tensors = {
-            name: internals.clone_with_strides(tensor.detach())
-            for name, tensor in (tensors or call.arguments.tensors).items()
-        }
-        self.layout = call.arguments.layout(self.tensors)
-        self._weights = [_Weight(lasting(call, weight)) for weight in call.weights]
-        self._weight_stamps = self._stamps_of(call.weights)
+        self._traced = traced
+        given = tensors or call.arguments.tensors
+        self.tensors = {name: internals.clone_with_strides(t.detach()) for name, t in given.items()}
+        self.layout = call.arguments.layout(given)
+        self._weights = weights = TracedWeights(call)
+        self._variations = variations = Variations(call, shadow, self.tensors, weights.as_traced)
         with stand_ins.alone() as self.collectives, watching:
-            output = run_eagerly(lambda: shadow.run_on(self.tensors))
-        shadow.require_stable_state(output, self.tensors)
-        self.output, expected = outputs.flatten(output)
-        self._placements = placement.describe(expected, [*self.tensors.values(), *call.weights])
+            if tensors:
+                given = self.tensors
+                output = run_eagerly(lambda: variations.shadow.run_on(self.tensors))
+            else:
+                output = real.run(call, traced, self.tensors, () if is_first else call.weights)
+        if state.in_module(output):
+            variations.shadow.require_stable_state(output, self.tensors)
+        self._real = Reference(variations, made_up.NONE, output)
+        expected = outputs.flatten(output)[1]
         agreement.require_comparable(expected, self.tensors.values())
         self._devices = [tensor.device for tensor in expected]
-        self._real = Reference(call, shadow, self.tensors, made_up.Values(), output)
+        self._placements = self._placements_of(expected, [*given.values()], call)
         del output, expected
-        self._real.measure_noise(call, shadow)
         self._made_up: list[Reference] = []
+        self._further: Iterator[Reference] = iter(())
         if conditions is not None:
-            self._made_up = on_made_up_values(call, shadow, self.tensors, conditions, self._real)
+            self._make_up(conditions, is_first=is_first)
+
+    def _make_up(self, conditions: Sequence[Expression], *, is_first: bool) -> None:
+        """Runs on one set of made-up values at a first check, and on another for a blind call."""
+        variations, call = self._variations, self._variations.call
+        is_blind = made_up.may_hide_faults(call, self.tensors, self._real.expected)
+        choices = functools.partial(made_up.choices, call, self.tensors, conditions)
+        self._further = _usable(variations, choices(), self._real)
+        is_exact = made_up.is_exact(call)
+        if is_first and is_exact:
+            # Tiny values test the norms' epsilons, but only the middle of a function like tanh.
+            tiny = made_up.scaled_down(call, next(choices()))
+            self._made_up += _usable(variations, [tiny], self._real)
+        if is_blind or (is_first and not self._made_up):
+            self._made_up += itertools.islice(self._further, 1)
+        if is_first and is_blind and not is_exact:
+            # Among random weights, a deep layer's fault may stay below the noise of 16 bits.
+            with_weights = [each.values for each in self._made_up if each.values.weights]
+            real_weights = (values._replace(weights=None) for values in with_weights)
+            self._made_up += _usable(variations, real_weights, self._real)
 
     def weights(self) -> Tensors:
         """Returns the weights as they were laid out, even if the module was since cast or moved."""
-        return [weight.as_traced() for weight in self._weights]
+        return self._weights.as_traced()
 
     def bytes_needed(self) -> int:
         """Returns the memory that a check needs for made-up weights, and for cast or moved ones."""
-        moved = sum(weight.bytes_moved() for weight in self._weights)
-        return moved + max((made.bytes for made in self._made_up), default=0)
+        made = [each.values.weights.bytes for each in self._made_up if each.values.weights]
+        return self._weights.bytes_moved() + max(made, default=0)
 
-    def _sources_in(self, traced: outputs.Node) -> list[int]:
+    def views(self) -> set[int]:
+        """Returns the indexes of the results that, in eager code, share another tensor's memory."""
+        pairs = zip(self._sources(), self._placements, strict=True)
+        return {source for source, at in pairs if at.kind == "view" or at.memory}
+
+    def check(self, run: Run, *, keeps_evidence: bool = True) -> tuple[Form, Tensors]:
+        """Checks a graph against eager code. Returns the output's form and the graph's results.
+
+        Raises `Disagreement`, or `ChangedMeanwhile` if the two may have run on different weights.
+        """
+        try:
+            sources = self._sources()
+            for reference in self._made_up:
+                reference.check(run, sources, keeps_evidence=keeps_evidence)
+                if reference.is_mostly_noise and len(self._made_up) == 1:
+                    self._made_up += itertools.islice(self._further, 1)
+            with stand_ins.alone() as collectives:
+                results = self._real.check(run, sources, keeps_evidence=keeps_evidence)
+            if collectives != self.collectives:
+                raise Disagreement("the graph makes other collective calls than eager code does")
+            return self._form(results, sources, keeps_evidence), results
+        finally:
+            if self._weights.have_changed():
+                raise ChangedMeanwhile("its weights were changed while its graph was checked")
+
+    def _sources(self) -> list[int]:
         """Returns, for each eager output tensor, the index of the graph's matching result."""
-        sources = outputs.sources(self.output, traced)
+        sources = outputs.sources(self._real.output, self._traced)
         if sources is None:
             raise Disagreement("traced and eager code return different things")
         return sources
 
-    def views_among(self, traced: outputs.Node) -> set[int]:
-        """Returns the indexes of the results that, in eager code, share another tensor's memory."""
-        pairs = zip(self._sources_in(traced), self._placements, strict=True)
-        return {source for source, at in pairs if at.kind == "view" or at.memory}
+    def _placements_of(self, expected: Tensors, given: Tensors, call: Call) -> list[Placement]:
+        """If arguments share their memory, only a run on copies shows whose view an output is."""
+        found = placement.describe(expected, [*given, *call.weights])
+        users = Counter(tensor.untyped_storage() for tensor in (*given, *call.weights))
+        shared = {t.untyped_storage() for t in given if users[t.untyped_storage()] > 1}
+        views = (tensor for tensor, at in zip(expected, found, strict=True) if at.kind == "view")
+        if not any(view.untyped_storage() in shared for view in views):
+            return found
+        node, apart = outputs.flatten(self._variations.run(made_up.NONE))
+        if node != self._real.output:
+            raise Disagreement("it returns other things if its arguments share their memory")
+        return placement.describe(apart, [*self.tensors.values(), *call.weights])
 
-    def check(
-        self, run: Run, traced: outputs.Node, *, keeps_evidence: bool = True
-    ) -> tuple[Form, Tensors]:
-        """Checks a graph against eager code. Returns the output's form and the graph's results.
-
-        Raises `Disagreement`, or `WeightsChanged` if the two may have run on different weights.
-        """
-        weights = self.weights()
-        try:
-            sources = self._sources_in(traced)
-            for reference in self._made_up:
-                reference.check(run, weights, sources, keeps_evidence)
-            with stand_ins.alone() as collectives:
-                results = self._real.check(run, weights, sources, keeps_evidence)
-            if collectives != self.collectives:
-                raise Disagreement("the graph makes other collective calls than eager code does")
-            return self._form(results, sources, weights, keeps_evidence), results
-        finally:
-            if self._stamps_of(weights) != self._weight_stamps:
-                raise WeightsChanged("its weights were changed while its graph was checked")
-
-    def _form(self, results: Tensors, sources: list[int], weights: Tensors, evidence: bool) -> Form:
+    def _form(self, results: Tensors, sources: list[int], keeps_evidence: bool) -> Form:
         """Works out the form, and checks that filling it gives just what eager code returned."""
-        chosen, inputs = [results[index] for index in sources], [*self.tensors.values(), *weights]
+        chosen = [results[index] for index in sources]
+        inputs = [*self.tensors.values(), *self.weights()]
         if [tensor.device for tensor in chosen] != self._devices:
             raise Disagreement("the graph leaves an output on another device than eager code does")
-        form = Form(self.output, placement.simplified(self._placements, chosen, inputs), sources)
+        placements = placement.simplified(self._placements, chosen, inputs)
+        form = Form(self._real.output, placements, sources)
         output, received = outputs.flatten(form.filled(results, inputs))
-        if output != self.output:
+        if output != self._real.output:
             raise Disagreement("the graph's output can't be put together as eager code's is")
-        self._real.require_agreement(received, self.tensors if evidence else None)
+        self._real.require_agreement(received, self.tensors if keeps_evidence else None)
         return form
 
-    def _stamps_of(self, weights: Tensors) -> list[object]:
-        """Returns checksums and write counts. A count alone would miss writes through `.data`."""
-        return [*map(_checksum, weights), *(weight.writes() for weight in self._weights)]
+
+def _usable(
+    variations: Variations, choices: Iterable[made_up.Values], real: Reference
+) -> Iterator[Reference]:
+    """Yields a reference for each of the made-up values that the model accepts."""
+    for values in choices:
+        with contextlib.suppress(BadCall, ModelFault):
+            made = Reference(variations, values, variations.run(values))
+            pairs = zip(made.expected, real.expected, strict=False)
+            if made.output == real.output and all(_is_usable(*pair) for pair in pairs):
+                yield made
 
 
-class _Weight:
-    """A weight and its original layout. It holds no GPU memory once the model has moved off."""
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        self._tensor = weight if weight.is_cuda else weight.detach()
-        self._layout = _layout(weight)
-
-    def bytes_moved(self) -> int:
-        shape, _, dtype, _ = self._layout
-        return 0 if _layout(self._tensor) == self._layout else shape.numel() * dtype.itemsize
-
-    def writes(self) -> int:
-        return 0 if self._tensor.is_inference() else internals.version(self._tensor)
-
-    def as_traced(self) -> torch.Tensor:
-        tensor = self._tensor.detach()
-        if _layout(tensor) == self._layout:
-            return tensor
-        shape, strides, dtype, device = self._layout
-        if tensor.shape != shape:
-            raise Disagreement("a weight was resized while its graph was being built")
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(tensor)
-
-
-def _checksum(weight: torch.Tensor) -> int:
-    real = torch.view_as_real(weight.detach()) if weight.is_complex() else weight.detach()
-    integers = _INTEGERS[real.element_size()]
-    return int(real.view(integers).sum(dtype=integers))
-
-
-def _layout(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+def _is_usable(made: torch.Tensor, real: torch.Tensor) -> bool:
+    if made.numel() and not agreement.is_finite(real):  # For example, a mask that holds -inf.
+        return bool(made.float().isfinite().any())
+    return agreement.is_finite(made)

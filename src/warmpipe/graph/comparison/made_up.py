@@ -21,6 +21,7 @@ from warmpipe.keys.conditions import Expression
 _SPACING = 64  # Elements between the starts of two weights. It keeps each one aligned.
 _LARGE_BYTES, _LARGE_SHARE = 8 << 20, 1 / 100
 _TINY = 1 / 32
+_GLANCE = 64  # Elements. Nearly every tensor differs within these, so the rest is not read.
 _TIMESTEP = 90  # The sine of a larger timestep is mostly rounding noise.
 
 
@@ -38,7 +39,9 @@ class Uniform(NamedTuple):
         return values.uniform_(self.low, self.high, generator=generator)
 
 
-_POSITIVE, _SMALL, _UNIT = Uniform(0.5, 1.5), Uniform(-0.5, 0.5), Uniform(-1.7, 1.7)
+# Small biases leave more of the output to the deep layers. With biases of 0.5, a fault in DDPM's
+# UNet moved its output three quarters as far, measured against its noise.
+_POSITIVE, _SMALL, _UNIT = Uniform(0.5, 1.5), Uniform(-0.1, 0.1), Uniform(-1.7, 1.7)
 
 _Pool = tuple[Uniform, torch.dtype, torch.device]
 
@@ -88,6 +91,10 @@ class Values(NamedTuple):
     numbers: Mapping[str, float] = {}
 
 
+NONE = Values()
+"""The values of the real call."""
+
+
 def choices(
     call: Call, tensors: Mapping[str, torch.Tensor], needed: Sequence[Expression]
 ) -> Iterator[Values]:
@@ -114,7 +121,44 @@ def scaled_down(call: Call, values: Values) -> Values:
     """Returns values so small that a norm's epsilon affects the result."""
     timesteps = call.fingerprint.conventions.timestep_arguments
     tensors = {name: t if name in timesteps else t * _TINY for name, t in values.tensors.items()}
-    return Values(values.weights and MadeUpWeights(call, 1, _TINY), tensors, values.numbers)
+    return Values(MadeUpWeights(call, 1, _TINY), tensors, values.numbers)
+
+
+def may_hide_faults(
+    call: Call, tensors: Mapping[str, torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> bool:
+    """Whether a real call shows a sign that some of the model does not affect its outputs."""
+    timesteps = call.fingerprint.conventions.timestep_arguments
+    data = [t for name, t in tensors.items() if name not in timesteps and _is_data(name, t)]
+    matrices = [w for w in call.weights if type(w) is torch.nn.Parameter and w.dim() > 1]
+    return (
+        0 in call.steady_numbers
+        or any(_is_flat(tensor) for tensor in (*data, *matrices, *outputs))
+        or any(_is_nearly(given, output) for given in data for output in outputs)
+    )
+
+
+def _is_flat(tensor: torch.Tensor) -> bool:
+    start = next(pieces.of(tensor, most=_GLANCE))[0]
+    has_several = _is_real_valued(tensor) and tensor.numel() > 1
+    return has_several and _is_constant(start) and _is_constant(tensor)
+
+
+def _is_nearly(given: torch.Tensor, output: torch.Tensor) -> bool:
+    """Whether the output is a multiple of the input, in about half of its digits."""
+    if given.shape != output.shape or not output.is_floating_point():
+        return False
+    first, second = (piece.cpu().double().flatten() for piece in next(pieces.of(given, output)))
+    cosine = float(torch.cosine_similarity(first, second, 0))
+    return 1 - cosine**2 < 4 * torch.finfo(output.dtype).eps
+
+
+def is_exact(call: Call) -> bool:
+    """Whether the model computes in full float32 or better."""
+    key = call.request.key
+    is_rounded = {"autocast", "matmul precision"} & key.call.switches.keys()
+    is_wide = key.module.dtype in ("float32", "float64")
+    return is_wide and not (is_rounded or call.fingerprint.activation_dtypes)
 
 
 def _numbers(call: Call, needed: Sequence[Expression]) -> dict[str, float]:

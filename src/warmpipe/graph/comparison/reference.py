@@ -1,22 +1,25 @@
-"""Eager code's outputs for one set of values, and how much of them is rounding noise."""
+"""Eager code's outputs for one set of values, and how far from them a graph may be.
+
+Further runs are spent only on doubt. A graph that is plainly close passes at once. Otherwise eager
+code's own noise is measured. Before a refusal, a run in a wider dtype shows which side is inexact.
+"""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from warmpipe.graph.call import Call
 from warmpipe.graph.comparison import agreement, made_up, rounding
 from warmpipe.graph.comparison.agreement import Distance
-from warmpipe.graph.eager.shadow import Shadow, run_eagerly
-from warmpipe.graph.errors import BadCall, ModelFault
+from warmpipe.graph.comparison.variations import Compute, Variations, as_usual
+from warmpipe.graph.errors import BadCall, Disagreement
 from warmpipe.graph.results import outputs
 from warmpipe.graph.results.interface import Tensors
-from warmpipe.keys.conditions import Expression
 
 # With few operators or few output elements the noise varies a lot, so it is measured repeatedly.
 _MOST_RUNS, _ENOUGH_OPERATIONS, _ENOUGH_ELEMENTS = 8, 300, 64
-_HARDLY_NOISE, _MOSTLY_NOISE = 1e-4, 0.05
+_MOSTLY_NOISE = 0.05
 
 Run = Callable[[Mapping[str, torch.Tensor], Mapping[str, float], Tensors], Tensors]
 """Runs a graph on tensors, numbers and weights."""
@@ -25,117 +28,97 @@ Run = Callable[[Mapping[str, torch.Tensor], Mapping[str, float], Tensors], Tenso
 class Reference:
     """The outputs that a graph must match. They are kept on the CPU, to save GPU memory."""
 
-    def __init__(
-        self,
-        call: Call,
-        shadow: Shadow,
-        tensors: Mapping[str, torch.Tensor],
-        values: made_up.Values,
-        output: object = None,
-    ) -> None:
-        """Runs the shadow, unless its `output` is given. Raises `BadCall` if that fails."""
-        self._given, self.values = tensors, values
-        self._is_real = output is not None
-        self.bytes = values.weights.bytes if values.weights else 0
-        self._numbers = {**call.request.numbers, **values.numbers}
-        if output is None:
-            output = self._run(call, shadow)
+    def __init__(self, variations: Variations, values: made_up.Values, output: object) -> None:
+        self._variations, self.values = variations, values
         self.output, expected = outputs.flatten(output)
-        self.expected = [tensor.detach().to("cpu", copy=True) for tensor in expected]
-        self.noise = [Distance()] * len(expected)
+        self.expected = _on_cpu(expected)
+        self.is_mostly_noise = False
+        """Whether a graph has needed so much allowance that its agreement shows little."""
+        self._noisy: list[Tensors] = []
+        self._seeds, self._operations = [*range(_MOST_RUNS)], 0
 
-    def measure_noise(self, call: Call, shadow: Shadow) -> None:
-        """Runs again with random rounding errors, and keeps the largest change of each output."""
-        operations = 0
-        is_small = any(0 < tensor.numel() < _ENOUGH_ELEMENTS for tensor in self.expected)
-        for seed in range(_MOST_RUNS):
-            if operations >= _ENOUGH_OPERATIONS and not is_small:
-                break
-            errors = rounding.RoundingNoise(call, seed)
-            with contextlib.suppress(BadCall):
-                found = outputs.flatten(self._run(call, shadow, errors))[1]
-                distances = map(agreement.distance, found, self.expected)
-                self.noise = [
-                    Distance(*map(max, *pair)) for pair in zip(self.noise, distances, strict=True)
-                ]
-                del found
-            operations += errors.operations
-
-    @property
-    def most_noise(self) -> float:
-        return max((each.overall for each in self.noise), default=0)
-
-    def check(self, run: Run, weights: Tensors, sources: list[int], evidence: bool) -> Tensors:
+    def check(self, run: Run, sources: list[int], *, keeps_evidence: bool) -> Tensors:
         """Runs a graph on these values, and returns its results if they agree with eager code.
 
-        `sources` says which result is which output. With `evidence`, a failure saves the tensors.
+        `sources` says which result is which output.
         """
-        tensors, weights = self._inputs(weights)
-        results = run(tensors, self._numbers, weights)
-        chosen = [results[index] for index in sources if index < len(results)]
-        self.require_agreement(chosen, tensors if evidence else None)
+        tensors, numbers, weights = self._variations.inputs(self.values)
+        results = run(tensors, numbers, weights)
+        if max(sources, default=-1) >= len(results):
+            raise Disagreement(f"the graph gave only {len(results)} outputs")
+        chosen = [results[index] for index in sources]
+        self.require_agreement(chosen, tensors if keeps_evidence else None)
         return results
-
-    def _inputs(self, real_weights: Tensors) -> tuple[dict[str, torch.Tensor], Tensors]:
-        """Returns the tensors, with the strides of the call's own, and the weights."""
-        tensors, weights = dict(self._given), self.values.weights
-        for name, values in self.values.tensors.items():
-            tensors[name] = torch.empty_like(tensors[name]).copy_(values)
-        return tensors, weights.among(real_weights) if weights else real_weights
 
     def require_agreement(
         self, results: Tensors, evidence: Mapping[str, torch.Tensor] | None
     ) -> None:
-        values = "" if self._is_real else " on made-up values"
-        agreement.require_agreement(results, self.expected, self.noise, evidence, values)
+        """Raises `Disagreement`. With `evidence`, it first saves those inputs and both outputs."""
+        noise = [Distance()] * len(self.expected)
+        if self.values.weights:
+            noise = [*map(agreement.noise_of_made_up, self.expected)]
+        problem, runs = agreement.problem(results, self.expected, noise), self._noisy_runs()
+        while problem and (noisy := next(runs, None)):
+            noise = _with_noise_of(noisy, noise, self.expected, results)
+            self.is_mostly_noise = any(each.overall > _MOSTLY_NOISE for each in noise)
+            problem = agreement.problem(results, self.expected, noise)
+        if problem and not self._is_eager_code_inexact(results, noise):
+            values = "" if self.values is made_up.NONE else " on made-up values"
+            raise agreement.disagreement(problem, values, results, self.expected, evidence)
 
-    def _run(
-        self, call: Call, shadow: Shadow, noise: rounding.RoundingNoise | None = None
-    ) -> object:
-        tensors, weights = self._inputs(call.weights)
-        pairs = [
-            (real, own) for real, own in zip(call.weights, weights, strict=True) if own is not real
-        ]
-        with shadow.using(pairs, self.values.numbers), rounding.SwappedWeights(pairs, noise):
-            return run_eagerly(lambda: shadow.run_on(tensors))
+    def _noisy_runs(self) -> Iterator[Tensors]:
+        """Yields the outputs of runs with random rounding errors. Each is made only once."""
+        yield from [*self._noisy]
+        is_small = any(0 < tensor.numel() < _ENOUGH_ELEMENTS for tensor in self.expected)
+        while self._seeds and (is_small or self._operations < _ENOUGH_OPERATIONS):
+            noise = rounding.RoundingNoise(self._variations.call, self._seeds.pop())
+            found = self._run(noise)
+            self._operations += noise.operations
+            if found:
+                self._noisy.append(found)
+                yield found
 
+    def _is_eager_code_inexact(self, results: Tensors, noise: list[Distance]) -> bool:
+        """Whether the graph is about as near to a wider run as eager code is, or nearer."""
+        if (exact := self._wider_run) is None:
+            return False
+        # Only a shadow that repeats the real run can speak for it.
+        if self._plain_run is None or agreement.problem(self._plain_run, self.expected, noise):
+            return False
+        errors = map(agreement.distance, self.expected, exact)
+        return not agreement.problem(results, exact, [*map(_larger, errors, noise)])
 
-def on_made_up_values(
-    call: Call,
-    shadow: Shadow,
-    tensors: Mapping[str, torch.Tensor],
-    conditions: Sequence[Expression],
-    real: Reference,
-) -> list[Reference]:
-    """Returns up to two references on made-up values.
+    @functools.cached_property
+    def _wider_run(self) -> Tensors | None:
+        return self._run(rounding.widened)
 
-    The first uses the best values that the model accepts and that don't give mostly noise. If its
-    noise is very low, the second uses tiny values. Otherwise the second uses the real weights, with
-    which a deep layer may matter more than it does among random ones.
-    """
+    @functools.cached_property
+    def _plain_run(self) -> Tensors | None:
+        return self._run(as_usual) if self.values is made_up.NONE else self.expected
 
-    def attempt(values: made_up.Values) -> Reference | None:
-        with contextlib.suppress(BadCall, ModelFault):
-            made = Reference(call, shadow, tensors, values)
-            pairs = zip(made.expected, real.expected, strict=False)
-            if made.output == real.output and all(_is_usable(*pair) for pair in pairs):
-                made.measure_noise(call, shadow)
-                return made
+    def _run(self, compute: Compute) -> Tensors | None:
+        self._variations.require_same_settings()
+        with contextlib.suppress(BadCall):
+            found = outputs.flatten(self._variations.run(self.values, compute))[1]
+            if len(found) == len(self.expected):
+                return _on_cpu(found)
         return None
 
-    possible = filter(None, map(attempt, made_up.choices(call, tensors, conditions)))
-    if (best := next(possible, None)) is None:
-        return []
-    if best.most_noise > _MOSTLY_NOISE:
-        best = min(best, next(possible, best), key=lambda each: each.most_noise)
-    if best.most_noise < _HARDLY_NOISE:
-        second = attempt(made_up.scaled_down(call, best.values))
-    else:
-        second = attempt(best.values._replace(weights=None)) if best.values.weights else None
-    return [best, second] if second else [best]
+
+def _with_noise_of(
+    noisy: Tensors, earlier: list[Distance], expected: Tensors, results: Tensors
+) -> list[Distance]:
+    """How far rounding errors have moved each output, in this run or an earlier one.
+
+    A shadow that is at fault is far from the real module, and near the graph. That is no noise.
+    """
+    sides = (map(agreement.distance, noisy, side) for side in (expected, results))
+    return [*map(_larger, map(min, *sides), earlier)]
 
 
-def _is_usable(made: torch.Tensor, real: torch.Tensor) -> bool:
-    if made.numel() and not agreement.is_finite(real):  # For example, a mask that holds -inf.
-        return bool(made.float().isfinite().any())
-    return agreement.is_finite(made)
+def _larger(first: Distance, second: Distance) -> Distance:
+    return Distance(*map(max, first, second))
+
+
+def _on_cpu(tensors: Tensors) -> Tensors:
+    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]

@@ -13,7 +13,7 @@ import types
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from warmpipe.graph.fingerprint import readings
+from warmpipe.graph.fingerprint import bytecode, readings
 
 _OWN_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)
 
@@ -72,6 +72,36 @@ class Lookups:
         is_overridden = inspect.isfunction(getattr(type(container), use.method, None))
         if not is_overridden or isinstance(use.container, ast.Call):
             keys.append(_value(use.key, frame))
+
+
+def identity_asked(frame: types.FrameType) -> str | None:
+    """Returns "id" or "hash" if the next line may ask for that of a tensor, or of other data.
+
+    The answer differs from call to call. That of a function, a class or a module does not.
+    """
+    code, line = frame.f_code, frame.f_lineno
+    for name in {"id", "hash"}.intersection(code.co_names) - frame.f_globals.keys():
+        if name not in bytecode.on_lines(code, {line}).globals:
+            continue
+        uses = _identified_by_line(code.co_filename).get((line, name), [None])
+        try:
+            if not all(each and callable(_value(each, frame)) for each in uses):
+                return name
+        except (AttributeError, LookupError):
+            return name
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _identified_by_line(file: str) -> dict[tuple[int, str], list[ast.expr | None]]:
+    """By line and name, the argument of each use of that name. It is `None` if that is no call."""
+    nodes = [*ast.walk(ast.parse("".join(linecache.getlines(file))))]
+    called = {node.func: node.args[0] for node in nodes if isinstance(node, ast.Call) and node.args}
+    found = defaultdict(list)
+    for node in nodes:
+        if isinstance(node, ast.Name):
+            found[node.lineno, node.id].append(called.get(node))
+    return found
 
 
 def _value(node: ast.expr, frame: types.FrameType) -> Any:

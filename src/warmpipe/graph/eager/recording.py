@@ -18,9 +18,10 @@ from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy
+import torch
 
 from warmpipe.graph.call import Call
-from warmpipe.graph.eager.lookups import Lookups
+from warmpipe.graph.eager.lookups import Lookups, identity_asked
 from warmpipe.graph.eager.shadow import Shadow, run_eagerly, side_effect
 from warmpipe.graph.eager.watching import watching
 from warmpipe.graph.errors import BadMoment, ModelFault, Unsupported
@@ -72,6 +73,7 @@ class Recording:
         self._packages = call.fingerprint.conventions.walker.packages
         self.uses_memoized = call.fingerprint.has_memoized_helper
         """Whether the call uses a memoized helper, whose cached values no reading covers."""
+        self.read_of_groups: set[str] = set()
         self._ran: dict[tuple[int, int], _Function] = {}
         self._lookups = Lookups()
         self._variables: set[str] = set()
@@ -96,15 +98,16 @@ class Recording:
         self._lookups = Lookups()
         if self._refusal:
             raise ModelFault(f"it {self._refusal} while it runs, which a graph would not repeat")
-        self._digests = self._read()
+        self._digests = self._read(Readings(self._packages))
 
     def stable_digests(self, shadow: Shadow) -> dict[str, int]:
         """Returns each reading's digest, or raises if one has changed since the recorded run."""
-        self._call.fingerprint.readings.forget()
-        if (now := self._read()) == self._digests:
+        own = self._call.fingerprint.readings
+        own.forget()
+        if (now := self._read(own)) == self._digests:
             return now
         run_eagerly(shadow.run)  # If it changes again, the call itself is the cause.
-        for name, digest in self._read().items():
+        for name, digest in self._read(Readings(self._packages)).items():
             if digest != now[name]:
                 raise side_effect(f"the {name}")
         raise BadMoment("a setting was changed while the module was being traced")
@@ -127,10 +130,9 @@ class Recording:
             gc.callbacks.remove(first)
             gc.callbacks.remove(last)
 
-    def _read(self) -> dict[str, int]:
+    def _read(self, readings: Readings) -> dict[str, int]:
         code = (f"{CODE}{home}:{' '.join(sorted(paths))}" for home, paths in self._code.items())
         names = [*code, *self._values, *(ENVIRONMENT + name for name in self._variables)]
-        readings = Readings(self._packages)
         try:
             return {name: readings.read(name) for name in sorted(names)}
         except Unsupported as error:
@@ -149,6 +151,8 @@ class Recording:
                 self._refusal = "goes through the environment, or changes it,"
         elif home.startswith("torch.distributed."):
             self._values.add(groups.WORLD_SIZE)  # The trace sees what is read of ranks.
+            if home.endswith(".distributed_c10d") and _identity(frame.f_back or frame) in self._ran:
+                return self._on_answer
         elif home.startswith(_TORCHS_LAYERS) and home not in _TORCHS_BOOKKEEPING:
             self._note_code(home, code.co_qualname)
         elif _identity(frame) in self._ran:
@@ -161,11 +165,19 @@ class Recording:
             return self._on_line
         return None
 
+    def _on_answer(self, frame: types.FrameType, event: str, answer: object) -> Any:
+        """`torch.distributed` gives ranks and sizes as numbers. The rest describes a back end."""
+        if event == "return" and isinstance(answer, str | dict | torch.device):
+            self.read_of_groups.add(groups.BACK_END_OF)
+        return self._on_answer
+
     def _on_line(self, frame: types.FrameType, event: str, _: object) -> Any:
         ran = self._ran[_identity(frame)]
         ran.lines.add(frame.f_lineno)
         if event == "line" and ran.is_followed:
             self._lookups.see_line(frame)
+        if event == "line" and (name := identity_asked(frame)):
+            self._refusal = self._refusal or f"calls {name}"
         for value in frame.f_locals.values() if event == "return" else ():
             if type(value) is str:
                 ran.texts.add(value)

@@ -1,4 +1,4 @@
-"""A copy of a module and its arguments that shares their tensors and nothing else.
+"""A copy of a module and its arguments. It shares only the tensors that the call leaves unchanged.
 
 Tracing runs on the copy, so other threads never see a half-traced module, and a side effect is
 found without reaching the user's objects.
@@ -29,8 +29,7 @@ from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.passthrough import Forward, bypassed, is_class_forward, see_through
 from warmpipe.graph.fingerprint.values import Place, slot_names
 from warmpipe.graph.ranks import groups, stand_ins
-from warmpipe.graph.results import outputs, state
-from warmpipe.graph.results.outputs import Changed
+from warmpipe.graph.results import state
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.matching import mapping_differences
 
@@ -50,7 +49,9 @@ class Shadow:
         described.walk_root(fingerprint.module, fingerprint.forward)
         instances = described.watched.objects + call.arguments.walker.watched.objects
         self._copier = _Copier({*map(id, instances)}, described.stand_ins)
-        for original, replacement in replacements:
+        self._written = sorted(call.written)
+        filled = (call.arguments.tensors[name] for name in self._written)
+        for original, replacement in (*((t, _own_copy(t)) for t in filled), *replacements):
             self._copier.remember(original, replacement)
         self.module: torch.nn.Module = self._copier.copy(fingerprint.module)
         self.forward = self._copier.copy(fingerprint.forward)
@@ -61,12 +62,11 @@ class Shadow:
         for name, (holder, key) in self._number_places.items():
             if torch.is_tensor(holder[key]):  # A tensor that the conventions treat as a number.
                 self._copier.copy(holder)[key] = call.request.numbers[name]
-        self._written = sorted(call.written)
         self.held: set[int] = set()
         """The ids of the objects that outlive the call. `forbidding_side_effects` sets it."""
 
     def run(self) -> Any:
-        """Runs the call. Changes to its state are undone, and returned with the output."""
+        """Returns the output with the changes to state. It undoes all but those in place."""
         return self._run(self.arguments)
 
     def run_on(self, tensors: Mapping[str, torch.Tensor]) -> Any:
@@ -74,7 +74,9 @@ class Shadow:
         own = self.arguments
         copier = _Copier({*map(id, own.walker.watched.objects)}, {})
         for name, tensor in tensors.items():
-            copier.remember(own.tensors[name], tensor)
+            copier.remember(
+                own.tensors[name], _own_copy(tensor) if name in self._written else tensor
+            )
         return self._run(Arguments(self._fingerprint, copier.copy(own.named), own.positional))
 
     def require_stable_state(self, output: object, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -96,21 +98,9 @@ class Shadow:
         raise side_effect(next(iter(state.layouts_in_module(output))))
 
     def _run(self, arguments: Arguments) -> Any:
-        holders, given = arguments.walker.holders, arguments.walker.holding
-        filled = {name: arguments.tensors[name].clone() for name in self._written}
-        pairs = [(arguments.tensors[name], own) for name, own in filled.items()]
-        with _swapped(holders.values(), pairs):
-            watch = state.StateWatch(self._holders | holders)
-            output = arguments.pass_to(self.forward)
-            changes = watch.undo()
-        result = Changed(output, tuple(changes), given)
-        if filled:
-            memories = {tensor.untyped_storage() for tensor in outputs.flatten(result)[1]}
-            for name in (name for name, own in filled.items() if own.untyped_storage() in memories):
-                raise ModelFault(f"it writes to {name}, and hands on a view of it")
-            changes += ((state.IN_PLACE, *each) for each in filled.items())
-        is_plain = not (changes or (given and outputs.refers_to(output, given)))
-        return output if is_plain else result._replace(changes=tuple(changes))
+        watch = state.StateWatch(self._holders | arguments.walker.holders)
+        output = arguments.pass_to(self.forward)
+        return state.beside(output, watch.undo(), arguments, self._written)
 
     def take_weights(self, call: Call, values: list[torch.Tensor]) -> Call:
         """Makes the copy use `values` as its weights. Returns the call with those weights."""
@@ -264,23 +254,8 @@ def side_effect(target: str) -> ModelFault:
     return ModelFault(f"it has a side effect: it changes {target}")
 
 
-@contextlib.contextmanager
-def _swapped(holders: Iterable[Any], pairs: Iterable[tuple[object, object]]) -> Iterator[None]:
-    """Temporarily puts the second of each pair where these dicts and lists have the first."""
-    others = {id(original): other for original, other in pairs}
-    places = [
-        (holder, key, value)
-        for holder in (holders if others else ())
-        for key, value in (enumerate(holder) if isinstance(holder, list) else holder.items())
-        if id(value) in others
-    ]
-    try:
-        for holder, key, value in places:
-            holder[key] = others[id(value)]
-        yield
-    finally:
-        for holder, key, value in places:
-            holder[key] = value
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return internals.clone_with_strides(tensor.detach())
 
 
 def _is_unchanged(now: Any, before: float, name: str | None, table: NumberTable) -> bool:

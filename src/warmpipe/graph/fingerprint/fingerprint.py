@@ -4,6 +4,7 @@ import functools
 import math
 import weakref
 from collections import Counter
+from collections.abc import Mapping
 from operator import getitem
 from typing import Any
 
@@ -63,6 +64,7 @@ class Fingerprint:
         """Whether the weights' memory is freed after each call, as FSDP does."""
         self.has_memoized_helper = any(type(s) is MEMOIZED for s in walker.watched.scopes.values())
         self._weight_norms = walker.weight_norms
+        self._holders_by_id = {id(each): path for path, each in walker.holding.items()}
         # By their names in conditions.
         self.number_places = {f"self.{path}": place for path, place in walker.numbers.items()}
         self.numbers = {name: place.read() for name, place in self.number_places.items()}
@@ -123,6 +125,14 @@ class Fingerprint:
             return None
         weights = self.weights()
         return weights if self._same_layouts(*weights) else None
+
+    def paths_of(self, values: Mapping[str, object]) -> dict[str, str]:
+        """Finds those values that are the module's own tensors or holders, with their paths."""
+        own = self._holders_by_id
+        weights = [*map(id, map(getitem, self._holders, self._keys))]
+        if not {*map(id, values.values())}.isdisjoint(weights):
+            own = own | dict(zip(weights, self.weight_names, strict=True))
+        return {name: own[id(value)] for name, value in values.items() if id(value) in own}
 
     def renew_normed_weights(self) -> None:
         """Sets each `weight_norm` layer's `weight`, as its hook would have in an eager call."""

@@ -15,6 +15,7 @@ _WORD = re.compile(r"(?!(None|True|False|absent|nan|inf)$)[A-Za-z_][\w-]{0,39}",
 _SHORT = re.compile(r"[\w.+-]{0,40}", re.ASCII)
 _HOST = re.compile(r"[\w-]+(\.[\w-]+)*\.[a-z]{2,}|[0-9]{1,3}(\.[0-9]{1,3}){3}", re.ASCII)
 _KNOWN_TOKEN = re.compile(r"(hf_|gh[pousr]_|glpat-|sk-|xox[a-z]-|A[KS]IA|AIza)[\w-]{16}", re.ASCII)
+_PATH = re.compile(r"(?<!\w)/\w|\w/[\w.-]+/\w")
 _LONG_RUN = re.compile("[A-Za-z0-9]{24,}")
 _CAPITALIZED = re.compile("[A-Z][a-z]{2,}")
 
@@ -36,6 +37,11 @@ def _may_be_private(text: str) -> bool:
     runs = _LONG_RUN.findall(text)
     is_random = any(len("".join(_CAPITALIZED.findall(run))) < 0.55 * len(run) for run in runs)
     return is_random or bool(_HOST.fullmatch(text) or _KNOWN_TOKEN.match(text))
+
+
+def has_path(value: object) -> bool:
+    """Whether it is a text that may hold a path, which no entry may show."""
+    return type(value) is str and bool(_PATH.search(value))
 
 
 def _tuple(items: tuple[object, ...]) -> str | None:

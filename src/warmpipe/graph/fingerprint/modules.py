@@ -9,6 +9,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from warmpipe.graph.errors import Unsupported
 from warmpipe.graph.fingerprint.code import CodeWalker
+from warmpipe.graph.fingerprint.literals import has_path, literal
 from warmpipe.graph.fingerprint.passthrough import Forward, is_class_forward, see_through
 from warmpipe.graph.fingerprint.values import Place
 from warmpipe.graph.ranks import groups
@@ -123,6 +124,7 @@ class ModuleWalker(CodeWalker):
         labels = []
         for name, member in list(members.items()):
             if (label := self.renames.get(name, name) if self.renames else name) is not None:
+                label = str(literal(label)) if has_path(label) else label
                 self.walk(member, prefix + label, Place(members, name))
                 if member is not None:  # A removed child reads as a plain `None` does.
                     labels.append(label)

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from warmpipe.graph.errors import Unsupported
+from warmpipe.graph.errors import BadMoment, Unsupported
 from warmpipe.graph.fingerprint import bytecode, packed
 from warmpipe.graph.fingerprint.packages import (
     Packages,
@@ -97,6 +97,7 @@ class Readings(Mapping[str, float]):
                 digest = int(sha256(canonical(walker.facts))[:_DIGITS], 16)
             self._snapshots.append(Snapshot(walker.watched))
             self.groups |= {f"{name}{_AT}{path}": group for path, group in walker.groups.items()}
+            self._constants |= walker.constants
             self._found[name] = digest
         return digest
 
@@ -126,8 +127,15 @@ class Readings(Mapping[str, float]):
         self.groups = dict(self.held)
         """By name, the module's process groups and those in the values that were read."""
         self._found: dict[str, int] = {}
+        self._constants: set[int] = set()
         self._snapshots: list[Snapshot] = []
         self._unmet: dict[str, list[Expression]] = {}
+
+    def require_not_among(self, arguments: Mapping[str, torch.Tensor]) -> None:
+        """Raises `BadMoment` if an argument is a tensor that was read, which `is` would show."""
+        for name, tensor in arguments.items() if self._constants else ():
+            if id(tensor) in self._constants:
+                raise BadMoment(f"the argument {name} is also a package's own tensor")
 
     def unmet(self, manifest: Manifest) -> list[Expression]:
         """The entry's conditions, less those that these readings are known to meet."""
@@ -154,6 +162,8 @@ class _Walker(ValueWalker):
     def __init__(self, packages: Packages) -> None:
         super().__init__()
         self._packages = packages
+        self.constants: set[int] = set()
+        """The ids of the tensors that were met."""
 
     def read(self, name: str) -> None:
         if name.startswith(ENVIRONMENT):
@@ -269,6 +279,7 @@ class _Walker(ValueWalker):
     def _constant(self, tensor: torch.Tensor, path: str) -> None:
         """Describes a tensor that the graph holds a copy of. On a GPU, only writes are counted."""
         self.facts[path] = _contents(tensor)
+        self.constants.add(id(tensor))
         read: Any = _contents if tensor.is_cpu or tensor.is_inference() else internals.version
         self.watched.measures.append(functools.partial(read, tensor))
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from warmpipe.graph.errors import Unsupported
+from warmpipe.keys.conditions import WORLD_SIZE as WORLD_SIZE
 from warmpipe.keys.records import sha256
 
 Group = Any
@@ -20,8 +21,9 @@ Group = Any
 WORLD = "the world"
 """The name of the default group."""
 
-WORLD_SIZE, RANK = "world size", "rank"
+RANK = "rank"
 RANK_IN, MEMBERS_OF, IDENTITY_OF = "rank in ", "members of ", "identity of "
+BACK_END_OF = "back end of "
 
 MANAGED_BY_FSDP = "_is_fsdp_managed_module"
 
@@ -29,7 +31,8 @@ _c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
 _TENSORS = "torch.distributed.tensor."
 _OF_A_GROUP: dict[str, Callable[[Group], int]] = {
     RANK_IN: lambda group: group.rank(),
-    MEMBERS_OF: lambda group: int(sha256(str(_members(group)).encode())[:12], 16),
+    MEMBERS_OF: lambda group: _digest(_members(group)),
+    BACK_END_OF: lambda group: _digest(_back_end(group)),
     IDENTITY_OF: id,
 }
 
@@ -77,7 +80,7 @@ def describe(layout: Any, path: str) -> tuple[str, dict[str, Any]]:
     if world() is None:
         raise Unsupported(f"{path} belongs to torch.distributed, which is not initialized")
     if is_group(layout):
-        return WORLD if layout is world() else f"group of {layout.size()}", {}
+        return f"{WORLD if layout is world() else 'group'} of {layout.size()}", {}
     if _is_placement(type(layout)):
         return repr(layout), {}
     if type(layout).__name__ == "DTensorSpec":
@@ -123,3 +126,11 @@ def _is_placement(cls: type) -> bool:
 
 def _members(group: Group) -> list[int]:
     return [*_c10d._world.pg_group_ranks[group]]
+
+
+def _back_end(group: Group) -> list[str]:
+    return [dist.get_backend(group), dist.get_backend_config(group), group.group_desc]
+
+
+def _digest(value: object) -> int:
+    return int(sha256(str(value).encode())[:12], 16)

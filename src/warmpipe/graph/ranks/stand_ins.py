@@ -56,6 +56,11 @@ def are_ranks_in_step() -> bool:
     return groups.world() is not None and not _thread.runs
 
 
+def is_job_made_up() -> bool:
+    """Whether this process only pretends to be a rank, so that its back end is not the job's."""
+    return any(not run.is_strict for run in _thread.runs)
+
+
 @contextlib.contextmanager
 def alone(*, is_strict: bool = True) -> Iterator[Calls]:
     """Stands in for the other ranks, and lists the collectives that the block makes.

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import torch
 
+from warmpipe.graph.call import Call
 from warmpipe.graph.results import outputs, placement
 from warmpipe.graph.results.placement import Placement
-from warmpipe.keys.records import Record
+from warmpipe.keys.records import Record, sha256
 
 Tensors = list[torch.Tensor]
 
@@ -39,14 +40,28 @@ class Interface(Record, frozen=True, omit_defaults=True):
     capturable: bool = False
     """Whether the library only launches GPU kernels and calls custom operators."""
     checked: dict[str, Form] = {}  # noqa: RUF012
-    """The output's form for each layout of the inputs that was checked during the build."""
+    """The output's form for each layout, with its `circumstances`, that the build checked."""
     borrows: bool = False
     """Whether the graph contains a tensor made before the call, such as a memoized table."""
     written: list[str] = []  # noqa: RUF012
     """The arguments' tensors that the call fills in place. The library returns their values."""
+    flags: list[str] = []  # noqa: RUF012
+    """What the call asks of tensors that no key holds, such as `requires_grad`."""
     groups: list[str] = []  # noqa: RUF012
     """The names of the process groups that the library uses, by position."""
     communicates: bool = False
     """Whether a run makes collective calls. It must then happen exactly once for each call."""
     built_without_weights: bool = False
     """Whether the build's comparison had only made-up weights, so that a real call is owed one."""
+
+    def circumstances(self, call: Call) -> str:
+        """What eager code may act on besides the key and the layout. For most graphs, nothing."""
+        tensors, text = call.arguments.tensors, ""
+        for flag in self.flags:
+            answers = (getattr(tensor, flag) for tensor in (*tensors.values(), *call.weights))
+            listed = bytes(str([each() if callable(each) else each for each in answers]), "ascii")
+            text += f" {flag} {sha256(listed)[:16]} {torch.is_inference_mode_enabled()}"
+        # Eager code can write to such a tensor only if the model itself enters inference mode.
+        if self.written and not torch.is_inference_mode_enabled():
+            text += "".join(f" inference {n}" for n in self.written if tensors[n].is_inference())
+        return text

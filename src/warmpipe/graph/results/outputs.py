@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from warmpipe.graph.errors import ModelFault, Unsupported
+from warmpipe.graph.fingerprint.literals import has_path
 from warmpipe.graph.fingerprint.values import is_python_class, slot_names
 from warmpipe.graph.ranks import collectives
 from warmpipe.keys.records import Record
@@ -28,6 +29,7 @@ Kind = Literal[
     "given",
 ]
 
+_WOULD_BE_PUBLISHED = "holds a path that its entry would publish"
 _CONTAINERS: dict[Kind, Any] = {
     "tuple": tuple,
     "list": list,
@@ -95,6 +97,8 @@ class _Flattener:
             if not any(value is known for known in self.tensors):
                 self.tensors.append(value)
             return Node("tensor", next(i for i, known in enumerate(self.tensors) if known is value))
+        if has_path(value):
+            raise _refusal(value, _WOULD_BE_PUBLISHED)
         if value is None or cls in (bool, int, str) or (cls is float and abs(value) < float("inf")):
             return Node("constant", value)
         if cls is Changed:
@@ -139,6 +143,8 @@ class _Flattener:
             names = list(base.keys(value))
             if any(type(name) is not str for name in names):
                 raise _refusal(value, "has keys that are not texts")
+            if any(map(has_path, names)):
+                raise _refusal(value, _WOULD_BE_PUBLISHED)
             items = [self.node(dict.__getitem__(value, name)) for name in names]
             return Node(kind, names=names, items=items)
         return None

@@ -6,14 +6,16 @@ holder is a dict or list that a call may write to, and its address is its path. 
 call fills in place count as one more holder.
 """
 
-from collections import Counter
+import bisect
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from warmpipe.graph.call import Call
-from warmpipe.graph.errors import BadMoment
+from warmpipe.graph.call import Arguments, Call
+from warmpipe.graph.errors import BadMoment, ModelFault
+from warmpipe.graph.results import outputs
 from warmpipe.graph.results.outputs import Changed
 from warmpipe.graph.torch_compat import internals
 
@@ -71,26 +73,60 @@ def layouts_in_module(output: object) -> dict[str, object]:
     }
 
 
+def beside(
+    output: object, changes: Iterable[Change], arguments: Arguments, written: Iterable[str]
+) -> object:
+    """Joins a run's output and its changes, which end with the tensors that it has filled."""
+    given, changes = arguments.walker.holding, tuple(changes)
+    if filled := {name: arguments.tensors[name] for name in written}:
+        handed_on = outputs.flatten(Changed(output, changes, given))[1]
+        memories = {tensor.untyped_storage() for tensor in handed_on}
+        for name, tensor in filled.items():
+            if tensor.untyped_storage() in memories:
+                raise ModelFault(f"it writes to {name}, and hands on a view of it")
+            changes += ((IN_PLACE, name, tensor.clone()),)
+    is_plain = not (changes or (given and outputs.refers_to(output, given)))
+    return output if is_plain else Changed(output, changes, given)
+
+
+def addresses_in(traced: outputs.Node) -> set[object]:
+    """Returns the addresses that a graph with this output writes to."""
+    changes = traced.items[1].items if traced.kind == "changed" else []
+    return {change.items[0].value for change in changes}
+
+
+def holders_at(addresses: Iterable[object], call: Call) -> dict[str, Any]:
+    """Returns the holders of the call's arguments, and those of its module at these addresses."""
+    holders = {}
+    if wanted := {each for each in addresses if str(each).startswith(_OF_MODULE)}:
+        walker = call.fingerprint.conventions.walker()
+        walker.walk_root(call.module, call.fingerprint.forward)
+        holders = {at: it for at, it in of_module(walker.holders).items() if at in wanted}
+    return holders | call.arguments.walker.holders
+
+
 def require_own_memory(call: Call) -> None:
-    """Raises `BadMoment` if a write to one of the call's tensors would show in another."""
-    inputs = (*call.arguments.tensors.values(), *call.weights)
-    users = Counter(tensor.untyped_storage().data_ptr() for tensor in inputs)
+    """Raises `BadMoment` if a write to an element of a filled tensor would show anywhere else."""
+    tensors = call.arguments.tensors
+    spans = sorted(_span(tensor) for tensor in (*tensors.values(), *call.weights))
+    furthest = [*itertools.accumulate((end for _, end in spans), max, initial=0)]
     for name in call.written:
-        tensor = call.arguments.tensors[name]
-        if tensor.numel() and users[tensor.untyped_storage().data_ptr()] > 1:
+        start, end = span = _span(tensors[name])
+        index = bisect.bisect_left(spans, span)
+        reaches_next = index + 1 < len(spans) and spans[index + 1][0] < end
+        if start < end and (furthest[index] > start or reaches_next):
             raise BadMoment(f"it writes to {name}, which shares its memory with another input")
+        if _overlaps_itself(tensors[name]):
+            raise BadMoment(f"it writes to {name}, whose elements share their memory")
 
 
 def write_back(output: object, call: Call) -> object:
     """Puts a run's changes into the call's own objects, and returns what the caller gets."""
     if not isinstance(output, Changed):
         return output
-    holders = call.arguments.walker.holders | {IN_PLACE: call.arguments.tensors}
-    if in_module(output):
-        walker = call.fingerprint.conventions.walker()
-        walker.walk_root(call.module, call.fingerprint.forward)
-        holders = holders | of_module(walker.holders)
-    apply(output.changes, holders)
+    holders = holders_at((change[0] for change in output.changes), call)
+    call.has_had_effects = True
+    apply(output.changes, holders | {IN_PLACE: call.arguments.tensors})
     return output.output
 
 
@@ -98,13 +134,34 @@ def apply(changes: Iterable[Change], holders: Mapping[str, Any]) -> None:
     for address, key, *value in changes:
         holder = holders[address]
         if address == IN_PLACE:
-            holder[key].copy_(*value)
+            fill(holder[key], *value)
         elif not value:
             del holder[key:]
         elif isinstance(holder, list) and key == len(holder):
             holder += value
         else:
             holder[key] = value[0]
+
+
+def fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Writes in inference mode, which accepts every tensor. The model may have entered it too."""
+    with torch.inference_mode():
+        tensor.copy_(values)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of the tensor's storage. Two that NumPy has lent may overlap."""
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return bool(tensor.numel())
+        reach += stride * (size - 1)
+    return False
 
 
 def _layout(value: object) -> object:

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from warmpipe.errors import CompileError, CorruptArtifact
+from warmpipe.errors import CorruptArtifact
 from warmpipe.graph.call import Call, sizes_in
 from warmpipe.graph.device import gpu_memory
 from warmpipe.graph.errors import (
     Disagreement,
     ModelFault,
     OutOfMemory,
-    OutOfStep,
     RunFailure,
     summary,
 )
@@ -28,7 +27,6 @@ from warmpipe.graph.results.interface import Form, Interface, Tensors
 from warmpipe.graph.runtime import cuda_graphs, library
 from warmpipe.graph.runtime.cuda_graphs import CudaGraphs, Way
 from warmpipe.graph.torch_compat import internals
-from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs, read_blob
 from warmpipe.system import forks
@@ -86,9 +84,11 @@ class Runner:
         if self._interface.written:
             call.written = frozenset(self._interface.written)
             state.require_own_memory(call)
-        verdict, results, way = verdicts.get(call.layout), None, _UNCAPTURED
+        call.fingerprint.readings.require_not_among(tensors)
+        situation = call.layout + self._interface.circumstances(call)
+        verdict, results, way = verdicts.get(situation), None, _UNCAPTURED
         if was_checked := verdict is None or (compare and isinstance(verdict, Form)):
-            verdict, results = self._check(call, verdicts)
+            verdict, results = self._check(call, situation, verdicts)
         if not isinstance(verdict, Form):
             raise copy.copy(verdict)
         if results is None and call.known_results:
@@ -135,22 +135,15 @@ class Runner:
 
     def _serve(self, call: Call, capture: bool) -> tuple[Tensors, Way]:
         tensors, numbers = call.arguments.tensors, call.request.numbers
+        call.has_had_effects = self.communicates
         try:
             with self._with_groups_of(call):
                 return self._launch(tensors, numbers, call.weights, capture)
-        except (RunFailure, OutOfMemory) as failure:
-            try:
-                if isinstance(failure, RunFailure):
-                    # Nearly always, the call is at fault, and eager code raises a clearer error.
-                    shadow = forks.imported("warmpipe.graph.eager.shadow")
-                    shadow.run_eagerly(shadow.Shadow(call).run)
-                raise
-            except CompileError as error:
-                if not self.communicates:
-                    raise
-                raise OutOfStep(
-                    f"{error}. Eager code can't take over, since it would repeat collective calls."
-                ) from error.__cause__
+        except RunFailure:
+            # Nearly always, the call is at fault, and eager code raises a clearer error.
+            shadow = forks.imported("warmpipe.graph.eager.shadow")
+            shadow.run_eagerly(shadow.Shadow(call).run)
+            raise
 
     def _with_groups_of(self, call: Call) -> contextlib.AbstractContextManager[object]:
         if not (names := self._interface.groups):
@@ -162,22 +155,25 @@ class Runner:
             return self._borrowers.setdefault(call.fingerprint, {})
         return self._verdicts
 
-    def _check(self, call: Call, verdicts: dict[str, Form | Exception]) -> tuple[Form, Tensors]:
+    def _check(
+        self, call: Call, situation: str, verdicts: dict[str, Form | Exception]
+    ) -> tuple[Form, Tensors]:
         if len(verdicts) >= _MAX_LAYOUTS:
             verdicts.clear()
         # The graph gets inputs of any strides in one layout, so made-up values show nothing new.
-        sizes = sizes_in(call.layout)
-        is_seen = any(type(v) is Form and sizes_in(at) == sizes for at, v in [*verdicts.items()])
+        passed = {sizes_in(at) for at, verdict in [*verdicts.items()] if type(verdict) is Form}
+        conditions = None if sizes_in(situation) in passed else self._conditions
+        module = forks.imported("warmpipe.graph.comparison.example")  # Most starts need none.
         try:
-            example = _example(call, None if is_seen else self._conditions)
-            verdict, results = example.check(
-                functools.partial(self.run, call), self._interface.output
+            example: Example = module.Example(
+                call, self._interface.output, conditions, is_first=not passed
             )
+            verdict, results = example.check(functools.partial(self.run, call))
         except (Disagreement, ModelFault) as error:
-            verdicts[call.layout] = Disagreement(str(error))
+            verdicts[situation] = Disagreement(str(error))
             raise Disagreement(str(error)) from None
         if self.holds_for_all_dtypes(verdict):
-            verdicts[call.layout] = verdict
+            verdicts[situation] = verdict
         return verdict, results
 
     def _launch(
@@ -234,12 +230,6 @@ class Runner:
         """Copies to the device through pinned memory. Any other copy waits for the device."""
         staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return staged.to(self.device, non_blocking=True)
-
-
-def _example(call: Call, conditions: list[Expression] | None) -> "Example":
-    module = forks.imported("warmpipe.graph.comparison.example")  # Most starts compare nothing.
-    example: Example = module.Example(call, conditions)
-    return example
 
 
 def _aligned(tensors: Tensors) -> Tensors:

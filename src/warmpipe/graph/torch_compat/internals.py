@@ -45,6 +45,8 @@ COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._lo
 
 _KEYS_OF_A_GPU = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 _is_dynamos_global = re.compile(r"__.*_[0-9]+(_|$)|.*_[0-9]{6,}_c[0-9]+$").match
 
 map_leaves = _pytree.tree_map
@@ -126,6 +128,11 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 def version(tensor: torch.Tensor) -> int:
     """Returns how often the tensor was written to in place."""
     return tensor._version
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """As `version`, but 0 for an inference tensor, whose writes torch does not count."""
+    return 0 if tensor.is_inference() else version(tensor)
 
 
 @contextlib.contextmanager
@@ -228,6 +235,10 @@ def operators_behind(value: Any) -> list[Any]:
 
 def schema_of(operator: Any) -> str:
     return str(operator._schema)
+
+
+def is_mutating(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
 
 
 def returns_views(operator: Any) -> bool:
@@ -343,6 +354,12 @@ def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.new_empty_strided(tensor.shape, tensor.stride())
     flat = tensor.as_strided([extent(tensor)], [1])
     return flat.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of the tensor as integers, in which a NaN equals itself."""
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return real.view(_INTEGERS[real.element_size()])
 
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from warmpipe.graph.eager import numbers
 from warmpipe.graph.eager.shadow import Shadow, side_effect
 from warmpipe.graph.errors import ModelFault, OutOfMemory, summary
 from warmpipe.graph.fingerprint import packed
+from warmpipe.graph.fingerprint.literals import has_path
 from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.fingerprint.passthrough import bypassed, is_class_forward
 from warmpipe.graph.ranks.groups import Group
@@ -27,6 +28,7 @@ from warmpipe.graph.results.interface import Interface
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.tracing import callbacks, shapes, submodules
 from warmpipe.graph.tracing.isolation import confined_to_this_thread, require_confined
+from warmpipe.graph.tracing.questions import Questions
 from warmpipe.graph.tracing.ranks import RankTrace
 from warmpipe.graph.tracing.trial import Trial
 from warmpipe.keys.key import CallKey, TensorKey
@@ -46,8 +48,8 @@ class Exported(NamedTuple):
     """The indexes of the outputs whose size or offset depends on a tensor's values."""
     groups: list[Group]
     """The process groups that the program uses, by position."""
-    reads_members: bool
-    """Whether the call has asked which ranks are in a group."""
+    read_of_groups: set[str]
+    """What the call has asked of groups, such as `groups.MEMBERS_OF`."""
     calls_custom: bool
     """Whether the program calls an operator that is not torch's own."""
 
@@ -105,6 +107,7 @@ class _FlatCall:
         self.names = list(shadow.arguments.tensors)
         self.borrowed: list[torch.UntypedStorage] = []
         """The storages of real tensors that the call used and that are not inputs of the graph."""
+        self.asked: list[str] = []
 
     def as_module(self) -> torch.nn.Module:
         """Wraps the call in a module without attributes, since export takes those for state."""
@@ -131,11 +134,13 @@ class _FlatCall:
         self.table.vector = inputs[count] if self.table else None
         self.table.device = self.call.device
         real = [*self.shadow.arguments.tensors.values(), *weights]
-        if len({*map(id, real)}) != len(real):
-            raise CompileError("one of its arguments is also one of its weights")
+        given = [
+            tensor.clone() if name in self.call.written else tensor
+            for name, tensor in zip(self.names, inputs, strict=False)
+        ]
         mode = _Substitution(
             real,
-            [*inputs[:count], *inputs[len(inputs) - len(weights) :]],
+            [*given, *inputs[len(inputs) - len(weights) :]],
             [name for name, _ in self.call.named_inputs()],
             self.ranks,
         )
@@ -146,8 +151,8 @@ class _FlatCall:
         self.ranks.start()
         with bypassed(), mode:
             result = self.shadow.run()
-        mode.refuse_writes()
-        self.borrowed = mode.borrowed
+        mode.refuse_writes(but={f"the argument {name}" for name in self.call.written})
+        self.borrowed, self.asked = mode.borrowed, sorted(mode.questions.flags)
         self.output, tensors = outputs.flatten(result, self.shadow.held)
         if not tensors:
             raise ModelFault("it returns no tensor")
@@ -170,6 +175,7 @@ class _Substitution(TorchFunctionMode):
         super().__init__()
         self._ranks = ranks
         self._fakes = dict(zip(map(id, real), fake, strict=True))
+        self.questions = Questions()
         self._by_memory: dict[object, torch.Tensor] = {}
         self.borrowed: list[torch.UntypedStorage] = []
         self._watched = {
@@ -200,6 +206,10 @@ class _Substitution(TorchFunctionMode):
         if any(map(_is_left_to_class, types)):
             return NotImplemented  # The subclass runs first, and its plain operations come here.
         args, kwargs = internals.map_leaves(self.substitute, (args, kwargs or {}))
+        if internals.operators_behind(func) and any(
+            map(has_path, internals.leaves((args, kwargs)))
+        ):
+            raise ModelFault(f"it gives {func} a path, which its entry would publish")
         if (result := self._ranks.apply(func, args, kwargs)) is not NotImplemented:
             return result
         if any(type(leaf) is numbers.RuntimeNumber for leaf in internals.leaves((args, kwargs))):
@@ -207,15 +217,15 @@ class _Substitution(TorchFunctionMode):
         source = self._watched.get(id(args[0])) if args else None
         if source and getattr(func, "__name__", "") == "__set__":
             raise side_effect(source[2])
-        result = func(*args, **kwargs)
+        result = self.questions.ask(func, args, kwargs)
         if source and getattr(func, "__self__", None) is torch.Tensor.data:
             # `.data` has its own version counter, so watch that too.
             self._watched[id(result)] = result, internals.version(result), source[2]
         return result
 
-    def refuse_writes(self) -> None:
+    def refuse_writes(self, but: set[str]) -> None:
         for tensor, version, name in self._watched.values():
-            if internals.version(tensor) != version:
+            if internals.version(tensor) != version and name not in but:
                 raise side_effect(name)
 
 
@@ -323,6 +333,7 @@ def _describe(program: torch.export.ExportedProgram, flat: _FlatCall, call: Call
         flat.output,
         borrows=bool(flat.borrowed),
         written=sorted(call.written),
+        flags=flat.asked,
     )
     internals.forget_example_inputs(program)
     saved = io.BytesIO()
@@ -337,6 +348,6 @@ def _describe(program: torch.export.ExportedProgram, flat: _FlatCall, call: Call
         interface,
         shapes.sized_by_data(program),
         flat.ranks.groups,
-        flat.ranks.reads_members,
+        flat.ranks.reads,
         callbacks.calls_custom(program),
     )

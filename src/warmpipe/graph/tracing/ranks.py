@@ -6,7 +6,9 @@ graph. Any other use becomes a condition, such as `rank == 0`.
 
 import contextlib
 import functools
+import re
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ import torch.distributed as dist
 from warmpipe.graph.call import Call
 from warmpipe.graph.eager.numbers import NumberTable, RuntimeNumber, pinned
 from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.ranks import collectives, groups
 from warmpipe.graph.ranks.groups import Group
 from warmpipe.graph.torch_compat import internals
@@ -24,6 +27,8 @@ from warmpipe.graph.tracing.isolation import by_thread
 from warmpipe.graph.tracing.slices import Slices
 
 _COORDINATE = "_coordinate_on_dim"
+# The members of a group whose use the trace follows: its ranks, its handle and its collectives.
+_FOLLOWED = re.compile("rank|size|group_name|__class__|barrier|broadcast|_?(all|reduce).*")
 
 
 class RankTrace:
@@ -31,7 +36,8 @@ class RankTrace:
 
     def __init__(self, call: Call, table: NumberTable, *, lift: bool, communicates: bool) -> None:
         self.groups: list[Group] = []
-        self.reads_members = False
+        self.reads: set[str] = set()
+        """What the call has asked of groups, such as `groups.MEMBERS_OF`."""
         self.token: torch.Tensor | None = None
         """Each collective takes the token of the one before, so that none is moved or dropped."""
         self._call, self._table, self._lift = call, table, lift
@@ -90,6 +96,7 @@ class RankTrace:
         for cls in dist.ProcessGroup, torch._C._distributed_c10d.Backend:
             real = original(cls, "rank")
             yield cls, "rank", by_thread(functools.partial(self._rank, real), real)
+        yield dist.ProcessGroup, "__getattribute__", self._attribute_reader()
         real = original(c10d, "get_group_rank")
         yield c10d, "get_group_rank", by_thread(functools.partial(self._group_rank, real), real)
         real = original(c10d._World, "pg_group_ranks").fget
@@ -102,6 +109,19 @@ class RankTrace:
         )
         if hasattr(wrappers, name):
             yield wrappers, name, by_thread(lambda: None, getattr(wrappers, name))
+
+    def _attribute_reader(self) -> Callable[[Any, str], Any]:
+        """Whatever a model reads of a group, besides its ranks, counts as read of its back end."""
+        thread = threading.get_ident()
+
+        def read(group: Any, name: str) -> Any:
+            reader = package_of(sys._getframe(1).f_globals.get("__name__"))
+            is_model = threading.get_ident() == thread and reader not in ("torch", "warmpipe")
+            if is_model and not _FOLLOWED.fullmatch(name):
+                self.reads.add(groups.BACK_END_OF)
+            return object.__getattribute__(group, name)
+
+        return read
 
     def _prove_patches(self) -> None:
         table, self._table = self._table, NumberTable({})
@@ -132,12 +152,12 @@ class RankTrace:
         return group.rank() if is_own else real(group, global_rank)
 
     def _members(self, real: Callable[[Any], Any], world: Any) -> Any:
-        self.reads_members = True
+        self.reads.add(groups.MEMBERS_OF)
         return real(world)
 
     def _pin_place(self) -> None:
         """Limits the graph to this very rank, in groups of just these members."""
-        self.reads_members = True
+        self.reads.add(groups.MEMBERS_OF)
         pinned(dist.get_rank())
 
     def _coordinate(self) -> property:

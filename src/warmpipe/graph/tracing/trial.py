@@ -7,7 +7,7 @@ first use, such as a memoized table, is made of real tensors instead of the trac
 import contextlib
 import copy
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -65,9 +65,10 @@ def _held_in_arguments(call: Call) -> dict[object, str]:
 
 def _attempt(call: Call, log: RunLog | None) -> tuple[Trial, object, frozenset[str]]:
     """Also returns the storage that it stopped at, and which of `call.written` it wrote to."""
-    shadow, filled = Shadow(call), frozenset[str]()
+    shadow = Shadow(call)
     tensors = shadow.arguments.tensors
-    guard = _WriteGuard(call.named_inputs())
+    copies = {name: tensors[name].untyped_storage() for name in call.written}
+    guard = _WriteGuard(call.named_inputs(), copies)
     forbidding = shadow.forbidding_side_effects(NumberTable(call.request.numbers))
     is_cut_short = False
     with stand_ins.alone() as collectives:
@@ -76,9 +77,7 @@ def _attempt(call: Call, log: RunLog | None) -> tuple[Trial, object, frozenset[s
                 with _NoAssignments(guard), guard:
                     output = run_eagerly(partial(log.record, shadow.run) if log else shadow.run)
                 agreement.require_comparable(outputs.flatten(output)[1], tensors.values())
-                changes = output.changes if isinstance(output, outputs.Changed) else ()
-                copies = (change[1:] for change in changes if change[0] == state.IN_PLACE)
-                filled = frozenset(n for n, t in copies if t.untyped_storage() in guard.written)
+                call.written_in_module = frozenset(each[0] for each in state.in_module(output))
         except Unrepeatable as fault:
             fault.conditions = [["==", groups.WORLD_SIZE, groups.world_size()]]
             raise
@@ -90,7 +89,7 @@ def _attempt(call: Call, log: RunLog | None) -> tuple[Trial, object, frozenset[s
     return (
         Trial(guard.derived, bool(collectives or (is_cut_short and groups.world()))),
         guard.stopped_at,
-        filled,
+        frozenset(name for name, storage in copies.items() if storage in guard.written),
     )
 
 
@@ -109,9 +108,15 @@ def changes_readings(call: Call) -> bool:
 class _WriteGuard(CompileFriendlyMode):
     """Stops the run before a random number, or a write to memory it did not make."""
 
-    def __init__(self, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def __init__(
+        self,
+        inputs: Iterable[tuple[str, torch.Tensor]],
+        copies: Mapping[str, torch.UntypedStorage],
+    ) -> None:
+        """The run may also change the values of the `copies` of arguments."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.derived = Storages()
+        self._copies = {storage: name for name, storage in copies.items()}
+        self.derived = Storages(self._copies)
         self.written = Storages()
         self.stopped_at: object = None
         self.unseen_by_export: ModelFault | None = None
@@ -133,7 +138,11 @@ class _WriteGuard(CompileFriendlyMode):
         is_operator = internals.is_operator(func)
         written = internals.written_arguments(func, args, kwargs) if is_operator else []
         for storage in _storages(written):
-            if storage not in self._made:
+            if storage in self._copies:
+                if torch.Tag.inplace_view in func.tags:
+                    self.unseen_by_export = side_effect(f"the shape of {self._copies[storage]}")
+                    raise StopRun
+            elif storage not in self._made:
                 # Export only notices writes to its inputs, and batch norm does not declare its own.
                 name = self._inputs.get(storage, "a tensor that it does not hold")
                 if storage not in self._inputs or "_norm" in str(func):

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from warmpipe.errors import CacheMiss, CorruptArtifact, UntrustedArtifact, WarmpipeError
-from warmpipe.keys import matching
+from warmpipe.keys import matching, retired
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import BlobRef, Manifest
 from warmpipe.keys.records import sha256
@@ -101,7 +101,8 @@ def _download(
 
 
 def _fits(manifest: Manifest, query: Query) -> bool:
-    return not matching.differences(manifest.key, query.request)
+    is_retired = any(retired.differences(manifest.key, query.structure))
+    return not (is_retired or matching.differences(manifest.key, query.request))
 
 
 def _best_first(manifests: list[Manifest], query: Query) -> list[Manifest]:

@@ -11,7 +11,7 @@ import torch
 
 from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.graph.call import Call, CallDescriber
-from warmpipe.graph.errors import BadCall, OutOfMemory
+from warmpipe.graph.errors import BadCall, HalfDone, OutOfMemory
 from warmpipe.graph.fingerprint.passthrough import Forward
 from warmpipe.graph.runtime import cuda_graphs
 from warmpipe.integrations.components import Component, parts_of
@@ -35,6 +35,9 @@ used_entries = weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Found]]()
 """The entries that have served each module, for `save_pipe`."""
 
 _REGIONAL = InParts(Regional("regional=True asks for its repeated blocks alone"))
+_NO_SECOND_TRY = (
+    "Eager code can't take over, since it would repeat collective calls or writes to state."
+)
 
 Run = Callable[[], Any]
 
@@ -94,12 +97,21 @@ class ServedComponent:
                     try:
                         return self._run_graph(outcome, call, outer)
                     except Exception as error:
+                        if call.has_had_effects:
+                            raise
                         outcome = resolver.after_failed_run(error, self, call, outcome)
         except Exception as error:
             outcome = resolver.after_error(error, self)
+            if call and call.has_had_effects:
+                raise HalfDone(f"{outcome.reason}. {_NO_SECOND_TRY}") from error.__cause__ or error
         finally:
             resolver.builder.collect_garbage()
 
+        if call and call.answer:
+            answer, call.answer = call.answer, None  # An error's traceback refers to the call.
+            resolver.reporter.add(eager_calls=1)
+            self._count("eager", outcome if isinstance(outcome, Refused) else None)
+            return answer()
         run = functools.partial(forward, *args, **kwargs)
         if isinstance(outcome, Pending | Refused):
             return self._run_eagerly(run, outcome, call, outer)
@@ -193,7 +205,7 @@ class ServedComponent:
             graph, call, self._count_in_cache, capture=self._captures and not offloaded
         )
         self._count("compiled")
-        if was_checked:
+        if call.has_garbage:
             self._resolver.builder.has_garbage = True
         reporter.add(compiled_calls=1, checks=was_checked, **({way: 1} if self._captures else {}))
         if self._captures and way == "uncaptured_calls" and call.device.type == "cuda":

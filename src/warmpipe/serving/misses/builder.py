@@ -102,10 +102,7 @@ class Builder:
         """Builds in this thread. It locks first, so that waiters load the holder's graph."""
 
         def build() -> Built:
-            compile_graph = self._trace_here(job, call, "build alone")
-            if job.key and not job.key.call.dynamic:
-                self.collect_garbage()  # Its copy of the module is no longer needed.
-            return compile_graph(None)
+            return self._trace_here(job, call, "build alone")(None)
 
         outcome: Loaded | Refused = self.scheduler.run(job, self._work(job, lookup, build, None))
         return outcome

@@ -34,10 +34,11 @@ class LoadedGraphs:
         """Makes an entry serve the signature. `started` is when the search for it began."""
         manifest, device = found.manifest, signature[1]
         with self._lock():
-            # Revisions share a runner. Two graphs may have one library and differ in interface.
+            # Revisions share a runner. Two builds of one key may differ in their blobs.
             for other in self.all():
-                key = other.entry.manifest.key.with_revision(manifest.key.model.revision)
-                if (key, other.runner.device) == (manifest.key, device):
+                held = other.entry.manifest
+                key = held.key.with_revision(manifest.key.model.revision)
+                if (key, held.blobs, other.runner.device) == (manifest.key, manifest.blobs, device):
                     graph = Ready(Found(manifest, other.entry.blobs), other.runner)
                     break
             else:

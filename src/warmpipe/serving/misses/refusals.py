@@ -18,7 +18,6 @@ from warmpipe.graph.errors import (
     ModelFault,
     Opaque,
     OutOfMemory,
-    OutOfStep,
     TooManyVariants,
     Unsupported,
     summary,
@@ -161,10 +160,8 @@ class Refusals:
             self._store.forget(failure)
 
     def refuse(self, error: Exception) -> Refused:
-        """Turns any error into a reason to run eagerly. It raises those after which none can."""
+        """Turns any error into a reason to run eagerly. It raises an interruption."""
         signals.raise_interruption(error)
-        if isinstance(error, OutOfStep):
-            raise error
         if isinstance(error, WarmpipeError):
             reason, cause = copy.copy(error), error.__cause__
         elif gpu_memory.is_lacking(error):

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from warmpipe.errors import ArtifactMismatch, StoreError, WarmpipeError
+from warmpipe.errors import ArtifactMismatch, Difference, StoreError, WarmpipeError
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison.agreement import EVIDENCE_NOTE
 from warmpipe.graph.device.machine import build_target
 from warmpipe.graph.errors import Disagreement, DynamicFault, ModelFault, OutOfMemory, RunFailure
-from warmpipe.keys import divisions, explain
+from warmpipe.keys import divisions, explain, retired
+from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Found, Manifest, labelled
 from warmpipe.lookup import Caches, Loaded, Lookup
 from warmpipe.remote import ReadThrough
@@ -127,6 +128,7 @@ class Resolver:
                 folders=request.folders(only_own_mode=True),
                 in_memory=self.refusals.entries,
                 load=functools.partial(self._load_parts, call),  # type: ignore[arg-type]
+                gaps=functools.partial(self._gaps_of_parts, lookup),
             )
             if isinstance(in_parts := search.find(), InParts):
                 return in_parts
@@ -176,8 +178,10 @@ class Resolver:
             return InParts(reason)
         key = replace(call.request.key, machine=build_target(call.request.key))
         # A fault of the model holds for every size. A disagreement may be that of one.
-        conditions = getattr(reason, "conditions", ())
+        conditions = [*getattr(reason, "conditions", ())]
         key = divisions.covering(key, conditions, any_size=isinstance(reason, ModelFault))
+        if retired.doubts(key):
+            key = replace(key, call=replace(key.call, conditions=[*conditions, retired.MARK]))
         public = str(reason).partition(EVIDENCE_NOTE)[0]  # The rest names a local file.
         blobs = divisions.blobs_for(public, call.fingerprint.structure)
         entry = Found(Manifest.create(key, blobs, model=module.model_name, build_seconds=0), blobs)
@@ -189,6 +193,10 @@ class Resolver:
             if self.caches.write_back:
                 self.caches.write_back.send(entry)
         return in_parts
+
+    def _gaps_of_parts(self, lookup: Lookup[Ready], key: Key) -> list[Difference]:
+        """A process that builds tries the whole graph again, if the verdict is in doubt."""
+        return lookup.gaps(key) or (retired.doubts(key) if self.options.builds else [])
 
     def _load_parts(self, call: Call, entry: Found) -> InParts:
         return self.refusals.remember_parts(

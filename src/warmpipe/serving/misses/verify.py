@@ -51,7 +51,7 @@ class Verifier:
             raise
         except (BadMoment, OutOfMemory):  # This call shows nothing about the graph.
             count("inconclusive")
-            if is_owed:
+            if is_owed or call.answer or call.has_had_effects:
                 raise
         else:
             count("agreed")
