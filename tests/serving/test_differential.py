@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import warmpipe
-from support import programs
+from support import programs, rank_programs, stateful_programs
 from support.extremes import EXTREMES
-from support.likeness import assert_same_outcome
+from support.likeness import assert_same_effects, assert_same_outcome
 from support.versions import IS_OLDEST_TORCH
 from support.wide import Editor, wide, wide_inputs
 from warmpipe.graph.runtime.runner import Runner
@@ -55,6 +55,47 @@ def test_an_attached_module_does_what_the_plain_one_does(program_seed, tmp_path,
             assert_same_outcome(*pair, programs.arguments(rng, size, may_be_bad=True))
     print(cached.stats, *warnings_logged(), sep="\n")
     assert not any("warmpipe failed" in text for text in warnings_logged())
+
+
+def test_aliases_and_state_in_the_arguments(program_seed, tmp_path, warnings_logged):
+    rng = random.Random(program_seed)
+    torch.manual_seed(program_seed)
+    plain, steps = stateful_programs.program(rng)
+    attached, alias = copy.deepcopy(plain), rng.choice(stateful_programs.ALIASES)
+    cached = warmpipe.attach(attached, cache_dir=tmp_path, max_variants=2)
+    print(steps, alias, plain.enters_inference)
+
+    def call_both(*choices, **options):
+        seed = rng.random()
+        calls = [
+            (module, stateful_programs.arguments(random.Random(seed), module, *choices, **options))
+            for module in (attached, plain)
+        ]
+        assert_same_effects(*calls)
+
+    with torch.no_grad():
+        call_both(is_plain=True)
+        needs_python = not stateful_programs.FROZEN_QUESTIONS.keys().isdisjoint(steps)
+        assert cached.stats.compiled_calls == (not needs_python), warnings_logged()
+        call_both(alias, is_plain=True)
+    for _ in range(2 * CALLS):
+        with rng.choice([torch.no_grad, torch.no_grad, torch.inference_mode])():
+            call_both(rng.choice([None, None, None, alias]))
+    print(cached.stats, *warnings_logged(), sep="\n")
+    assert not any("warmpipe failed" in text for text in warnings_logged())
+
+
+def test_one_cache_for_several_jobs(program_seed, tmp_path):
+    rng = random.Random(program_seed)
+    reads, sample = rng.sample([*rank_programs.READS], 2), torch.randn(2, 4)
+    for job in rank_programs.jobs(rng):
+        print(reads, job)
+        with rank_programs.in_job(**job) as group, torch.no_grad():
+            attached, plain = (rank_programs.AmongRanks(reads, group).eval() for _ in range(2))
+            cached = warmpipe.attach(attached, cache_dir=tmp_path)
+            assert_same_outcome(attached, plain, (sample,))
+            assert cached.stats.compiled_calls == 1
+    assert cached.stats.loads == 1, "the first job's graph serves it again"
 
 
 def is_sized_by_data(warnings):

@@ -10,9 +10,24 @@ def assert_same_outcome(attached, plain, arguments, *, may_overflow=False):
 
     Whether a sum of values near the dtype's limit overflows depends on the order of its terms.
     """
-    (actual, actual_tensors), (expected, expected_tensors) = (
-        _outcome(module, arguments) for module in (attached, plain)
-    )
+    _assert_alike(_outcome(attached, arguments), _outcome(plain, arguments), may_overflow)
+
+
+def assert_same_effects(*calls):
+    """As above, for two pairs of a module and its own arguments. It compares their state too."""
+
+    def effects(module, arguments):
+        try:
+            output = module(*arguments)
+        except RuntimeError as error:
+            output = str(error)
+        return _seen([output, arguments, dict(module.named_buffers())], [])
+
+    _assert_alike(*(effects(*call) for call in calls), may_overflow=False)
+
+
+def _assert_alike(found, plain, may_overflow):
+    (actual, actual_tensors), (expected, expected_tensors) = found, plain
     assert actual == expected
     for got, wanted in zip(actual_tensors, expected_tensors, strict=True):
         if may_overflow:
@@ -27,6 +42,10 @@ def _outcome(module, arguments):
     except Exception as error:
         return (type(error), str(error), error.__context__), []
     given = [*filter(torch.is_tensor, arguments), *module.state_dict(keep_vars=True).values()]
+    return _seen(output, given)
+
+
+def _seen(output, given):
     tensors = []
     structure = _describe(output, tensors)
     relations = [
