@@ -7,24 +7,27 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from msgspec.structs import replace
+
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.store import Store
 from warmpipe.store.contents import counters
 from warmpipe.store.contents.counters import CacheStats
-from warmpipe.store.upkeep.commands import Upkeep
+from warmpipe.store.upkeep import commands
+from warmpipe.store.upkeep.backend import Backend
 from warmpipe.store.upkeep.filters import parse_filters, parse_sort
-from warmpipe.store.upkeep.prune import PruneReport, Rules
-from warmpipe.store.upkeep.verify import VerifyReport
-from warmpipe.system import settings
+from warmpipe.store.upkeep.folder import FolderBackend
+from warmpipe.store.upkeep.plans import PruneReport, Rules
+from warmpipe.store.upkeep.verify import VerifyReport, verify
+from warmpipe.system import prebuilt, settings
 from warmpipe.system.settings import PathLike
 
 if TYPE_CHECKING:
     import torch
 
     from warmpipe.remote.sync.report import SyncReport
-    from warmpipe.remote.upkeep.commands import RemoteUpkeep
     from warmpipe.serving.single_graph import Graph
     from warmpipe.store.doctor import Check
 
@@ -116,7 +119,13 @@ class Cache:
     ) -> list[Entry]:
         """The entries that pass every filter, such as `"dtype=float16"` or `"size>10MB"`."""
         passes, order = parse_filters(filters), parse_sort(sort)
-        return order(entry for entry, _ in self._upkeep(remote).entries() if passes(entry))
+        if remote is None:
+            backend = self._backend(None)
+        else:
+            from warmpipe.remote.upkeep.backend import RemoteBackend
+
+            backend = RemoteBackend(remote, self._store)
+        return order(entry for entry, _ in commands.entries(backend) if passes(entry))
 
     def prune(
         self,
@@ -134,21 +143,23 @@ class Cache:
         entries may go.
         """
         rules = Rules.parse(max_size, older_than, filters, all)
-        return self._upkeep(remote).prune(rules, dry_run=dry_run)
+        return prune(self._store, remote, rules, dry_run=dry_run, lock_timeout=self._lock_timeout)
 
     def remove(
         self, *entry_ids: str, dry_run: bool = False, remote: PathLike | None = None
     ) -> PruneReport:
         """Removes entries by id or by model. Nothing goes unless all exist and are unpinned."""
-        return self._upkeep(remote).remove(entry_ids, dry_run=dry_run)
+        return commands.remove(
+            self._backend(remote), entry_ids, self._store.pins(), dry_run=dry_run
+        )
 
     def pin(self, *entry_ids: str, remote: PathLike | None = None) -> list[str]:
         """Protects entries from every prune. Returns their full ids."""
-        return self._upkeep(remote).pin(entry_ids)
+        return self._backend(remote).pin(entry_ids)
 
     def unpin(self, *entry_ids: str, remote: PathLike | None = None) -> list[str]:
         """Lets entries be pruned again. Returns their full ids."""
-        return self._upkeep(remote).unpin(entry_ids)
+        return self._backend(remote).unpin(entry_ids)
 
     def verify(self, *, repair: bool = False, remote: PathLike | None = None) -> VerifyReport:
         """Rehashes everything. `repair` sets damaged entries aside, so that they are rebuilt.
@@ -156,14 +167,15 @@ class Cache:
         In a remote it restores them from this cache where it can, and removes the others
         unless they are pinned. There, an entry with no trusted signature is a problem too.
         """
-        if isinstance(upkeep := self._upkeep(remote), Upkeep):
-            return upkeep.verify(repair=repair)
-        return upkeep.verify(
-            repair=repair,
-            sign_key=self._sign_key,
-            trust_keys=self._trust_keys,
-            trust_unsigned=self._trust_unsigned,
-        )
+        if remote is None:
+            return verify(self._backend(None), repair=repair)
+        from warmpipe.remote.trust import signing, signing_keys
+        from warmpipe.remote.upkeep.backend import RemoteBackend
+
+        self._store.check_access()
+        own = signing_keys.read_own(self._sign_key) if repair else None
+        trust = signing.Trust(self._trust_keys, self._trust_unsigned, own)
+        return verify(RemoteBackend(remote, self._store, trust), repair=repair)
 
     def stats(self) -> CacheStats:
         """Hits, misses and time saved, over all the processes that share the cache."""
@@ -230,17 +242,32 @@ class Cache:
             dry_run=dry_run,
         )
 
-    def _upkeep(self, remote: PathLike | None) -> Upkeep | RemoteUpkeep:
-        return open_upkeep(self._store, remote, self._lock_timeout)
+    def _backend(self, remote: PathLike | None) -> Backend:
+        return _open_backend(self._store, remote, self._lock_timeout)
 
 
-def open_upkeep(
-    store: Store, remote: PathLike | None, lock_timeout: float | None = None
-) -> Upkeep | RemoteUpkeep:
-    """The upkeep commands for `remote`, or for the store itself if that is `None`."""
+def prune(
+    store: Store,
+    remote: PathLike | None,
+    rules: Rules,
+    *,
+    dry_run: bool,
+    lock_timeout: float | None = None,
+) -> PruneReport:
+    """Prunes the remote. Without one, prunes the cache and this machine's precompiled files."""
+    backend = _open_backend(store, remote, lock_timeout)
+    if remote is not None:
+        return commands.prune(backend, rules, store.pins(), dry_run=dry_run)
+    report = commands.prune(backend, rules, set(), dry_run=dry_run)
+    sizes = prebuilt.prune(rules.leftovers_older_than, dry_run=dry_run)
+    leftovers, freed = report.leftovers + len(sizes), report.freed_bytes + sum(sizes)
+    return replace(report, leftovers=leftovers, freed_bytes=freed)
+
+
+def _open_backend(store: Store, remote: PathLike | None, lock_timeout: float | None) -> Backend:
     if remote is None:
         store.check_access()
-        return Upkeep(store.layout, lock_timeout)
-    from warmpipe.remote.upkeep.commands import RemoteUpkeep
+        return FolderBackend(store.layout, lock_timeout)
+    from warmpipe.remote.upkeep.backend import backend_for_changes
 
-    return RemoteUpkeep(remote, store, lock_timeout)
+    return backend_for_changes(remote, store, lock_timeout)

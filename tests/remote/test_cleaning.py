@@ -5,7 +5,7 @@ import time
 import pytest
 
 from support.entries import make_entry
-from support.fleet import get_through_remote
+from support.fleet import find_or_build
 from support.sites import FLAT, only
 from warmpipe import Cache, CacheMiss, UsageError
 from warmpipe.lookup import Caches
@@ -87,7 +87,7 @@ def test_what_nodes_ask_for_is_not_pruned(site, builder, node, admin):
     since = time.time() - 1.2
     assert not pull(node, site.address, model="acme/many", trust_unsigned=True).transferred
     caches = Caches.open(node, remotes=[site.address], trust_unsigned=True)
-    assert not get_through_remote(caches, waits=False)[0]
+    assert not find_or_build(caches, waits=False)[0]
     caches.uses.record()
 
     recent = [e for e in admin.entries(remote=site.address) if e.last_used.timestamp() > since]

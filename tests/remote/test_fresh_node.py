@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from support.entries import CPU, make_entry
-from support.fleet import get_through_remote
+from support.fleet import find_or_build
 from support.sites import SERVERS, only
 from warmpipe import Cache
 from warmpipe.lookup import Caches
@@ -41,7 +41,7 @@ def fetch_ahead(caches, model="acme/tiny", cpu=CPU):
 
 def serve(caches, shapes=SIZES, **fields):
     """Whether each graph had to be built."""
-    return [get_through_remote(caches, waits=False, shape=s, **fields)[0] for s in shapes]
+    return [find_or_build(caches, waits=False, shape=s, **fields)[0] for s in shapes]
 
 
 @only(*SERVERS)

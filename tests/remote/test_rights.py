@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.entries import make_entry, make_key
-from support.fleet import get_through_remote
+from support.fleet import find_or_build
 from support.sites import only
 from warmpipe import Cache
 from warmpipe.lookup import Caches
@@ -43,7 +43,7 @@ def test_nodes_push_the_same_blobs_at_once_and_a_prune_need_not_wait(site, tmp_p
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda store: push(store, site.address, sign_key=key), stores))
     reader = Caches.open(node, write_back=site.address, sign_key=key)
-    assert [get_through_remote(reader, revision=f"r{n}")[0] for n in range(3)] == [False] * 3
+    assert [find_or_build(reader, revision=f"r{n}")[0] for n in range(3)] == [False] * 3
     remote = opener(site.address)()
     remote._access = remote._access._replace(patience=0)
     with remote.claimed("removal"):

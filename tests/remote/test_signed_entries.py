@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.entries import make_entry
-from support.fleet import get_through_remote
+from support.fleet import find_or_build
 from support.sites import only
 from warmpipe import Cache, RemoteError, UntrustedArtifact, UsageError
 from warmpipe.lookup import Caches
@@ -48,9 +48,9 @@ def test_a_signed_entry_replaces_one_that_nodes_refuse(
 @only("s3")
 def test_write_back_replaces_it_too(site, outsider, builder, node, key):
     push(outsider, site.address)
-    built, digest = get_through_remote(Caches.open(builder, write_back=site.address, sign_key=key))
+    built, digest = find_or_build(Caches.open(builder, write_back=site.address, sign_key=key))
     second = Caches.open(node, write_back=site.address, sign_key=key)
-    assert built and get_through_remote(second) == (False, digest)
+    assert built and find_or_build(second) == (False, digest)
 
 
 @only("folder")
@@ -99,7 +99,7 @@ def test_verify_finds_a_lost_signature_and_a_repair_signs(site, builder, node, k
 def test_a_build_ahead_of_time_fails_if_its_graph_was_not_written_back(site, node, key):
     site.server.fail("put", 403, times=float("inf"))
     caches = Caches.open(node, write_back=site.address, sign_key=key)
-    get_through_remote(caches)
+    find_or_build(caches)
     with pytest.raises(RemoteError, match=r"(?s)not written back.*403.*cachectl push"):
         caches.write_back.finish()
 

@@ -13,7 +13,7 @@ import pytest
 
 from support import scripts
 from support.entries import make_key
-from support.fleet import get_through_remote
+from support.fleet import find_or_build
 from support.sites import WITH_LEASES, list_remote, only
 from warmpipe import CompileError, UsageError
 from warmpipe.lookup import Caches
@@ -33,8 +33,8 @@ def new_node(site, key, tmp_path):
 
 
 def test_a_build_is_signed_and_serves_the_next_node(site, new_node, node, key, warnings_logged):
-    built, digest = get_through_remote(new_node("a"))
-    assert built and get_through_remote(new_node("b")) == (False, digest)
+    built, digest = find_or_build(new_node("a"))
+    assert built and find_or_build(new_node("b")) == (False, digest)
     assert len(pull(node, site.address, trust_keys=f"{key}.pub").transferred) == 1
     assert warnings_logged() == []
 
@@ -57,14 +57,14 @@ def test_it_needs_a_key_and_one_remote(node, tmp_path):
 def test_eight_cold_nodes_build_once(first, site, key, tmp_path):
     code = """if True:
         import logging, sys
-        from support.fleet import get_through_remote
+        from support.fleet import find_or_build
         from warmpipe.lookup import Caches
         from warmpipe.store import Store
         logging.basicConfig(level=logging.INFO, format="%(message)s")
         def work():
             print("building", file=sys.stderr, flush=True)
             sys.stdin.read()
-        print(*get_through_remote(Caches.open(Store(sys.argv[1])), work, waits=False))
+        print(*find_or_build(Caches.open(Store(sys.argv[1])), work, waits=False))
     """
     lease = 8 if first == "is killed" else 600
     variables = scripts.environment(
@@ -102,13 +102,13 @@ def test_a_build_that_fails_lets_all_the_waiters_go_on(site, new_node, caplog):
         raise CompileError("no")
 
     with ThreadPoolExecutor(4) as pool:
-        failing = pool.submit(get_through_remote, new_node("a"), fail)
+        failing = pool.submit(find_or_build, new_node("a"), fail)
         assert started.wait(60)
         with pytest.raises(LockTimeout, match="has been building unet"):
             caplog.clear()
-            get_through_remote(new_node("hasty"), wait=False)
+            find_or_build(new_node("hasty"), wait=False)
         caplog.clear()
-        rest = [pool.submit(get_through_remote, new_node(n), all_building.wait) for n in "bcd"]
+        rest = [pool.submit(find_or_build, new_node(n), all_building.wait) for n in "bcd"]
         assert [each.result()[0] for each in rest] == [True] * 3
         assert isinstance(failing.exception(), CompileError)
 
@@ -147,7 +147,7 @@ def test_a_failure_costs_only_warnings(trouble, site, new_node, monkeypatch, war
         "silent to writes": lambda: site.server.hang("put"),
     }[trouble]()
     caches = new_node("a")
-    assert get_through_remote(caches)[0] and get_through_remote(caches, dtype="float16")[0]
+    assert find_or_build(caches)[0] and find_or_build(caches, dtype="float16")[0]
     assert len(list(caches.store.scan(""))) == 2
     assert len(warnings_logged()) == 2 and "not being written back" in warnings_logged()[-1]
 
@@ -164,7 +164,7 @@ def test_a_lease_is_ours_even_if_the_reply_was_lost(site, new_node):
 @only("s3")
 def test_a_lease_names_no_host(site, new_node, monkeypatch):
     monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(nodename="gpu-7.corp.example"))
-    get_through_remote(new_node("a"))
+    find_or_build(new_node("a"))
     assert site.server.seen("put", ".lease")
     assert not any(b"gpu-7" in request.body for request in site.server.requests)
 
@@ -199,7 +199,7 @@ def test_a_heartbeat_that_stalls_holds_up_no_other_and_undoes_no_release(
 def test_the_push_does_not_hold_the_call(site, new_node):
     caches, go_on = new_node("a"), threading.Event()
     site.server.intercept("put", lambda answer: (go_on.wait(60), answer())[1], matching="entries")
-    assert get_through_remote(caches, waits=False)[0]
+    assert find_or_build(caches, waits=False)[0]
     assert not caches.write_back.wait(0) and list_remote(site.address) == []
     go_on.set()
     assert caches.write_back.wait(60) and len(list_remote(site.address)) == 1

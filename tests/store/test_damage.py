@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from support.entries import make_entry, make_key
-from support.fleet import get_or_build
+from support.fleet import find_or_build
 from support.folders import add, package_file
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import BLOB_ROLES, MAX_MANIFEST_BYTES, BlobRef, Manifest
@@ -62,9 +62,9 @@ def test_any_damaged_file_is_a_miss_with_a_reason_and_is_rebuilt_once(store, cac
         with pytest.raises(CorruptArtifact, match=f"{manifest.id[:8]}.* is (damaged: .+|missing)"):
             store.read(store.at(manifest.key))
         assert [problem.id for problem in cache.verify().problems] == [manifest.id]
-    assert [get_or_build(store)[0] for _ in range(3)] == [True, False, False]
+    assert [find_or_build(store)[0] for _ in range(3)] == [True, False, False]
     assert cache.verify(repair=True).ok
-    assert get_or_build(store)[0] is False
+    assert find_or_build(store)[0] is False
 
 
 def test_no_flipped_bit_of_a_manifest_goes_unseen():

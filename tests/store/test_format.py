@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from support.entries import make_entry, make_key
-from support.fleet import get_or_build
+from support.fleet import find_or_build
 from support.schemas import SCHEMAS, validate_cache, validator
 from warmpipe.keys.manifest import Failure
 from warmpipe.keys.recipe import RecipeKey
@@ -23,9 +23,11 @@ def example(store, monkeypatch):
 
 
 def test_every_kind_of_file_fits_its_schema(store, cache):
-    get_or_build(store)
-    get_or_build(store, shape=(None, 4), conditions=[["==", ["%", "sample.shape[0]", 2], 0]])
-    get_or_build(store, device="cuda", gpu_capability="9.0", cuda_version="12.8", force_upcast=True)
+    find_or_build(store)
+    find_or_build(store, shape=(None, 4), conditions=[["==", ["%", "sample.shape[0]", 2], 0]])
+    find_or_build(
+        store, device="cuda", gpu_capability="9.0", cuda_version="12.8", force_upcast=True
+    )
     store.remember(Failure(make_key(), "it has side effects", try_blocks=False))
     store.count("miss", reason="sample shape")
     cache.stats()

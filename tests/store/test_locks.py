@@ -14,7 +14,7 @@ import filelock
 import pytest
 
 from support.entries import make_key
-from support.fleet import get_or_build
+from support.fleet import find_or_build
 from support.folders import age
 from support.forks import PATIENCE, Fork, context, failing
 from warmpipe.errors import UsageError
@@ -45,7 +45,7 @@ def builder(store):
         started.release()
         finish.acquire()
 
-    with Fork(get_or_build, store, work) as child:
+    with Fork(find_or_build, store, work) as child:
         assert started.acquire(timeout=PATIENCE)
         yield child, finish.release
 
@@ -118,7 +118,7 @@ def test_eight_cold_processes_make_one_build(store, kernel_locks):
 
     def node():
         start.wait()
-        return get_or_build(store, lambda: time.sleep(0.2))
+        return find_or_build(store, lambda: time.sleep(0.2))
 
     outcomes = [child.result() for child in [Fork(node) for _ in range(8)]]
     assert sum(built for built, _ in outcomes) == 1
@@ -132,7 +132,7 @@ def test_racing_to_make_the_folders_lets_nobody_past_the_lock(tmp_path):
         builds = 0
         for number in range(25):
             start.wait()
-            builds += get_or_build(Store(tmp_path / str(number)))[0]
+            builds += find_or_build(Store(tmp_path / str(number)))[0]
         return builds
 
     assert sum(child.result() for child in [Fork(node) for _ in range(4)]) == 25
@@ -168,7 +168,7 @@ def test_a_waiter_says_who_is_building_and_gives_up_at_the_deadline(store, caplo
         assert caplog.messages == []
         who = f"process {child.process.pid} on {os.uname().nodename} has been building unet since 2"
         with pytest.raises(LockTimeout, match="WARMPIPE_LOCK_TIMEOUT") as refusal:
-            get_or_build(store)
+            find_or_build(store)
     assert who in str(refusal.value)
     assert [who in message for message in caplog.messages] == [True]
 
@@ -199,7 +199,7 @@ def test_a_slow_holder_keeps_its_lock_and_a_frozen_one_loses_it(store, cache, mo
     with builder(store) as (child, finish):
         assert not is_free(store, timeout=2.5)
         child.signal(signal.SIGSTOP)
-        built, package = get_or_build(store)
+        built, package = find_or_build(store)
         assert built
         assert "has gone silent" in caplog.text
         with store.build_lock(KEY, timeout=0):
@@ -254,7 +254,7 @@ def test_a_bad_setting_is_named(store, monkeypatch, setting):
     name, value = setting.split("=")
     monkeypatch.setenv(name, value)
     with pytest.raises(UsageError, match=name):
-        get_or_build(store)
+        find_or_build(store)
 
 
 def test_mounts_are_read_from_the_kernels_table(tmp_path):

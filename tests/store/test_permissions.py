@@ -8,7 +8,7 @@ import pytest
 
 import warmpipe.store.doctor  # noqa: F401
 from support.entries import make_key
-from support.fleet import get_or_build
+from support.fleet import find_or_build
 from support.folders import add, package_file
 from support.forks import Fork
 from warmpipe.cache import Cache
@@ -67,7 +67,7 @@ def test_users_with_any_umask_share_a_groups_cache(folder, mode, below):
 
     assert as_user(ALICE, lambda: bool(add(store, days_unused=1)))
     assert as_user(BOB, use) == (True, 1)
-    assert as_user(BOB, lambda: get_or_build(store, revision="r2"))[0]
+    assert as_user(BOB, lambda: find_or_build(store, revision="r2"))[0]
     with store.build_lock(make_key()):
         as_user(ALICE, lock)
     assert as_user(ALICE, lambda: permissions(cache).detail) == f"writable by group {TEAM}"
@@ -79,13 +79,13 @@ def test_users_with_any_umask_share_a_groups_cache(folder, mode, below):
 def test_a_cache_that_a_user_cannot_write_serves_hits(folder):
     folder.chmod(0o755)
     store = Store(folder)
-    _, package = get_or_build(store)
+    _, package = find_or_build(store)
 
     def use():
         store.touch(store.at(make_key()))
         with pytest.raises(StoreError, match=r"Permission denied.*WARMPIPE_CACHE_DIR"):
-            get_or_build(store, shape=(2,))
-        return get_or_build(store), permissions(Cache(folder)).status
+            find_or_build(store, shape=(2,))
+        return find_or_build(store), permissions(Cache(folder)).status
 
     assert as_user(BOB, use) == ((False, package), "warning")
 
@@ -121,8 +121,8 @@ def test_an_owner_outside_the_group_does_not_open_the_cache_to_their_own(folder)
 def test_what_root_adds_to_a_private_cache_is_its_owners(folder):
     os.chown(folder, ALICE, ALICE)
     store = Store(folder)
-    _, package = get_or_build(store)
-    assert as_user(ALICE, lambda: get_or_build(store)) == (False, package)
+    _, package = find_or_build(store)
+    assert as_user(ALICE, lambda: find_or_build(store)) == (False, package)
     assert as_user(ALICE, lambda: len(Cache(folder).prune(all=True).removed)) == 1
 
 
@@ -135,7 +135,7 @@ def test_a_private_cache_stays_private(store, existing, umask, expected):
         os.umask(umask)
         if existing:
             store.root.mkdir(existing)
-        get_or_build(store)
+        find_or_build(store)
 
     Fork(build).result()
     assert modes(store.root) == expected

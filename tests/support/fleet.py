@@ -1,13 +1,15 @@
 """What a node does with the store, with a stand-in for the compiler."""
 
 import os
+import time
 
 from support.entries import make_entry, make_key
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Built
 from warmpipe.keys.records import sha256
-from warmpipe.lookup import Lookup
+from warmpipe.lookup import Caches, Lookup
+from warmpipe.store import Store
 
 
 def try_read(store, key, *, fresh=False):
@@ -19,39 +21,49 @@ def try_read(store, key, *, fresh=False):
         return None
 
 
-def get_or_build(store, work=lambda: None, **fields):
-    """Looks up, locks, looks again and builds. Returns whether it built, and the package's digest.
+def look_up(caches, load=lambda found: found, *, share_revisions=True, must_store=True, **fields):
+    """The product's own search for a stand-in entry."""
+    request = Request(make_key(**fields))
+    return Lookup(
+        *(caches, request, request.folders(), "acme/tiny", b""),
+        share_revisions=share_revisions,
+        must_store=must_store,
+        in_memory=list,
+        load=load,
+        warn_once=lambda *_: None,
+    )
 
-    Like real builds, no two give the same bytes.
+
+def find_or_build(caches, work=lambda: None, *, wait=True, waits=True, **fields):
+    """Finds or builds a graph. Returns whether it built, and the package's digest.
+
+    `caches` may be a bare store. Like real builds, no two give the same bytes. With `waits`, it
+    waits for the write-back too.
     """
-    key, built = make_key(**fields), False
-    blobs = try_read(store, key)
-    if blobs is None:
-        with store.build_lock(key):
-            blobs = try_read(store, key, fresh=True)
-            if built := blobs is None:
-                work()
-                blobs = store.read(store.publish(*make_entry(payload=os.urandom(4096), **fields)))
-    return built, sha256(blobs["package"])
-
-
-def get_through_remote(caches, work=lambda: None, *, wait=True, waits=True, **fields):
-    """The same, through the real look-up. With `waits`, it waits for the write-back too."""
-    request, builds = Request(make_key(**fields)), []
+    caches = Caches(caches) if isinstance(caches, Store) else caches
+    builds = []
 
     def build():
         work()
         builds.append(make_entry(payload=os.urandom(4096), **fields)[1])
-        return Built(request.key, builds[0], 1)
+        return Built(make_key(**fields), builds[0], 1)
 
-    lookup = Lookup(
-        *(caches, request, request.folders(), "acme/tiny", b""),
-        share_revisions=True,
-        must_store=True,
-        in_memory=list,
-        load=lambda found: sha256(found.blobs["package"]),
-        warn_once=lambda *_: None,
-    )
+    lookup = look_up(caches, lambda found: sha256(found.blobs["package"]), **fields)
     digest = lookup.find() or lookup.build(build, wait=wait)
-    assert not waits or caches.write_back.wait(120)
+    assert not waits or caches.wait(120)
     return bool(builds), digest
+
+
+def fetch(caches, share_revisions=True, **fields):
+    """What the remotes alone give for a call, and their problems. It stores nothing."""
+    nowhere = Store(caches.store.root / "absent", read_only=True)
+    lookup = look_up(
+        caches._replace(store=nowhere), share_revisions=share_revisions, must_store=False, **fields
+    )
+    found = next(lookup._fitting(lookup._afar(time.monotonic())), None)
+    return found, lookup._remote_problems
+
+
+def report_uses(caches):
+    """Writes now what the node's logs of uses would write later."""
+    return all([log.flush() for log in caches.uses])

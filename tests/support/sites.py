@@ -10,16 +10,16 @@ from support import object_stores
 from support.hub import hub  # noqa: F401
 from support.object_stores import azurite, minio  # noqa: F401
 from warmpipe.remote.backends import hub_client
-from warmpipe.remote.sync import daily_use
-from warmpipe.remote.upkeep.commands import RemoteUpkeep
-from warmpipe.store import Store
+from warmpipe.remote.upkeep.backend import RemoteBackend
+from warmpipe.store import Store, log
+from warmpipe.store.upkeep.commands import entries
 
 _SHARED = ("v1/entries/", "v1/blobs/", "v1/signatures/")
 
 
 def list_remote(address):
     """The manifests that `cachectl list --remote` finds."""
-    return [manifest for _, manifest in RemoteUpkeep(address, Store.open(None), None).entries()]
+    return [manifest for _, manifest in entries(RemoteBackend(address, Store.open(None)))]
 
 
 class _Site:
@@ -147,15 +147,17 @@ def site(request, tmp_path, monkeypatch):
         yield FolderSite(tmp_path / "share")
     elif request.param in ("hub", "bucket"):
         yield (HubSite if request.param == "hub" else BucketSite)(request.getfixturevalue("hub"))
+        end_logs()
     else:
         with object_stores.MetadataTrap() as trap:
             object_stores.isolate(monkeypatch, tmp_path, trap)
             yield _cloud_site(request.param, request, monkeypatch)
-            _end_daily_records()
+            end_logs()
         assert trap.requests == []
 
 
-def _end_daily_records():
+def end_logs():
     """A node that outlives its test must not ask a cloud with the settings of another, or none."""
-    for use in [*daily_use._in_use]:
-        use._remotes = []
+    for place in [*log._logs]:
+        if isinstance(place, tuple) and hasattr(place[0], "kind"):
+            log._logs.pop(place)._write = lambda counts: True

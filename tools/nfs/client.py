@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 import filelock  # noqa: F401  # Once, because importing it in each job is slow under emulation.
 
 from support.entries import make_entry, make_key
-from support.fleet import get_or_build, try_read
+from support.fleet import find_or_build, try_read
 from warmpipe.cache import Cache
 from warmpipe.store import Store
 
@@ -47,7 +47,7 @@ def become(user):
 def build(root, keys, seconds=0):
     """For each key, whether this process built it, and the package that it ended up with."""
     store = Store(root)
-    return [get_or_build(store, lambda: time.sleep(seconds), **fields) for fields in keys]
+    return [find_or_build(store, lambda: time.sleep(seconds), **fields) for fields in keys]
 
 
 def hold(root, fields, flag):
@@ -57,7 +57,7 @@ def hold(root, fields, flag):
         Path(f"/run/{flag}.pid").write_text(str(os.getpid()))
         _wait_for(f"/run/{flag}.go")
 
-    return get_or_build(Store(root), wait, **fields)
+    return find_or_build(Store(root), wait, **fields)
 
 
 def holding(flag):

@@ -99,7 +99,7 @@ def pull(
 
         _refuse_beside_lock(options["model"], options["filters"], this_machine)
         locked = lock_file.read_lock(lock)
-        store = locked_entries.LockedStore(store.root, locked)
+        options["replace"] = True
         options["filters"] = [locked_entries.as_filter(locked)]
     elif this_machine:
         from warmpipe.graph.device.machine import local_machines

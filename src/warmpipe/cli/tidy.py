@@ -2,19 +2,21 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from warmpipe.cache import Cache, open_upkeep
+from warmpipe import cache
+from warmpipe.cache import Cache
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, say
 from warmpipe.errors import UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.store import Store
 from warmpipe.store.units import format_size
-from warmpipe.store.upkeep.prune import PruneReport, Rules
+from warmpipe.store.upkeep.plans import PruneReport, Rules
 
 
 @click.command
@@ -55,9 +57,9 @@ def prune(
       cachectl prune --remote s3://acme/graphs --filter 'diffusers_version<0.40'
     """
     store = Store.open(cache_dir, max_size=0)
-    spared, asked = {*_locked_ids(lock)}, Rules.parse(**what)
-    rules = asked._replace(among=lambda entry: entry.id not in spared and asked.among(entry))
-    run = open_upkeep(store, remote).prune
+    spared = {*_locked_ids(lock)}
+    rules = Rules.parse(**what).sparing(spared)
+    run = partial(cache.prune, store, remote)
     report = run(rules, dry_run=dry_run or not yes)
     if yes or dry_run or not (report.removed or report.leftovers):
         _print_report(report, as_json)

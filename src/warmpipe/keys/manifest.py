@@ -1,7 +1,7 @@
 """An entry's manifest: its key, and the blobs that hold its graph."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, NamedTuple, Self, TypeVar
@@ -137,6 +137,11 @@ class Manifest(Record, frozen=True):
         digests = (self.blobs[role].digest for role in BLOB_ROLES)
         return sha256(" ".join([self.id, *digests]).encode())
 
+    @property
+    def graph(self) -> str:
+        """A digest of the blobs alone. The revisions that share a graph have the same one."""
+        return sha256(" ".join([self.blobs[role].digest for role in BLOB_ROLES]).encode())
+
     def _digest(self) -> str:
         return sha256(canonical(replace(self, checksum="")))
 
@@ -146,6 +151,16 @@ class Found(NamedTuple):
 
     manifest: Manifest
     blobs: Blobs
+    signatures: Sequence[bytes] = ()
+    """The valid ones that came with it from a remote."""
+
+
+class Offer(NamedTuple):
+    """An entry that a source has. Only its manifest has been read."""
+
+    manifest: Manifest
+    take: Callable[[], Found | None]
+    """Reads and checks the rest. It returns `None` if the source has reported why it can't."""
 
 
 class Built(NamedTuple):

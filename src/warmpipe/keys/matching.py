@@ -14,6 +14,8 @@ from warmpipe.keys.key import CallKey, Key, MachineKey, ModuleKey, Request, Tens
 from warmpipe.keys.recipe import RecipeKey
 
 ABSENT = "absent"
+AS_BUILT = "as at the build"
+"""What a difference shows of a reading, of which an entry has only the digest."""
 
 # Code built for an older one of these runs on a newer one.
 _UPWARD_COMPATIBLE = ("cpu_level", "libc", "libstdcxx")
@@ -99,7 +101,7 @@ def broken_conditions(
         names = conditions.variables(condition)
         if conditions.is_reading(condition):
             field = names[0].partition(":")[0] if len(names[0]) > 80 else names[0]
-            yield Difference(field, "as at the build", "changed")
+            yield Difference(field, AS_BUILT, "changed")
         else:
             asked = ", ".join(str(values.get(name, ABSENT)) for name in names)
             yield Difference(", ".join(names), conditions.render(condition), asked)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmpipe.errors import ArtifactMismatch, CacheMiss, CorruptArtifact, Difference, WarmpipeError
@@ -20,19 +19,6 @@ if TYPE_CHECKING:
     from warmpipe.remote.sync.report import SyncReport
 
 _PULL = "`cachectl pull REMOTE --lock FILE` fetches it."
-
-
-class LockedStore(Store):
-    """A store in which a locked entry takes the place of another build of the same key."""
-
-    def __init__(self, root: Path, lock: Lock) -> None:
-        super().__init__(root)
-        self._lock_file = lock
-
-    def at(self, key: Key, *, fresh: bool = False) -> Manifest | None:
-        found = super().at(key, fresh=fresh)
-        locked = found and self._lock_file.get(found.id)
-        return None if found and locked and found.content != locked.content else found
 
 
 def as_filter(lock: Lock) -> str:

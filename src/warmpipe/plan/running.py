@@ -6,7 +6,7 @@ import gc
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from warmpipe.integrations.job import Job, Source
 from warmpipe.integrations.loading import load_pipeline, revision_label
 from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Blobs, Manifest
+from warmpipe.keys.manifest import Manifest
 from warmpipe.lookup import Caches
 from warmpipe.serving import prefetch
 from warmpipe.serving.misses.scheduler import Scheduler
@@ -67,10 +67,12 @@ def build(
 
 def check(jobs: list[Job], cache_dir: Path, *, weights: bool = True) -> list[JobResult]:
     """Finds the graphs that the jobs need. It compiles nothing, and stores only downloads."""
-    store, outcomes = _CheckedStore(cache_dir), [*map(JobResult, _in_turn(jobs))]
-    _JobRunner(store, 1, weights).run(outcomes, on_miss="raise")
+    store, outcomes = Store(cache_dir, read_only=True), [*map(JobResult, _in_turn(jobs))]
+    runner = _JobRunner(store, 1, weights)
+    runner.caches = runner.caches._replace(downloads=Store(cache_dir))
+    runner.run(outcomes, on_miss="raise")
     for each in outcomes:
-        each.entries = {store.id_serving(each.keys[i]): kind for i, kind in each.entries.items()}
+        each.entries = {_id_serving(store, each.keys[i]): kind for i, kind in each.entries.items()}
     return outcomes
 
 
@@ -101,22 +103,11 @@ def _in_turn(jobs: list[Job]) -> list[Job]:
     return grouped[start:] + grouped[:start]
 
 
-class _CheckedStore(Store):
-    """The cache as `check` sees it. It is read-only, except that it keeps what remotes send."""
-
-    def __init__(self, root: Path) -> None:
-        super().__init__(root, read_only=True)
-        self._downloads: list[Manifest] = []
-
-    def publish_signed(self, manifest: Manifest, blobs: Blobs, signatures: Sequence[bytes]) -> bool:
-        self._downloads.append(manifest)
-        return Store(self.root).publish_signed(manifest, blobs, signatures)
-
-    def id_serving(self, key: Key) -> str:
-        """The id of the entry that has this key's graph. It may be another revision's."""
-        known = [*self.scan(key.folder), *self._downloads]
-        ids = [each.id for each in known if each.key.with_revision(key.model.revision) == key]
-        return key.id if key.id in ids or not ids else ids[0]
+def _id_serving(store: Store, key: Key) -> str:
+    """The id of the entry that has this key's graph. It may be another revision's."""
+    stored = store.scan(key.folder, fresh=True)
+    ids = [each.id for each in stored if each.key.with_revision(key.model.revision) == key]
+    return key.id if key.id in ids or not ids else ids[0]
 
 
 class _JobRunner:

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 from warmpipe.errors import UsageError
 from warmpipe.keys.explain import quoted
+from warmpipe.remote import kinds
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 
@@ -21,12 +22,6 @@ _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = re.compile(rf"({_NAME}/{_NAME})/?(?:@([^\s\x00-\x1f]+))?", re.ASCII)
 _HUB_BUCKET = re.compile(rf"hf://buckets/({_NAME}/{_NAME})(/.*)?", re.ASCII)
 _CLOUD = re.compile(r"(s3|gs|az)://(\w[\w.-]{0,254})(/.*)?", re.ASCII)
-# For each scheme, the extra and the modules that it brings.
-_EXTRAS = {
-    "s3": ("s3", ["botocore"]),
-    "gs": ("gcs", ["google.auth", "requests"]),
-    "az": ("azure", ["azure.storage.blob", "azure.identity"]),
-}
 _LONGEST_PREFIX = 700  # A key has at most 1,024 bytes, and ours take up to 150.
 _FORMS = (
     "Write hf://owner/repo[@revision], hf://buckets/owner/name[/prefix], s3://bucket[/prefix], "
@@ -34,34 +29,61 @@ _FORMS = (
 )
 
 
-class HubAddress(NamedTuple):
+@dataclass(frozen=True)
+class HubAddress:
     repo_id: str
     revision: str | None
+
+    @property
+    def kind(self) -> kinds.Kind:
+        return kinds.HUB_REPO
 
     def __str__(self) -> str:
         return f"hf://{self.repo_id}" + (f"@{self.revision}" if self.revision else "")
 
 
-class BucketAddress(NamedTuple):
+@dataclass(frozen=True)
+class BucketAddress:
     """A bucket on the Hub."""
 
     bucket_id: str
     prefix: str
 
+    @property
+    def kind(self) -> kinds.Kind:
+        return kinds.HUB_BUCKET
+
     def __str__(self) -> str:
         return f"hf://buckets/{self.bucket_id}/{self.prefix}".rstrip("/")
 
 
-class CloudAddress(NamedTuple):
+@dataclass(frozen=True)
+class CloudAddress:
     scheme: str
     bucket: str
     prefix: str
+
+    @property
+    def kind(self) -> kinds.Kind:
+        return kinds.CLOUDS[self.scheme]
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.bucket}/{self.prefix}".rstrip("/")
 
 
-Address = HubAddress | BucketAddress | CloudAddress | Path
+@dataclass(frozen=True)
+class FolderAddress:
+    root: Path
+
+    @property
+    def kind(self) -> kinds.Kind:
+        return kinds.FOLDER
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+
+Address = HubAddress | BucketAddress | CloudAddress | FolderAddress
 
 
 def parse_address(remote: PathLike) -> Address:
@@ -74,7 +96,7 @@ def parse_address(remote: PathLike) -> Address:
             return BucketAddress(bucket[1], _prefix(bucket[2]))
         if text.startswith("hf://buckets/"):
             raise UsageError(f"{quoted(text)} does not name a bucket on the Hub. {_FORMS}")
-        if text.startswith(tuple(f"{scheme}://" for scheme in _EXTRAS)):
+        if text.startswith(tuple(f"{scheme}://" for scheme in kinds.CLOUDS)):
             return _cloud_address(text)
         if match := _REPO.fullmatch(text.removeprefix("hf://")):
             if text.startswith("hf://"):
@@ -88,7 +110,7 @@ def parse_address(remote: PathLike) -> Address:
         if scheme := re.match(r"[A-Za-z][\w+.-]*://", text):
             # Only the scheme is shown: the rest of a URL may hold a token.
             raise UsageError(f"a remote can't start with {scheme[0]}. {_FORMS}")
-    return settings.path(text, "the remote").absolute()
+    return FolderAddress(settings.path(text, "the remote").absolute())
 
 
 def _cloud_address(text: str) -> CloudAddress:
@@ -100,10 +122,10 @@ def _cloud_address(text: str) -> CloudAddress:
             "give credentials and an endpoint in the provider's variables."
         )
     address = CloudAddress(scheme, match[2], _prefix(match[3]))
-    extra, modules = _EXTRAS[scheme]
-    if not all(map(_is_installed, modules)):
+    client = address.kind.client
+    if not all(map(_is_installed, client.modules)):
         raise UsageError(
-            f"{address} needs a client. Install warmpipe with its extra: warmpipe[{extra}]."
+            f"{address} needs a client. Install warmpipe with its extra: warmpipe[{client.extra}]."
         )
     return address
 

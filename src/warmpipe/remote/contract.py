@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from warmpipe.keys.manifest import Blobs, Manifest
+from warmpipe.remote.kinds import Kind
 
 Changes = Mapping[str, bytes | None]
 """New contents by path. `None` deletes."""
@@ -20,7 +21,7 @@ class Access(NamedTuple):
     """Whether the remote will be written to. If so, it need not exist yet."""
     public: bool = False
     only_reads: bool = False
-    """Whether `read` is all that will be called. Opening then costs no request."""
+    """Whether no entry will be written. Opening then costs no request, and names no commit."""
 
 
 class Listed(NamedTuple):
@@ -62,16 +63,15 @@ class Remote(Reader, Protocol):
 
     commit: str | None
     """The commit that all reads see, or `None` if the remote has no commits."""
-    records_use: bool
+    kind: Kind
     takes_records: bool
     """Whether nodes send it the records of their calls."""
-    has_hints: bool
-    """Whether requests are slow, so that it keeps an index and shortlists."""
 
-    def claimed(self, kind: str) -> AbstractContextManager["Remote"]:
-        """Gives the remote for work that must not overlap work of another kind.
+    def claimed(self, work: str, *, among: str = "claims") -> AbstractContextManager["Remote"]:
+        """Gives the remote for work that must not overlap work of another name.
 
-        If such work gets in all the same, a write or the end raises `Unsettled`.
+        If such work gets in all the same, a write or the end raises `Unsettled`. Work on the
+        shortlists is `among="hints"`, and excludes only other such work.
         """
 
     def add(self, uploads: Sequence[Upload]) -> None:
@@ -84,4 +84,4 @@ class Remote(Reader, Protocol):
         """Writes a file unless it exists. Returns `None` if the remote can't do this atomically."""
 
     def note_use(self, ids: Collection[str]) -> None:
-        """Records that a node wants these entries now, if the remote `records_use`."""
+        """Records that a node wants these entries or graphs now, if its kind `records_use`."""

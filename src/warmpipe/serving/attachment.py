@@ -19,7 +19,7 @@ from warmpipe.serving.options import (
 )
 from warmpipe.serving.stats import AttachmentStats
 from warmpipe.serving.target import AttachedTarget
-from warmpipe.store.serving import ServingStore, wait_for_prunes
+from warmpipe.store import BoundedStore
 from warmpipe.system import settings
 from warmpipe.system.settings import Jobs, PathLike
 
@@ -57,12 +57,10 @@ class Attachment:
         if self._attached is None:
             return True
         resolver, started = self._attached.resolver, time.monotonic()
-        shared = resolver.caches.write_back
-        for wait in resolver.builder.scheduler.wait, shared and shared.wait, wait_for_prunes:
-            left = None if timeout is None else max(0, timeout - (time.monotonic() - started))
-            if wait and not wait(left):
-                return False
-        return True
+        if not resolver.builder.scheduler.wait(timeout):
+            return False
+        left = None if timeout is None else timeout - (time.monotonic() - started)
+        return resolver.caches.wait(left)
 
     def detach(self) -> None:
         """Leaves the target as it was found, and cancels background builds."""
@@ -121,7 +119,7 @@ def attach(
     )
     timeout = settings.checked_lock_timeout(lock_timeout)
     caches = Caches.open(
-        ServingStore.open(cache_dir, max_size),
+        BoundedStore.open(cache_dir, max_size),
         timeout,
         remotes=remotes,
         trust_keys=trust_keys,

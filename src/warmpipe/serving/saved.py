@@ -23,7 +23,6 @@ from warmpipe.keys import divisions
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
-from warmpipe.remote import ReadThrough
 from warmpipe.remote.trust import signing, signing_keys
 from warmpipe.serving import prefetch
 from warmpipe.serving.attachment import Attachment
@@ -32,7 +31,6 @@ from warmpipe.serving.options import AttachOptions, component_names
 from warmpipe.serving.single_graph import module_mismatch
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.store import BoundedStore, CacheHung, Store
-from warmpipe.store.serving import ServingStore
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 
@@ -57,8 +55,9 @@ def save_pipe(pipe: Any, dir: PathLike) -> None:
             "pipeline or call .warm(...) with the sizes that you serve, and then save_pipe()."
         )
     key = signing_keys.read_own(None)
-    for manifest, blobs in entries.values():
-        store.publish_signed(manifest, blobs, [signing.sign(manifest, key)] if key else [])
+    for entry in entries.values():
+        signatures = [signing.sign(entry.manifest, key)] if key else []
+        store.publish_signed(entry._replace(signatures=signatures))
 
 
 def load_pipe(
@@ -84,7 +83,7 @@ def load_pipe(
     names, mode = component_names(components), checked_mode(mode)
     if isinstance(dir, str) and "://" in dir:
         caches = Caches.open(
-            ServingStore.open(None), remotes=[dir], trust_keys=trust_keys, write_back=False
+            BoundedStore.open(None), remotes=[dir], trust_keys=trust_keys, write_back=False
         )
         # With a revision given, no weight is read.
         origins = (origin_of(each.model, "any", pipe) for each in finder.find(pipe, names))
@@ -97,7 +96,7 @@ def load_pipe(
             'signatures, use attach(pipe, remotes=[folder], trust_keys=..., on_miss="raise").'
         )
     else:
-        caches = Caches(BoundedStore(settings.path(dir, "dir"), read_only=True), ReadThrough([]))
+        caches = Caches(BoundedStore(settings.path(dir, "dir"), read_only=True))
         place, listings = str(caches.store.root), _of_folder(caches.store)
     # The VAE is judged when it is called, because pipelines cast it then.
     denoisers = [part for part in finder.find(pipe, names) if not part.is_vae_half]
@@ -138,7 +137,11 @@ def _of_remote(remote: str, caches: Caches, models: list[str]) -> Iterator[_List
     from warmpipe.remote.reading.catalog import Catalog
     from warmpipe.remote.sync.commands import opener
 
-    if offered := [manifest for model in models for manifest, _ in caches.remotes.offers(model)]:
+    offered = []
+    for source in caches.remotes:
+        with suppress(RemoteError):  # The listing below says what is wrong.
+            offered += [offer.manifest for each in models for offer in source.offers_of_model(each)]
+    if offered:
         yield _Listing(offered, [])
     damage: list[WarmpipeError] = []
     try:

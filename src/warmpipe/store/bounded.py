@@ -1,14 +1,18 @@
-"""The store that attached models use. A hung mount delays their calls only by a timeout."""
+"""The store that attached models use. Their calls wait for no prune, and for no hung mount."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from warmpipe.keys.manifest import Manifest
 from warmpipe.store.store import Store
 from warmpipe.store.watchdog import CacheHung, Watchdog
+from warmpipe.system import forks
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+_one_prune = forks.ChildSafeLock()
 
 
 def _raising(method: Method) -> Method:
@@ -48,7 +52,18 @@ class BoundedStore(Store):
         super().__init__(root, read_only=read_only, max_size=max_size)
         self._watchdog = Watchdog(self.root)
 
+    def _keep_to_limit(self, newest: Manifest) -> None:
+        def prune() -> None:
+            for module in ("contents.usage", "upkeep.folder"):
+                forks.imported(f"{__package__}.{module}")
+            with _one_prune():
+                Store._keep_to_limit(self, newest)
+
+        self.pruning.start(prune)
+
     exists = _raising(Store.exists)
+    existing = _raising(Store.existing)
+    is_crowded = _raising(Store.is_crowded)
     at = _raising(Store.at)
     get = _raising(Store.get)
     nearest = _raising(Store.nearest)

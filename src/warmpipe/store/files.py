@@ -109,6 +109,14 @@ def status(path: AnyPath) -> os.stat_result | None:
         return None
 
 
+def names(folder: AnyPath) -> list[str]:
+    """The names in a folder. A missing folder counts as empty."""
+    try:
+        return _retry(lambda: os.listdir(folder), errno.ESTALE)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 def children(folder: AnyPath, pattern: re.Pattern[str]) -> Iterator[os.DirEntry[str]]:
     """Yields the folder's children whose names match. A missing folder counts as empty."""
     seen: set[str] = set()

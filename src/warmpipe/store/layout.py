@@ -143,4 +143,4 @@ def key_folders(folder: files.AnyPath, depth: int) -> Iterator[str]:
 
 
 def id_of(key_file: str) -> str:
-    return os.path.basename(key_file).removesuffix(".json")
+    return key_file.rpartition("/")[2].removesuffix(".json")

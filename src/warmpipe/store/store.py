@@ -2,8 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -14,7 +16,15 @@ from warmpipe.errors import CorruptArtifact, StoreError, UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key, Request
-from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Failure, Manifest, NewerEntry
+from warmpipe.keys.manifest import (
+    MAX_MANIFEST_BYTES,
+    BlobRef,
+    Blobs,
+    Failure,
+    Found,
+    Manifest,
+    NewerEntry,
+)
 from warmpipe.keys.records import canonical, sha256
 from warmpipe.store import files
 from warmpipe.store.contents import blobs as blob_files
@@ -24,10 +34,12 @@ from warmpipe.store.locks.lock import Lock
 from warmpipe.store.units import parse_size
 from warmpipe.store.upkeep import sweep
 from warmpipe.store.watchdog import Watchdog
-from warmpipe.system import settings
+from warmpipe.system import background, settings
 
 MAX_SIGNATURE_BYTES = 1 << 16
 MAX_SIGNATURES = 64
+# A server that fuses a LoRA for each request has a new revision each time.
+MAX_REVISIONS = 100
 
 _LIMIT_LOCK_SECONDS = 45
 _FEW_BLOBS = 500
@@ -45,6 +57,7 @@ class Store:
         self.layout = Layout(self.root)
         self.read_only = read_only
         self.max_size = _size_setting() if max_size is None else max_size
+        self.pruning = background.Work()
         self._locks: dict[str, Lock] = {}
         self._has_reported_formats = False
 
@@ -77,6 +90,13 @@ class Store:
                 self.layout.refresh(path.parent)
             return manifests.read(path)
 
+    def existing(self, folders: list[str], *, fresh: bool = False) -> list[str]:
+        """Those of one module's slots that the cache has."""
+        with self.layout.access("read"):
+            if fresh and folders:
+                self.layout.refresh((self.layout.entries / folders[0]).parent)
+            return [each for each in folders if files.status(f"{self.layout.entries}/{each}")]
+
     def scan(
         self, folder: str, *, fresh: bool = False, on_damage: manifests.OnDamage | None = None
     ) -> Iterator[Manifest]:
@@ -87,6 +107,12 @@ class Store:
                 self.layout.refresh(self.layout.entries / folder)
             yield from manifests.read_each(paths, on_damage)
 
+    def is_crowded(self, folder: str) -> bool:
+        """Whether a slot has so many entries that a further revision should not add one."""
+        with self.layout.access("read"):
+            paths = [*islice(manifests.below(self.layout, folder), MAX_REVISIONS)]
+        return len(paths) == MAX_REVISIONS
+
     def get(self, id_or_prefix: str, *, near: str | None = None) -> Manifest:
         """Finds an entry by id. `near` is a folder to try first, which saves a long walk."""
         with self.layout.access("read"):
@@ -95,7 +121,7 @@ class Store:
                 path = next((path for path in paths if id_of(path) == id_or_prefix), None)
                 if path and (manifest := manifests.read(path)):
                     return manifest
-            return next(manifests.with_ids(self.layout, [id_or_prefix]))
+            return manifests.with_id(self.layout, id_or_prefix)
 
     def nearest(self, request: Request, structure: bytes = b"") -> Manifest | None:
         """The entry of the same class that differs least from the request. Only some are read."""
@@ -106,9 +132,15 @@ class Store:
     def describe(self, manifest: Manifest) -> Entry:
         """The entry with its last use and its pin, where those can be read."""
         with suppress(OSError):
+            used = pins_and_uses.last_use(self.layout, manifest.id)
+            last_used = datetime.fromtimestamp(used, UTC) if used else None
             is_pinned = pins_and_uses.is_pinned(self.layout, manifest.id)
-            return pins_and_uses.describe(self.layout, manifest, is_pinned)
+            return Entry.from_manifest(manifest, last_used, is_pinned)
         return Entry.from_manifest(manifest)
+
+    def pins(self) -> set[str]:
+        with self.layout.access("read"):
+            return pins_and_uses.pinned(self.layout)
 
     def read(self, manifest: Manifest) -> dict[str, bytes]:
         """The entry's verified blobs, by role."""
@@ -121,23 +153,29 @@ class Store:
         with self.layout.access("read"):
             return blob_files.read(self.layout, ref)
 
-    def publish(self, manifest: Manifest, blobs: Blobs) -> Manifest:
+    def publish(self, manifest: Manifest, blobs: Blobs, *, replace: bool = False) -> Manifest:
         """Stores an entry and returns it. If the key has a sound entry already, returns that one.
 
-        Blobs that the cache has already may be left out.
+        With `replace`, another build gives way. Blobs that the cache has already may be left out.
         """
+
+        def winner() -> Manifest | None:
+            found = self._whole(manifest.key)
+            gives_way = replace and found and found.blobs != manifest.blobs
+            return None if gives_way else found
+
         encoded = manifest.encode()
         Manifest.decode(encoded)  # Never write what no reader would accept.
         path = self.layout.manifest(manifest.key)
         with self._writing():
-            if winner := self._whole(manifest.key):
-                return winner
+            if earlier := winner():
+                return earlier
             contents = self._contents(manifest, blobs)
             sweep.clear(sweep.abandoned(self.layout.staging))
             grew = self._put_blobs(contents)
             if not self.layout.write(path, encoded):
-                if winner := self._whole(manifest.key):
-                    return winner
+                if earlier := winner():
+                    return earlier
                 self.layout.write(path, encoded, replace=True)
             self._put_blobs(contents)  # A prune may have removed one in the meantime.
         self.touch(manifest)
@@ -145,19 +183,20 @@ class Store:
             self._keep_to_limit(manifest)
         return manifest
 
-    def publish_signed(self, manifest: Manifest, blobs: Blobs, signatures: Sequence[bytes]) -> bool:
+    def publish_signed(self, entry: Found, *, replace: bool = False) -> bool:
         """Publishes an entry with its signatures. Returns false if the key has another build."""
+        manifest, blobs, signatures = entry
         # Signatures go first, so that no reader finds the entry unsigned.
         for data in signatures:
             self.add_signature(manifest, data)
-        winner = self.publish(manifest, blobs)
+        winner = self.publish(manifest, blobs, replace=replace)
         if winner != manifest and winner.blobs == manifest.blobs:
             for data in signatures:
                 self.add_signature(winner, data)
         return winner.blobs == manifest.blobs
 
     def set_aside(self, manifest: Manifest) -> None:
-        from warmpipe.store.upkeep.verify import set_aside  # A hit does not need it.
+        from warmpipe.store.upkeep.repair import set_aside  # A hit does not need it.
 
         with suppress(StoreError), self._writing():
             set_aside(self.layout, manifest)
@@ -173,8 +212,10 @@ class Store:
         activity = f"building {printable(key.model.component)}"
         return self._hold(f"build {key.folder}", activity, timeout, cancelled)
 
-    def lock(self, name: str, *, timeout: float | None = None) -> AbstractContextManager[None]:
-        return self._hold(f"named {name}", "at work on this", timeout, None)
+    def fetch_lock(self, key: Key, *, timeout: float | None) -> AbstractContextManager[None]:
+        """The lock for downloading this graph."""
+        activity = f"downloading {printable(key.model.component)}"
+        return self._hold(f"named fetch {key.folder}", activity, timeout, None)
 
     def failures(self, request: Request) -> Iterator[Failure]:
         with suppress(StoreError), self.layout.access("read"):
@@ -232,9 +273,10 @@ class Store:
         return False
 
     def note_compared(self, manifest: Manifest) -> None:
-        with suppress(StoreError), self._writing():
+        with suppress(StoreError, CorruptArtifact), self._writing():
             path = self.layout.compared / manifest.id
-            self.layout.write(path, manifest.content.encode(), replace=True, durable=False)
+            if not self.is_crowded(manifest.key.folder) or self.at(manifest.key):
+                self.layout.write(path, manifest.content.encode(), replace=True, durable=False)
 
     def _whole(self, key: Key) -> Manifest | None:
         try:
@@ -261,8 +303,9 @@ class Store:
         return sum(blob_files.put(self.layout, ref, data) for ref, data in contents.items())
 
     def _keep_to_limit(self, newest: Manifest) -> None:
-        from warmpipe.store.contents import usage  # A hit needs neither.
-        from warmpipe.store.upkeep.prune import Rules, prune
+        from warmpipe.store.contents import usage  # A hit needs none of these.
+        from warmpipe.store.upkeep.folder import FolderBackend
+        from warmpipe.store.upkeep.plans import Rules, plan_prune
 
         try:
             with self.layout.access("read"):
@@ -271,7 +314,8 @@ class Store:
                 # A prune reads every entry, so in a large cache it frees 5% more than it must.
                 spare = self.max_size // 20 if used.files > _FEW_BLOBS else 0
                 rules = Rules(lambda entry: entry.id != newest.id, max_size=self.max_size - spare)
-                prune(self.layout, rules, timeout=_LIMIT_LOCK_SECONDS)
+                folder = FolderBackend(self.layout, _LIMIT_LOCK_SECONDS)
+                folder.remove(partial(plan_prune, rules), dry_run=False)
         except StoreError as error:
             logger.warning("the cache may be over its size limit: %s", error)
 

@@ -47,6 +47,12 @@ def timeout_seconds() -> float:
     return min(seconds, threading.TIMEOUT_MAX)
 
 
+def is_hung(root: Path) -> bool:
+    """Whether an operation on the folder has timed out, and has still not returned."""
+    stuck = _stuck.get((os.getpid(), root))
+    return stuck is not None and not stuck.done()
+
+
 class Watchdog:
     """Limits the wait for one folder. Once one watchdog finds that it hangs, all of them know."""
 
@@ -62,8 +68,8 @@ class Watchdog:
         if _watch.answers:  # This thread is being watched already.
             return call()
         folder, answers = (os.getpid(), self._root), [0]
-        is_hung = folder in _stuck and not _stuck[folder].done()
-        if is_hung and not is_clean_up:
+        was_hung = is_hung(self._root)
+        if was_hung and not is_clean_up:
             raise self._hung()
 
         def watched() -> Result:
@@ -73,10 +79,10 @@ class Watchdog:
         try:
             future = daemons.start(watched)
         except RuntimeError:  # No thread starts while the interpreter exits.
-            if is_hung:
+            if was_hung:
                 raise self._hung() from None
             return call()
-        if not is_hung:
+        if not was_hung:
             if self._ends(future, answers):
                 return future.result()
             _stuck[folder] = future

@@ -5,8 +5,12 @@ import os
 import sys
 import threading
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from concurrent import futures
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
+
+_DELAY_SECONDS = 5
 
 
 class Inherited(Protocol):
@@ -18,6 +22,7 @@ class Inherited(Protocol):
 
 _inherited: weakref.WeakSet[Inherited] = weakref.WeakSet()
 _undivided = threading.RLock()
+_delays: set[futures.Future[None]] = set()
 
 
 def follow(inherited: Inherited) -> None:
@@ -28,6 +33,17 @@ def follow(inherited: Inherited) -> None:
 def postponed() -> AbstractContextManager[Any]:
     """Makes other threads' forks wait, during work that a child must not inherit half done."""
     return _undivided
+
+
+@contextmanager
+def delayed() -> Iterator[None]:
+    """Makes forks wait for a few seconds at most, while a remote's client may be half imported."""
+    _delays.add(ended := futures.Future[None]())
+    try:
+        yield
+    finally:
+        _delays.discard(ended)
+        ended.set_result(None)
 
 
 def imported(name: str) -> Any:
@@ -50,7 +66,13 @@ class ChildSafeLock:
         return self._lock
 
 
+def _before_fork() -> None:
+    futures.wait([*_delays], _DELAY_SECONDS)
+    _undivided.acquire()
+
+
 def _in_child() -> None:
+    _delays.clear()
     _undivided.release()
     for inherited in list(_inherited):
         inherited.after_fork()
@@ -58,5 +80,5 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_undivided.acquire, after_in_parent=_undivided.release, after_in_child=_in_child
+        before=_before_fork, after_in_parent=_undivided.release, after_in_child=_in_child
     )

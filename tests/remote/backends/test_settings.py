@@ -9,7 +9,7 @@ import pytest
 
 from support import object_stores, scripts
 from support.entries import make_entry, make_key
-from support.fleet import get_through_remote
+from support.fleet import find_or_build
 from support.loopback import Loopback, Reply, Request, json_reply
 from support.sites import list_remote, only
 from warmpipe.errors import RemoteError
@@ -60,7 +60,7 @@ def test_a_bad_setting_is_named_once_and_breaks_no_call(
     monkeypatch.setenv(name, value)
     caches = Caches.open(node, write_back=remote, sign_key=key)
     at_the_start = warnings_logged()
-    assert get_through_remote(caches)[0]
+    assert find_or_build(caches)[0]
     with pytest.raises(RemoteError) as caught:
         list_remote(remote)
     assert SECRET not in "".join([*warnings_logged(), *traceback.format_exception(caught.value)])

@@ -4,7 +4,6 @@ Inductor patches process-wide state, takes gigabytes and can crash. None of that
 process that is serving. A child that has used a GPU is not kept: only its end frees its context.
 """
 
-import atexit
 import contextlib
 import functools
 import os
@@ -24,7 +23,7 @@ from warmpipe.graph.compiler.limits import Limits
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 from warmpipe.graph.errors import ModelFault, OutOfMemory
 from warmpipe.keys.key import MachineKey
-from warmpipe.system import prebuilt, scratch
+from warmpipe.system import background, prebuilt, scratch
 from warmpipe.system.toolchain import (
     Compiler,
     require_c_compiler,
@@ -215,7 +214,7 @@ class _Keeper:
 
 
 _keeper = _Keeper()
-atexit.register(_keeper.stop)
+background.at_the_end(_keeper.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_keeper.reset)
 

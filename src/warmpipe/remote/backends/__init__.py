@@ -1,1 +1,1 @@
-"""The kinds of remote. Each has a file, and a row in `schemes.py`."""
+"""The kinds of remote. Each has a file, and a row in `kinds.py`."""

@@ -25,9 +25,9 @@ from warmpipe.remote.retries import RemoteTimeout, Unsettled
 # so a write that is under way has the rest to arrive.
 LIFE_SECONDS = 300.0
 
-FOLDER = f"{remote_paths.LOCKS}/claims"
 is_claim = re.compile(
-    rf"(?P<name>{FOLDER}/(?P<kind>[a-z0-9-]{{1,40}})\.[0-9a-f]{{32}})\.(?:[0-9]{{1,9}}|done)"
+    rf"(?P<name>{remote_paths.LOCKS}/(?:claims|hints)/(?P<kind>[a-z0-9-]{{1,40}})\.[0-9a-f]{{32}})"
+    r"\.(?:[0-9]{1,9}|done)"
 ).fullmatch
 
 _RENEWALS_PER_LIFE = 10
@@ -39,9 +39,10 @@ _log = logging.getLogger("warmpipe")
 class Claim:
     """One writer's claim. It only creates files, so it needs no right to overwrite or delete."""
 
-    def __init__(self, remote: Remote, kind: str) -> None:
+    def __init__(self, remote: Remote, kind: str, among: str) -> None:
         self._remote, self._kind = remote, kind
-        self._name = f"{FOLDER}/{kind}.{os.urandom(16).hex()}"
+        self._folder = f"{remote_paths.LOCKS}/{among}"
+        self._name = f"{self._folder}/{kind}.{os.urandom(16).hex()}"
         self._paths: list[str] = []
         self._until = math.inf
         self._unfinished: set[object] = set()
@@ -67,12 +68,12 @@ class Claim:
     def take(self) -> Callable[[], list[str]] | None:
         """Returns `None` if the claim holds. Otherwise it returns a way to list the rivals."""
         self._renew()
-        files, asked = listed_twice(self._remote, FOLDER), monotonic()
+        files, asked = listed_twice(self._remote, self._folder), monotonic()
         if not (own := files.get(self._paths[0])):
             raise Unsettled(f"{self._remote.name} did not list a file that it had just taken.")
         now = own.modified or 0  # By the store's clock, so the machines' clocks need not agree.
         if self._rivals(files, now):
-            return lambda: self._rivals(self._remote.files(FOLDER), now + monotonic() - asked)
+            return lambda: self._rivals(self._remote.files(self._folder), now + monotonic() - asked)
         with suppress(RuntimeError):  # No thread starts while the interpreter exits.
             threading.Thread(target=self._keep, name="warmpipe-claim", daemon=True).start()
         return None
@@ -115,11 +116,11 @@ class Claim:
 
 
 @contextmanager
-def held(remote: Remote, kind: str, patience: float) -> Iterator[Claim]:
+def held(remote: Remote, kind: str, among: str, patience: float) -> Iterator[Claim]:
     """Waits until no other kind of work is under way, and keeps it out."""
     started, pause, has_warned = monotonic(), 0.1, False
     while True:
-        claim = Claim(remote, kind)
+        claim = Claim(remote, kind, among)
         try:
             if (rivals := claim.take()) is None:
                 yield claim

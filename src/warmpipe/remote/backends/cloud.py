@@ -99,6 +99,7 @@ class CloudRemote(FlatRemote):
 
     def __init__(self, bucket: type[Bucket], address: CloudAddress, access: Access) -> None:
         super().__init__(str(address), access, bucket(address, access))
+        self.kind = address.kind
         self._root = f"{address.prefix}/" if address.prefix else ""
 
     def files(self, folder: str) -> dict[str, Listed]:

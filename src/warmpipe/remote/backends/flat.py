@@ -10,6 +10,7 @@ from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.backends import claims
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
+from warmpipe.remote.kinds import Kind
 from warmpipe.remote.reading import uses
 from warmpipe.remote.retries import Calls, RemoteTimeout, Unsettled
 from warmpipe.system.daemons import Result
@@ -19,9 +20,8 @@ class FlatRemote(ABC):
     """The base of remotes that have no commits, so that the order of writes matters."""
 
     commit: str | None = None
-    records_use = True
+    kind: Kind
     takes_records = True
-    has_hints = True
 
     def __init__(self, name: str, access: Access, calls: Calls) -> None:
         self.name, self._access, self._calls = name, access, calls
@@ -40,8 +40,8 @@ class FlatRemote(ABC):
     def create(self, path: str, data: bytes) -> bool | None: ...
 
     @contextmanager
-    def claimed(self, kind: str) -> Iterator[Self]:
-        with claims.held(self, kind, self._access.patience) as claim:
+    def claimed(self, work: str, *, among: str = "claims") -> Iterator[Self]:
+        with claims.held(self, work, among, self._access.patience) as claim:
             guarded = copy.copy(self)
             guarded._claim = claim
             yield guarded

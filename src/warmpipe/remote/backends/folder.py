@@ -4,32 +4,30 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Self
 
 from warmpipe.errors import RemoteError, StoreError
-from warmpipe.remote import remote_paths
+from warmpipe.keys.manifest import Found
+from warmpipe.remote.addresses import FolderAddress
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
 from warmpipe.remote.retries import Unsettled, within
 from warmpipe.store import Store, files
 from warmpipe.store.contents import pins_and_uses
 from warmpipe.store.layout import KEY_DEPTH
-from warmpipe.store.upkeep.prune import upkeep_lock
+from warmpipe.store.upkeep.folder import upkeep_lock
 
 _OUR_NAME = re.compile(r"[0-9a-f]{2,64}(\.json)?|[0-9]{1,18}\.(lease|[0-9]{1,9})")
 
 
 class FolderRemote:
     commit: str | None = None
-    records_use = True
     takes_records = True
-    has_hints = False
 
-    def __init__(self, root: Path, access: Access) -> None:
-        self.name = str(root)
-        self._root, self._patience = root, access.patience
+    def __init__(self, address: FolderAddress, access: Access) -> None:
+        self.name, self.kind = str(address), address.kind
+        self._root, self._patience = address.root, access.patience
         # WARMPIPE_MAX_SIZE is about this machine's cache, and must not prune the team's.
-        self._store = Store(root, max_size=0)
+        self._store = Store(address.root, max_size=0)
         within(access.timeout, self.name, lambda: self._check(access.push))
 
     def files(self, folder: str) -> dict[str, Listed]:
@@ -46,7 +44,7 @@ class FolderRemote:
         return None
 
     @contextmanager
-    def claimed(self, kind: str) -> Iterator[Self]:
+    def claimed(self, work: str, *, among: str = "claims") -> Iterator[Self]:
         """Takes the lock that the folder's own prunes and pins take."""
         with ExitStack() as stack:
             with self._access(), self._store.layout.access("write to"):
@@ -56,11 +54,8 @@ class FolderRemote:
     def add(self, uploads: Sequence[Upload]) -> None:
         with self._access():
             for upload in uploads:
-                manifest = upload.manifest
-                if upload.replaces:  # The store would keep a sound entry, however it is signed.
-                    self.change(remote_paths.files_before_manifest(upload))
-                    self.change({remote_paths.manifest(manifest.key): manifest.encode()})
-                if not self._store.publish_signed(manifest, upload.blobs, upload.signatures):
+                entry = Found(upload.manifest, upload.blobs, upload.signatures)
+                if not self._store.publish_signed(entry, replace=upload.replaces):
                     raise Unsettled(f"another build reached {self.name} first.")
 
     def change(self, changes: Changes) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants
 
 from warmpipe.errors import RemoteError
-from warmpipe.remote import remote_paths, threads
+from warmpipe.remote import kinds, remote_paths, threads
 from warmpipe.remote.addresses import HubAddress
 from warmpipe.remote.backends.hub_calls import HubCalls, NoSuchRepo
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
@@ -34,9 +34,8 @@ class _Row(msgspec.Struct):
 
 
 class HubRemote:
-    records_use = False  # Each record of use would need a commit.
+    kind = kinds.HUB_REPO
     takes_records = False  # They would use up the commits that graphs need.
-    has_hints = True
 
     def __init__(self, address: HubAddress, access: Access) -> None:
         self.name = str(address)
@@ -68,7 +67,7 @@ class HubRemote:
         url = f"{self._api.endpoint}/{self._address.repo_id}/resolve/{self.commit}/{quote(path)}"
         return self._calls.download(url, limit)
 
-    def claimed(self, kind: str) -> AbstractContextManager[Self]:
+    def claimed(self, work: str, *, among: str = "claims") -> AbstractContextManager[Self]:
         """Needs no claim, because a commit fails if another came first."""
         return nullcontext(self)
 

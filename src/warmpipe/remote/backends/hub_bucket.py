@@ -37,6 +37,7 @@ class BucketRemote(FlatRemote):
                 f"{version('huggingface_hub')}. Upgrade it, or use a repo: hf://owner/repo."
             )
         super().__init__(str(address), access, HubCalls(address, access))
+        self.kind = address.kind
         self._id = address.bucket_id
         self._root = f"{address.prefix}/" if address.prefix else ""
         self._api = self._calls.api

@@ -2,26 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from warmpipe.remote import client_settings
-from warmpipe.remote.addresses import Address, BucketAddress, CloudAddress
+from warmpipe.remote.addresses import Address
 from warmpipe.remote.contract import Access, Remote
 from warmpipe.system import forks
-
-_CLOUDS = {"s3": "s3", "gs": "gcs", "az": "azure"}
 
 
 def connector(address: Address, access: Access) -> Callable[[], Remote]:
     """Returns a function that opens the remote anew on each call."""
     client_settings.check(address)
-    # The clients are slow to import, so their modules are only named here.
-    if isinstance(address, CloudAddress):
-        module, name = _CLOUDS[address.scheme], "open_remote"
-    elif isinstance(address, BucketAddress):
-        module, name = "hub_bucket", "BucketRemote"
-    elif isinstance(address, Path):
-        module, name = "folder", "FolderRemote"
-    else:
-        module, name = "hub", "HubRemote"
+    # The clients are slow to import, so only the one that is needed is.
+    module, _, name = address.kind.opener.partition(":")
     return partial(getattr(forks.imported(f"{__package__}.{module}"), name), address, access)

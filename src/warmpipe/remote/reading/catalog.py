@@ -35,52 +35,79 @@ class _Row(msgspec.Struct, array_like=True):
 
 
 class Catalog:
-    """The manifests of a remote as it was listed."""
+    """The manifests of a remote as it was listed.
 
-    def __init__(self, remote: Reader, own: Own = lambda path: None) -> None:
-        self._remote, self._own = remote, own
+    The index is not signed, and not all tags are digests. Unless it `believes_index`, a catalog
+    takes only the rows that their tags prove.
+    """
+
+    def __init__(
+        self, remote: Reader, own: Own = lambda path: None, *, believes_index: bool = True
+    ) -> None:
+        self._remote, self._own, self._believes_index = remote, own, believes_index
         files = remote.files(remote_paths.ENTRIES)
         self.listed = {
             path: files[path] for path in sorted(filter(remote_paths.is_manifest, files))
         }
+        self._known: dict[str, Manifest | CorruptArtifact] = {}
         self._index: dict[str, _Row] | None = None
+
+    def read(self, paths: Iterable[str]) -> dict[str, Manifest | CorruptArtifact]:
+        """The manifests by path. Those that are not there are left out."""
+        wanted = [path for path in paths if path in self.listed]
+
+        def unknown() -> list[str]:
+            return [path for path in wanted if path not in self._known]
+
+        self._learn(unknown(), self._own_copy)
+        if sum(bool(self.listed[path].tag) for path in unknown()) > _FEW:
+            self._learn(unknown(), self.indexed if self._believes_index else self._proven_row)
+        self._known |= download.manifests(self._remote, unknown())
+        return {path: self._known[path] for path in wanted if path in self._known}
 
     def manifests(
         self, paths: Iterable[str] | None, problems: list[WarmpipeError]
     ) -> list[Manifest]:
         """The manifests at `paths`, or all for `None`. Damaged ones are added to `problems`."""
-        wanted = [*self.listed] if paths is None else [p for p in paths if p in self.listed]
-        found = {path: each for path in wanted if (each := self._own_copy(path))}
-        if sum(path not in found and bool(self.listed[path].tag) for path in wanted) > _FEW:
-            found |= {p: each for p in wanted if p not in found and (each := self._indexed(p))}
-        rest = download.manifests(self._remote, [p for p in wanted if p not in found], problems)
-        found |= {remote_paths.manifest(manifest.key): manifest for manifest in rest}
-        return [found[path] for path in wanted if path in found]
+        found = self.read(self.listed if paths is None else paths).values()
+        problems += [each for each in found if not isinstance(each, Manifest)]
+        return [each for each in found if isinstance(each, Manifest)]
 
-    def new_index(self) -> dict[str, bytes]:
-        """The index by its path, if the remote's is far behind."""
-        if not (tagged := [path for path, file in self.listed.items() if file.tag]):
-            return {}
-        indexed = sum(self._indexed(path) is not None for path in tagged)
-        if max(len(tagged), len(self._rows())) - indexed <= _FEW:
-            return {}
-        rows = {}
-        for manifest in self.manifests(tagged, []):
-            file = self.listed[path := remote_paths.manifest(manifest.key)]
-            rows[path] = _Row(file.size, file.tag, msgspec.Raw(manifest.encode()))
-        return {remote_paths.INDEX: gzip.compress(msgspec.json.encode(rows), 6, mtime=0)}
-
-    def _own_copy(self, path: str) -> Manifest | None:
+    def indexed(self, path: str) -> Manifest | None:
+        """What the index says is at a path, if it speaks of the file that is listed."""
         file = self.listed[path]
-        ours = self._own(path) if file.tag else None
-        return ours if ours and _is_tag_of(file, ours.encode()) else None
-
-    def _indexed(self, path: str) -> Manifest | None:
-        row, file = self._rows().get(path), self.listed[path]
+        row = self._rows().get(path) if file.tag else None
         if row and (row.size, row.tag) == (file.size, file.tag):
             with suppress(CorruptArtifact):
                 return download.parsed(path, bytes(row.manifest))
         return None
+
+    def new_index(self) -> dict[str, bytes]:
+        """The index by its path, if the remote's is far behind."""
+        tagged = [path for path, file in self.listed.items() if file.tag]
+        if not tagged:
+            return {}
+        indexed = sum(self.indexed(path) is not None for path in tagged)
+        if max(len(tagged), len(self._rows())) - indexed <= _FEW:
+            return {}
+        rows = {}
+        for path, manifest in self.read(tagged).items():
+            if isinstance(manifest, Manifest):
+                file = self.listed[path]
+                rows[path] = _Row(file.size, file.tag, msgspec.Raw(manifest.encode()))
+        return {remote_paths.INDEX: gzip.compress(msgspec.json.encode(rows), 6, mtime=0)}
+
+    def _learn(self, paths: list[str], source: Own) -> None:
+        for path in paths:
+            if manifest := source(path):
+                self._known[path] = manifest
+
+    def _own_copy(self, path: str) -> Manifest | None:
+        file = self.listed[path]
+        return _if_proven(self._own(path), file) if file.tag else None
+
+    def _proven_row(self, path: str) -> Manifest | None:
+        return _if_proven(self.indexed(path), self.listed[path])
 
     def _rows(self) -> dict[str, _Row]:
         if self._index is None:
@@ -92,10 +119,13 @@ class Catalog:
         return self._index
 
 
-def _is_tag_of(file: Listed, data: bytes) -> bool:
-    """Whether the tag is the digest that S3 and Google, or git, give these bytes."""
+def _if_proven(manifest: Manifest | None, file: Listed) -> Manifest | None:
+    """The manifest, if the file's tag is the digest that S3 and Google, or git, give its bytes."""
+    if manifest is None:
+        return None
+    data = manifest.encode()
     digests = (
         hashlib.md5(data, usedforsecurity=False),
         hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False),
     )
-    return file.tag in (digest.hexdigest() for digest in digests)
+    return manifest if file.tag in (digest.hexdigest() for digest in digests) else None

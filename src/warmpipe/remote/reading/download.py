@@ -1,9 +1,9 @@
 """Reads an entry's files from a remote, as untrusted input."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from warmpipe.errors import CorruptArtifact, WarmpipeError
+from warmpipe.errors import CorruptArtifact
 from warmpipe.keys import package
 from warmpipe.keys.explain import printable
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest, NewerEntry
@@ -36,15 +36,10 @@ def manifest_paths(remote: Reader, folder: str = remote_paths.ENTRIES) -> list[s
     return sorted(filter(remote_paths.is_manifest, remote.files(folder)))
 
 
-def manifests(
-    remote: Reader, paths: Iterable[str], problems: list[WarmpipeError]
-) -> Iterator[Manifest]:
-    """Downloads manifests. Missing ones are skipped, and damaged ones are added to `problems`."""
-    for found in threads.concurrently(partial(manifest_at, remote), paths):
-        if isinstance(found, Manifest):
-            yield found
-        elif found:
-            problems.append(found)
+def manifests(remote: Reader, paths: Sequence[str]) -> dict[str, Manifest | CorruptArtifact]:
+    """Downloads manifests, and returns them by path. Missing ones are left out."""
+    found = threads.concurrently(partial(manifest_at, remote), paths)
+    return {path: each for path, each in zip(paths, found, strict=True) if each}
 
 
 def signature_paths(listed: Iterable[str]) -> dict[str, list[str]]:
@@ -76,12 +71,20 @@ def named_by_digest(remote: Reader, path: str, limit: int) -> bytes:
         return b""
 
 
-def blobs(remote: Reader, manifest: Manifest, held: Blobs | None = None) -> dict[str, bytes]:
-    """Downloads the blobs that are not in `held`. Checks their digests and the package's paths."""
-    found = dict(held or {})
+def blobs(
+    remote: Reader,
+    manifest: Manifest,
+    held: Blobs,
+    get: Callable[[BlobRef], bytes] | None = None,
+) -> dict[str, bytes]:
+    """Downloads the blobs that are not in `held`. Checks their digests and the package's paths.
+
+    `get` stands in for `blob`, where several entries are to share one download.
+    """
+    found = dict(held)
     wanted = {role: ref for role, ref in manifest.blobs.items() if role not in found}
     try:
-        contents = threads.concurrently(partial(blob, remote), wanted.values())
+        contents = threads.concurrently(get or partial(blob, remote), wanted.values())
         found.update(zip(wanted, contents, strict=True))
         package.unpack(found["package"])
     except CorruptArtifact as error:

@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 20
 _MAX_INTERFACE_BYTES = 32 << 10
 
 
-class Offer(NamedTuple):
+class Row(NamedTuple):
     """An entry as a shortlist gives it. Nothing here has been checked but the manifest."""
 
     manifest: Manifest
@@ -30,7 +30,7 @@ class Offer(NamedTuple):
     """The blob, or nothing if it is large."""
 
 
-class _Row(msgspec.Struct):
+class _Stored(msgspec.Struct):
     manifest: msgspec.Raw
     signatures: list[bytes]
     interface: bytes
@@ -49,29 +49,30 @@ def naming(manifest: Manifest) -> tuple[str, str]:
     return of_model(manifest.model), of_class(manifest.key.module.class_name)
 
 
-def read(remote: Reader, path: str) -> list[Offer]:
-    """The offers, newest first. A damaged file or row offers nothing."""
-    rows, offers = [], []
+def read(remote: Reader, path: str) -> list[Row]:
+    """The rows, newest first. A damaged file or row offers nothing."""
+    stored, rows = [], []
     with suppress(CorruptArtifact, ValueError, RecursionError):
-        rows = msgspec.json.decode(remote.read(path, MAX_BYTES) or b"", type=list[_Row])
-    for row in rows:
+        stored = msgspec.json.decode(remote.read(path, MAX_BYTES) or b"", type=list[_Stored])
+    for each in stored:
         with suppress(CorruptArtifact):
-            manifest = Manifest.decode(bytes(row.manifest))
-            offers.append(Offer(manifest, row.signatures[:MAX_SIGNATURES], row.interface))
-    return offers
+            manifest = Manifest.decode(bytes(each.manifest))
+            rows.append(Row(manifest, each.signatures[:MAX_SIGNATURES], each.interface))
+    return rows
 
 
-def encode(offers: Iterable[Offer]) -> bytes:
-    """The file that holds as many of the newest offers as fit."""
-    rows, size = [], 1
-    newest_first = sorted(offers, key=lambda o: (o.manifest.created, o.manifest.id), reverse=True)
-    for manifest, signatures, interface in newest_first:
+def encode(rows: Iterable[Row]) -> bytes:
+    """The file that holds as many of the newest rows as fit."""
+    encoded, size = [], 1
+    oldest_first = sorted(rows, key=lambda row: (row.manifest.created, row.manifest.id))
+    for manifest, signatures, interface in reversed(oldest_first):
         small = interface if len(interface) <= _MAX_INTERFACE_BYTES else b""
-        row = msgspec.json.encode(_Row(msgspec.Raw(manifest.encode()), signatures, small))
-        if (size := size + len(row) + 1) > MAX_BYTES:
+        data = msgspec.json.encode(_Stored(msgspec.Raw(manifest.encode()), signatures, small))
+        size += len(data) + 1
+        if size > MAX_BYTES:
             break
-        rows.append(row)
-    return b"[%s]" % b",".join(rows)
+        encoded.append(data)
+    return b"[%s]" % b",".join(encoded)
 
 
 def _path(subject: str) -> str:

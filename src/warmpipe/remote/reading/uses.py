@@ -23,8 +23,9 @@ _RECORD = re.compile(rf"{remote_paths.USED}/({DIGEST.pattern})(\.ids)?")
 _log = logging.getLogger("warmpipe")
 
 
-class Use(NamedTuple):
-    ids: list[str]
+class Record(NamedTuple):
+    names: list[str]
+    """The ids of entries, and the digests of graphs."""
     time: float
 
 
@@ -48,14 +49,14 @@ def noting(remote: Remote, ids: Collection[str], wait: float) -> Iterator[None]:
         _log.info("%s did not record this use. Pin there what this node needs.", remote.name)
 
 
-def read(remote: Reader) -> dict[str, Use]:
+def read(remote: Reader) -> dict[str, Record]:
     """The remote's records, by path."""
     listed = remote.files(remote_paths.USED)
     names = [match for path in listed if (match := _RECORD.fullmatch(path))]
     ids = {name[0]: [name[1]] for name in names if not name[2]}
     lists = [name[0] for name in names if name[2]]
     ids.update(zip(lists, threads.concurrently(partial(_ids_in, remote), lists), strict=True))
-    return {path: Use(used, listed[path].modified or 0) for path, used in ids.items()}
+    return {path: Record(used, listed[path].modified or 0) for path, used in ids.items()}
 
 
 def _ids_in(remote: Reader, path: str) -> list[str]:

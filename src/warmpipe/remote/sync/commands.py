@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 
 from warmpipe.errors import CorruptArtifact, WarmpipeError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable, quoted, shortened, suggestion
 from warmpipe.keys.key import MachineKey
-from warmpipe.keys.manifest import Manifest
+from warmpipe.keys.manifest import Blobs, Manifest
 from warmpipe.keys.matching import machine_differences
 from warmpipe.remote.addresses import Paths, parse_address, timeout_seconds
 from warmpipe.remote.backends.schemes import connector
@@ -21,8 +22,9 @@ from warmpipe.remote.sync.report import Progress, SyncReport, SyncTally
 from warmpipe.remote.trust import signing_keys
 from warmpipe.remote.trust.signing import Trust
 from warmpipe.store import Store
-from warmpipe.store.contents import manifests, pins_and_uses
+from warmpipe.store.contents import manifests
 from warmpipe.store.upkeep.filters import models_named, parse_filters
+from warmpipe.store.upkeep.folder import FolderInventory
 from warmpipe.system.settings import PathLike
 
 # The Hub's quota of requests lasts five minutes, and that of commits an hour.
@@ -65,17 +67,34 @@ def push(
     passes = parse_filters(filters)
     trust = Trust(trust_keys, trust_unsigned, signing_keys.read_own(sign_key))
     damage: list[WarmpipeError] = []
-    prefixes, layout = [ids] if isinstance(ids, str) else list(ids), store.layout
-    with layout.access("read"):
+    prefixes = [ids] if isinstance(ids, str) else list(ids)
+    with store.layout.access("read"):
+        inventory = FolderInventory(store.layout)
+        paths = inventory.paths
         if prefixes:
-            found = list(manifests.with_ids(layout, prefixes))
-        else:
-            found = list(store.scan("", on_damage=damage.append))
-        pins = pins_and_uses.pinned(layout)
-        chosen = [m for m in found if passes(pins_and_uses.describe(layout, m, m.id in pins))]
+            paths = [*manifests.locate(store.root, prefixes, paths).values()]
+        chosen = []
+        for reading in inventory.read(paths).values():
+            if isinstance(reading, OSError):
+                raise reading
+            if isinstance(reading, CorruptArtifact):
+                damage.append(reading)
+            elif passes(inventory.describe(reading)[0]):
+                chosen.append(reading)
     tally = SyncTally(len(chosen), progress)
-    sending = Push(chosen, store.read, store.signatures, trust, tally, pins)
+    read = partial(_read_unless_removed, store)
+    sending = Push(chosen, read, store.signatures, trust, tally, inventory.pins)
     return tally.report(sending.run(connect, dry_run=dry_run), damage, dry_run=dry_run)
+
+
+def _read_unless_removed(store: Store, manifest: Manifest) -> Blobs | None:
+    try:
+        return store.read(manifest)
+    except CorruptArtifact:
+        if store.at(manifest.key, fresh=True) == manifest:
+            raise
+    _log.warning("entry %s was removed during the push", manifest.id[:8])
+    return None
 
 
 def pull(
@@ -87,10 +106,14 @@ def pull(
     machine: list[MachineKey] | None = None,
     trust_keys: Paths = None,
     trust_unsigned: bool | None = None,
+    replace: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> SyncReport:
-    """Takes the entries that pass the filters, and that can run on one of `machine` if given."""
+    """Takes the entries that pass the filters, and that can run on one of `machine` if given.
+
+    With `replace`, they take the place of other builds that the cache has for their keys.
+    """
     texts = [filters] if isinstance(filters, str) else list(filters)
     texts += [] if model is None else [f"model={model}"]
     passes = parse_filters(texts)
@@ -117,7 +140,7 @@ def pull(
         _log.warning("%s", _no_match(source, offered, texts, machine is not None))
     tally = SyncTally(len(chosen), progress)
     with uses.noting(source, [] if dry_run else [each.id for each in chosen], timeout_seconds()):
-        Pull(store, source, trust, tally, dry_run=dry_run).run(chosen)
+        Pull(store, source, trust, tally, replace=replace, dry_run=dry_run).run(chosen, wanted)
     return tally.report(source, damage, dry_run=dry_run)
 
 

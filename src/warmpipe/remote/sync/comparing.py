@@ -9,6 +9,7 @@ from warmpipe.remote import remote_paths
 from warmpipe.remote.contract import Reader
 from warmpipe.remote.reading import download
 from warmpipe.remote.reading.catalog import Catalog
+from warmpipe.remote.reading.proof import Careful
 from warmpipe.remote.sync.report import SyncOutcome
 from warmpipe.remote.trust import signing
 from warmpipe.store.layout import id_of
@@ -35,11 +36,14 @@ class Comparison:
         manifests: list[Manifest],
         signatures: Mapping[str, Mapping[bytes, bytes]],
         trust: signing.Trust,
+        *,
+        carefully: bool = False,
     ) -> None:
+        remote = Careful(remote) if carefully else remote
         self._remote, self._trust = remote, trust
         paths = {remote_paths.manifest(manifest.key): manifest for manifest in manifests}
         # Entries are listed first, so that a new one is never seen without its blobs.
-        catalog = Catalog(remote, paths.get)
+        catalog = Catalog(remote, paths.get, believes_index=not carefully)
         blobs = remote.files(remote_paths.BLOBS)
         self._signature_files = remote.files(remote_paths.SIGNATURES)
         self._signed = download.signature_paths(self._signature_files)

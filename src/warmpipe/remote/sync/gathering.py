@@ -7,35 +7,38 @@ import logging
 import os
 import time
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
-from warmpipe.errors import CorruptArtifact, UntrustedArtifact
+from warmpipe.errors import CorruptArtifact, RemoteError, UntrustedArtifact
 from warmpipe.remote import addresses, threads
 from warmpipe.remote.backends.schemes import connector
-from warmpipe.remote.contract import Access, Remote
-from warmpipe.remote.retries import until_settled
+from warmpipe.remote.contract import Access, Listed, Remote
+from warmpipe.remote.retries import QuotaSpent, RemoteTimeout
 from warmpipe.remote.sync.write_back import WriteBack
 from warmpipe.remote.trust import signed_records
 from warmpipe.remote.trust.signing import Trust
-from warmpipe.store.contents.batches import Batches
 from warmpipe.store.contents.recorded_calls import RECORDS, RecordedCall
-from warmpipe.store.contents.tallies import FILE_NAME, MAX_BYTES, Counted, TallyFile
-from warmpipe.system import forks
+from warmpipe.store.contents.tallies import FILE_NAME, MAX_BYTES, PACE, TallyFile
+from warmpipe.store.log import Log, log_for
 
 MAX_FILES = 256
 
 _GATHERED, _OF_A_CACHE = "v1/gathered", f"v1/{RECORDS.folder}"
+_EXIT_SECONDS = 10
 
-_pending = Batches(longest_pause=3600)  # A plan needs no fresh counts, and requests cost money.
-_senders: dict[addresses.Address, "_Sender"] = {}
 _log = logging.getLogger("warmpipe")
 
 
-def record(write_back: WriteBack, call: Counted[RecordedCall], *, is_urgent: bool) -> None:
-    """Counts a call. It is sent later, in the background."""
-    if write_back.address not in _senders:
-        _senders.setdefault(write_back.address, _Sender(write_back))
-    _pending.add(_senders[write_back.address], call, is_urgent=is_urgent)
+def log_of_calls(write_back: WriteBack) -> Log:
+    """The log that sends this process's calls. Its pauses grow, as a plan needs no fresh counts."""
+
+    def make() -> Log:
+        pace = write_back.address.kind.pace(PACE.first)
+        return Log(partial(_send, write_back, []), pace, _EXIT_SECONDS, writes_totals=True)
+
+    return log_for((write_back.address, os.getpid()), make)
 
 
 class Gathered(NamedTuple):
@@ -58,7 +61,7 @@ def read(remote: Remote, trust: Trust) -> Gathered:
         except UntrustedArtifact as refusal:
             return refusal.with_traceback(None)
 
-    paths = [*_paths(remote, _GATHERED), *_paths(remote, _OF_A_CACHE)]
+    paths = [*_files(remote, _GATHERED), *_files(remote, _OF_A_CACHE)]
     trusted, passed_over = dict[str, bytes](), Counter[str]()
     for path, found in zip(paths, threads.concurrently(admitted, paths), strict=True):
         if isinstance(found, UntrustedArtifact):
@@ -68,44 +71,52 @@ def read(remote: Remote, trust: Trust) -> Gathered:
     return Gathered(RECORDS.sum_of(trusted), passed_over)
 
 
-class _Sender:
-    def __init__(self, write_back: WriteBack) -> None:
-        self._write_back = write_back
-        self._is_wanted = True
-        self.after_fork()
-        forks.follow(self)
+def _send(write_back: WriteBack, names: list[str], calls: Counter[Any]) -> bool:
+    """Writes this process's file. `names` are those that it has had, the current one last."""
+    rows = RECORDS.rows_of(calls)
 
-    def after_fork(self) -> None:
-        self._total: list[RecordedCall] = []
-        self._earlier: list[str] = []
-        """The names of this process's files that the remote may still have."""
+    def write(remote: Remote) -> None:
+        data = signed_records.encode(names[-1], TallyFile(rows, names[:-1]), write_back.key)
+        remote.change({f"{_GATHERED}/{names[-1]}": data})
 
-    def __call__(self, calls: Counter[Any]) -> None:
-        if not self._is_wanted:
-            return
-        self._total = RECORDS.summed([*self._total, *RECORDS.rows_of(calls)])
-        name = f"{int(time.time()):010x}{os.urandom(11).hex()}.json"  # Names sort by age.
-        replaced, self._earlier = self._earlier, [*self._earlier, name]
-        data = signed_records.encode(name, TallyFile(self._total, replaced), self._write_back.key)
-
-        def send(remote: Remote) -> None:
-            if not remote.takes_records:
-                self._is_wanted = False
-                _log.info("%s gets no records of calls: it is a Hub repo, or public", remote.name)
-                return
-            listed = {*_paths(remote, _GATHERED)} - {f"{_GATHERED}/{name}"}
-            own = listed & {f"{_GATHERED}/{each}" for each in replaced}
-            oldest = sorted(listed - own, reverse=True)[MAX_FILES - 1 :]
-            remote.change({f"{_GATHERED}/{name}": data, **dict.fromkeys([*own, *oldest])})
-
+    try:
+        timeout = addresses.timeout_seconds()
+        remote = connector(write_back.address, Access(timeout, timeout, push=True))()
+        if not remote.takes_records:
+            _log.info("%s gets no records of calls: it is public", remote.name)
+            return True
+        if not names:
+            names.append(_first_name(remote))
         try:
-            timeout = addresses.timeout_seconds()
-            access = Access(timeout, timeout, push=True)
-            until_settled(connector(self._write_back.address, access), send)
-            self._earlier = [name]
-        except Exception as error:
-            self._write_back.warn("records of calls are not being written back", error)
+            write(remote)
+        except (RemoteTimeout, QuotaSpent):
+            raise
+        except RemoteError:  # It may have the right to create files, but not to overwrite them.
+            if len(_files(remote, _GATHERED)) >= MAX_FILES:
+                raise
+            names.append(_new_name())
+            write(remote)
+    except Exception as error:
+        write_back.warn("records of calls are not being written back", error)
+        return False
+    return True
 
 
-def _paths(remote: Remote, folder: str) -> list[str]:
-    return [path for path in remote.files(folder) if FILE_NAME.fullmatch(os.path.basename(path))]
+def _first_name(remote: Remote) -> str:
+    """In a full folder, a process takes over the oldest file. That needs no right to delete."""
+    files = _files(remote, _GATHERED)
+    if len(files) < MAX_FILES:
+        return _new_name()
+    oldest_first = sorted(files, key=lambda path: (files[path].modified or 0, path))
+    with suppress(RemoteError):  # Processes that start together may have passed the limit.
+        remote.change(dict.fromkeys(oldest_first[:-MAX_FILES]))
+    return os.path.basename(oldest_first[-MAX_FILES])
+
+
+def _new_name() -> str:
+    return f"{int(time.time()):010x}{os.urandom(11).hex()}.json"
+
+
+def _files(remote: Remote, folder: str) -> dict[str, Listed]:
+    listed = remote.files(folder).items()
+    return {path: file for path, file in listed if FILE_NAME.fullmatch(os.path.basename(path))}

@@ -1,21 +1,24 @@
 """Fetches a model's graphs together, while the program loads its weights.
 
-A call that needs one of them gets it as soon as it has arrived, and does not wait for the disk.
+A call that needs one of them waits at that graph's fetch lock, and then finds it in the cache.
 """
 
-from collections.abc import Callable
-from concurrent.futures import Future
+import logging
+from collections.abc import Sequence
+from concurrent import futures
+from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
 
+from warmpipe.errors import WarmpipeError
 from warmpipe.keys.key import Key, MachineKey
+from warmpipe.keys.manifest import Offer
 from warmpipe.keys.matching import machine_differences
 from warmpipe.keys.recipe import FINGERPRINT_VERSION
-from warmpipe.remote import addresses, threads
-from warmpipe.remote.sync.read_through import Downloads, Fetched, ReadThrough
+from warmpipe.remote.sync.read_through import ReadThrough
 from warmpipe.store import Store
-from warmpipe.system import daemons
+from warmpipe.system import background, daemons, forks
 
 # A model may have graphs for many more sizes than a node serves. It fetches those when it must.
 MAX_GRAPHS = 16
@@ -23,52 +26,60 @@ MAX_BYTES = 256 << 20
 
 _MANIFESTS_READ = 256
 
+_log = logging.getLogger("warmpipe")
+work = background.Work(exit_seconds=5)
 
-def start(store: Store, remotes: ReadThrough, model: str, cpu: MachineKey) -> Future[None]:
+
+def start(store: Store, remotes: Sequence[ReadThrough], model: str, cpu: MachineKey) -> None:
     """Stores the model's newest graphs for this machine, unless the store has one already.
 
     It reports no failure. A call that needs the graph asks again, and does.
     """
-    begun: Future[Downloads] = Future()
+    work.start(partial(_prefetch, store, remotes, model, cpu))
 
-    def is_fresh() -> bool:
+
+def _prefetch(store: Store, remotes: Sequence[ReadThrough], model: str, cpu: MachineKey) -> None:
+    with forks.delayed():
         held = islice(store.scan("", fresh=True), _MANIFESTS_READ)
-        return not any(each.model == model and _may_run(each.key, cpu) for each in held)
+        if any(each.model == model and _may_run(each.key, cpu) for each in held):
+            return
+        offers = [each for each in _offers(remotes, model) if _may_run(each.manifest.key, cpu)]
+        if any(store.at(offer.manifest.key) for offer in offers):  # The cache is a large one.
+            return
+        slots = _by_slot(offers).values()
+        futures.wait([daemons.start(partial(_fetch, store, slot)) for slot in slots])
 
-    def fetch() -> None:
-        downloads = [(key, daemons.start(call)) for key, call in _chosen(remotes, model, cpu)]
-        begun.set_result(downloads)
-        for _, download in downloads:
-            if fetched := download.result():
-                store.publish_signed(*fetched)
 
-    def run() -> None:
+def _offers(remotes: Sequence[ReadThrough], model: str) -> list[Offer]:
+    offers = []
+    for remote in remotes:
         try:
-            if is_fresh():
-                # Of the processes that share the cache, one downloads.
-                with store.lock(f"prefetch {model}", timeout=addresses.timeout_seconds()):
-                    if is_fresh():
-                        fetch()
-        finally:
-            remotes.ahead.discard(begun)
-            if not begun.done():
-                begun.set_result([])
-
-    remotes.ahead.add(begun)
-    return threads.in_background(run)
+            offers += remote.offers_of_model(model)
+        except WarmpipeError as error:
+            _log.info("nothing is fetched ahead: %s", error)
+    return offers
 
 
-def _chosen(
-    remotes: ReadThrough, model: str, cpu: MachineKey
-) -> list[tuple[Key, Callable[[], Fetched | None]]]:
-    chosen, size = {}, 0
-    for manifest, download in remotes.offers(model):
-        graph = manifest.key.folder, manifest.blobs["package"].digest  # Revisions share it.
-        if graph not in chosen and _may_run(manifest.key, cpu):
-            chosen[graph] = manifest.key, download
-            if len(chosen) == MAX_GRAPHS or (size := size + manifest.size_bytes) >= MAX_BYTES:
-                break
-    return [*chosen.values()]
+def _fetch(store: Store, slot: list[Offer]) -> None:
+    # Whoever holds the lock is fetching from this slot.
+    with store.fetch_lock(slot[0].manifest.key, timeout=0):
+        for offer in slot:
+            if store.at(offer.manifest.key, fresh=True) is None and (found := offer.take()):
+                store.publish_signed(found)
+
+
+def _by_slot(offers: list[Offer]) -> dict[str, list[Offer]]:
+    """The first offer of each graph, up to the limits. Revisions share a graph."""
+    slots: dict[str, list[Offer]] = {}
+    count = size = 0
+    for offer in offers:
+        if count == MAX_GRAPHS or size >= MAX_BYTES:
+            break
+        slot = slots.setdefault(offer.manifest.key.folder, [])
+        if all(each.manifest.graph != offer.manifest.graph for each in slot):
+            slot.append(offer)
+            count, size = count + 1, size + offer.manifest.size_bytes
+    return slots
 
 
 def _may_run(key: Key, cpu: MachineKey) -> bool:

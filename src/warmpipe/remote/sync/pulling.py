@@ -1,10 +1,11 @@
 """Takes a remote's entries into the store, each one whole or not at all."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
-from warmpipe.errors import CorruptArtifact, UntrustedArtifact
-from warmpipe.keys.manifest import Manifest
+from warmpipe.errors import CorruptArtifact, UntrustedArtifact, WarmpipeError
+from warmpipe.keys.manifest import Found, Manifest
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Remote
 from warmpipe.remote.reading import download
@@ -19,32 +20,47 @@ class Pull:
     """One run of `pull`."""
 
     def __init__(
-        self, store: Store, remote: Remote, trust: signing.Trust, tally: SyncTally, *, dry_run: bool
+        self,
+        store: Store,
+        remote: Remote,
+        trust: signing.Trust,
+        tally: SyncTally,
+        *,
+        replace: bool,
+        dry_run: bool,
     ) -> None:
         self._store = store
         self._remote = remote
         self._trust = trust
         self._tally = tally
-        self._dry_run = dry_run
+        self._replace, self._dry_run = replace, dry_run
         self._signature_paths: dict[str, list[str]] = {}
 
-    def run(self, manifests: list[Manifest]) -> None:
+    def run(self, manifests: list[Manifest], is_wanted: Callable[[Manifest], bool]) -> None:
         listed = self._remote.files(remote_paths.SIGNATURES) if manifests else {}
         self._signature_paths = download.signature_paths(listed)
         looks = threads.concurrently(self._look, manifests)
-        for theirs, (ours, signatures) in zip(manifests, looks, strict=True):
-            try:
-                if ours is None:
-                    outcome = self._take(theirs, signatures)
-                else:
-                    is_same = ours.blobs == theirs.blobs
-                    outcome = self._sign(ours, signatures) if is_same else "different"
-                self._tally.record(theirs, outcome)
-            except (CorruptArtifact, UntrustedArtifact) as error:
-                if download.manifest_at(self._remote, remote_paths.manifest(theirs.key)):
-                    self._tally.record(theirs, error)
-                else:
+        for theirs, look in zip(manifests, looks, strict=True):
+            outcome = self._copy(theirs, *look)
+            if isinstance(outcome, WarmpipeError):
+                # The entry may have gone since it was listed, or the index may be wrong about it.
+                actual = download.manifest_at(self._remote, remote_paths.manifest(theirs.key))
+                if actual is None:
                     _log.warning("entry %s was removed during the pull", theirs.id[:8])
+                    continue
+                if isinstance(actual, Manifest) and actual != theirs and is_wanted(actual):
+                    theirs, outcome = actual, self._copy(actual, *self._look(actual))
+            self._tally.record(theirs, outcome)
+
+    def _copy(
+        self, theirs: Manifest, ours: Manifest | None, signatures: list[bytes]
+    ) -> SyncOutcome | WarmpipeError:
+        try:
+            if ours is None:
+                return self._take(theirs, signatures)
+            return self._sign(ours, signatures) if ours.blobs == theirs.blobs else "different"
+        except (CorruptArtifact, UntrustedArtifact) as error:
+            return error
 
     def _look(self, theirs: Manifest) -> tuple[Manifest | None, list[bytes]]:
         """Returns our own sound entry of this key, if any, and the signatures that we lack."""
@@ -64,7 +80,8 @@ class Pull:
         if self._dry_run:
             return "transferred"
         blobs = download.blobs(self._remote, manifest, held)
-        return "transferred" if self._store.publish_signed(manifest, blobs, kept) else "different"
+        is_stored = self._store.publish_signed(Found(manifest, blobs, kept), replace=self._replace)
+        return "transferred" if is_stored else "different"
 
     def _sign(self, ours: Manifest, signatures: list[bytes]) -> SyncOutcome:
         new = set(signing.verified(ours, signatures).values()) - set(self._store.signatures(ours))
@@ -76,5 +93,7 @@ class Pull:
     def _whole(self, theirs: Manifest) -> Manifest | None:
         with suppress(CorruptArtifact):
             ours = self._store.at(theirs.key)
-            return ours if ours and self._store.read(ours) else None
+            if ours and not (self._replace and ours.blobs != theirs.blobs):
+                self._store.read(ours)
+                return ours
         return None

@@ -10,7 +10,6 @@ from warmpipe.keys.manifest import Blobs, Manifest
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Remote, Upload
 from warmpipe.remote.reading import shortlists
-from warmpipe.remote.reading.proof import Careful
 from warmpipe.remote.retries import until_settled
 from warmpipe.remote.sync import hints
 from warmpipe.remote.sync.comparing import Comparison, Step
@@ -27,12 +26,15 @@ _log = logging.getLogger("warmpipe")
 
 
 class Push:
-    """One run of `push`. Each attempt looks at every entry again, and sends what is missing."""
+    """One run of `push`. Each attempt looks at every entry again, and sends what is missing.
+
+    `read` gives an entry's blobs, or `None` if the entry has been removed meanwhile.
+    """
 
     def __init__(
         self,
         manifests: list[Manifest],
-        read: Callable[[Manifest], Blobs],
+        read: Callable[[Manifest], Blobs | None],
         signatures: Callable[[Manifest], list[bytes]],
         trust: Trust,
         tally: SyncTally,
@@ -47,7 +49,7 @@ class Push:
     def run(self, connect: Callable[[], Remote], *, dry_run: bool) -> Remote:
         if not self._ours:
             return connect()
-        attempt = partial(self._attempt, dry_run)
+        attempt = partial(self._attempt, connect, dry_run)
         remote = until_settled(connect, attempt, self._tally.outcomes.__len__)
         if unsigned := sum(step.is_unsigned for step in self._there):
             _log.warning(
@@ -55,12 +57,9 @@ class Push:
                 "ones. To sign them, push with --sign-key or WARMPIPE_SIGN_KEY.",
                 *(unsigned, remote.name),
             )
-        if dry_run or not remote.has_hints:
-            return remote
-        own = self._ours.get if self._tried else None
-        return hints.renew(remote, connect, added=self._offers(), own=own)
+        return remote
 
-    def _attempt(self, dry_run: bool, opened: Remote) -> Remote:
+    def _attempt(self, connect: Callable[[], Remote], dry_run: bool, opened: Remote) -> Remote:
         with nullcontext(opened) if dry_run else opened.claimed(self._kind()) as remote:
             self._there.clear()
             for batch in _batches(self._uploads(remote)):
@@ -71,11 +70,14 @@ class Push:
                     remote.add([upload for upload, _ in batch])
                 for _, step in batch:
                     self._arrived(step)
-            pins = {*map(remote_paths.pin, self._tally.outcomes.keys() & self._pins)}
-            if pins and not dry_run:
+            if dry_run:
+                return remote
+            if pins := {*map(remote_paths.pin, self._tally.outcomes.keys() & self._pins)}:
                 new = pins - remote.files(remote_paths.PINS).keys()
                 remote.change(dict.fromkeys(sorted(new), b""))
-        return opened
+            # Under the claim, or a shortlist could gain an entry that was removed just before.
+            own = self._ours.get if self._tried else None
+            return hints.renew(remote, connect, added=self._rows(), own=own)
 
     def _kind(self) -> str:
         """Pushes that sign alike may overlap. Others could undo each other's replacements."""
@@ -87,7 +89,7 @@ class Push:
         pending = [each for each in self._ours.values() if each.id not in self._tally.problems]
         found = Comparison(remote, pending, self._signatures, self._trust)
         if any(step.replaces for step in found.steps):
-            found = Comparison(Careful(remote), pending, self._signatures, self._trust)
+            found = Comparison(remote, pending, self._signatures, self._trust, carefully=True)
         if remote.commit and found.file_count > CROWDED_REPO_FILES:
             _log.warning(
                 "%s has %d files, and a repo degrades at 100,000. Run `cachectl prune --remote`, "
@@ -128,14 +130,15 @@ class Push:
         self._tally.record(step.ours, outcome)
         self._there.append(step)
 
-    def _offers(self) -> Iterator[shortlists.Offer]:
+    def _rows(self) -> Iterator[shortlists.Row]:
         """What was sent. A push for few shortlists offers the rest too, and so mends them."""
         paths = {path for step in self._there for path in shortlists.naming(step.target)}
         for ours, target, *_ in self._there:
             if ours.id in self._tried or len(paths) <= threads.REQUESTS_AT_ONCE:
                 with suppress(CorruptArtifact):
                     signatures = [*self._signatures[ours.id].values()]
-                    yield shortlists.Offer(target, signatures, self._read_blobs(ours)["interface"])
+                    if blobs := self._read_blobs(ours):
+                        yield shortlists.Row(target, signatures, blobs["interface"])
 
 
 def _batches(uploads: Iterator[tuple[Upload, Step]]) -> Iterator[list[tuple[Upload, Step]]]:

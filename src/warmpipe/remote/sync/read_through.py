@@ -1,197 +1,208 @@
-"""Asks the remotes for one graph, after the store has missed."""
+"""Offers a remote's entries to a node whose cache has missed."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
-from warmpipe.errors import RemoteError, WarmpipeError
-from warmpipe.keys.key import Key, Request
-from warmpipe.keys.manifest import Manifest
-from warmpipe.remote import addresses, client_settings
-from warmpipe.remote.addresses import Address, Paths
-from warmpipe.remote.contract import Access, Remote
-from warmpipe.system import forks, signals
+from warmpipe.errors import CorruptArtifact, RemoteError, UntrustedArtifact, WarmpipeError
+from warmpipe.keys.key import Key
+from warmpipe.keys.manifest import BlobRef, Found, Manifest, Offer
+from warmpipe.keys.records import sha256
+from warmpipe.remote import addresses, client_settings, retries
+from warmpipe.remote.addresses import Address
+from warmpipe.remote.backends.schemes import connector
+from warmpipe.remote.contract import Access
+from warmpipe.remote.reading import download, shortlists
+from warmpipe.remote.reading.answers import Answers
+from warmpipe.remote.reading.search import Search
+from warmpipe.remote.reading.shortlists import Row
+from warmpipe.remote.trust.signing import Trust
+from warmpipe.system import chance, forks, signals
 from warmpipe.system.daemons import Result
 
-if TYPE_CHECKING:
-    from warmpipe.remote.reading.search import OnDownload, Query
-    from warmpipe.remote.reading.shortlists import Offer
-    from warmpipe.remote.sync.write_back import WriteBack
-
-# A remote that fails is skipped for this long, so that a start with many misses waits only once.
+# A remote that fails is skipped for about this long, so that a start waits for it only once.
 REST_SECONDS = 300
+# Nodes that have met the same limit come back over this long a time.
+SPREAD_SECONDS = 60
+MAX_TRIES = 16
+"""How many entries of a shortlist, and then of a listing, one miss tries to download."""
 
 _log = logging.getLogger("warmpipe")
 
 
-class Fetched(NamedTuple):
-    """A trusted, verified entry from a remote. It may be of another revision."""
-
-    manifest: Manifest
-    blobs: dict[str, bytes]
-    signatures: list[bytes]
-
-
-Downloads = list[tuple[Key, futures.Future[Fetched | None]]]
-
-
 class ReadThrough:
-    """The remotes to look in, in order. An argument that is `None` comes from the settings.
+    """One remote as a source of entries. If this node writes back to it, it need not exist yet."""
 
-    The remote of a `write_back` is asked last, and its key is trusted. A remote whose client has
-    a bad setting is named here, and is then left out.
-    """
-
-    def __init__(
-        self,
-        remotes: Paths,
-        *,
-        trust_keys: Paths = None,
-        trust_unsigned: bool | None = None,
-        write_back: "WriteBack | None" = None,
-    ) -> None:
-        named = map(addresses.parse_address, addresses.paths_or_setting(remotes, "REMOTES"))
-        self._written = [write_back.address] if write_back else []
-        wanted = list(dict.fromkeys([*named, *self._written]))
-        self._resting: dict[Address, tuple[float, RemoteError]] = {}
-        self._warned: set[tuple[Address, type]] = set()
-        if wanted:
-            from warmpipe.remote.trust.signing import Trust
-
-            self._trust = Trust(trust_keys, trust_unsigned, write_back.key if write_back else None)
-            self._timeout = addresses.timeout_seconds()
-        self.addresses = [*filter(_has_sound_settings, wanted)]
+    def __init__(self, address: Address, trust: Trust, *, is_written: bool = False) -> None:
+        self.address, self._trust = address, trust
+        self._timeout = addresses.timeout_seconds()
+        self._access = Access(self._timeout, self._timeout, push=is_written, only_reads=True)
+        self._failure: RemoteError | None = None
+        self._rests_until = 0.0
+        self._warned: set[type] = set()
         self.after_fork()
         forks.follow(self)
 
     def after_fork(self) -> None:
-        self.ahead: set[futures.Future[Downloads]] = set()
-        """For each prefetch that has not stored all its graphs yet, the downloads that it began."""
+        self._opened: Search | None = None
 
-    def arriving(self, folders: list[str]) -> Iterator[Fetched]:
-        """Waits for the prefetched entries of these folders, and yields them in that order."""
-        downloads = [each for begun in [*self.ahead] for each in begun.result()]
-        for folder in folders:
-            found = (download.result() for key, download in downloads if key.folder == folder)
-            yield from filter(None, found)
+    @property
+    def is_resting(self) -> bool:
+        """Whether the remote is being skipped, since it failed a short while ago."""
+        return time.monotonic() < self._rests_until
 
-    def __bool__(self) -> bool:
-        return bool(self.addresses)
-
-    def is_resting(self, address: Address) -> bool:
-        """Whether the remote is being skipped, since it failed recently or has a bad setting."""
-        until = self._resting[address][0] if address in self._resting else 0
-        return address not in self.addresses or time.monotonic() < until
-
-    def fetch(
+    def offers(
         self,
-        request: Request,
+        key: Key,
         folders: list[str],
-        share_revisions: bool,
+        structure: bytes,
         problems: list[WarmpipeError],
-        structure: bytes = b"",
-    ) -> Fetched | None:
-        """Downloads an entry for the request, without storing it. Errors go to `problems`."""
-        from warmpipe.remote.reading.search import Query  # A hit does not need it.
+        since: float = -math.inf,
+    ) -> Iterator[Offer]:
+        """Its entries in these slots: those on the class's shortlist, and then those it lists.
 
-        query = Query(request, folders, share_revisions, structure)
-        for address in self.addresses:
-            own: list[WarmpipeError] = []
-            fetched = self._ask(address, partial(self._find, address, query, own), own)
-            # A copy, because a search that has timed out may still add to the list.
-            for problem in list(own):
-                problems.append(problem)
-                if (cause := (address, type(problem))) not in self._warned:
-                    self._warned.add(cause)
-                    _log.warning("%s", problem)
-            if fetched:
-                return fetched
+        One timeout covers it all. What goes wrong is logged once, and added to `problems`.
+        """
+        deadline = _Deadline(str(self.address), self._timeout)
+        tries = 0
+
+        def ask(work: Callable[[], Result], size: int = 0) -> Result | None:
+            return self._ask(partial(deadline.run, work, size), problems)
+
+        def take_row(row: Row) -> Found | None:
+            nonlocal tries
+            tries += 1
+            if not self._trust.accepts(row.manifest, row.signatures):
+                return None
+            return ask(partial(self._take_row, row, structure), row.manifest.size_bytes)
+
+        def take_listed(manifest: Manifest) -> Found | None:
+            nonlocal tries
+            tries += 1
+            row = ask(partial(self._trusted_row, manifest, since))
+            if row is None:
+                return None
+            return ask(partial(self._take, row, structure), manifest.size_bytes)
+
+        rows = ask(lambda: self._search().shortlisted(key, folders, since))
+        for row in rows or ():
+            if tries < MAX_TRIES:
+                yield Offer(row.manifest, partial(take_row, row))
+        if rows is None or self.is_resting:
+            return
+        tries, passed_over = 0, list[WarmpipeError]()
+        batches = self._search().listed(key, folders, since, passed_over)
+        while tries < MAX_TRIES:
+            batch = ask(lambda: next(batches, None))
+            while passed_over:
+                self._report(passed_over.pop(0), problems)
+            if batch is None:
+                return
+            for manifest in batch:
+                if tries < MAX_TRIES:
+                    yield Offer(manifest, partial(take_listed, manifest))
+
+    def offers_of_model(self, model: str) -> list[Offer]:
+        """The trusted entries on a model's shortlist. These raise, and do not rest the remote."""
+        if self.is_resting or not self.address.kind.has_hints:
+            return []
+        blobs = Answers(math.inf)  # The graphs of one module share its description.
+
+        def get(ref: BlobRef) -> bytes:
+            return blobs.get(ref, partial(download.blob, self._search().remote, ref))
+
+        def in_time(work: Callable[[], Result], size: int = 0) -> Result:
+            return _Deadline(str(self.address), self._timeout).run(work, size)
+
+        rows = in_time(lambda: shortlists.read(self._search().remote, shortlists.of_model(model)))
+        offers = []
+        for row in rows:
+            if self._trust.accepts(row.manifest, row.signatures):
+                take = partial(self._take_row, row, b"", get)
+                offers.append(Offer(row.manifest, partial(in_time, take, row.manifest.size_bytes)))
+        return offers
+
+    def _search(self) -> Search:
+        if self._opened is None:
+            self._opened = Search(connector(self.address, self._access)())
+        return self._opened
+
+    def _trusted_row(self, manifest: Manifest, since: float) -> Row:
+        signatures = self._search().signatures(manifest, since)
+        return Row(manifest, self._trust.admit(manifest, signatures, str(self.address)), b"")
+
+    def _take_row(
+        self, row: Row, structure: bytes, get: Callable[[BlobRef], bytes] | None = None
+    ) -> Found | None:
+        """A row may be stale or forged. The entry's own files then say what is wrong, if any."""
+        with suppress(CorruptArtifact, UntrustedArtifact):
+            return self._take(row, structure, get)
         return None
 
-    def offers(self, model: str) -> Iterator[tuple[Manifest, Callable[[], Fetched | None]]]:
-        """The trusted entries on a model's shortlists, each with a function that downloads it."""
-        from warmpipe.remote.reading import search, shortlists
+    def _take(
+        self, row: Row, structure: bytes, get: Callable[[BlobRef], bytes] | None = None
+    ) -> Found:
+        manifest, remote = row.manifest, self._search().remote
+        signatures = self._trust.admit(manifest, row.signatures, remote.name)
+        held = {}
+        for role, data in (("interface", row.interface), ("structure", structure)):
+            if manifest.blobs[role] == BlobRef(sha256(data), len(data)):
+                held[role] = data
+        return Found(manifest, download.blobs(remote, manifest, held, get), signatures)
 
-        def read(address: Address, _: "OnDownload") -> tuple[Remote, list["Offer"]]:
-            remote = self._open(address, only_reads=True)
-            return remote, shortlists.read(remote, shortlists.of_model(model))
-
-        def take(remote: Remote, offer: "Offer", on_download: "OnDownload") -> Fetched | None:
-            found = search.take(remote, offer, self._trust, on_download)
-            return Fetched(*found) if found else None
-
-        for address in (each for each in self.addresses if not isinstance(each, Path)):
-            if answer := self._ask(address, partial(read, address), []):
-                remote, offers = answer
-                for offer in offers:
-                    if self._trust.accepts(offer.manifest, offer.signatures):
-                        download = partial(take, remote, offer)
-                        yield offer.manifest, partial(self._ask, address, download, [])
-
-    def _find(
-        self,
-        address: Address,
-        query: "Query",
-        problems: list[WarmpipeError],
-        on_download: "OnDownload",
-    ) -> Fetched | None:
-        from warmpipe.remote.reading import search
-
-        remote = self._open(address, only_reads=True)
-        found = search.find_shortlisted(remote, query, self._trust, on_download) or search.find(
-            self._open(address), query, self._trust, problems, on_download
-        )
-        return Fetched(*found) if found else None
-
-    def _open(self, address: Address, *, only_reads: bool = False) -> Remote:
-        from warmpipe.remote.backends.schemes import connector
-
-        push = address in self._written
-        return connector(address, Access(self._timeout, self._timeout, push, False, only_reads))()
-
-    def _ask(
-        self,
-        address: Address,
-        work: Callable[["OnDownload"], Result],
-        problems: list[WarmpipeError],
-    ) -> Result | None:
-        if not self.is_resting(address):
+    def _ask(self, work: Callable[[], Result], problems: list[WarmpipeError]) -> Result | None:
+        if not self.is_resting:
             try:
-                return self._in_time(address, work)
-            except RemoteError as error:
-                failure = error
-            except Exception as error:
-                signals.raise_interruption(error)
-                # No error from a remote's data may keep the pipeline from compiling.
-                said = client_settings.without_secrets(f"{type(error).__name__}: {error}")
-                failure = RemoteError(f"{address} could not be read: {said}")
-            self._resting[address] = (time.monotonic() + REST_SECONDS, failure)
-        problems.append(self._resting[address][1])
+                return work()
+            except (CorruptArtifact, UntrustedArtifact) as refusal:
+                self._report(refusal, problems)
+                return None
+            except RemoteError as failure:
+                self._rest(failure)
+        assert self._failure is not None
+        self._report(self._failure, problems)
         return None
 
-    def _in_time(self, address: Address, work: Callable[["OnDownload"], Result]) -> Result:
-        """Gives the remote the timeout to find an entry, and more time for its download."""
-        from warmpipe.remote import retries  # A hit does not need it.
+    def _rest(self, failure: RemoteError) -> None:
+        seconds = REST_SECONDS * chance.uniform(0.8, 1)
+        if isinstance(failure, retries.QuotaSpent) and failure.seconds:
+            seconds = failure.seconds + chance.uniform(0, SPREAD_SECONDS)
+        self._failure, self._opened = failure.with_traceback(None), None
+        self._rests_until = time.monotonic() + seconds
 
-        sizes: list[int] = []
+    def _report(self, problem: WarmpipeError, problems: list[WarmpipeError]) -> None:
+        if str(problem) not in map(str, problems):
+            problems.append(problem)
+        if type(problem) not in self._warned:
+            self._warned.add(type(problem))
+            _log.warning("%s", problem)
+
+
+class _Deadline:
+    """The time that one miss gives a remote: the timeout, and more for each download."""
+
+    def __init__(self, name: str, timeout: float) -> None:
+        self._name, self._allowed, self._spent = name, timeout, 0.0
+
+    def run(self, work: Callable[[], Result], size: int) -> Result:
+        """Returns `work()`, or raises a `WarmpipeError`. `size` is what it may download."""
+        self._allowed += size / retries.SLOWEST_BYTES_PER_SECOND
         started = time.monotonic()
-        working = retries.start(partial(work, sizes.append))
-        while not working.done():
-            allowed = self._timeout + sum(sizes) / retries.SLOWEST_BYTES_PER_SECOND
-            if (left := started + allowed - time.monotonic()) <= 0:
-                raise retries.RemoteTimeout(str(address), allowed)
-            futures.wait([working], left)
-        return working.result()
-
-
-def _has_sound_settings(address: Address) -> bool:
-    try:
-        client_settings.check(address)
-    except client_settings.BadSetting as error:
-        _log.warning("%s", error)
-        return False
-    return True
+        try:
+            working = retries.start(work)
+            if futures.wait([working], max(0, self._allowed - self._spent)).not_done:
+                raise retries.RemoteTimeout(self._name, self._allowed)
+            return working.result()
+        except (RemoteError, CorruptArtifact, UntrustedArtifact):
+            raise
+        except Exception as error:
+            signals.raise_interruption(error)
+            # No error from a remote's data may keep the pipeline from compiling.
+            said = client_settings.without_secrets(f"{type(error).__name__}: {error}")
+        finally:
+            self._spent += time.monotonic() - started
+        raise RemoteError(f"{self._name} could not be read: {said}")

@@ -1,22 +1,21 @@
 """Pushes the graphs that this node builds to a remote. A failure there only logs a warning."""
 
-import atexit
 import logging
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from contextlib import contextmanager
+from datetime import timedelta
 
 from warmpipe.errors import CompileError, RemoteError, UsageError
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Found
+from warmpipe.keys.manifest import Found, Manifest
 from warmpipe.remote import addresses
 from warmpipe.remote.backends.schemes import connector
 from warmpipe.remote.client_settings import BadSetting
 from warmpipe.remote.contract import Access
+from warmpipe.remote.reading import shortlists
 from warmpipe.remote.retries import within
 from warmpipe.remote.sync.leases import RemoteTurns
 from warmpipe.remote.sync.pushing import Push
@@ -25,14 +24,17 @@ from warmpipe.remote.trust import signing_keys
 from warmpipe.remote.trust.signing import Trust
 from warmpipe.store.locks import leases
 from warmpipe.store.locks.leases import Heartbeat
-from warmpipe.system import daemons, forks, signals
+from warmpipe.system import background, chance, signals
 from warmpipe.system.daemons import Result
 from warmpipe.system.settings import PathLike
 
-EXIT_SECONDS = 30
+SPREAD_SECONDS = 60
+"""Where there are no leases, a push waits for up to this long, in case another node's comes."""
 
 _PUSH_PATIENCE_SECONDS = 600
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+# An older entry was there when this node looked, and did not serve. A push may have to replace it.
+_RECENT = timedelta(hours=1)
 
 _log = logging.getLogger("warmpipe")
 
@@ -59,11 +61,8 @@ class WriteBack:
         self._lease_seconds = leases.lease_seconds()
         self._warned: set[str] = set()
         self._failure: Exception | None = None
-        self.after_fork()
-        forks.follow(self)
-
-    def after_fork(self) -> None:
-        self._unfinished: set[futures.Future[None]] = set()
+        loss = f"a graph was not written back to {self.address} before the exit"
+        self.work = background.Work(loss=loss)
 
     @contextmanager
     def building(self, cancelled: threading.Event) -> Iterator["SharedBuild"]:
@@ -91,28 +90,11 @@ class WriteBack:
             finally:
                 then()
 
-        try:
-            self.follow(daemons.start(push))
-        except RuntimeError:  # No thread starts while the interpreter exits.
-            push()
-
-    def follow(self, work: futures.Future[None]) -> None:
-        self._unfinished.add(work)
-        work.add_done_callback(self._unfinished.discard)
-        _in_use.add(self)
-
-    def wait(self, timeout: float | None) -> bool:
-        """Waits for the pushes under way. Returns false if that takes over `timeout` seconds."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while unfinished := [work for work in [*self._unfinished] if not work.done()]:
-            left = None if deadline is None else max(0, deadline - time.monotonic())
-            if futures.wait(unfinished, left).not_done:
-                return False
-        return True
+        self.work.start(push)
 
     def finish(self) -> None:
         """Waits for the pushes, and raises if one failed. A build ahead of time ends with this."""
-        self.wait(None)
+        background.wait([self.work], None)
         if self._failure:
             raise RemoteError(
                 f"a graph was built, but not written back: {self._failure}\n"
@@ -139,12 +121,37 @@ class WriteBack:
 
     def _push(self, entry: Found) -> None:
         patience = max(_PUSH_PATIENCE_SECONDS, self._timeout)
-        connect = connector(self.address, Access(self._timeout, patience, push=True))
+        access = Access(self._timeout, patience, push=True)
+        if not self.address.kind.has_leases:
+            self.work.pause(_turn_in_a_crowd())
+            if self._is_shortlisted(entry.manifest, access):
+                _log.info("another build of %s is in %s", entry.manifest.id[:8], self.address)
+                return
+        connect = connector(self.address, access)
         tally = SyncTally(1)
         push = Push([entry.manifest], lambda _: entry.blobs, lambda _: [], self._trust, tally)
         report = tally.report(push.run(connect, dry_run=False), [], dry_run=False)
         did = "another build of %s is in %s" if report.different else "wrote %s back to %s"
         _log.info(did, entry.manifest.id[:8], self.address)
+
+    def _is_shortlisted(self, ours: Manifest, access: Access) -> bool:
+        """Whether another node has pushed this entry. It costs one request, of a large quota."""
+        remote = connector(self.address, access._replace(only_reads=True))()
+        for row in shortlists.read(remote, shortlists.of_class(ours.key.module.class_name)):
+            theirs = row.manifest
+            is_recent = abs(theirs.created - ours.created) < _RECENT
+            if theirs.id == ours.id and is_recent and self._trust.accepts(theirs, row.signatures):
+                return True
+        return False
+
+
+def _turn_in_a_crowd() -> float:
+    """The seconds that a push waits. Nodes that start together have all built the same graph.
+
+    Early turns are exponentially rare. So of any number of nodes up to about a thousand, one or
+    two push first, and the others then find their entry.
+    """
+    return max(0, SPREAD_SECONDS - chance.expovariate(7 / SPREAD_SECONDS))
 
 
 class SharedBuild:
@@ -204,7 +211,7 @@ class SharedBuild:
 
     def _close(self, turn: Heartbeat | None, how: Callable[[Heartbeat], None]) -> None:
         if turn:
-            self._write_back.follow(turn.ended)
+            self._write_back.work.follow(turn.ended)
             how(turn)
 
     def _hold(self, turn: Heartbeat) -> None:
@@ -219,14 +226,3 @@ class SharedBuild:
             signals.raise_interruption(error)
             self._write_back.warn("building without a lease", error)
             return None
-
-
-_in_use: weakref.WeakSet[WriteBack] = weakref.WeakSet()
-
-
-@atexit.register
-def _finish_pushes() -> None:
-    deadline = time.monotonic() + EXIT_SECONDS
-    for write_back in list(_in_use):
-        if not write_back.wait(max(0, deadline - time.monotonic())):
-            _log.warning("a graph was not written back to %s before the exit", write_back.address)

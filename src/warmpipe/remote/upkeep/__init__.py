@@ -1,1 +1,1 @@
-"""Lists, pins, prunes and repairs the entries of a remote."""
+"""A remote, as a back end of upkeep."""

@@ -1,62 +1,109 @@
 """Reads what a remote holds, with each entry's pin and last use."""
 
-from datetime import UTC, datetime
-from functools import cached_property
+from collections.abc import Collection, Iterable
+from functools import cached_property, partial
 
-from warmpipe.errors import WarmpipeError
-from warmpipe.keys.entry import Entry
-from warmpipe.keys.manifest import Manifest
-from warmpipe.remote import remote_paths
+from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.manifest import BlobRef, Manifest, NewerEntry
+from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Reader, Remote
-from warmpipe.remote.reading import uses
+from warmpipe.remote.reading import download, uses
 from warmpipe.remote.reading.catalog import Catalog
 from warmpipe.remote.reading.proof import Careful
+from warmpipe.remote.trust import signing
 from warmpipe.store.layout import DIGEST, id_of
-from warmpipe.store.upkeep.prune import Described
-
-# A folder notes a use when it gets an entry, and that is no node's.
-_PUSH_SECONDS = 60
+from warmpipe.store.upkeep.inventory import Fault, Inventory, Readings, Trouble
 
 
 def pins_in(remote: Reader) -> set[str]:
     return {name for name in map(id_of, remote.files(remote_paths.PINS)) if DIGEST.fullmatch(name)}
 
 
-class Inventory:
-    """A remote's manifests, pins and records of use, as they were when it was read."""
+class RemoteInventory(Inventory):
+    """A remote as it was listed. `carefully` believes no single reply, and no hint."""
 
-    def __init__(self, remote: Remote, *, carefully: bool = False) -> None:
-        self.reader = Careful(remote) if carefully else remote
-        self.catalog = Catalog(self.reader)
-        self.damage: list[WarmpipeError] = []
-        self.manifests = self.catalog.manifests(None, self.damage)
-        self.pins = pins_in(self.reader)
-        self.uses = uses.read(self.reader) if remote.records_use else {}
-
-    @cached_property
-    def without_record(self) -> set[str]:
-        """The ids of the entries whose use no node has recorded. They may be in use even so."""
-        recorded = {each for use in self.uses.values() for each in use.ids}
-        return {
-            id_of(path)
-            for path, file in self.catalog.listed.items()
-            if id_of(path) not in recorded
-            or not (file.tag or self.last_uses[id_of(path)] > (file.modified or 0) + _PUSH_SECONDS)
-        }
+    def __init__(
+        self, remote: Remote, trust: signing.Trust | None = None, *, carefully: bool = False
+    ) -> None:
+        self._reader = Careful(remote) if carefully else remote
+        self._catalog = Catalog(self._reader, believes_index=not carefully)
+        self._records_use, self._trust = remote.kind.records_use, trust
+        super().__init__([*self._catalog.listed], pins_in(self._reader))
 
     @cached_property
-    def last_uses(self) -> dict[str, float]:
-        """Each entry's last use, by id. Without a record, it is the upload's time, if known."""
-        listed = self.catalog.listed.items()
-        times = {id_of(path): file.modified for path, file in listed if file.tag and file.modified}
-        for use in self.uses.values():
-            times |= {each: max(use.time, times.get(each, 0)) for each in use.ids}
+    def records(self) -> dict[str, uses.Record]:
+        return uses.read(self._reader) if self._records_use else {}
+
+    @cached_property
+    def latest(self) -> dict[str, float]:
+        """The time of the latest record of each id, and of each graph's digest."""
+        times: dict[str, float] = {}
+        for record in self.records.values():
+            for name in record.names:
+                times[name] = max(record.time, times.get(name, 0))
         return times
 
-    def described(self) -> list[Described]:
-        return [(self._describe(each), each) for each in self.manifests]
+    def read(self, paths: list[str]) -> Readings:
+        return {**self._catalog.read(paths)}
 
-    def _describe(self, manifest: Manifest) -> Entry:
-        used = self.last_uses.get(manifest.id)
-        last_used = datetime.fromtimestamp(used, UTC) if used else None
-        return Entry.from_manifest(manifest, last_used, manifest.id in self.pins)
+    def read_files(self, paths: list[str]) -> Readings:
+        return {**download.manifests(self._reader, paths)}
+
+    def blobs_of(self, path: str) -> Collection[BlobRef]:
+        reading = self.readings.get(path)
+        if isinstance(reading, NewerEntry):
+            return reading.claims.blobs.values()
+        return reading.blobs.values() if isinstance(reading, Manifest) else ()
+
+    def last_use(self, manifest: Manifest) -> float | None:
+        file = self._catalog.listed[remote_paths.manifest(manifest.key)]
+        # A folder, whose files have no tags, records the arrival as a use.
+        arrived = file.modified if file.tag else None
+        times = [arrived, self.latest.get(manifest.id), self.latest.get(manifest.graph)]
+        return max(filter(None, times), default=None)
+
+    def has_record_of_use(self, manifest: Manifest) -> bool:
+        return manifest.id in self.latest or manifest.graph in self.latest
+
+    def is_discarded(self, path: str, age: float) -> bool:
+        """A repair may yet restore it, so it goes only when everything does."""
+        return age == 0
+
+    def blob_files(self) -> dict[str, int]:
+        listed = self._reader.files(remote_paths.BLOBS)
+        return {path: file.size for path, file in listed.items() if remote_paths.is_blob(path)}
+
+    def check_blobs(self, refs: list[BlobRef]) -> Iterable[Trouble | None]:
+        return threads.concurrently(partial(damage_of, self._reader), refs)
+
+    def objections(self, whole: dict[str, Manifest]) -> dict[str, Fault]:
+        found = {}
+        for path, manifest in whole.items():
+            if self._catalog.indexed(path) not in (None, manifest):
+                reason = f"entry {manifest.id[:8]}: the remote's index gives another manifest"
+                found[path] = Fault(manifest.id, reason, "indexed wrongly", manifest)
+        if self._trust and not self._trust.unsigned:
+            signed = download.signature_paths(self._reader.files(remote_paths.SIGNATURES))
+            refusals = threads.concurrently(
+                partial(self._refusal, self._trust, signed), whole.values()
+            )
+            found |= {path: fault for path, fault in zip(whole, refusals, strict=True) if fault}
+        return found
+
+    def _refusal(
+        self, trust: signing.Trust, signed: dict[str, list[str]], manifest: Manifest
+    ) -> Fault | None:
+        files = download.signatures(self._reader, signed.get(remote_paths.signatures(manifest)))
+        signers = signing.verified(manifest, files).keys()
+        if signers & trust.keys or (signers and not trust.names_keys):
+            return None
+        reason = f"entry {manifest.id[:8]} {signing.refusal(signers, files)}, so nodes refuse it"
+        return Fault(manifest.id, reason, "signed by others" if signers else "unsigned", manifest)
+
+
+def damage_of(remote: Reader, ref: BlobRef) -> CorruptArtifact | None:
+    try:
+        download.blob(remote, ref)
+    except CorruptArtifact as error:
+        return CorruptArtifact(str(error))  # The original's frames hold the blob.
+    return None

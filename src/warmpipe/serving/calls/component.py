@@ -188,7 +188,8 @@ class ServedComponent:
             output = self._launch(graph, call, outer)
             if rehearsal:
                 rehearsal.note_call()
-        self._used[entry_id], self._last = graph.entry, graph
+        self._note_use(graph.entry)
+        self._last = graph
         self._waste.forget()
         if outer:
             outer.is_accounted_for = True
@@ -196,6 +197,16 @@ class ServedComponent:
             rehearsal.entries[entry_id] = self._kind
             rehearsal.keys[entry_id] = graph.entry.manifest.key
         return output
+
+    def _note_use(self, entry: Found) -> None:
+        manifest = entry.manifest
+        self._resolver.caches.note_use(manifest)
+        if manifest.id not in self._used:  # It takes the place of its earlier revisions.
+            revision = manifest.key.model.revision
+            for earlier_id, earlier in [*self._used.items()]:
+                if earlier.manifest.key.with_revision(revision) == manifest.key:
+                    self._used.pop(earlier_id, None)
+        self._used[manifest.id] = entry
 
     def _launch(self, graph: Ready, call: Call, outer: PartsCall | None) -> Any:
         reporter, offloaded = self._resolver.reporter, outer and outer.is_offloaded
@@ -217,7 +228,7 @@ class ServedComponent:
         """If none of its parts can have a graph either, the call counts as an eager one."""
         self._last, reason = outcome, outcome.reason
         if outcome.entry:
-            self._used[outcome.entry.manifest.id] = outcome.entry
+            self._note_use(outcome.entry)
             if rehearsal := warmup.current():
                 rehearsal.keys[outcome.entry.manifest.id] = outcome.entry.manifest.key
         if self._is_part:  # The parts inside it are served already.

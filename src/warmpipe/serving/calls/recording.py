@@ -85,9 +85,10 @@ class Recorder:
         if is_new := hash(made) not in self._known and len(self._known) < MAX_RECORDS:
             self._known.add(hash(made))
         RECORDS.count(self._caches.store.layout, made, is_urgent=is_new)
-        if write_back := self._caches.write_back:
-            gathering = forks.imported("warmpipe.remote.sync.gathering")
-            gathering.record(write_back, made._replace(is_published=True), is_urgent=is_new)
+        write_back = self._caches.write_back
+        if write_back and not write_back.address.kind.has_commits:
+            log = forks.imported("warmpipe.remote.sync.gathering").log_of_calls(write_back)
+            log.count(made._replace(is_published=True), is_urgent=is_new)
 
     def _describe(self, pipe: Any, args: Any, kwargs: Any, keys: dict[Signature, Key]) -> _MadeCall:
         try:

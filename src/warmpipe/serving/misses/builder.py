@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from threading import Event
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from warmpipe.errors import WarmpipeError
-from warmpipe.graph.call import Call, Signature
+from warmpipe.graph.call import Call
 from warmpipe.graph.device.machine import build_target
 from warmpipe.graph.errors import BadCall, DynamicFault, ModelFault, TooManyVariants
 from warmpipe.graph.results.interface import Interface
@@ -31,7 +31,7 @@ from warmpipe.lookup import Loaded, Lookup
 from warmpipe.serving.misses.graphs import LoadedGraphs
 from warmpipe.serving.misses.outcomes import Pending, Ready, Refused
 from warmpipe.serving.misses.refusals import Refusals, rule_for
-from warmpipe.serving.misses.scheduler import Job, Scheduler, Work
+from warmpipe.serving.misses.scheduler import Job, Scheduler, Task
 from warmpipe.serving.misses.sizing import Sizing
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.stats import Reporter, logger
@@ -67,7 +67,8 @@ class Builder:
         """By module, the key and the structure of each build that counts for `max_variants`."""
         self._not_copyable: set[object] = set()
         """The modules whose calls a copy failed to stand for."""
-        self._tried: set[Signature] = set()
+        self._tried: set[str] = set()
+        """The graphs for which a call has had its trial."""
 
     def collect_garbage(self) -> None:
         """Tracing and comparing leave reference cycles that hold every weight."""
@@ -75,14 +76,14 @@ class Builder:
             self.has_garbage = False
             gc.collect()
 
-    def changes_readings(self, call: Call) -> bool:
+    def changes_readings(self, call: Call, lookup: Lookup[Any]) -> bool:
         """Runs the call once in eager code, and returns whether a cached graph may fit after all.
 
         A package may fill a table on first use, and the graph's build saw the filled table.
         """
-        if not call.fingerprint.readings or call.signature in self._tried:
+        if not call.fingerprint.readings or lookup.near_misses <= self._tried:
             return False
-        self._tried.add(call.signature)
+        self._tried |= lookup.near_misses
         self.has_garbage = True
         return bool(forks.imported("warmpipe.graph.tracing.trial").changes_readings(call))
 
@@ -175,7 +176,7 @@ class Builder:
 
     def _work(
         self, job: Job, lookup: Lookup[Loaded], build: Callable[[], Built], stop: Event | None
-    ) -> Work:
+    ) -> Task:
         """The work of calling `build` under the lock, unless its holder has built the graph."""
         wait = self._options.wait_for_others
         locked = functools.partial(lookup.build, build, wait=wait, cancelled=stop)

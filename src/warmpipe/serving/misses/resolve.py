@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -18,7 +19,6 @@ from warmpipe.keys import divisions, explain, retired
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Found, Manifest, labelled
 from warmpipe.lookup import Caches, Loaded, Lookup
-from warmpipe.remote import ReadThrough
 from warmpipe.serving.misses import warmup
 from warmpipe.serving.misses.builder import Builder
 from warmpipe.serving.misses.graphs import LoadedGraphs
@@ -100,7 +100,7 @@ class Resolver:
         """Finds or builds the call's whole graph for `Cache.compile`, and does not load it."""
         lookup = self._lookup(call, model_name, lambda found: found.manifest)
         try:
-            found = lookup.find() or (self.builder.changes_readings(call) and lookup.find())
+            found = lookup.find() or (self.builder.changes_readings(call, lookup) and lookup.find())
             outcome = found or self._build_now(Job(call.identity), call, lookup)
         finally:
             self.builder.collect_garbage()
@@ -114,25 +114,29 @@ class Resolver:
 
     def _find(self, call: Call, module: Served, lookup: Lookup[Ready]) -> Ready | InParts | None:
         """Asks the store and then the remotes, each for a graph and then for a note of parts."""
-        local = self.caches._replace(remotes=ReadThrough([]))
-        for caches in (local, self.caches) if self.caches.remotes else (local,):
-            if graph := dataclasses.replace(lookup, caches=caches).find():
+        of_parts = None
+        for find in (Lookup.find_here, Lookup.find_afar):
+            if graph := find(lookup):
                 return graph
             if self.options.retry or not module.may_run_in_parts():
                 continue
-            request = replace(call.request, key=divisions.key_for(call.request.key))
-            search: Lookup[Any] = dataclasses.replace(
-                lookup,
-                caches=caches,
-                request=request,
-                folders=request.folders(only_own_mode=True),
-                in_memory=self.refusals.entries,
-                load=functools.partial(self._load_parts, call),  # type: ignore[arg-type]
-                gaps=functools.partial(self._gaps_of_parts, lookup),
-            )
-            if isinstance(in_parts := search.find(), InParts):
+            of_parts = of_parts or self._lookup_of_parts(call, lookup)
+            if in_parts := find(of_parts):
                 return in_parts
-        return self._find(call, module, lookup) if self.builder.changes_readings(call) else None
+        if self.builder.changes_readings(call, lookup):
+            return self._find(call, module, lookup)
+        return None
+
+    def _lookup_of_parts(self, call: Call, whole: Lookup[Any]) -> Lookup[InParts]:
+        request = replace(call.request, key=divisions.key_for(call.request.key))
+        return dataclasses.replace(
+            whole,
+            request=request,
+            folders=request.folders(only_own_mode=True),
+            in_memory=self.refusals.entries,
+            load=functools.partial(self._load_parts, call),
+            gaps=functools.partial(self._gaps_of_parts, whole),
+        )
 
     def _miss(self, call: Call, module: Served, lookup: Lookup[Ready]) -> Outcome:
         """Counts a miss, and starts the kind of build that the call asks for."""
@@ -189,7 +193,7 @@ class Resolver:
         in_parts = self.refusals.remember_parts(call, reason, entry)
         if self.options.builds:
             with contextlib.suppress(*() if self.options.ahead_of_time else (StoreError,)):
-                self.caches.store.publish(*entry)
+                self.caches.store.publish(entry.manifest, entry.blobs)
             if self.caches.write_back:
                 self.caches.write_back.send(entry)
         return in_parts
@@ -204,6 +208,7 @@ class Resolver:
         )
 
     def _lookup(self, call: Call, model: str, load: Callable[[Found], Loaded]) -> Lookup[Loaded]:
+        rehearsal = warmup.current()
         return Lookup(
             self.caches,
             call.request,
@@ -216,6 +221,7 @@ class Resolver:
             load=load,
             warn_once=self.reporter.warn_once,
             gaps=self.sizing.wanted(call).gaps,
+            since=rehearsal.started if rehearsal else -math.inf,
         )
 
     def _is_sibling(self, call: Call) -> bool:

@@ -1,10 +1,8 @@
 """Runs builds, in the calling thread or in threads of their own. Each has a future."""
 
-import atexit
 import contextlib
 import math
 import threading
-import weakref
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field, replace
@@ -13,12 +11,10 @@ from typing import Any, Self
 from warmpipe.graph.call import Call, Identity, Signature
 from warmpipe.keys.key import Key
 from warmpipe.keys.matching import differences
-from warmpipe.system import capacity, forks
+from warmpipe.system import background, capacity, forks
 from warmpipe.system.settings import Jobs
 
-Work = Callable[[], Any]
-
-_EXIT_SECONDS = 30
+Task = Callable[[], Any]
 
 
 @dataclass(eq=False)
@@ -30,7 +26,7 @@ class Job:
     """Logged once the call is traced, and so will get a graph: why a cached one did not fit."""
     key: Key | None = None
     """The calls that the graph will serve. It is known once the call is traced."""
-    in_child: Work = lambda: None
+    in_child: Task = lambda: None
     """What a process that is forked meanwhile does instead, since it lacks the job's thread."""
     future: futures.Future[Any] = field(default_factory=futures.Future)
 
@@ -50,7 +46,7 @@ class Scheduler:
         """What a scheduler with a limit has given a thread so far."""
         self._lock = forks.ChildSafeLock()
         self._jobs: list[Job] = []
-        self._queue: list[tuple[Job, Work]] = []
+        self._queue: list[tuple[Job, Task]] = []
         self._compilers = contextlib.ExitStack()
         forks.follow(self)
 
@@ -70,7 +66,7 @@ class Scheduler:
             self._jobs.append(job)
         return True
 
-    def run(self, job: Job, work: Work) -> Any:
+    def run(self, job: Job, work: Task) -> Any:
         """Does the job in this thread."""
         result = None
         try:
@@ -78,7 +74,7 @@ class Scheduler:
         finally:
             self.end(job, result)
 
-    def start(self, job: Job, work: Work) -> None:
+    def start(self, job: Job, work: Task) -> None:
         """Does the job in a new thread. With a limit, it first waits until there is room."""
         if self.at_once:
             if not self.started:
@@ -96,12 +92,9 @@ class Scheduler:
         except RuntimeError:
             self.end(job)
             raise
-        _running.add(self)
-        # Registered last, so that it runs before the store's and the compiler's own clean-up.
-        atexit.unregister(_end_all)
-        atexit.register(_end_all)
+        background.Work(cancel=self.cancelled).follow(job.future)
 
-    def start_after_call(self, job: Job, work: Work) -> None:
+    def start_after_call(self, job: Job, work: Task) -> None:
         self._queue.append((job, work))
 
     def start_queued(self) -> None:
@@ -138,13 +131,3 @@ class Scheduler:
             if error:
                 self.cancelled.set()
             self.wait()
-
-
-_running: weakref.WeakSet[Scheduler] = weakref.WeakSet()
-
-
-def _end_all() -> None:
-    for scheduler in _running:
-        scheduler.cancelled.set()
-    for scheduler in _running:
-        futures.wait([job.future for job in scheduler._jobs if job.future.running()], _EXIT_SECONDS)

@@ -109,12 +109,13 @@ def locate(place: object, prefixes: Iterable[str], paths: Iterable[str]) -> dict
     return found
 
 
-def with_ids(layout: Layout, prefixes: Iterable[str]) -> Iterator[Manifest]:
-    """Reads the manifest that each prefix of an id names."""
-    for entry_id, path in locate(layout.root, prefixes, all_paths(layout)).items():
-        if not (manifest := read(path)):
-            raise no_entry(layout.root, entry_id)
-        yield manifest
+def with_id(layout: Layout, prefix: str) -> Manifest:
+    """Reads the manifest that a prefix of an id names."""
+    [(entry_id, path)] = locate(layout.root, [prefix], all_paths(layout)).items()
+    manifest = read(path)
+    if manifest is None:
+        raise no_entry(layout.root, entry_id)
+    return manifest
 
 
 def no_entry(place: object, prefix: str) -> CacheMiss:

@@ -4,27 +4,31 @@ A process counts in memory, and later writes what is new as one immutable file. 
 many files, one writer adds them up in a file that names those that it replaces.
 """
 
+import errno
+import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from warmpipe.errors import CorruptArtifact
+from warmpipe.errors import CorruptArtifact, StoreError, WarmpipeError
 from warmpipe.keys.records import canonical
-from warmpipe.store import files
-from warmpipe.store.contents.batches import Batches
+from warmpipe.store import files, watchdog
 from warmpipe.store.layout import Layout
 from warmpipe.store.locks.lock import Lock
-from warmpipe.store.watchdog import Watchdog
+from warmpipe.store.log import Log, Pace, log_for
 
 MAX_FILES = 32
 MAX_BYTES = 2 << 20
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.json")
+PACE = Pace(first=10, longest=10, after_failure=60)
 
 _MAX_MERGED = 10_000
 
@@ -32,7 +36,7 @@ Times = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Row = TypeVar("Row")
 _Row_co = TypeVar("_Row_co", covariant=True)
 
-_pending = Batches()
+logger = logging.getLogger("warmpipe")
 
 
 class Counted(Protocol[_Row_co]):
@@ -58,10 +62,10 @@ class Tally(Generic[Row]):
 
     def count(self, layout: Layout, event: Counted[Row], *, is_urgent: bool = False) -> None:
         """Counts an event. It touches no file."""
-        _pending.add(_Writer(self, layout.root), event, is_urgent=is_urgent)
+        self._log(layout).count(event, is_urgent=is_urgent)
 
     def total(self, layout: Layout) -> list[Row]:
-        _pending.flush()
+        self._log(layout).flush()
         with layout.access("read"):
             return self._read_all(layout, None).counts
 
@@ -75,17 +79,37 @@ class Tally(Generic[Row]):
         live = (tally for name, tally in tallies.items() if name not in replaced)
         return self.summed(row for tally in live for row in tally.counts)
 
-    def add(self, layout: Layout, rows: list[Row]) -> None:
-        with layout.access("write to"):
-            if not layout.top.is_dir():  # Counting must not create a cache.
-                return
-            self._write(layout, TallyFile(rows))
-            if len(self._names(layout)) <= MAX_FILES:
-                return
-            with Lock(layout, self.folder).held("adding up statistics", timeout=0):
-                self._write(layout, total := self._read_all(layout, _MAX_MERGED))
-                for name in total.replaces:
-                    files.remove(layout.top / self.folder / name)
+    def _log(self, layout: Layout) -> Log:
+        def make() -> Log:
+            return Log(partial(self._add, layout), PACE, watchdog.timeout_seconds())
+
+        return log_for((self.folder, layout.root), make)
+
+    def _add(self, layout: Layout, events: Counter[Any]) -> bool:
+        if watchdog.is_hung(layout.root):
+            return False
+        try:
+            with layout.access("write to"):
+                if not layout.top.is_dir():  # Counting must not create a cache.
+                    return True
+                self._write(layout, TallyFile(self.rows_of(events)))
+        except StoreError as error:
+            # A cache that this user may only read is no reason to warn.
+            if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                _warn_of_full_disk(layout.root)
+            return False
+        with suppress(WarmpipeError, OSError):  # A later write merges them.
+            self._merge(layout)
+        return True
+
+    def _merge(self, layout: Layout) -> None:
+        if len(self._names(layout)) <= MAX_FILES:
+            return
+        with Lock(layout, self.folder).held("adding up statistics", timeout=0):
+            total = self._read_all(layout, _MAX_MERGED)
+            self._write(layout, total)
+            for name in total.replaces:
+                files.remove(layout.top / self.folder / name)
 
     def _write(self, layout: Layout, tally: TallyFile[Row]) -> None:
         path = layout.top / self.folder / f"{os.urandom(16).hex()}.json"
@@ -112,14 +136,13 @@ class Tally(Generic[Row]):
         return [child.name for child in files.children(folder, FILE_NAME)]
 
 
-@dataclass(frozen=True)
-class _Writer:
-    tally: Tally[Any]
-    root: Path
-
-    def __call__(self, events: Counter[Any]) -> None:
-        rows = self.tally.rows_of(events)
-        Watchdog(self.root).run(lambda: self.tally.add(Layout(self.root), rows))
+@cache
+def _warn_of_full_disk(root: Path) -> None:
+    logger.warning(
+        "the disk of the cache %s is full, so its statistics and records of calls wait in memory. "
+        "Free some space with `cachectl prune`.",
+        root,
+    )
 
 
 def _read(path: Path) -> bytes | None:

@@ -1,1 +1,1 @@
-"""Lists, pins, prunes and verifies the entries of a cache folder."""
+"""Lists, pins, prunes and verifies entries. A cache folder is one back end of this."""

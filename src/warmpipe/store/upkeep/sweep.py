@@ -31,6 +31,7 @@ def abandoned(folder: files.AnyPath) -> list[str]:
 def leftovers(layout: Layout, live: Collection[Manifest | Claims], max_age: float) -> list[str]:
     """The paths to remove. These include all failures and damaged files older than `max_age`."""
     ids, checksums = {each.id for each in live}, {each.checksum for each in live}
+    ids |= {each.graph for each in live if isinstance(each, Manifest)}
     found = [path for top in (layout.root, layout.top, layout.staging) for path in abandoned(top)]
     for notes in (layout.used, layout.compared):
         unused = (child for child in files.children(notes, DIGEST) if child.name not in ids)

@@ -1,13 +1,14 @@
-"""Finds a request's entry in the store or on a remote, or builds it under the cache's lock."""
+"""One search for one request's entry. Sources offer entries, and one function judges them."""
 
 import contextlib
 import logging
-import os
+import math
 import threading
-from collections import defaultdict
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Generic, TypeVar
 
 from warmpipe.errors import (
     ArtifactMismatch,
@@ -16,72 +17,27 @@ from warmpipe.errors import (
     Difference,
     StoreError,
     UntrustedArtifact,
-    UsageError,
     WarmpipeError,
 )
 from warmpipe.keys import divisions, explain, retired
 from warmpipe.keys.key import Key, Request
-from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry
-from warmpipe.keys.matching import differences
-from warmpipe.remote import ReadThrough
-from warmpipe.remote.addresses import HubAddress, Paths
-from warmpipe.remote.sync.daily_use import DailyUse
+from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry, Offer
+from warmpipe.keys.matching import AS_BUILT, differences
+from warmpipe.lookup.caches import Caches
+from warmpipe.lookup.sources import offers_in_memory, offers_in_store
 from warmpipe.store import CacheHung, LockTimeout, Store
-from warmpipe.system import settings
-from warmpipe.system.settings import PathLike
-
-if TYPE_CHECKING:
-    from warmpipe.remote.sync.write_back import WriteBack
 
 logger = logging.getLogger("warmpipe")
 
 Loaded = TypeVar("Loaded")
 
-
-class Caches(NamedTuple):
-    """The store and the remotes that look-ups ask."""
-
-    store: Store
-    remotes: ReadThrough
-    lock_timeout: float | None = None
-    write_back: "WriteBack | None" = None
-    uses: DailyUse | None = None
-
-    @classmethod
-    def open(
-        cls,
-        store: Store,
-        lock_timeout: float | None = None,
-        *,
-        remotes: Paths = None,
-        trust_keys: Paths = None,
-        trust_unsigned: bool | None = None,
-        write_back: PathLike | bool | None = None,
-        sign_key: PathLike | None = None,
-    ) -> Self:
-        """The caches that a user's arguments name. For `None`, the settings apply."""
-        target = settings.text("WRITE_BACK") if write_back is None else write_back
-        shared = None
-        if target:
-            from warmpipe.remote.sync.write_back import WriteBack  # Most starts do not need it.
-
-            if not isinstance(target, str | os.PathLike):
-                raise UsageError(
-                    f"write_back is {explain.quoted(target)}. Name one remote, such as "
-                    '"s3://bucket/graphs".'
-                )
-            shared = WriteBack(target, sign_key, trust_unsigned, trust_keys)
-        read_through = ReadThrough(
-            remotes, trust_keys=trust_keys, trust_unsigned=trust_unsigned, write_back=shared
-        )
-        recording = [each for each in read_through.addresses if not isinstance(each, HubAddress)]
-        uses = DailyUse(store, recording) if recording and not store.read_only else None
-        return cls(store, read_through, lock_timeout, shared, uses)
+# Before a build, the remotes are asked again, unless they have answered this recently.
+_RECENT_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Lookup(Generic[Loaded]):
-    """One search for one request's entry. It remembers nothing for the next search."""
+    """It remembers nothing for the next search."""
 
     caches: Caches
     request: Request
@@ -101,24 +57,24 @@ class Lookup(Generic[Loaded]):
     warn_once: Callable[[str, object], object]
     gaps: Callable[[Key], list[Difference]] = lambda key: []
     """Returns the required sizes that a graph lacks. Such a graph is skipped."""
+    since: float = -math.inf
+    """What a remote answered before this time is not believed, but asked for again."""
+    near_misses: set[str] = field(default_factory=set)
+    """The graphs that would fit, but for what the call reads outside its module."""
+    _started: float = field(default_factory=lambda: time.monotonic())
     _damage: list[str] = field(default_factory=list)
     _hangs: list[str] = field(default_factory=list)
     _remote_problems: list[WarmpipeError] = field(default_factory=list)
 
     def find(self) -> Loaded | None:
-        found = self._look(fresh=False) or self._look(fresh=True)
-        store, remotes = self.caches.store, self.caches.remotes
-        if found or not remotes:
-            return found
-        for fetched in remotes.arriving(self.folders):
-            if not self._differences(fetched.manifest):
-                if self.must_store:  # Otherwise the prefetch stores it, while the call goes on.
-                    store.publish_signed(*fetched)
-                with self._passing_over_damage(fetched.manifest):
-                    return self._adopt(Found(fetched.manifest, fetched.blobs))
-        lock = store.lock(f"fetch {self.request.key.folder}", timeout=self.caches.lock_timeout)
-        with self._holding(lock):
-            return self._look(fresh=True) or self._fetch()
+        return self.find_here() or self.find_afar()
+
+    def find_here(self) -> Loaded | None:
+        """Looks in memory and in the cache. Only a miss pays for getting past NFS's own cache."""
+        return self._first(self._here(fresh=False)) or self._first(self._here(fresh=True))
+
+    def find_afar(self, since: float = -math.inf) -> Loaded | None:
+        return self._first(self._afar(max(since, self.since)))
 
     def build(
         self,
@@ -131,21 +87,24 @@ class Lookup(Generic[Loaded]):
 
         Without `wait`, raises `LockTimeout` if one is at work.
         """
-        store, timeout = self.caches.store, self.caches.lock_timeout if wait else 0
-        lock = store.build_lock(self.request.key, timeout=timeout, cancelled=cancelled)
+        timeout = self.caches.lock_timeout if wait else 0
+        lock = self.caches.store.build_lock(self.request.key, timeout=timeout, cancelled=cancelled)
         with self._holding(lock, must_hold=not wait, cancelled=cancelled):
-            if found := self._look(fresh=True):
+            recently = max(self._started, time.monotonic() - _RECENT_SECONDS)
+            if found := self._first(self._here(fresh=True)) or self.find_afar(recently):
                 return found
             for hang in self._hangs:
                 self._warn_of_store(hang)
-            if not (write_back := self.caches.write_back):
+            write_back = self.caches.write_back
+            if write_back is None:
                 return self._serve(self._publish(build()))
             with write_back.building(cancelled or threading.Event()) as shared:
-                if not self.caches.remotes.is_resting(write_back.address):
+                if self.caches.can_take_lease:
                     with self._going_on_after_timeout(not wait, cancelled):
-                        if found := shared.await_others(self.request.key, self._fetch, timeout):
+                        if found := shared.await_others(self.request.key, self._ask_anew, timeout):
                             return found
-                shared.send(entry := self._publish(build()))
+                entry = self._publish(build())
+                shared.send(entry)
                 return self._serve(entry)
 
     def explain_miss(self, advice: str) -> WarmpipeError:
@@ -171,6 +130,65 @@ class Lookup(Generic[Loaded]):
             return CacheMiss(f"no graph for {component} could be looked up: {self._hangs[0]}")
         return CacheMiss(f"no cached graph for {component} in {store.root}.\n{inputs}\n{advice}")
 
+    def _differences(self, manifest: Manifest) -> list[Difference]:
+        """The judge: every reason why an entry does not serve this request."""
+        found, cached = differences(manifest.key, self.request), manifest.key.model.revision
+        if not self.share_revisions and cached != self._revision:
+            found.append(Difference("revision", cached, self._revision))
+        found = found or [*retired.differences(manifest.key, self.structure)]
+        return found or self.gaps(manifest.key)
+
+    def _fitting(self, offers: Iterable[Offer]) -> Iterator[Found]:
+        """Takes each offer that fits, and yields those that turn out to be whole."""
+        for manifest, take in offers:
+            found = self._differences(manifest)
+            if not found:
+                with self._using_store(), self._noting_hang(), self._passing_over_damage(manifest):
+                    if entry := take():
+                        yield entry
+            elif all(difference.cached == AS_BUILT for difference in found):
+                self.near_misses.add(manifest.graph)
+
+    def _first(self, offers: Iterable[Offer]) -> Loaded | None:
+        for entry in self._fitting(offers):
+            with self._passing_over_damage(entry.manifest):
+                return self._adopt(entry)
+        return None
+
+    def _here(self, *, fresh: bool) -> Iterator[Offer]:
+        store, stored = self.caches.store, []
+        held = offers_in_memory(self.in_memory(), self.request.key)
+        with self._using_store(), self._noting_hang():
+            stored = store.existing(self.folders, fresh=fresh)
+        for folder in self.folders:
+            yield from held.get(folder, ())
+            if folder in stored:
+                with self._using_store(), self._noting_hang():
+                    yield from offers_in_store(
+                        store, folder, self._revision, fresh=fresh, on_damage=self._note_damage
+                    )
+
+    def _afar(self, since: float) -> Iterator[Offer]:
+        key, problems = self.request.key, self._remote_problems
+        for remote in self.caches.remotes:
+            for offer in remote.offers(key, self.folders, self.structure, problems, since):
+                yield Offer(offer.manifest, partial(self._download, offer))
+
+    def _ask_anew(self) -> Loaded | None:
+        return self.find_afar(time.monotonic())
+
+    def _download(self, offer: Offer) -> Found | None:
+        """Of the processes that share the cache, one downloads, and the others read its copy."""
+        store = self.caches.downloads or self.caches.store
+        with self._holding(store.fetch_lock(offer.manifest.key, timeout=self.caches.lock_timeout)):
+            if stored := next(self._fitting(self._here(fresh=True)), None):
+                return stored
+            found = offer.take()
+            if found:
+                with self._using_store():
+                    store.publish_signed(found)
+            return found
+
     def _publish(self, built: Built) -> Found:
         key, blobs, seconds = built
         self.caches.store.count("compile", seconds=seconds)
@@ -183,13 +201,6 @@ class Lookup(Generic[Loaded]):
     def _revision(self) -> str:
         return self.request.key.model.revision
 
-    def _differences(self, manifest: Manifest) -> list[Difference]:
-        found, cached = differences(manifest.key, self.request), manifest.key.model.revision
-        if not self.share_revisions and cached != self._revision:
-            found.append(Difference("revision", cached, self._revision))
-        found = found or [*retired.differences(manifest.key, self.structure)]
-        return found or self.gaps(manifest.key)
-
     def _differences_to_tell(self, manifest: Manifest) -> list[Difference]:
         """The differences to show the user. The name of an "in parts" entry is not one of them."""
         found = self._differences(manifest)
@@ -197,80 +208,32 @@ class Lookup(Generic[Loaded]):
             return [difference for difference in found if difference.field != "component"]
         return found
 
-    def _look(self, *, fresh: bool) -> Loaded | None:
-        held = self._held_by_folder()
-        for folder in self.folders:
-            for entry in held[folder]:
-                if not self._differences(entry.manifest):
-                    return self._adopt(entry)
-            for entry in self._stored(folder, fresh):
-                with self._passing_over_damage(entry.manifest):
-                    return self._adopt(entry)
-        return None
-
-    def _held_by_folder(self) -> defaultdict[str, list[Found]]:
-        """The entries in memory by folder, each one once, and this revision's first."""
-        distinct = {entry.manifest.checksum: entry for entry in self.in_memory()}.values()
-        held = defaultdict(list)
-        for entry in sorted(
-            distinct, key=lambda e: e.manifest.key.model.revision != self._revision
-        ):
-            held[entry.manifest.key.folder].append(entry)
-        return held
-
-    def _stored(self, folder: str, fresh: bool) -> Iterator[Found]:
-        """The entries that fit and are whole. Of each graph, this revision's comes first."""
-        store = self.caches.store
-        with self._using_store(), self._noting_hang():
-            for manifest in store.scan(folder, fresh=fresh, on_damage=self._note_damage):
-                if differences(manifest.key, self.request):
-                    continue
-                own = None
-                if manifest.key.model.revision != self._revision:
-                    with self._passing_over_damage(None):
-                        own = store.at(manifest.key.with_revision(self._revision))
-                for each in (own, manifest):
-                    if each and not self._differences(each):
-                        with self._passing_over_damage(each):
-                            blobs = store.read(each)
-                            with self._using_store():
-                                store.touch(each)
-                            yield Found(each, blobs)
-
-    def _fetch(self) -> Loaded | None:
-        fetched = self.caches.remotes.fetch(
-            self.request, self.folders, self.share_revisions, self._remote_problems, self.structure
-        )
-        if fetched and not self.gaps(fetched.manifest.key):
-            with self._using_store():
-                self.caches.store.publish_signed(*fetched)
-            with self._passing_over_damage(fetched.manifest):
-                return self._adopt(Found(fetched.manifest, fetched.blobs))
-        return None
-
     def _adopt(self, found: Found) -> Loaded:
-        """Loads the entry. One of another revision is then recorded under this one too."""
+        """Loads the entry. One of another revision is then stored under this one too."""
         if found.manifest.key.model.revision == self._revision:
             return self._serve(found)
         own = Found(found.manifest.adopted(self._revision, self.model), found.blobs)
-        loaded = self._serve(own)
-        with contextlib.suppress(*() if self.must_store else (StoreError, CorruptArtifact)):
-            self.caches.store.publish(*own)  # A hit needs no write.
+        loaded, store = self._serve(own), self.caches.store
+        if self.must_store:
+            store.publish(own.manifest, own.blobs)
+            return loaded
+        with contextlib.suppress(StoreError, CorruptArtifact):  # A hit needs no write.
+            if not store.is_crowded(own.manifest.key.folder):
+                store.publish(own.manifest, own.blobs)
         return loaded
 
     def _serve(self, found: Found) -> Loaded:
         loaded = self.load(found)
-        if self.caches.uses:
-            self.caches.uses.note(found.manifest)
+        self.caches.note_use(found.manifest)
         return loaded
 
     @contextlib.contextmanager
-    def _passing_over_damage(self, manifest: Manifest | None) -> Iterator[None]:
+    def _passing_over_damage(self, manifest: Manifest) -> Iterator[None]:
         try:
             yield
         except CorruptArtifact as error:
             self._note_damage(error)
-            if manifest and not isinstance(error, NewerEntry):
+            if not isinstance(error, NewerEntry):
                 self.caches.store.set_aside(manifest)
 
     def _note_damage(self, error: CorruptArtifact) -> None:
