@@ -14,9 +14,11 @@ real Xet client, to a store of its own in a folder.
 import base64
 import hashlib
 import json
+import math
 import re
 import time
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -73,6 +75,53 @@ class Repo:
         return sha
 
 
+class Quotas:
+    """The Hub's rate limits, in fixed windows. All tokens and repos share them.
+
+    The kinds are "api", "resolvers" and "commits". `used` and `refused` count requests by
+    `(kind, window)`, where a window is named by the clock's time at its start. A commit is an API
+    request too, and it counts even if it then loses a race.
+    """
+
+    def __init__(self, clock, limits):
+        self.used, self.refused = Counter(), Counter()
+        self._clock, self._limits = clock, limits
+
+    def charge(self, route):
+        """Counts a request, or raises the reply that refuses it."""
+        if route in ("upload", "download"):  # These go to storage, and not to the Hub.
+            return
+        if route in ("resolve", "bucket_resolve"):
+            self._charge("resolvers", 300)
+        else:
+            self._charge("api", 300)
+        if route == "commit":
+            self._charge("commits", 3600)
+
+    def _charge(self, kind, length):
+        now = self._clock()
+        window = int(now // length) * length
+        if self.used[kind, window] >= self._limits[kind]:
+            self.refused[kind, window] += 1
+            raise self._refusal(kind, length, math.ceil(window + length - now))
+        self.used[kind, window] += 1
+
+    def _refusal(self, kind, length, seconds):
+        limit = self._limits[kind]
+        if kind == "commits":
+            minutes = math.ceil(seconds / 60)
+            wait = "about 1 hour" if minutes == 60 else f"{minutes} minutes"
+            message = (
+                f"You have exceeded the rate limit for repository commits ({limit} per hour). "
+                f"You can retry this action in {wait}."
+            )
+            return _error(429, message=message)
+        reply = _error(429, message="Too Many Requests")
+        reply.headers["RateLimit"] = f'"{kind}";r=0;t={seconds}'
+        reply.headers["RateLimit-Policy"] = f'"fixed window";"{kind}";q={limit};w={length}'
+        return reply
+
+
 def _is_binary(data):
     return b"\0" in data[:512]
 
@@ -89,6 +138,7 @@ class FakeHub(Loopback):
         """For each bucket and path, the file's bytes, its Xet hash and its time."""
         self.public_buckets = set()
         self.page_size = 50
+        self.quotas = None
         self._lfs = {}
         self._xet = f"local://{xet_folder}"
 
@@ -110,6 +160,11 @@ class FakeHub(Loopback):
         repo.commit({".gitattributes": b""})
         return repo
 
+    def enforce_quotas(self, clock, api=1000, resolvers=5000, commits=128):
+        """Starts to limit requests, by the seconds of `clock()`. Returns the counts' keeper."""
+        self.quotas = Quotas(clock, {"api": api, "resolvers": resolvers, "commits": commits})
+        return self.quotas
+
     def handle(self, method, url, headers, body):
         token = headers.get("Authorization", "").removeprefix("Bearer ") or None
         for verb, route, pattern in _ROUTES:
@@ -122,6 +177,8 @@ class FakeHub(Loopback):
     def _answer(self, request, parts):
         with self._lock:
             try:
+                if self.quotas:
+                    self.quotas.charge(request.route)
                 return getattr(self, f"_{request.route}")(request, **parts)
             except Reply as reply:
                 return reply
@@ -243,8 +300,9 @@ class FakeHub(Loopback):
 
     def _open_bucket(self, request, repo_id, *, write=False):
         self._authorize(request, write=write)
-        if repo_id not in self.buckets:
-            raise _error(404, "RepoNotFound", "Repository not found")
+        is_hidden = not request.token and repo_id not in self.public_buckets
+        if repo_id not in self.buckets or is_hidden:
+            raise _error(404 if request.token else 401, "RepoNotFound", "Repository not found")
         return self.buckets[repo_id]
 
     def _bucket_create(self, request, repo_id):
