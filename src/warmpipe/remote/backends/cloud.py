@@ -10,7 +10,7 @@ from warmpipe.remote import client_settings, threads
 from warmpipe.remote.addresses import CloudAddress
 from warmpipe.remote.backends.flat import FlatRemote
 from warmpipe.remote.contract import Access, Changes, Listed
-from warmpipe.remote.retries import Calls, RateLimited, RemoteTimeout, Unsettled
+from warmpipe.remote.retries import Calls, RemoteTimeout, Unsettled
 
 MAX_LISTED_FILES = 2_000_000
 CHUNK_BYTES = 1 << 16
@@ -85,7 +85,7 @@ class Bucket(Calls):
                 "needs get and list, a push needs put, and replacing or removing needs delete."
             )
         if reply.status == 429 or reply.code in ("SlowDown", "ServerBusy"):
-            return RateLimited(said, self._name, 0, self._access)
+            return self._rate_limited(said)
         if re.fullmatch("AuthorizationHeaderMalformed|PermanentRedirect", reply.code):
             return RemoteError(f"{said} Set AWS_REGION to the bucket's.")
         is_passing = reply.status in (408, 409) or reply.code == "RequestTimeout"

@@ -23,7 +23,7 @@ from warmpipe.remote.addresses import BucketAddress, HubAddress
 from warmpipe.remote.backends import hub_client
 from warmpipe.remote.contract import Access
 from warmpipe.remote.reading import download
-from warmpipe.remote.retries import Calls, RateLimited, RemoteTimeout, Unsettled
+from warmpipe.remote.retries import Calls, RemoteTimeout, Unsettled
 from warmpipe.system.daemons import Result
 
 MAX_LISTING_PAGES = 2000
@@ -103,8 +103,7 @@ class HubCalls(Calls):
         if isinstance(error, hub_client.BatchFailed):
             return Unsettled(f"{self._address} refused a change ({said}).")
         if is_upload and re.search(r"\b429\b", said):
-            message = f"{self._address} refused an upload ({said})."
-            return RateLimited(message, self._name, 0, self._access)
+            return self._rate_limited(f"{self._address} refused an upload ({said}).")
         if is_upload and re.search(r"\b40[13]\b", said):
             return RemoteError(f"{self._address} refused an upload ({said}). {_RIGHTS_ADVICE}")
         if is_upload or isinstance(error, hub_client.CONNECTION_ERRORS):
@@ -137,7 +136,7 @@ class HubCalls(Calls):
             return RemoteError(f"{said} {_RIGHTS_ADVICE}")
         wait = _asked_wait(error.response.headers, str(error.server_message))
         if status == 429 or (wait and status in _TRANSIENT):
-            return RateLimited(said, str(address), wait, self._access)
+            return self._rate_limited(said, wait)
         return Unsettled(said) if status in _TRANSIENT else RemoteError(said)
 
     def _quote(self, words: object) -> str:
