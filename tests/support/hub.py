@@ -137,6 +137,8 @@ class FakeHub(Loopback):
         self.buckets = {}
         """For each bucket and path, the file's bytes, its Xet hash and its time."""
         self.public_buckets = set()
+        self.write_token = TOKEN
+        """A test that renews the token sets this. The one before is then refused."""
         self.page_size = 50
         self.quotas = None
         self._lfs = {}
@@ -184,9 +186,9 @@ class FakeHub(Loopback):
                 return reply
 
     def _authorize(self, request, *, write):
-        if request.token not in (TOKEN, READ_TOKEN) and (write or request.token):
+        if request.token not in (self.write_token, READ_TOKEN) and (write or request.token):
             raise _error(401, message="Invalid credentials in Authorization header")
-        if write and request.token != TOKEN:
+        if write and request.token != self.write_token:
             raise _error(403, message="You don't have the rights to write here")
 
     def _open(self, request, repo_id, revision="main", *, write=False):

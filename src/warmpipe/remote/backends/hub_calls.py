@@ -47,19 +47,31 @@ class HubCalls(Calls):
         if constants.HF_HUB_OFFLINE:
             raise RemoteError(f"{address} can't be asked offline. Unset HF_HUB_OFFLINE.")
         super().__init__(str(address), access)
-        self._address, self._token = address, ""
-        self._headers = self.repeat(partial(_headers, need_token=access.push))
-        self._token = self._headers.get("authorization", "").removeprefix("Bearer ")
-        self.api = HfApi(token=self._token or False, library_name="warmpipe")
+        self._address = address
+        self._headers: dict[str, str] = {}
+        self._tokens: list[str] = []  # All that were sent, since a reply may quote an earlier one.
+        self._may_be_absent = access.only_reads and access.push  # The first push will create it.
+        self.api = HfApi(token=False, library_name="warmpipe")
 
     def once(self, call: Callable[[], Result], size: int = 0, *, writes: bool = False) -> Result:
-        call = partial(_marking_upload_errors, call) if writes else call
-        return super().once(partial(hub_client.with_strict_replies, call), size, writes=writes)
+        if writes:
+            call = partial(_marking_upload_errors, call)
+
+        def logged_in() -> Result:
+            self._read_token(writes=writes)
+            return hub_client.with_strict_replies(call)
+
+        return super().once(logged_in, size, writes=writes)
 
     def listing(self, url: str, row: type[Row]) -> Iterator[Row]:
         query = "recursive=true"
-        for _ in range(MAX_LISTING_PAGES):
-            rows, query = self.repeat(partial(self._page, f"{url}?{query}", row))
+        for number in range(MAX_LISTING_PAGES):
+            try:
+                rows, query = self.repeat(partial(self._page, f"{url}?{query}", row))
+            except NoSuchRepo:
+                if self._may_be_absent and number == 0:
+                    return
+                raise
             yield from rows
             if not query:
                 return
@@ -77,9 +89,21 @@ class HubCalls(Calls):
         try:
             return self.repeat(read, limit)
         except NoSuchRepo:
-            if self._access.only_reads and self._access.push:  # The first push will create it.
+            if self._may_be_absent:
                 return None
             raise
+
+    def _read_token(self, *, writes: bool) -> None:
+        """Asks the client for its token. Each request does, since a token may be renewed."""
+        headers = _headers(is_explicit=self._access.push)
+        token = headers.get("authorization", "").removeprefix("Bearer ")
+        will_push = self._access.push and not self._access.only_reads
+        if not token and (writes or will_push):
+            raise RemoteError(f"a change on the Hub needs a token. {_LOGIN_ADVICE}")
+        if token and token not in self._tokens:
+            self._tokens.append(token)
+        self._headers = headers
+        self.api.token = token or False
 
     def _page(self, url: str, row: Any) -> tuple[list[Any], str]:
         """Reads one page. Only the next link's query is kept, so the token stays on this host."""
@@ -125,11 +149,10 @@ class HubCalls(Calls):
                 f"the account that was given it. {_LOGIN_ADVICE}"
             )
         is_unknown = type(error).__name__ in ("RepositoryNotFoundError", "BucketNotFoundError")
-        if is_unknown and status != 403:
-            hidden = "the token can't see it." if self._token else f"it is private. {_LOGIN_ADVICE}"
-            if isinstance(address, BucketAddress):
-                return NoSuchRepo(f"there is no bucket {address.bucket_id} on the Hub, or {hidden}")
-            return NoSuchRepo(f"there is no repo {address.repo_id} on the Hub, or {hidden}")
+        # The client takes most 401s for a missing repo, even one for a token that has expired.
+        is_refused = status == 403 or (status == 401 and self.api.token)
+        if is_unknown and not is_refused:
+            return self._not_found()
         if status == 401:
             return RemoteError(f"{said} It needs a valid token. {_LOGIN_ADVICE}")
         if status == 403:
@@ -137,10 +160,23 @@ class HubCalls(Calls):
         wait = _asked_wait(error.response.headers, str(error.server_message))
         if status == 429 or (wait and status in _TRANSIENT):
             return self._rate_limited(said, wait)
-        return Unsettled(said) if status in _TRANSIENT else RemoteError(said)
+        if status in _TRANSIENT:
+            return Unsettled(said)
+        return RemoteError(said)
+
+    def _not_found(self) -> NoSuchRepo:
+        if isinstance(self._address, BucketAddress):
+            missing = f"there is no bucket {self._address.bucket_id} on the Hub"
+        else:
+            missing = f"there is no repo {self._address.repo_id} on the Hub"
+        if self.api.token:
+            return NoSuchRepo(f"{missing}, or the token can't see it.")
+        return NoSuchRepo(f"{missing}, or it is private. {_LOGIN_ADVICE}")
 
     def _quote(self, words: object) -> str:
-        text = str(words).replace(self._token, "<token>") if self._token else str(words)
+        text = str(words)
+        for token in self._tokens:
+            text = text.replace(token, "<token>")
         return client_settings.without_secrets(text)
 
 
@@ -158,11 +194,12 @@ def _marking_upload_errors(call: Callable[[], Result]) -> Result:
         raise
 
 
-def _headers(*, need_token: bool) -> dict[str, str]:
+def _headers(*, is_explicit: bool) -> dict[str, str]:
+    """A request's headers. An explicit token is sent despite `HF_HUB_DISABLE_IMPLICIT_TOKEN`."""
     try:
-        headers = build_hf_headers(token=need_token or None, library_name="warmpipe")
+        headers = build_hf_headers(token=is_explicit or None, library_name="warmpipe")
     except errors.LocalTokenNotFoundError:
-        raise RemoteError(f"a push to the Hub needs a token. {_LOGIN_ADVICE}") from None
+        headers = build_hf_headers(token=False, library_name="warmpipe")
     token = headers.get("authorization", "")
     if not (token.isascii() and token.isprintable()):
         # The HTTP library would quote the whole header in its complaint.
@@ -171,12 +208,16 @@ def _headers(*, need_token: bool) -> dict[str, str]:
 
 
 def _asked_wait(headers: Any, message: str) -> int:
-    if quota := _SPENT_QUOTA.search(headers.get("RateLimit", "")):
+    """The seconds that a refusal asks us to wait, or 0 if it names none."""
+    quota = _SPENT_QUOTA.search(headers.get("RateLimit", ""))
+    if quota:
         return int(quota[1])
+    waits = [0]
     # The wait for the commit quota is only in the message, after the one for the request quota.
-    waits = [
-        (int(number) if number.isdecimal() else 1) * _SECONDS[unit]
-        for number, unit in _WAIT_IN_WORDS.findall(message)
-    ]
-    seconds = headers.get("Retry-After", "").strip()
-    return max([*waits, int(seconds[:9]) if seconds.isdecimal() else 0])
+    for number, unit in _WAIT_IN_WORDS.findall(message):
+        count = int(number) if number.isdecimal() else 1
+        waits.append(count * _SECONDS[unit])
+    retry_after = headers.get("Retry-After", "").strip()
+    if retry_after.isdecimal():
+        waits.append(int(retry_after[:9]))
+    return max(waits)
