@@ -6,9 +6,9 @@
         push(store, "hf://acme/graphs")        # This process is pointed at the server,
         subprocess.run(["cachectl", "pull", ...])  # and so are its children.
 
-Routes: create, info, tree, resolve, download, preupload, batch, upload, validate, commit; and
-bucket_create, _info, _tree, _paths, _resolve, _token and _batch. A bucket's bytes go through the
-real Xet client, to a store of its own in a folder.
+Routes: create, info, tree, resolve, download, preupload, batch, upload, token, validate, commit;
+and bucket_create, _info, _tree, _paths, _resolve, _token and _batch. A bucket's bytes go through
+the real Xet client, to a store of its own in a folder.
 """
 
 import base64
@@ -48,6 +48,7 @@ _ROUTES = [
     ("GET", "tree", f"/api/models/{_REPO}/tree/(?P<revision>[^/]+)/?(?P<folder>.*)"),
     ("POST", "preupload", f"/api/models/{_REPO}/preupload/(?P<revision>[^/]+)"),
     ("POST", "commit", f"/api/models/{_REPO}/commit/(?P<revision>[^/]+)"),
+    ("GET", "token", f"/api/models/{_REPO}/xet-write-token/(?P<revision>[^/]+)"),
     ("POST", "batch", rf"/{_REPO}\.git/info/lfs/objects/batch"),
     ("PUT", "upload", "/lfs/(?P<digest>[0-9a-f]{64})"),
     ("GET", "download", "/lfs/(?P<digest>[0-9a-f]{64})"),
@@ -162,6 +163,10 @@ class FakeHub(Loopback):
         repo.commit({".gitattributes": b""})
         return repo
 
+    def expect_through_xet(self, data):
+        """Lets a commit name these bytes. Xet's store can't be searched by a commit's digests."""
+        self._lfs[hashlib.sha256(data).hexdigest()] = data
+
     def enforce_quotas(self, clock, api=1000, resolvers=5000, commits=128):
         """Starts to limit requests, by the seconds of `clock()`. Returns the counts' keeper."""
         self.quotas = Quotas(clock, {"api": api, "resolvers": resolvers, "commits": commits})
@@ -236,9 +241,11 @@ class FakeHub(Loopback):
 
     def _page(self, request, rows):
         url = urlsplit(request.url)
-        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        query = parse_qs(url.query)
+        start = int(query.get("cursor", [0])[0])
         end = start + self.page_size
-        link = f'<{self.url}{url.path}?recursive=true&cursor={end}>; rel="next"'
+        recursive = query.get("recursive", ["false"])[0]
+        link = f'<{self.url}{url.path}?recursive={recursive}&cursor={end}>; rel="next"'
         return _json(rows[start:end], headers={"Link": link} if end < len(rows) else {})
 
     def _resolve(self, request, repo_id, revision, path):
@@ -270,7 +277,10 @@ class FakeHub(Loopback):
 
     def _batch(self, request, repo_id):
         self._open(request, repo_id, write=True)
-        objects = json.loads(request.body)["objects"]
+        asked = json.loads(request.body)
+        objects = asked["objects"]
+        if "xet" in asked["transfers"]:
+            return _json({"transfer": "xet", "objects": objects})
         for each in objects:
             if each["oid"] not in self._lfs:
                 each["actions"] = {"upload": {"href": f"{self.url}/lfs/{each['oid']}"}}
@@ -336,6 +346,13 @@ class FakeHub(Loopback):
 
     def _bucket_token(self, request, repo_id):
         self._open_bucket(request, repo_id, write=True)
+        return self._xet_token()
+
+    def _token(self, request, repo_id, revision):
+        self._open(request, repo_id, revision, write=True)
+        return self._xet_token()
+
+    def _xet_token(self):
         token = {"accessToken": "made-up", "exp": int(time.time()) + 3600, "casUrl": self._xet}
         names = ("X-Xet-Access-Token", "X-Xet-Token-Expiration", "X-Xet-Cas-Url")
         return _json(token, headers=dict(zip(names, token.values(), strict=True)))

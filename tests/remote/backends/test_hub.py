@@ -2,10 +2,13 @@
 
 import json
 import logging
+import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi, constants, utils
+from huggingface_hub.utils.tqdm import progress_bar_states
 
 from support.entries import make_entry
 from support.hub import READ_TOKEN, TOKEN, FakeHub
@@ -16,7 +19,7 @@ from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.keys.manifest import Manifest, labelled
 from warmpipe.remote import remote_paths, retries
 from warmpipe.remote.backends import hub_client
-from warmpipe.remote.sync.commands import pull, push
+from warmpipe.remote.sync.commands import opener, pull, push
 
 REPO = "acme/graphs"
 REMOTE = f"hf://{REPO}"
@@ -67,6 +70,32 @@ def test_a_repo_keeps_its_card_and_its_gitignore_drops_nothing(hub, builder, nod
     assert hub.repos[REPO].files["README.md"] == b"ours"
     assert not hub.seen("create")
     assert len(pull(node, REMOTE, trust_unsigned=True).transferred) == 1
+
+
+@pytest.mark.parametrize("path", ["model_index.json", "unet/model.safetensors"])
+def test_a_models_own_repo_gets_no_card(path, hub, builder, entry):
+    repo = hub.add_repo(REPO)
+    repo.commit({path: b"the model's"})
+    push(builder, REMOTE)
+    assert "README.md" not in repo.files
+    assert any(name.startswith(remote_paths.SHORTLISTS) for name in repo.files)
+    assert len(hub.seen("tree", "recursive=false")) == 1
+
+
+def test_a_repo_that_has_a_card_is_not_searched_for_other_files(hub, builder, repo):
+    builder.publish(*make_entry(revision="r2"))
+    push(builder, REMOTE)
+    assert b"\n2 entries" in repo.files["README.md"]
+    assert not hub.seen("tree", "recursive=false")
+
+
+def test_a_prune_makes_commits_of_at_most_100_changes(hub, builder, repo):
+    strays = {f"{remote_paths.BLOBS}/00/{number:064x}": b"" for number in range(250)}
+    repo.commit(strays)
+    Cache(builder.root).prune(all=True, remote=REMOTE)
+    assert not any(name.startswith(remote_paths.BLOBS) for name in repo.files)
+    # A commit has a line for its header, and one for each change.
+    assert max(len(commit.body.splitlines()) - 1 for commit in hub.seen("commit")) == 100
 
 
 def test_nothing_to_push_creates_no_repo(hub, builder):
@@ -409,3 +438,46 @@ def test_a_read_token_pulls_from_a_bucket_quietly(site, builder, node, entry, mo
     builder.publish(*make_entry(revision="r2"))
     with pytest.raises(RemoteError, match=r"403.*write access"):
         push(builder, site.address)
+
+
+@pytest.fixture
+def xet(hub, monkeypatch):
+    """Turns on Xet and the client's progress bars. Gives a file to upload."""
+    if not hub_client.HAS_BUCKETS:
+        pytest.skip("this client's Xet needs a server")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    hub.expect_through_xet(b"\0binary")
+    before = dict(progress_bar_states)
+    utils.enable_progress_bars()
+    yield {"v1/blobs/a": b"\0binary"}
+    progress_bar_states.clear()
+    progress_bar_states.update(before)
+
+
+@only("hub", FLAT[0])
+def test_an_upload_through_xet_draws_no_bar(site, xet, capfd):
+    site.change({})
+    opener(site.address, push=True)().change(xet)
+    assert any("xet-write-token" in request.url for request in site.server.requests)
+    assert site.files == xet
+    assert capfd.readouterr() == ("", "")
+
+
+@only(FLAT[0])
+def test_uploads_that_overlap_leave_the_programs_own_bars_as_they_are(site, xet, capfd):
+    def bars_that_are_off():
+        return [name for name in (None, "peft") if utils.are_progress_bars_disabled(name)]
+
+    def look(answer):
+        under_way.wait(60)
+        during.append(bars_that_are_off())
+        return answer()
+
+    under_way, during = threading.Barrier(2), []
+    utils.disable_progress_bars("peft")
+    site.change({})
+    site.server.intercept("bucket_batch", look, times=2)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(opener(site.address)().change, [xet, xet]))
+    assert [*during, bars_that_are_off()] == [["peft"]] * 3
+    assert capfd.readouterr() == ("", "")

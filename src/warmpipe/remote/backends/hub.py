@@ -17,13 +17,15 @@ from warmpipe.remote.backends.hub_calls import HubCalls, NoSuchRepo
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
 from warmpipe.remote.retries import Unsettled
 
-_CHANGES_PER_COMMIT = 1000
+_CHANGES_PER_COMMIT = 100  # The Hub advises 50 to 100.
 
 # The Hub adds a line for each binary that matches no pattern, and refuses commits at 10 MiB.
 _ATTRIBUTES_PATH = ".gitattributes"
 _MAX_ATTRIBUTES_BYTES = 16 << 20
 _BLOB_LINES = f"{remote_paths.BLOBS}/".encode()
 _BLOB_PATTERN = _BLOB_LINES + b"** filter=lfs diff=lfs merge=lfs -text"
+
+_OWN_NAMES = (_ATTRIBUTES_PATH, remote_paths.ENTRIES.partition("/")[0])
 
 
 class _Row(msgspec.Struct):
@@ -34,6 +36,8 @@ class _Row(msgspec.Struct):
 
 
 class HubRemote:
+    """A repo at one commit. With `only_reads`, each request sees the branch's head instead."""
+
     records_use = False  # Each record of use would need a commit.
     takes_records = False  # They would use up the commits that graphs need.
     has_hints = True
@@ -58,9 +62,13 @@ class HubRemote:
     def files(self, folder: str) -> dict[str, Listed]:
         if self.commit is None:
             return {}
-        tree = f"{self._api.endpoint}/api/models/{self._address.repo_id}/tree/{self.commit}"
-        rows = self._calls.listing(f"{tree}/{quote(folder, safe='')}", _Row)
+        rows = self._calls.listing(f"{self._tree_url()}/{quote(folder, safe='')}", _Row)
         return {row.path: Listed(row.size, row.oid) for row in rows if row.type == "file"}
+
+    def has_other_files(self) -> bool:
+        """Whether the repo's root holds anything that is not warmpipe's, such as a model."""
+        rows = self._calls.listing(self._tree_url(), _Row, recursive=False)
+        return any(row.path not in _OWN_NAMES for row in rows)
 
     def read(self, path: str, limit: int) -> bytes | None:
         if self.commit is None:
@@ -75,18 +83,18 @@ class HubRemote:
     def add(self, uploads: Sequence[Upload]) -> None:
         if self.commit is None:
             self._create()
-        files = {} if self._is_set_up else self._attributes()
+        files: dict[str, bytes] = {}
+        if not self._is_set_up:
+            files |= self._attributes()
         for upload in uploads:
             files |= remote_paths.files_before_manifest(upload)
             if upload.blobs:
                 files[remote_paths.manifest(upload.manifest.key)] = upload.manifest.encode()
-        self._commit(files, f"Add to {len(uploads)} warmpipe entries")
+        self._commit_in_order(files, f"Add to {len(uploads)} warmpipe entries")
         self._is_set_up = True
 
     def change(self, changes: Changes) -> None:
-        items = list(changes.items())
-        for start in range(0, len(items), _CHANGES_PER_COMMIT):
-            self._commit(dict(items[start : start + _CHANGES_PER_COMMIT]), "Tidy warmpipe's files")
+        self._commit_in_order(changes, "Tidy warmpipe's files")
 
     def create(self, path: str, data: bytes) -> None:
         """Does nothing. A repo has no leases, as their heartbeats would use up the commit quota."""
@@ -94,14 +102,25 @@ class HubRemote:
     def note_use(self, ids: Collection[str]) -> None:
         pass
 
+    def _tree_url(self) -> str:
+        return f"{self._api.endpoint}/api/models/{self._address.repo_id}/tree/{self.commit}"
+
+    def _commit_in_order(self, changes: Changes, message: str) -> None:
+        """Makes as many commits as the changes need."""
+        items = list(changes.items())
+        for start in range(0, len(items), _CHANGES_PER_COMMIT):
+            self._commit(dict(items[start : start + _CHANGES_PER_COMMIT]), message)
+
     def _commit(self, changes: Changes, message: str) -> None:
         """Makes one commit. It fails if the branch has moved since this remote was opened."""
         additions = [CommitOperationAdd(p, data) for p, data in changes.items() if data is not None]
         deletions = [CommitOperationDelete(p) for p, data in changes.items() if data is None]
         # Without Xet the client sends several files from a pool of threads that it waits for at
         # exit, so one silent upload would keep the process alive for ever.
-        has_xet = not constants.HF_HUB_DISABLE_XET and find_spec("hf_xet")
-        groups = [additions] if has_xet else _binaries_apart(additions)
+        if constants.HF_HUB_DISABLE_XET or not find_spec("hf_xet"):
+            groups = _binaries_apart(additions)
+        else:
+            groups = [additions]
         list(threads.concurrently(self._send, filter(None, groups)))
         commit = partial(
             self._api.create_commit,

@@ -1,15 +1,12 @@
 """A storage bucket on the Hugging Face Hub, as a remote."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from datetime import datetime
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 from urllib.parse import quote
 
 import msgspec
-from huggingface_hub import constants, utils
 
 from warmpipe.errors import RemoteError
 from warmpipe.remote.addresses import BucketAddress
@@ -56,13 +53,12 @@ class BucketRemote(FlatRemote):
             return {}
         start = f"{self._root}{folder}"
         url = f"{self._api.endpoint}/api/buckets/{self._id}/tree/{quote(start, safe='')}"
-        return {
-            row.path.removeprefix(self._root): Listed(
-                row.size, row.xet_hash, row.uploaded_at.timestamp() if row.uploaded_at else None
-            )
-            for row in self._calls.listing(url, _Row)
-            if row.type == "file" and row.path.startswith(f"{start}/")
-        }
+        found = {}
+        for row in self._calls.listing(url, _Row):
+            if row.type == "file" and row.path.startswith(f"{start}/"):
+                modified = row.uploaded_at.timestamp() if row.uploaded_at else None
+                found[row.path.removeprefix(self._root)] = Listed(row.size, row.xet_hash, modified)
+        return found
 
     def read(self, path: str, limit: int) -> bytes | None:
         if not self._exists:
@@ -88,8 +84,7 @@ class BucketRemote(FlatRemote):
             add=[(data, path) for path, data in paths.items() if data is not None],
             delete=[path for path, data in paths.items() if data is None],
         )
-        with _without_progress_bars():
-            self._write(send, sum(len(data or b"") for data in paths.values()))
+        self._write(send, sum(len(data or b"") for data in paths.values()))
 
     def create(self, path: str, data: bytes) -> None:
         """Does nothing, because buckets have no conditional write."""
@@ -100,17 +95,3 @@ class BucketRemote(FlatRemote):
         names = [f"{self._root}{path}" for path in paths]
         found = self._calls.repeat(lambda: [*self._api.get_bucket_paths_info(self._id, names)])
         return {file.path.removeprefix(self._root) for file in found}
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """Stops the client from drawing a bar for each file. It has only a global switch for that."""
-    bars: Any = utils
-    if bars.are_progress_bars_disabled() or constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
-        yield
-        return
-    bars.disable_progress_bars()
-    try:
-        yield
-    finally:
-        bars.enable_progress_bars()

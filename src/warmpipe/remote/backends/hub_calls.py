@@ -59,12 +59,12 @@ class HubCalls(Calls):
 
         def logged_in() -> Result:
             self._read_token(writes=writes)
-            return hub_client.with_strict_replies(call)
+            return hub_client.as_our_call(call)
 
         return super().once(logged_in, size, writes=writes)
 
-    def listing(self, url: str, row: type[Row]) -> Iterator[Row]:
-        query = "recursive=true"
+    def listing(self, url: str, row: type[Row], *, recursive: bool = True) -> Iterator[Row]:
+        query = f"recursive={str(recursive).lower()}"
         for number in range(MAX_LISTING_PAGES):
             try:
                 rows, query = self.repeat(partial(self._page, f"{url}?{query}", row))

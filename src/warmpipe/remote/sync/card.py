@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Protocol, runtime_checkable
 
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.entry import Entry
@@ -49,17 +50,31 @@ Then attach the pipeline, and call it as before:
 """
 
 
+@runtime_checkable
+class _Repo(Protocol):
+    def has_other_files(self) -> bool: ...
+
+
 def renewed(remote: Reader, catalog: Catalog) -> dict[str, bytes]:
-    """The README by its path, if it is missing or out of date. One that someone wrote stays."""
+    """The README by its path, if it is missing or out of date.
+
+    One that someone wrote stays. A repo that has other files gets none, as it may be a model's.
+    """
     try:
         old = remote.read(PATH, _MAX_BYTES)
     except CorruptArtifact:
         return {}
-    if old is not None and old != _sealed(old.rpartition(_SEAL)[0]):
+    if old is None:
+        if isinstance(remote, _Repo) and remote.has_other_files():
+            return {}
+    elif old != _sealed(old.rpartition(_SEAL)[0]):
         return {}
     manifests = catalog.manifests(None, [])
     text = _TEXT.format(name=remote.name, count=len(manifests), rows=_rows(manifests))
-    return {} if (new := _sealed(text.encode())) == old else {PATH: new}
+    new = _sealed(text.encode())
+    if new == old:
+        return {}
+    return {PATH: new}
 
 
 def _sealed(text: bytes) -> bytes:
@@ -79,7 +94,9 @@ def _rows(manifests: list[Manifest]) -> str:
         sizes = _listed(each.purpose for each in entries)
         cells = map(_as_text, (model, components, sizes, *machine, str(len(entries))))
         rows.append(f"| {' | '.join(cells)} |")
-    return "\n".join(rows + ["| and more |"] * (len(groups) > MAX_ROWS))
+    if len(groups) > MAX_ROWS:
+        rows.append("| and more |")
+    return "\n".join(rows)
 
 
 def _listed(words: Iterable[str]) -> str:
