@@ -94,14 +94,20 @@ def _forward(port, method, url, headers, body):
         return Reply(answer.status, answer.read(), kept)
 
 
+def access_denied():
+    return Reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+
+
 class Gateway(Loopback):
     """Its routes are `list`, `get`, `head`, `put` and `delete`.
 
     Without `may_delete` it refuses a delete. With `overwrite_deletes` too, it refuses to overwrite
-    a file, as Google does.
+    a file, as Google does. With `needs_checksum` it refuses a put that has none, as S3 does under
+    Object Lock. With `denies_absent` it answers 403 for an absent file, as Ceph does.
     """
 
     may_delete, overwrite_deletes = True, False
+    needs_checksum = denies_absent = False
 
     def __init__(self, port, tls=None):
         super().__init__(tls)
@@ -122,9 +128,15 @@ class Gateway(Loopback):
             if not self.may_delete and (
                 route == "delete" or (overwrites and self.overwrite_deletes)
             ):
-                return Reply(403, b"<Error><Code>AccessDenied</Code></Error>")
-            self._written.update([url] if route == "put" else [])
-            return _forward(self._port, method, url, headers, body)
+                return access_denied()
+            if route == "put":
+                if self.needs_checksum and "content-md5" not in headers:
+                    return Reply(400, b"<Error><Code>InvalidRequest</Code></Error>")
+                self._written.add(url)
+            reply = _forward(self._port, method, url, headers, body)
+            if self.denies_absent and b"<Code>NoSuchKey</Code>" in reply.body:
+                return access_denied()
+            return reply
 
         return self.serve(request, answer)
 

@@ -9,13 +9,13 @@ import pytest
 
 from support.entries import make_entry
 from support.loopback import Reply
-from support.object_stores import KEY, SECRET
+from support.object_stores import KEY, SECRET, access_denied
 from support.sites import list_remote, only
 from warmpipe import Cache
 from warmpipe.errors import RemoteError, UsageError
 from warmpipe.remote import ReadThrough, addresses
 from warmpipe.remote.retries import RemoteTimeout
-from warmpipe.remote.sync.commands import pull, push
+from warmpipe.remote.sync.commands import opener, pull, push
 
 pytestmark = only("s3")
 
@@ -105,6 +105,45 @@ def test_a_versioned_bucket_stores_each_blob_once(site, builder, entry):
     Cache(builder.root).prune(all=True, remote=site.address)
     versions = client.list_object_versions(Bucket=name)["Versions"]
     assert sum("/blobs/" in each["Key"] for each in versions) == 3
+
+
+def test_a_bucket_under_object_lock_takes_a_push(site, builder, entry):
+    site.server.needs_checksum = True
+    push(builder, site.address)
+    assert list_remote(site.address) == [entry]
+
+
+def test_a_store_that_denies_absent_files_works(site, builder, node, entry):
+    site.server.denies_absent = True
+    push(builder, site.address)
+    pull(node, site.address, trust_unsigned=True)
+    assert node.at(entry.key) == entry
+    site.change({"v1/ab": b"a longer name"})
+    assert opener(site.address)().read("v1/a", 100) is None
+
+
+def test_a_denied_file_is_absent_only_if_a_whole_listing_lacks_it(site):
+    site.change({"v1/a": b"text"})
+    remote = opener(site.address)()
+    site.server.intercept("get", lambda _: access_denied(), times=ALWAYS)
+    with pytest.raises(RemoteError, match="403"):
+        remote.read("v1/a", 100)
+
+    unfinished = b"<IsTruncated>true</IsTruncated><NextContinuationToken>x</NextContinuationToken>"
+    for listing in (access_denied(), Reply(body=b"<Result>%s</Result>" % unfinished)):
+        site.server.intercept("list", lambda _, reply=listing: reply)
+        with pytest.raises(RemoteError, match="403"):
+            remote.read("v1/absent", 100)
+
+
+def test_a_file_that_arrives_after_it_was_denied_is_read(site):
+    def arrive(answer):
+        site.change({"v1/a": b"text"})
+        return answer()
+
+    site.server.denies_absent = True
+    site.server.intercept("list", arrive)
+    assert opener(site.address)().read("v1/a", 100) == b"text"
 
 
 def test_an_oddly_named_object_is_passed_over(site, builder, entry):

@@ -2,7 +2,10 @@
 
 import json
 import os
+import subprocess
+import sys
 import traceback
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -12,11 +15,11 @@ from support.entries import make_entry, make_key
 from support.fleet import get_through_remote
 from support.loopback import Loopback, Reply, Request, json_reply
 from support.sites import list_remote, only
-from warmpipe.errors import RemoteError
+from warmpipe.errors import CorruptArtifact, RemoteError
 from warmpipe.keys.key import Request as KeyRequest
 from warmpipe.lookup import Caches
 from warmpipe.remote import ReadThrough
-from warmpipe.remote.sync.commands import push
+from warmpipe.remote.sync.commands import opener, push
 
 SECRET = "made-up-and-never-to-be-shown"
 
@@ -105,6 +108,70 @@ def test_a_profiles_services_section_gives_the_endpoint(site, builder, monkeypat
     assert list_remote(site.address) == [entry]
 
 
+def use_credential_process(monkeypatch, folder, minutes):
+    """Has a program give the keys, which last so long. Returns a function that counts its runs."""
+    keys = {
+        "Version": 1,
+        "AccessKeyId": object_stores.KEY,
+        "SecretAccessKey": object_stores.SECRET,
+        "Expiration": (datetime.now(UTC) + timedelta(minutes=minutes)).isoformat(),
+    }
+    program, runs = folder / "keys", folder / "runs"
+    program.write_text(f"#!/bin/sh\necho run >>{runs}\necho '{json.dumps(keys)}'\n")
+    program.chmod(0o755)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    Path(os.environ["AWS_CONFIG_FILE"]).write_text(f"[default]\ncredential_process = {program}\n")
+    return lambda: len(runs.read_text().split())
+
+
+@only("s3")
+def test_a_miss_fetches_credentials_once(site, node, key, tmp_path, monkeypatch):
+    count_runs = use_credential_process(monkeypatch, tmp_path, minutes=600)
+    assert get_through_remote(Caches.open(node, write_back=site.address, sign_key=key))[0]
+    assert site.files
+    assert count_runs() == 1
+
+
+@only("s3")
+def test_shared_credentials_are_renewed_before_they_expire(site, tmp_path, monkeypatch):
+    count_runs = use_credential_process(monkeypatch, tmp_path, minutes=5)
+    opener(site.address)()
+    remote = opener(site.address)()
+    assert count_runs() == 1
+    assert remote.files("v1") == {}
+    assert count_runs() == 2
+
+
+@only("s3")
+def test_a_forked_child_fetches_its_own_credentials(site, tmp_path, monkeypatch):
+    count_runs = use_credential_process(monkeypatch, tmp_path, minutes=600)
+    code = """if True:
+        import os, sys
+        from warmpipe.remote.sync.commands import opener
+        connect = opener(sys.argv[1])
+        connect().files("v1")
+        if os.fork():
+            os.wait()
+        connect().files("v1")
+    """
+    subprocess.run([sys.executable, "-c", code, site.address], check=True)
+    assert count_runs() == 2
+
+
+@only("s3")
+def test_keys_that_are_rotated_in_a_file_are_noticed(site, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    file = Path(os.environ["AWS_SHARED_CREDENTIALS_FILE"])
+    start = f"[default]\naws_access_key_id = {object_stores.KEY}\naws_secret_access_key = "
+    file.write_text(f"{start}old")
+    with pytest.raises(RemoteError, match="SignatureDoesNotMatch"):
+        list_remote(site.address)
+    file.write_text(start + object_stores.SECRET)
+    assert list_remote(site.address) == []
+
+
 @only("s3")
 def test_aws_ca_bundle_is_trusted_and_nothing_else(site, minio, tmp_path, monkeypatch):
     server, trusted = object_stores.make_certificate(tmp_path)
@@ -154,13 +221,17 @@ def test_google_takes_a_federated_identity(site, builder, tmp_path, monkeypatch)
         entry = builder.publish(*make_entry())
         push(builder, site.address)
         assert list_remote(site.address) == [entry]
+        assert len(exchange.requests) == 1
+        os.utime(tmp_path / "account.json", (0, 0))  # As if it had been replaced.
+        assert list_remote(site.address) == [entry]
+        assert len(exchange.requests) == 2
     assert {request.token for request in site.server.requests} == {"Bearer exchanged"}
 
 
 def test_azure_takes_the_login_of_az(proxy, tmp_path, monkeypatch):
     server, trusted = object_stores.make_certificate(tmp_path)
     token = json.dumps({"accessToken": "from-az", "expires_on": 4_000_000_000})
-    (tmp_path / "az").write_text(f"#!/bin/sh\necho '{token}'\n")
+    (tmp_path / "az").write_text(f"#!/bin/sh\necho run >>{tmp_path}/runs\necho '{token}'\n")
     (tmp_path / "az").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     empty = b'<?xml version="1.0"?><EnumerationResults><Blobs/><NextMarker/></EnumerationResults>'
@@ -169,6 +240,26 @@ def test_azure_takes_the_login_of_az(proxy, tmp_path, monkeypatch):
             monkeypatch.setenv(name, str(trusted))
         monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", "acme")
         monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", f"{azure.url}/acme")
-        assert list_remote("az://graphs") == []
+        assert list_remote("az://graphs") == list_remote("az://others") == []
+    assert (tmp_path / "runs").read_text() == "run\n"
     assert {request.token for request in azure.requests} == {"Bearer from-az"}
     assert proxy.requests == []
+
+
+@pytest.mark.wide
+@only("az")
+def test_azure_is_asked_for_no_more_than_the_limit(site):
+    def measure(answer):
+        reply = answer()
+        sizes.append(len(reply.body))
+        return reply
+
+    sizes = []
+    site.change({"v1/big": b"x" * 100_000, "v1/full": b"x" * 10, "v1/empty": b""})
+    remote = opener(site.address)()
+    site.server.intercept("get", measure)
+    with pytest.raises(CorruptArtifact):
+        remote.read("v1/big", 10)
+    assert sizes == [11]
+    assert remote.read("v1/full", 10) == b"x" * 10
+    assert remote.read("v1/empty", 10) == remote.read("v1/empty", 0) == b""

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from azure.core import exceptions
-from azure.storage.blob import ContainerClient
+from azure.storage.blob import BlobServiceClient, ContainerClient
 
 from warmpipe.errors import RemoteError
-from warmpipe.remote.backends.cloud import BadReply, Bucket, CloudRemote, Page, Refusal
+from warmpipe.remote.backends.cloud import BadReply, Bucket, CloudRemote, Page, Refusal, SharedLogin
 from warmpipe.remote.client_settings import variable
 from warmpipe.remote.contract import Listed
 from warmpipe.remote.reading import download
@@ -22,6 +22,8 @@ _SUFFIXES = {
     "AzureChinaCloud": "core.chinacloudapi.cn",
     "AzureUSGovernment": "core.usgovcloudapi.net",
 }
+
+_login = SharedLogin("AZURE_", "IDENTITY_", "MSI_")
 
 
 class _Azure(Bucket):
@@ -35,7 +37,8 @@ class _Azure(Bucket):
         seconds = self._access.timeout
         options: Any = {"retry_total": 0, "connection_timeout": seconds, "read_timeout": seconds}
         self._client: Any
-        if text := variable("AZURE_STORAGE_CONNECTION_STRING"):
+        text = variable("AZURE_STORAGE_CONNECTION_STRING")
+        if text:
             self._client = ContainerClient.from_connection_string(text, self._bucket, **options)
             return
         account = variable("AZURE_STORAGE_ACCOUNT")
@@ -45,9 +48,17 @@ class _Azure(Bucket):
         credential: Any = variable("AZURE_STORAGE_KEY", "AZURE_STORAGE_SAS_TOKEN")
         if account and variable("AZURE_STORAGE_KEY"):
             credential = {"account_name": account, "account_key": credential}
-        credential = credential or forks.imported("azure.identity").DefaultAzureCredential()
         endpoint = endpoint or f"https://{account}.blob.{_suffix()}"
-        self._client = ContainerClient(endpoint, self._bucket, credential, **options)
+        if credential:
+            self._client = ContainerClient(endpoint, self._bucket, credential, **options)
+            return
+        identity = forks.imported("azure.identity")
+
+        def log_in() -> Any:
+            return BlobServiceClient(endpoint, identity.DefaultAzureCredential(), **options)
+
+        # The client is shared, because it keeps the token. The credential of `az login` does not.
+        self._client = _login.get(log_in, (endpoint, options)).get_container_client(self._bucket)
 
     def page(self, prefix: str, token: str | None) -> Page:
         with _replies():
@@ -59,11 +70,19 @@ class _Azure(Bucket):
             return files, pages.continuation_token
 
     def get(self, name: str, limit: int) -> bytes:
-        with _replies():
-            return download.joined(self._client.download_blob(name).chunks(), limit)
+        try:
+            with _replies():
+                # With no range, the client would take 32 MiB before it gave the first chunk.
+                stream = self._client.download_blob(name, offset=0, length=limit + 1)
+                return download.joined(stream.chunks(), limit)
+        except Refusal as reply:
+            if reply.code != "InvalidRange":
+                raise
+        return b""  # Only an empty file has no first byte.
 
     def put(self, name: str, data: bytes, *, only_new: bool = False) -> None:
-        blob, silence = self._client.get_blob_client(name), self._access.timeout * WRITE_PATIENCE
+        blob = self._client.get_blob_client(name)
+        silence = self._access.timeout * WRITE_PATIENCE
         with _replies():
             if not blob.upload_blob(data, overwrite=not only_new, read_timeout=silence)["etag"]:
                 raise BadReply("the reply has no ETag")
@@ -86,7 +105,8 @@ def _replies() -> Iterator[None]:
     try:
         yield
     except exceptions.HttpResponseError as error:
-        if (status := error.status_code or 0) >= 300:
+        status = error.status_code or 0
+        if status >= 300:
             code = getattr(error, "error_code", None) or ""
             words = error.message.partition("\n")[0]
             raise Refusal(status, getattr(code, "value", code), words) from None

@@ -1,9 +1,11 @@
 """What S3, Google Cloud Storage and Azure Blob Storage share, as remotes."""
 
+import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from warmpipe.errors import RemoteError
 from warmpipe.remote import client_settings, threads
@@ -11,6 +13,7 @@ from warmpipe.remote.addresses import CloudAddress
 from warmpipe.remote.backends.flat import FlatRemote
 from warmpipe.remote.contract import Access, Changes, Listed
 from warmpipe.remote.retries import Calls, RemoteTimeout, Unsettled
+from warmpipe.system import forks
 
 MAX_LISTED_FILES = 2_000_000
 CHUNK_BYTES = 1 << 16
@@ -30,6 +33,35 @@ class Refusal(Exception):
 
 class BadReply(Exception):
     """A reply of success that lacks what the store always sends. It proves nothing."""
+
+
+class SharedLogin:
+    """A provider's credentials, fetched once for all the remotes that a process opens.
+
+    A fetch may run a program or ask a server. The provider's library renews what it fetched.
+    """
+
+    def __init__(self, *prefixes: str) -> None:
+        """`prefixes` start the names of the provider's variables."""
+        self._prefixes = prefixes
+        self._lock = forks.ChildSafeLock()
+        self.after_fork()
+        forks.follow(self)
+
+    def after_fork(self) -> None:
+        """A child fetches its own, as credentials hold locks and connections."""
+        self._login: Any = None
+        self._settings: object = None
+
+    def get(self, fetch: Callable[[], Any], other_settings: object) -> Any:
+        """Returns the last `fetch()`, unless that found nothing or a setting has changed."""
+        names = [name for name in os.environ if name.startswith(self._prefixes)]
+        settings = {name: os.environ.get(name) for name in names}, other_settings
+        with self._lock():
+            if self._login is None or settings != self._settings:
+                self._login = fetch()
+                self._settings = settings
+            return self._login
 
 
 class Bucket(Calls):
@@ -78,7 +110,9 @@ class Bucket(Calls):
                 "endpoint, or create it: warmpipe does not."
             )
         words = client_settings.without_secrets(f"{reply.code}: {reply.message}".strip(": "))
-        said = f"{self._name} answered {reply.status}{f' ({words})' if words else ''}."
+        said = f"{self._name} answered {reply.status}."
+        if words:
+            said = f"{self._name} answered {reply.status} ({words})."
         if reply.status in (401, 403):
             return RemoteError(
                 f"{said} Check the credentials ({self.credentials}) and their rights: reading "
@@ -88,8 +122,9 @@ class Bucket(Calls):
             return self._rate_limited(said)
         if re.fullmatch("AuthorizationHeaderMalformed|PermanentRedirect", reply.code):
             return RemoteError(f"{said} Set AWS_REGION to the bucket's.")
-        is_passing = reply.status in (408, 409) or reply.code == "RequestTimeout"
-        return Unsettled(said) if is_passing or reply.status >= 500 else RemoteError(said)
+        if reply.status in (408, 409) or reply.status >= 500 or reply.code == "RequestTimeout":
+            return Unsettled(said)
+        return RemoteError(said)
 
 
 class CloudRemote(FlatRemote):
@@ -110,19 +145,25 @@ class CloudRemote(FlatRemote):
         return found
 
     def read(self, path: str, limit: int) -> bytes | None:
+        name = f"{self._root}{path}"
+
         def get() -> bytes | None:
             try:
-                return self._calls.get(f"{self._root}{path}", limit)
+                return self._get(name, limit)
             except Refusal as reply:
-                if not _says_absent(reply):
+                if reply.code != "AccessDenied":
                     raise
-            return None
+            # Ceph also says this of an absent file. Only a listing can tell the two apart.
+            if self._is_unlisted(name):
+                return None
+            return self._get(name, limit)  # It may have arrived since the first try.
 
         return self._calls.repeat(get, limit)
 
     def change(self, changes: Changes) -> None:
         def apply(path: str) -> None:
-            if (data := changes[path]) is None:
+            data = changes[path]
+            if data is None:
                 self._write(partial(self._delete, path))
             else:
                 self._write(partial(self._calls.put, f"{self._root}{path}", data), _share(data))
@@ -142,6 +183,19 @@ class CloudRemote(FlatRemote):
             return True
 
         return self._write(put, _share(data))
+
+    def _get(self, name: str, limit: int) -> bytes | None:
+        try:
+            return self._calls.get(name, limit)
+        except Refusal as reply:
+            if not _says_absent(reply):
+                raise
+        return None
+
+    def _is_unlisted(self, name: str) -> bool:
+        """Whether one page of a listing shows that there is no such file."""
+        files, next_page = self._calls.page(name, None)
+        return name not in files and not next_page
 
     def _pages(self, prefix: str) -> Iterator[dict[str, Listed]]:
         token = None

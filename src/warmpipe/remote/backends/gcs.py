@@ -1,5 +1,6 @@
 """Google Cloud Storage, through its XML API. google-auth finds the credentials, as for gcloud."""
 
+import os
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -12,13 +13,23 @@ import requests
 from google.auth import credentials, exceptions
 from google.auth.transport.requests import AuthorizedSession
 
-from warmpipe.remote.backends.cloud import CHUNK_BYTES, BadReply, Bucket, CloudRemote, Page, Refusal
+from warmpipe.remote.backends.cloud import (
+    CHUNK_BYTES,
+    BadReply,
+    Bucket,
+    CloudRemote,
+    Page,
+    Refusal,
+    SharedLogin,
+)
 from warmpipe.remote.client_settings import variable
 from warmpipe.remote.contract import Listed
 from warmpipe.remote.reading import download
 from warmpipe.remote.retries import WRITE_PATIENCE
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_write"]
+
+_login = SharedLogin("GOOGLE_", "CLOUDSDK_", "GCE_")
 
 
 class _Gcs(Bucket):
@@ -32,13 +43,13 @@ class _Gcs(Bucket):
     )
 
     def _connect(self) -> None:
-        if endpoint := variable("STORAGE_EMULATOR_HOST"):
+        endpoint = variable("STORAGE_EMULATOR_HOST")
+        if endpoint:
             self._session = requests.Session()
-            endpoint = endpoint if "://" in endpoint else f"http://{endpoint}"
+            if "://" not in endpoint:
+                endpoint = f"http://{endpoint}"
         else:
-            # Given scopes, `default` would also ask another service for the project's name.
-            found = credentials.with_scopes_if_required(google.auth.default()[0], _SCOPES)
-            self._session = AuthorizedSession(found)
+            self._session = AuthorizedSession(_login.get(_find_credentials, _key_file_time()))
             domain = variable("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
             override = variable("CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE")
             endpoint = override.partition("/storage/v1")[0] or f"https://storage.{domain}"
@@ -86,8 +97,25 @@ class _Gcs(Bucket):
         return reply
 
 
+def _find_credentials() -> Any:
+    # Given scopes, `default` would also ask another service for the project's name.
+    found, _project = google.auth.default()
+    return credentials.with_scopes_if_required(found, _SCOPES)
+
+
+def _key_file_time() -> int | None:
+    """When the file of credentials last changed, so that a rotated key is noticed."""
+    gcloud = variable("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    default = f"{gcloud}/application_default_credentials.json"
+    try:
+        return os.stat(variable("GOOGLE_APPLICATION_CREDENTIALS") or default).st_mtime_ns
+    except OSError:
+        return None
+
+
 def _field(parent: ElementTree.Element, name: str) -> str:
-    if not (text := parent.findtext(f"{{*}}{name}")):
+    text = parent.findtext(f"{{*}}{name}")
+    if not text:
         raise BadReply(f"the listing has no {name}")
     return text
 

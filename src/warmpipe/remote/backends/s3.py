@@ -1,9 +1,12 @@
 """S3, through botocore, which reads its settings as the `aws` command does."""
 
+import base64
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import botocore.session
@@ -11,7 +14,15 @@ from botocore import UNSIGNED, exceptions, handlers, loaders, parsers
 from botocore.config import Config
 
 from warmpipe.errors import RemoteError
-from warmpipe.remote.backends.cloud import CHUNK_BYTES, BadReply, Bucket, CloudRemote, Page, Refusal
+from warmpipe.remote.backends.cloud import (
+    CHUNK_BYTES,
+    BadReply,
+    Bucket,
+    CloudRemote,
+    Page,
+    Refusal,
+    SharedLogin,
+)
 from warmpipe.remote.client_settings import variable
 from warmpipe.remote.contract import Listed
 from warmpipe.remote.reading import download
@@ -19,6 +30,7 @@ from warmpipe.remote.retries import WRITE_PATIENCE
 
 # It keeps the service's description, which takes ten times as long to read as a client to make.
 _LOADER = loaders.create_loader()
+_login = SharedLogin("AWS_", "BOTO_")
 
 
 class _S3(Bucket):
@@ -39,14 +51,12 @@ class _S3(Bucket):
         session.unregister("before-call.s3", handlers.add_expect_header)
         # Times stay text, as the default parser would take most of a listing's time.
         session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-        if region := variable("AWS_REGION"):  # The command reads it, and botocore does not.
+        region = variable("AWS_REGION")  # The command reads it, and botocore does not.
+        if region:
             session.set_config_variable("region", region)
         is_public = variable("AWS_SKIP_SIGNATURE").lower() in ("1", "true")
-        if not is_public and session.get_credentials() is None:
-            raise RemoteError(
-                f"there are no credentials for S3. Set {self.credentials}; for a public bucket, "
-                "AWS_SKIP_SIGNATURE=true."
-            )
+        if not is_public:
+            self._log_in(session)
 
         def client(silence: float) -> Any:
             config = Config(
@@ -64,6 +74,17 @@ class _S3(Bucket):
         self._reader = client(self._access.timeout)
         self._writer = client(self._access.timeout * WRITE_PATIENCE)
 
+    def _log_in(self, session: Any) -> None:
+        # The profiles count as settings, so that keys which were rotated in a file are noticed.
+        found = _login.get(session.get_credentials, repr(session.full_config))
+        if found is None:
+            raise RemoteError(
+                f"there are no credentials for S3. Set {self.credentials}; for a public bucket, "
+                "AWS_SKIP_SIGNATURE=true."
+            )
+        provider = SimpleNamespace(load_credentials=lambda: found)
+        session.register_component("credential_provider", provider)
+
     def page(self, prefix: str, token: str | None) -> Page:
         more = {"ContinuationToken": token} if token else {}
         with _replies():
@@ -79,14 +100,20 @@ class _S3(Bucket):
             return files, reply["NextContinuationToken"] if reply["IsTruncated"] else None
 
     def get(self, name: str, limit: int) -> bytes:
-        with _replies(), (reply := self._reader.get_object(Bucket=self._bucket, Key=name))["Body"]:
-            _require_tag(reply)
-            return download.joined(reply["Body"].iter_chunks(CHUNK_BYTES), limit)
+        with _replies():
+            reply = self._reader.get_object(Bucket=self._bucket, Key=name)
+            with reply["Body"]:
+                _require_tag(reply)
+                return download.joined(reply["Body"].iter_chunks(CHUNK_BYTES), limit)
 
     def put(self, name: str, data: bytes, *, only_new: bool = False) -> None:
-        condition = {"IfNoneMatch": "*"} if only_new else {}
+        # Object Lock requires a checksum, and this is the one that every store knows.
+        digest = hashlib.md5(data, usedforsecurity=False).digest()
+        options = {"ContentMD5": base64.b64encode(digest).decode()}
+        if only_new:
+            options["IfNoneMatch"] = "*"
         with _replies():
-            reply = self._writer.put_object(Bucket=self._bucket, Key=name, Body=data, **condition)
+            reply = self._writer.put_object(Bucket=self._bucket, Key=name, Body=data, **options)
             _require_tag(reply)
 
     def delete(self, name: str) -> None:
