@@ -14,7 +14,7 @@ from warmpipe.cache import Cache
 from warmpipe.cli.app import app
 from warmpipe.keys.manifest import labelled
 from warmpipe.store import Store
-from warmpipe.store.upkeep.prune import upkeep_lock
+from warmpipe.store.upkeep.folder import upkeep_lock
 
 HOSTILE = "[red]x[/] :smile: \x1b[2J\x9b\n\u202e"
 

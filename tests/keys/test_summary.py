@@ -17,7 +17,6 @@ from warmpipe.keys import explain
 from warmpipe.keys.key import Request
 from warmpipe.keys.records import canonical
 from warmpipe.lookup import Caches, Lookup
-from warmpipe.remote import ReadThrough
 from warmpipe.store import Store
 
 DIGESTS = Difference("structure", "0" * 64, "1" * 64)
@@ -142,7 +141,7 @@ def test_a_mismatch_of_something_else_names_the_inputs(tmp_path):
     manifest, blobs = make_entry(padding_mode="circular")
     request = Request(manifest.key)
     lookup = Lookup(
-        *(Caches(store, ReadThrough(None)), request, request.folders(), "", blobs["structure"]),
+        *(Caches(store), request, request.folders(), "", blobs["structure"]),
         *(True, False, list, str, print),
     )
     assert str(lookup.explain_miss("Build it.")).splitlines()[1:] == [

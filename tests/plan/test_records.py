@@ -14,6 +14,7 @@ from PIL import Image
 
 import warmpipe
 from support import models, scripts
+from support.logs import end_logs, flush_logs
 from support.schemas import validate_cache, validator
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.loading import load_pipeline
@@ -264,11 +265,11 @@ def test_a_write_back_remote_gathers_the_records_of_a_fleet(load, tmp_path, monk
     options = {"on_miss": "eager", "write_back": remote, "trust_unsigned": True}
 
     def node(name, batch):
-        gathering._senders.clear()  # As in a new process.
+        end_logs()  # As in a new process.
         with warmpipe.attach(pipe, cache_dir=tmp_path / name, **options):
             for _ in range(3):
                 models.picture(pipe, batch_size=batch)
-                gathering._pending.flush()
+                flush_logs()
 
     node("first", 1)
     node("second", 1)
@@ -317,7 +318,7 @@ def test_recording_can_be_turned_off(load, cache, tmp_path, monkeypatch):
     with warmpipe.attach(pipe, cache_dir=cache, on_miss="compile", **options):
         assert type(pipe).__call__ is not original
         models.picture(pipe)
-    gathering._pending.flush()
+    flush_logs()
     assert records_in(cache) == []
     assert [*tmp_path.glob("remote/v1/gathered/*")] == []
 

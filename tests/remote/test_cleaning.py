@@ -5,7 +5,7 @@ import time
 import pytest
 
 from support.entries import make_entry
-from support.fleet import find_or_build
+from support.fleet import find_or_build, report_uses
 from support.sites import FLAT, only
 from warmpipe import Cache, CacheMiss, UsageError
 from warmpipe.lookup import Caches
@@ -88,7 +88,7 @@ def test_what_nodes_ask_for_is_not_pruned(site, builder, node, admin):
     assert not pull(node, site.address, model="acme/many", trust_unsigned=True).transferred
     caches = Caches.open(node, remotes=[site.address], trust_unsigned=True)
     assert not find_or_build(caches, waits=False)[0]
-    caches.uses.record()
+    report_uses(caches)
 
     recent = [e for e in admin.entries(remote=site.address) if e.last_used.timestamp() > since]
     assert ids(recent) == ids([*many, fetched])

@@ -1,21 +1,22 @@
 """A node with an empty cache fetches a model's graphs together, with few requests."""
 
 import threading
-import time
 
 import pytest
 from msgspec.structs import replace
 
 from support.entries import CPU, make_entry
-from support.fleet import find_or_build
+from support.fleet import find_or_build, report_uses
+from support.logs import end_logs
 from support.sites import SERVERS, only
 from warmpipe import Cache
 from warmpipe.lookup import Caches
 from warmpipe.remote import remote_paths
 from warmpipe.remote.reading import shortlists
-from warmpipe.remote.sync import daily_use, prefetch
+from warmpipe.remote.sync import prefetch, reporting_uses
 from warmpipe.remote.sync.commands import push
 from warmpipe.remote.trust import signing, signing_keys
+from warmpipe.system import background
 
 SIZES = [(1, 4, 8, side) for side in range(1, 7)]
 
@@ -35,7 +36,8 @@ def caches(site, node, key):
 
 
 def fetch_ahead(caches, model="acme/tiny", cpu=CPU):
-    prefetch.start(caches.store, caches.remotes, model, cpu).result(60)
+    prefetch.start(caches.store, caches.remotes, model, cpu)
+    assert background.wait([prefetch.work], 60)
     return {manifest.id for manifest in caches.store.scan("")}
 
 
@@ -46,13 +48,11 @@ def serve(caches, shapes=SIZES, **fields):
 
 @only(*SERVERS)
 @pytest.mark.parametrize("is_ahead", [True, False])
-def test_a_graph_costs_at_most_four_requests(is_ahead, site, graphs, caches, monkeypatch):
-    monkeypatch.setattr(daily_use, "_GATHER_SECONDS", 600)
+def test_a_graph_costs_at_most_four_requests(is_ahead, site, graphs, caches):
     if is_ahead:
         assert fetch_ahead(caches) == {each.id for each in graphs}
     assert serve(caches) == [False] * 6
-    if caches.uses:
-        caches.uses.record()
+    report_uses(caches)
     print(site.address, is_ahead, len(site.server.requests))
     assert len(site.server.requests) <= 4 * 6
 
@@ -66,9 +66,9 @@ def test_all_the_downloads_are_under_way_together(site, graphs, caches):
 
 @only("hub")
 def test_a_call_that_overtakes_the_prefetch_downloads_nothing_twice(site, graphs, caches):
-    ahead = prefetch.start(caches.store, caches.remotes, "acme/tiny", CPU)
+    prefetch.start(caches.store, caches.remotes, "acme/tiny", CPU)
     assert serve(caches) == [False] * 6
-    ahead.result(60)
+    assert background.wait([prefetch.work], 60)
     assert len(site.server.seen("download")) == 6 and len(site.server.requests) <= 4 * 6
 
 
@@ -88,7 +88,7 @@ def test_a_shortlist_is_only_a_hint(state, site, graphs, caches, key):
     evil, blobs = make_entry(shape=SIZES[0], payload=b"evil")
     signer = signing_keys.read_private(key)
     signature = signing.sign(evil if state == "stale" else graphs[0], signer)
-    offered = shortlists.encode([shortlists.Offer(evil, [signature], b"")])
+    offered = shortlists.encode([shortlists.Row(evil, [signature], b"")])
     data = {"missing": None, "junk": b"[[["}.get(state, offered)
     site.change(dict.fromkeys(shortlists.naming(evil), data))
     if state == "forged":
@@ -103,7 +103,7 @@ def test_a_removal_leaves_the_shortlists_and_a_push_mends_them(site, graphs, bui
     site.change(dict.fromkeys(shortlists.naming(twin)))
     push(builder, site.address, sign_key=key)
     Cache(builder.root).remove(graphs[0].id, remote=site.address)
-    offered = {manifest.id for manifest, _ in caches.remotes.offers("acme/tiny")}
+    offered = {offer.manifest.id for offer in caches.remotes[0].offers_of_model("acme/tiny")}
     assert offered == {each.id for each in (twin, *graphs[1:])}
 
 
@@ -119,20 +119,16 @@ def test_a_node_that_serves_from_its_own_cache_records_that_daily(
     def forget():
         site.change({name: None for name in site.all_files() if name.startswith("v1/used/")})
 
-    start().uses.record()
-    assert f"v1/used/{graphs[0].id}" in site.all_files()
+    record = f"v1/used/{graphs[0].graph}"
+    report_uses(start())
+    assert record in site.all_files()
     forget()
     site.server.requests.clear()
-    start().uses.record()
+    end_logs()
+    report_uses(running := start())
     assert site.server.requests == []
 
-    monkeypatch.setattr(daily_use, "EVERY_SECONDS", 0)
-    monkeypatch.setattr(daily_use, "LOOK_SECONDS", 0.3)
-    running = start()
-    for _ in range(2):  # On the start of another day, and on the day after that.
-        deadline = time.monotonic() + 60
-        while f"v1/used/{graphs[0].id}" not in site.all_files():
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-        forget()
-    running.uses.look_again_in(3600)
+    monkeypatch.setattr(reporting_uses, "EVERY_SECONDS", 0)
+    running.note_use(graphs[0])  # A call on another day.
+    report_uses(running)
+    assert record in site.all_files()

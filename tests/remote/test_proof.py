@@ -167,7 +167,7 @@ def test_long_work_renews_its_claim_and_a_killed_one_expires(site, monkeypatch):
             time.sleep(0.05)
         with pytest.raises(RemoteError, match=r"busy .*\(removal\)"), hasty.claimed("push"):
             pass
-    site.change({f"{claims.FOLDER}/removal.{'0' * 32}.0": b""})
+    site.change({f"v1/locks/claims/removal.{'0' * 32}.0": b""})
     monkeypatch.setattr(claims.Claim, "check", lambda self: None)
     monkeypatch.setattr(claims, "LIFE_SECONDS", 0.5)
     monkeypatch.setattr(claims, "_RENEWALS_PER_LIFE", 0.01)

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from support.entries import make_entry, make_key
+from support import fleet
+from support.entries import make_entry
+from support.fleet import reading
 from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UsageError
-from warmpipe.keys.key import Request
-from warmpipe.remote import ReadThrough, remote_paths
-from warmpipe.remote.addresses import HubAddress, parse_address
+from warmpipe.remote import remote_paths
+from warmpipe.remote.addresses import FolderAddress, HubAddress, parse_address
 from warmpipe.remote.reading import search, shortlists
 from warmpipe.remote.retries import RemoteTimeout
 from warmpipe.remote.sync import read_through
@@ -21,9 +22,13 @@ REMOTE = "hf://acme/graphs"
 DYNAMIC = {"shape": (None, 4, 8, 8), "conditions": [["<=", "sample.shape[0]", 4]]}
 
 
+problems = []
+"""Those of the last fetch."""
+
+
 def fetch(remotes, share_revisions=True, **fields):
-    request, remotes.problems = Request(make_key(**fields)), []
-    return remotes.fetch(request, request.folders(), share_revisions, remotes.problems)
+    found, problems[:] = fleet.fetch(remotes, share_revisions, **fields)
+    return found
 
 
 def warnings_in(caplog):
@@ -34,18 +39,18 @@ def test_the_settings_name_remotes_and_keys(site, builder, key, other_key, monke
     manifest, blobs = make_entry()
     builder.publish(manifest, blobs)
     push(builder, site.address, sign_key=key)
-    assert not ReadThrough(None)
+    assert not reading(None).remotes
     monkeypatch.setenv("WARMPIPE_REMOTES", site.address)
     monkeypatch.setenv("WARMPIPE_TRUST_KEYS", f"{other_key}.pub, {key}.pub")
-    assert not ReadThrough([])
+    assert not reading([]).remotes
 
-    fetched = fetch(ReadThrough(None))
+    fetched = fetch(reading(None))
     assert (fetched.manifest, fetched.blobs) == (manifest, blobs)
     assert remote_paths.signature(manifest, *fetched.signatures) in site.files
-    assert fetch(ReadThrough(None, trust_keys=[])) is None
+    assert fetch(reading(None, trust_keys=[])) is None
     monkeypatch.setenv("WARMPIPE_TRUST_UNSIGNED", "1")
-    assert fetch(ReadThrough(None, trust_keys=[])).manifest == manifest
-    assert fetch(ReadThrough(None, trust_keys=[], trust_unsigned=False)) is None
+    assert fetch(reading(None, trust_keys=[])).manifest == manifest
+    assert fetch(reading(None, trust_keys=[], trust_unsigned=False)) is None
 
 
 def test_only_a_graph_that_fits_is_fetched_and_the_same_revision_first(site, builder, caplog):
@@ -59,7 +64,7 @@ def test_only_a_graph_that_fits_is_fetched_and_the_same_revision_first(site, bui
         )
     )
     push(builder, site.address, trust_unsigned=True)
-    remotes = ReadThrough(site.address, trust_unsigned=True)
+    remotes = reading(site.address, trust_unsigned=True)
     for manifest in (exact, older, dynamic):
         for share in (True, False):
             assert fetch(remotes, share, revision=manifest.key.model.revision).manifest == manifest
@@ -68,7 +73,7 @@ def test_only_a_graph_that_fits_is_fetched_and_the_same_revision_first(site, bui
     assert fetch(remotes, False, revision="newer") is None
     assert fetch(remotes, shape=(5, 4, 8, 8)) is None
     assert fetch(remotes, dtype="float16") is None
-    assert remotes.problems == warnings_in(caplog) == []
+    assert problems == warnings_in(caplog) == []
 
 
 def test_a_slot_of_many_revisions_costs_few_downloads(hub):
@@ -79,14 +84,14 @@ def test_a_slot_of_many_revisions_costs_few_downloads(hub):
     files |= {remote_paths.blob(ref): blobs[role] for role, ref in manifest.blobs.items()}
     hub.add_repo("acme/graphs").commit(files)
     hub.page_size = 400
-    remotes = ReadThrough(REMOTE, trust_unsigned=True)
+    remotes = reading(REMOTE, trust_unsigned=True)
 
     assert fetch(remotes, revision="r777").manifest.key.model.revision == "r777"
-    assert len(hub.seen("resolve", "entries")) <= 2 + 8 + 1  # Two guesses, a batch, the twin.
+    assert len(hub.seen("resolve", "entries")) <= 8 + 1  # A batch, and its own revision's.
     hub.requests.clear()
-    assert fetch(remotes, libc="glibc 2.17") is None
-    assert len(hub.seen("resolve", "entries")) == 2 + search.MAX_MANIFESTS_PER_FOLDER
-    [problem] = remotes.problems
+    assert fetch(reading(REMOTE, trust_unsigned=True), libc="glibc 2.17", revision="new") is None
+    assert len(hub.seen("resolve", "entries")) == search.MAX_MANIFESTS_PER_FOLDER
+    [problem] = problems
     assert isinstance(problem, CacheMiss) and "936 more entries" in str(problem)
 
 
@@ -96,7 +101,7 @@ def test_a_bad_entry_gives_way_to_one_that_can_be_adopted(site, builder, key, ca
     builder.publish(*make_entry(payload=b"unsigned"))
     push(builder, site.address, trust_unsigned=True)
     site.change(dict.fromkeys(shortlists.naming(signed)))
-    remotes = ReadThrough(site.address, trust_keys=f"{key}.pub")
+    remotes = reading(site.address, trust_keys=f"{key}.pub")
     assert [fetch(remotes).manifest for _ in range(2)] == [signed, signed]
     [warning] = warnings_in(caplog)
     assert "not signed" in warning.message
@@ -118,12 +123,12 @@ def test_a_bad_remote_costs_one_warning_and_the_next_is_asked(
         "no repo": hub.repos.clear,
     }[trouble]()
     expected = {"silent": RemoteTimeout, "corrupt": CorruptArtifact}.get(trouble, RemoteError)
-    remotes = ReadThrough([REMOTE, builder.root], trust_unsigned=True)
+    remotes = reading([REMOTE, builder.root], trust_unsigned=True)
 
     for _ in range(3):
         hub.requests.clear()
         assert fetch(remotes).manifest == manifest
-        [problem] = remotes.problems
+        [problem] = problems
         assert isinstance(problem, expected)
     [warning] = warnings_in(caplog)
     assert warning.name == "warmpipe" and "acme/graphs" in warning.message
@@ -141,24 +146,24 @@ def test_a_large_entry_gets_more_time_than_the_timeout(hub, builder, monkeypatch
 
     hub.intercept("resolve", slowly, matching=manifest.blobs["package"].digest)
     hub.intercept("download", slowly)
-    assert fetch(ReadThrough(REMOTE, trust_unsigned=True)).manifest == manifest
+    assert fetch(reading(REMOTE, trust_unsigned=True)).manifest == manifest
 
 
 def test_a_miss_does_not_wait_out_a_rate_limit(hub, waits):
     hub.fail("*", 429, headers={"RateLimit": '"api";r=0;t=280'})
-    remotes = ReadThrough(REMOTE, trust_unsigned=True)
+    remotes = reading(REMOTE, trust_unsigned=True)
     assert fetch(remotes) is None
-    assert "Try again in 280 s" in str(*remotes.problems) and waits == []
+    assert "Try again in 280 s" in str(*problems) and waits == []
 
 
 def test_a_remote_that_was_down_is_asked_again_later(builder, monkeypatch):
     monkeypatch.setattr(read_through, "REST_SECONDS", 0)
-    remotes = ReadThrough(builder.root, trust_unsigned=True)
+    remotes = reading(builder.root, trust_unsigned=True)
     assert fetch(remotes) is None
-    assert "there is no folder" in str(*remotes.problems)
+    assert "there is no folder" in str(*problems)
     manifest = builder.publish(*make_entry())
     assert fetch(remotes).manifest == manifest
-    assert remotes.problems == []
+    assert problems == []
 
 
 @pytest.mark.parametrize(
@@ -181,14 +186,14 @@ def test_a_remote_that_was_down_is_asked_again_later(builder, monkeypatch):
 )
 def test_bad_arguments_are_refused_at_once(remotes, options, message):
     with pytest.raises(UsageError, match=message):
-        ReadThrough(remotes, **options)
+        reading(remotes, **options)
 
 
 @pytest.mark.parametrize("value", ["0", "soon"])
 def test_a_bad_timeout_is_refused_at_once(value, monkeypatch):
     monkeypatch.setenv("WARMPIPE_REMOTE_TIMEOUT", value)
     with pytest.raises(UsageError, match="WARMPIPE_REMOTE_TIMEOUT"):
-        ReadThrough(REMOTE)
+        reading(REMOTE)
 
 
 def test_a_name_that_may_be_a_repo_or_a_folder_is_refused(tmp_path, monkeypatch):
@@ -199,13 +204,14 @@ def test_a_name_that_may_be_a_repo_or_a_folder_is_refused(tmp_path, monkeypatch)
             parse_address(name)
     assert parse_address("hf://out/graphs@refs/pr/1") == HubAddress("out/graphs", "refs/pr/1")
     for folder in (Path("out/graphs"), "./acme/graphs", "graphs", "a/b/c"):
-        assert parse_address(folder) == tmp_path / folder
+        assert parse_address(folder) == FolderAddress(tmp_path / folder)
 
 
 def test_a_warm_start_imports_nothing_heavy(key):
     code = (
-        "import sys; from warmpipe.remote import ReadThrough;"
-        f"assert ReadThrough([{REMOTE!r}, 's3://graphs'], trust_keys=[sys.argv[1]]);"
+        "import sys; from warmpipe.lookup import Caches; from warmpipe.store import Store;"
+        f"remotes = [{REMOTE!r}, 's3://graphs'];"
+        "assert Caches.open(Store('cache'), remotes=remotes, trust_keys=[sys.argv[1]]).remotes;"
         "print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", code, f"{key}.pub"], text=True).split()

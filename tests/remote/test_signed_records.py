@@ -6,6 +6,7 @@ import tomllib
 import pytest
 
 from support import scripts
+from support.logs import end_logs
 from support.schemas import validator
 from support.sites import only
 from warmpipe.remote.backends import hub_client
@@ -26,9 +27,10 @@ class Call(str):
 def send(site, key, model):
     """Records one call as a new process would, and returns the paths of the new files."""
     before = site.all_files().keys()
-    gathering._senders.clear()
-    gathering.record(WriteBack(site.address, key, False), Call(model), is_urgent=False)
-    gathering._pending.flush()
+    end_logs()
+    log = gathering.log_of_calls(WriteBack(site.address, key, False))
+    log.count(Call(model))
+    log.flush()
     return [*site.all_files().keys() - before]
 
 

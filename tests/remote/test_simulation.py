@@ -16,20 +16,18 @@ from types import SimpleNamespace
 import pytest
 
 from support.entries import make_entry, make_key
+from support.fleet import fetch, reading
 from support.simulation import ADDRESS, LONGEST_FLIGHT, World
 from warmpipe import Cache
 from warmpipe.errors import CorruptArtifact, WarmpipeError
-from warmpipe.keys.key import Request
 from warmpipe.keys.records import canonical
-from warmpipe.remote import ReadThrough, remote_paths
+from warmpipe.remote import remote_paths
 from warmpipe.remote.backends import claims, flat
 from warmpipe.remote.reading import proof, shortlists
 from warmpipe.remote.sync.commands import opener, pull, push
 from warmpipe.remote.sync.leases import RemoteTurns
 from warmpipe.remote.trust import signing, signing_keys
-from warmpipe.remote.upkeep.commands import RemoteUpkeep
 from warmpipe.store import Store
-from warmpipe.store.upkeep.prune import Rules
 
 SEEDS = range(*map(int, os.environ.get("SCHEDULES", "0:300").split(":")))
 REVISIONS = ("r0", "r1", "r2")  # The first two share their graph, and so all their blobs.
@@ -73,8 +71,8 @@ class Node:
     def read_blob(self, ref):
         raise CorruptArtifact("it is missing")
 
-    def publish_signed(self, manifest, blobs, signatures):
-        self.entries[manifest.key.model.revision] = blobs
+    def publish_signed(self, entry, *, replace):
+        self.entries[entry.manifest.key.model.revision] = entry.blobs
         return True
 
 
@@ -143,8 +141,8 @@ class Schedule:
     def some(self):
         return self.random.sample(REVISIONS, self.random.randint(1, 3))
 
-    def upkeep(self, store="empty"):
-        return RemoteUpkeep(ADDRESS, self.team.stores[store], None)
+    def cache(self, store="empty"):
+        return Cache(self.team.stores[store].root, sign_key=self.team.key)
 
     def push(self):
         name, revisions, began = self.random.choice("ab"), self.some(), self.world.now
@@ -165,14 +163,13 @@ class Schedule:
         if not self.stored(revision):
             self.plant(manifest, blobs, borrowed)
         for path in shortlists.naming(manifest):
-            self.world.put(path, shortlists.encode([shortlists.Offer(manifest, borrowed, b"{}")]))
+            self.world.put(path, shortlists.encode([shortlists.Row(manifest, borrowed, b"{}")]))
         self.world.put(remote_paths.blob(manifest.blobs["package"]), blobs["package"])
 
     def prune(self):
         revision = self.random.choice([*REVISIONS, "r*", "none"])
         try:
-            rules = Rules.parse(None, None, [f"revision={revision}"], False)
-            self.upkeep().prune(rules, dry_run=False)
+            self.cache().prune(filters=[f"revision={revision}"], remote=ADDRESS)
         finally:
             for each in REVISIONS if revision == "r*" else {revision} & {*REVISIONS}:
                 self.pruned_until[each] = self.world.now + LONGEST_FLIGHT * (
@@ -180,11 +177,11 @@ class Schedule:
                 )
 
     def repair(self):
-        self.upkeep(self.random.choice(["b", "empty"])).verify(repair=True, sign_key=self.team.key)
+        self.cache(self.random.choice(["b", "empty"])).verify(repair=True, remote=ADDRESS)
 
     def pin(self):
         revision = self.random.choice(REVISIONS)
-        self.upkeep().pin([make_key(revision=revision).id])
+        self.cache().pin(make_key(revision=revision).id, remote=ADDRESS)
         if self.teams_manifest(revision) or not self.stored(revision):
             self.pinned |= {revision} - self.planted_damage
 
@@ -197,8 +194,8 @@ class Schedule:
             self.taken += node.entries.values()
 
     def read_through(self):
-        request = Request(make_key(revision=self.random.choice(REVISIONS)))
-        if found := ReadThrough(ADDRESS, **self.trust).fetch(request, request.folders(), True, []):
+        found, _ = fetch(reading(ADDRESS, **self.trust), revision=self.random.choice(REVISIONS))
+        if found:
             self.taken.append(found.blobs)
 
     def lease(self):
@@ -234,7 +231,7 @@ def test_nothing_is_lost_and_nothing_unsigned_is_taken(team):
 
 
 PLANTED = {
-    "no claims": (flat.FlatRemote, "claimed", lambda self, kind: nullcontext(self)),
+    "no claims": (flat.FlatRemote, "claimed", lambda self, work, **_: nullcontext(self)),
     "a claim never runs out for its holder": (claims.Claim, "check", lambda self: None),
     "one listing is believed": (proof, "listed_twice", lambda remote, at: remote.files(at)),
     "any signature will do": (signing.Trust, "admit", lambda self, m, files, origin: files),

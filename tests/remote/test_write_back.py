@@ -200,6 +200,6 @@ def test_the_push_does_not_hold_the_call(site, new_node):
     caches, go_on = new_node("a"), threading.Event()
     site.server.intercept("put", lambda answer: (go_on.wait(60), answer())[1], matching="entries")
     assert find_or_build(caches, waits=False)[0]
-    assert not caches.write_back.wait(0) and list_remote(site.address) == []
+    assert not caches.wait(0) and list_remote(site.address) == []
     go_on.set()
-    assert caches.write_back.wait(60) and len(list_remote(site.address)) == 1
+    assert caches.wait(60) and len(list_remote(site.address)) == 1

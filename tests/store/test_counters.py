@@ -10,7 +10,7 @@ from support.folders import add, snapshot
 from support.forks import PATIENCE, Fork, at_file_operation, die, failing
 from warmpipe.cache import Cache
 from warmpipe.store import Store
-from warmpipe.store.contents import batches, counters, tallies
+from warmpipe.store.contents import counters, tallies
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def test_files_are_merged_even_while_python_exits(store, cache):
 def test_counting_touches_no_file_and_a_timer_writes_it_later(store):
     def serve():
         before = snapshot(store.root)
-        batches.FLUSH_SECONDS = 0.5
+        tallies.PACE = tallies.PACE._replace(first=0.5)
         store.count("hit")
         assert snapshot(store.root) == before
         deadline = time.monotonic() + PATIENCE

@@ -142,7 +142,7 @@ def test_threads_exclude_each_other(store, kernel_locks):
     inside, crowds = [], []
 
     def enter(number):
-        with (store if number % 2 else Store(store.root)).lock("one"):
+        with (store if number % 2 else Store(store.root)).build_lock(make_key()):
             inside.append(number)
             time.sleep(0.002)
             crowds.append(len(inside))

@@ -13,7 +13,7 @@ from warmpipe.errors import CacheMiss, UsageError
 from warmpipe.keys.manifest import Manifest
 from warmpipe.store import Store
 from warmpipe.store.contents import manifests, usage
-from warmpipe.store.upkeep import prune
+from warmpipe.store.upkeep import plans
 
 
 def add_10kb(store, days, **fields):
@@ -138,7 +138,7 @@ def test_a_damaged_note_of_the_size_is_passed_over(store, noted):
 def test_a_large_cache_at_its_limit_is_pruned_seldom(store, monkeypatch):
     monkeypatch.setattr("warmpipe.store.store._FEW_BLOBS", 50)
     limited = Store(store.root, max_size=100_000)
-    with mock.patch("warmpipe.store.upkeep.prune.prune", wraps=prune.prune) as pruning:
+    with counting(plans, "plan_prune") as pruning:
         for number in range(130):
             add(limited, shape=(number,), payload=os.urandom(830))
             assert usage.measure(store.layout).size <= 100_000

@@ -54,6 +54,11 @@ def find_or_build(caches, work=lambda: None, *, wait=True, waits=True, **fields)
     return bool(builds), digest
 
 
+def reading(remotes, **options):
+    """The caches of a node that reads through these remotes."""
+    return Caches.open(Store.open(None), remotes=remotes, **options)
+
+
 def fetch(caches, share_revisions=True, **fields):
     """What the remotes alone give for a call, and their problems. It stores nothing."""
     nowhere = Store(caches.store.root / "absent", read_only=True)
@@ -66,4 +71,5 @@ def fetch(caches, share_revisions=True, **fields):
 
 def report_uses(caches):
     """Writes now what the node's logs of uses would write later."""
-    return all([log.flush() for log in caches.uses])
+    for log in caches.uses:
+        log.flush()

@@ -6,17 +6,19 @@
         push(store, "hf://acme/graphs")        # This process is pointed at the server,
         subprocess.run(["cachectl", "pull", ...])  # and so are its children.
 
-Routes: create, info, tree, resolve, download, preupload, batch, upload, validate, commit; and
-bucket_create, _info, _tree, _paths, _resolve, _token and _batch. A bucket's bytes go through the
-real Xet client, to a store of its own in a folder.
+Routes: create, info, tree, resolve, download, preupload, batch, upload, token, validate, commit;
+and bucket_create, _info, _tree, _paths, _resolve, _token and _batch. A bucket's bytes go through
+the real Xet client, to a store of its own in a folder.
 """
 
 import base64
 import hashlib
 import json
+import math
 import re
 import time
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -46,6 +48,7 @@ _ROUTES = [
     ("GET", "tree", f"/api/models/{_REPO}/tree/(?P<revision>[^/]+)/?(?P<folder>.*)"),
     ("POST", "preupload", f"/api/models/{_REPO}/preupload/(?P<revision>[^/]+)"),
     ("POST", "commit", f"/api/models/{_REPO}/commit/(?P<revision>[^/]+)"),
+    ("GET", "token", f"/api/models/{_REPO}/xet-write-token/(?P<revision>[^/]+)"),
     ("POST", "batch", rf"/{_REPO}\.git/info/lfs/objects/batch"),
     ("PUT", "upload", "/lfs/(?P<digest>[0-9a-f]{64})"),
     ("GET", "download", "/lfs/(?P<digest>[0-9a-f]{64})"),
@@ -73,6 +76,53 @@ class Repo:
         return sha
 
 
+class Quotas:
+    """The Hub's rate limits, in fixed windows. All tokens and repos share them.
+
+    The kinds are "api", "resolvers" and "commits". `used` and `refused` count requests by
+    `(kind, window)`, where a window is named by the clock's time at its start. A commit is an API
+    request too, and it counts even if it then loses a race.
+    """
+
+    def __init__(self, clock, limits):
+        self.used, self.refused = Counter(), Counter()
+        self._clock, self._limits = clock, limits
+
+    def charge(self, route):
+        """Counts a request, or raises the reply that refuses it."""
+        if route in ("upload", "download"):  # These go to storage, and not to the Hub.
+            return
+        if route in ("resolve", "bucket_resolve"):
+            self._charge("resolvers", 300)
+        else:
+            self._charge("api", 300)
+        if route == "commit":
+            self._charge("commits", 3600)
+
+    def _charge(self, kind, length):
+        now = self._clock()
+        window = int(now // length) * length
+        if self.used[kind, window] >= self._limits[kind]:
+            self.refused[kind, window] += 1
+            raise self._refusal(kind, length, math.ceil(window + length - now))
+        self.used[kind, window] += 1
+
+    def _refusal(self, kind, length, seconds):
+        limit = self._limits[kind]
+        if kind == "commits":
+            minutes = math.ceil(seconds / 60)
+            wait = "about 1 hour" if minutes == 60 else f"{minutes} minutes"
+            message = (
+                f"You have exceeded the rate limit for repository commits ({limit} per hour). "
+                f"You can retry this action in {wait}."
+            )
+            return _error(429, message=message)
+        reply = _error(429, message="Too Many Requests")
+        reply.headers["RateLimit"] = f'"{kind}";r=0;t={seconds}'
+        reply.headers["RateLimit-Policy"] = f'"fixed window";"{kind}";q={limit};w={length}'
+        return reply
+
+
 def _is_binary(data):
     return b"\0" in data[:512]
 
@@ -88,7 +138,10 @@ class FakeHub(Loopback):
         self.buckets = {}
         """For each bucket and path, the file's bytes, its Xet hash and its time."""
         self.public_buckets = set()
+        self.write_token = TOKEN
+        """A test that renews the token sets this. The one before is then refused."""
         self.page_size = 50
+        self.quotas = None
         self._lfs = {}
         self._xet = f"local://{xet_folder}"
 
@@ -110,6 +163,15 @@ class FakeHub(Loopback):
         repo.commit({".gitattributes": b""})
         return repo
 
+    def expect_through_xet(self, data):
+        """Lets a commit name these bytes. Xet's store can't be searched by a commit's digests."""
+        self._lfs[hashlib.sha256(data).hexdigest()] = data
+
+    def enforce_quotas(self, clock, api=1000, resolvers=5000, commits=128):
+        """Starts to limit requests, by the seconds of `clock()`. Returns the counts' keeper."""
+        self.quotas = Quotas(clock, {"api": api, "resolvers": resolvers, "commits": commits})
+        return self.quotas
+
     def handle(self, method, url, headers, body):
         token = headers.get("Authorization", "").removeprefix("Bearer ") or None
         for verb, route, pattern in _ROUTES:
@@ -122,14 +184,16 @@ class FakeHub(Loopback):
     def _answer(self, request, parts):
         with self._lock:
             try:
+                if self.quotas:
+                    self.quotas.charge(request.route)
                 return getattr(self, f"_{request.route}")(request, **parts)
             except Reply as reply:
                 return reply
 
     def _authorize(self, request, *, write):
-        if request.token not in (TOKEN, READ_TOKEN) and (write or request.token):
+        if request.token not in (self.write_token, READ_TOKEN) and (write or request.token):
             raise _error(401, message="Invalid credentials in Authorization header")
-        if write and request.token != TOKEN:
+        if write and request.token != self.write_token:
             raise _error(403, message="You don't have the rights to write here")
 
     def _open(self, request, repo_id, revision="main", *, write=False):
@@ -177,9 +241,11 @@ class FakeHub(Loopback):
 
     def _page(self, request, rows):
         url = urlsplit(request.url)
-        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        query = parse_qs(url.query)
+        start = int(query.get("cursor", [0])[0])
         end = start + self.page_size
-        link = f'<{self.url}{url.path}?recursive=true&cursor={end}>; rel="next"'
+        recursive = query.get("recursive", ["false"])[0]
+        link = f'<{self.url}{url.path}?recursive={recursive}&cursor={end}>; rel="next"'
         return _json(rows[start:end], headers={"Link": link} if end < len(rows) else {})
 
     def _resolve(self, request, repo_id, revision, path):
@@ -211,7 +277,10 @@ class FakeHub(Loopback):
 
     def _batch(self, request, repo_id):
         self._open(request, repo_id, write=True)
-        objects = json.loads(request.body)["objects"]
+        asked = json.loads(request.body)
+        objects = asked["objects"]
+        if "xet" in asked["transfers"]:
+            return _json({"transfer": "xet", "objects": objects})
         for each in objects:
             if each["oid"] not in self._lfs:
                 each["actions"] = {"upload": {"href": f"{self.url}/lfs/{each['oid']}"}}
@@ -243,8 +312,9 @@ class FakeHub(Loopback):
 
     def _open_bucket(self, request, repo_id, *, write=False):
         self._authorize(request, write=write)
-        if repo_id not in self.buckets:
-            raise _error(404, "RepoNotFound", "Repository not found")
+        is_hidden = not request.token and repo_id not in self.public_buckets
+        if repo_id not in self.buckets or is_hidden:
+            raise _error(404 if request.token else 401, "RepoNotFound", "Repository not found")
         return self.buckets[repo_id]
 
     def _bucket_create(self, request, repo_id):
@@ -276,6 +346,13 @@ class FakeHub(Loopback):
 
     def _bucket_token(self, request, repo_id):
         self._open_bucket(request, repo_id, write=True)
+        return self._xet_token()
+
+    def _token(self, request, repo_id, revision):
+        self._open(request, repo_id, revision, write=True)
+        return self._xet_token()
+
+    def _xet_token(self):
         token = {"accessToken": "made-up", "exp": int(time.time()) + 3600, "casUrl": self._xet}
         names = ("X-Xet-Access-Token", "X-Xet-Token-Expiration", "X-Xet-Cas-Url")
         return _json(token, headers=dict(zip(names, token.values(), strict=True)))

@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from warmpipe.errors import CorruptArtifact, RemoteError, WarmpipeError
-from warmpipe.remote import retries
+from warmpipe.remote import kinds, retries
 from warmpipe.remote.backends import claims, schemes
 from warmpipe.remote.backends.flat import FlatRemote
 from warmpipe.remote.contract import Listed
-from warmpipe.remote.sync import commands
+from warmpipe.remote.sync import commands, read_through, reporting_uses
 from warmpipe.store.locks import leases
 from warmpipe.system import daemons
 
@@ -64,7 +64,7 @@ class World:
 
         random.seed(self.random.random())
         patch.setattr(daemons, "start", _at_once)
-        for module in schemes, commands:
+        for module in schemes, commands, read_through, reporting_uses:
             patch.setattr(module, "connector", connector)
         for module in retries, claims:
             patch.setattr(module, "sleep", self.sleep)
@@ -163,6 +163,8 @@ class _Calls(retries.Calls):
 
 
 class MemoryRemote(FlatRemote):
+    kind = kinds.HUB_BUCKET
+
     def __init__(self, world, access):
         super().__init__(ADDRESS, access, _Calls(ADDRESS, access))
         self._world = world

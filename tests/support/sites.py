@@ -8,10 +8,11 @@ import pytest
 
 from support import object_stores
 from support.hub import hub  # noqa: F401
+from support.logs import end_logs
 from support.object_stores import azurite, minio  # noqa: F401
 from warmpipe.remote.backends import hub_client
 from warmpipe.remote.upkeep.backend import RemoteBackend
-from warmpipe.store import Store, log
+from warmpipe.store import Store
 from warmpipe.store.upkeep.commands import entries
 
 _SHARED = ("v1/entries/", "v1/blobs/", "v1/signatures/")
@@ -154,10 +155,3 @@ def site(request, tmp_path, monkeypatch):
             yield _cloud_site(request.param, request, monkeypatch)
             end_logs()
         assert trap.requests == []
-
-
-def end_logs():
-    """A node that outlives its test must not ask a cloud with the settings of another, or none."""
-    for place in [*log._logs]:
-        if isinstance(place, tuple) and hasattr(place[0], "kind"):
-            log._logs.pop(place)._write = lambda counts: True

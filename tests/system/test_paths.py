@@ -3,8 +3,8 @@
 import pytest
 
 import warmpipe
+from support.fleet import reading
 from warmpipe import Cache, UsageError
-from warmpipe.remote import ReadThrough
 from warmpipe.system import settings
 
 USES = {
@@ -12,7 +12,7 @@ USES = {
     "attach": lambda path: warmpipe.attach(object(), cache_dir=path),
     "save_pipe": lambda path: warmpipe.save_pipe(object(), path),
     "load_pipe": lambda path: warmpipe.load_pipe(object(), path),
-    "remotes": lambda path: ReadThrough([path]),
+    "remotes": lambda path: reading([path]),
     "sign_key": lambda path: Cache().push("share", sign_key=path),
     "trust_keys": lambda path: Cache().pull("share", trust_keys=[path]),
 }

@@ -9,13 +9,13 @@ import pytest
 from msgspec.structs import replace
 
 from support.entries import CPU, make_entry, make_key
+from support.fleet import fetch, reading
 from support.sites import list_remote, only
 from warmpipe import Cache
 from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UntrustedArtifact
 from warmpipe.keys import package
-from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Manifest
-from warmpipe.remote import ReadThrough, remote_paths
+from warmpipe.remote import remote_paths
 from warmpipe.remote.reading import shortlists
 from warmpipe.remote.sync.commands import pull, push
 from warmpipe.store import Store
@@ -160,9 +160,9 @@ def test_untrusted_entries_are_refused(case, site, builder, node, key, other_key
     with pytest.raises(UntrustedArtifact, match=f"(?s){reason}.*--trust-key.*--trust-unsigned"):
         pull(node, site.address, trust_keys=[f"{key}.pub"])
     assert not node.root.exists()
-    remotes = ReadThrough(site.address, trust_keys=[f"{key}.pub"])
-    request, problems = Request(make_key()), []
-    assert remotes.fetch(request, request.folders(), True, problems) is None
+    remotes = reading(site.address, trust_keys=[f"{key}.pub"])
+    found, problems = fetch(remotes)
+    assert found is None
     assert [type(problem) for problem in problems] == [UntrustedArtifact]
     assert len(pull(node, site.address, trust_unsigned=True).transferred) == 1
 

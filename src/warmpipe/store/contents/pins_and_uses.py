@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from warmpipe.errors import StoreError
-from warmpipe.store import files
+from warmpipe.store import files, watchdog
 from warmpipe.store.layout import DIGEST, Layout
 from warmpipe.store.log import Log, Pace, log_for
 
@@ -28,6 +28,8 @@ def log_of_uses(layout: Layout) -> Log:
 
 
 def _note(layout: Layout, uses: Counter[Use]) -> bool:
+    if watchdog.is_hung(layout.root):
+        return False
     try:
         with layout.access("write to"):
             for use in uses if layout.used.is_dir() else ():
