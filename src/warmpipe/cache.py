@@ -19,6 +19,7 @@ from warmpipe.store.upkeep import commands
 from warmpipe.store.upkeep.backend import Backend
 from warmpipe.store.upkeep.filters import parse_filters, parse_sort
 from warmpipe.store.upkeep.folder import FolderBackend
+from warmpipe.store.upkeep.inventory import Described
 from warmpipe.store.upkeep.plans import PruneReport, Rules
 from warmpipe.store.upkeep.verify import VerifyReport, verify
 from warmpipe.system import prebuilt, settings
@@ -119,13 +120,7 @@ class Cache:
     ) -> list[Entry]:
         """The entries that pass every filter, such as `"dtype=float16"` or `"size>10MB"`."""
         passes, order = parse_filters(filters), parse_sort(sort)
-        if remote is None:
-            backend = self._backend(None)
-        else:
-            from warmpipe.remote.upkeep.backend import RemoteBackend
-
-            backend = RemoteBackend(remote, self._store)
-        return order(entry for entry, _ in commands.entries(backend) if passes(entry))
+        return order(entry for entry, _ in listed(self._store, remote) if passes(entry))
 
     def prune(
         self,
@@ -244,6 +239,15 @@ class Cache:
 
     def _backend(self, remote: PathLike | None) -> Backend:
         return _open_backend(self._store, remote, self._lock_timeout)
+
+
+def listed(store: Store, remote: PathLike | None) -> list[Described]:
+    """The entries of the remote, or else of the cache, with their manifests."""
+    if remote is None:
+        return commands.entries(_open_backend(store, None, None))
+    from warmpipe.remote.upkeep.backend import RemoteBackend
+
+    return commands.entries(RemoteBackend(remote, store))
 
 
 def prune(

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from warmpipe.cache import open_upkeep
+from warmpipe.cache import listed
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_entries, print_json, print_table, say
 from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
@@ -52,7 +52,7 @@ def list_entries(
     gc.disable()  # Thousands of entries make many objects, none of which form cycles.
     passes, order = parse_filters(filters), parse_sort(sort)
     store = Store.open(cache_dir)
-    found = [pair for pair in open_upkeep(store, remote).entries() if passes(pair[0])]
+    found = [pair for pair in listed(store, remote) if passes(pair[0])]
     entries = order(entry for entry, _ in found)
     if as_json:
         print_json([entry.id for entry in entries] if quiet else entries)
@@ -84,7 +84,7 @@ def show(entry_id: str, remote: str | None, as_json: bool, cache_dir: Path | Non
         manifest = store.get(entry_id)
         entry = store.describe(manifest)
     else:
-        entry, manifest = _only_match(entry_id, open_upkeep(store, remote).entries(), remote)
+        entry, manifest = _only_match(entry_id, listed(store, remote), remote)
     if as_json:
         extra = {name: getattr(manifest, name) for name in ("build_seconds", "key", "blobs")}
         print_json(msgspec.structs.asdict(entry) | extra)

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 from click.shell_completion import CompletionItem
 
-from warmpipe.cache import open_upkeep
+from warmpipe.cache import listed
 from warmpipe.errors import WarmpipeError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable
@@ -41,7 +41,7 @@ def _none_unless_given(context: click.Context, _: click.Parameter, given: object
 def _listed(context: click.Context) -> list[Entry]:
     given = context.params.get("cache_dir") or context.find_root().params.get("cache_dir")
     with suppress(WarmpipeError, OSError):  # A completion must print no error.
-        return [entry for entry, _ in open_upkeep(Store.open(given), None).entries()]
+        return [entry for entry, _ in listed(Store.open(given), None)]
     return []
 
 

@@ -16,7 +16,7 @@ class Access(NamedTuple):
 
     timeout: float
     patience: float
-    """The longest wait for a rate limit's end, in seconds."""
+    """The seconds that one command may spend, in all, waiting for rate limits to end."""
     push: bool = False
     """Whether the remote will be written to. If so, it need not exist yet."""
     public: bool = False

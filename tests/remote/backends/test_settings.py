@@ -126,7 +126,7 @@ def use_credential_process(monkeypatch, folder, minutes):
 @only("s3")
 def test_a_miss_fetches_credentials_once(site, node, key, tmp_path, monkeypatch):
     count_runs = use_credential_process(monkeypatch, tmp_path, minutes=600)
-    assert get_through_remote(Caches.open(node, write_back=site.address, sign_key=key))[0]
+    assert find_or_build(Caches.open(node, write_back=site.address, sign_key=key))[0]
     assert site.files
     assert count_runs() == 1
 

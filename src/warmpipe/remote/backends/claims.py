@@ -19,7 +19,7 @@ from warmpipe.errors import RemoteError
 from warmpipe.remote import remote_paths
 from warmpipe.remote.contract import Listed, Remote
 from warmpipe.remote.reading.proof import listed_twice
-from warmpipe.remote.retries import RemoteTimeout, Unsettled
+from warmpipe.remote.retries import QuotaSpent, RemoteTimeout, Unsettled
 
 # Others respect a claim for this long. Its holder starts no write in the second half of that time,
 # so a write that is under way has the rest to arrive.
@@ -83,7 +83,7 @@ class Claim:
         if not self._unfinished:
             try:
                 self._remote.change(dict.fromkeys(self._paths))
-            except RemoteTimeout:
+            except (RemoteTimeout, QuotaSpent):
                 pass  # It expires.
             except RemoteError:
                 with suppress(RemoteError):

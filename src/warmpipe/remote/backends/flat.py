@@ -12,7 +12,7 @@ from warmpipe.remote.backends import claims
 from warmpipe.remote.contract import Access, Changes, Listed, Upload
 from warmpipe.remote.kinds import Kind
 from warmpipe.remote.reading import uses
-from warmpipe.remote.retries import Calls, RemoteTimeout, Unsettled
+from warmpipe.remote.retries import Calls, QuotaSpent, RemoteTimeout, Unsettled
 from warmpipe.system.daemons import Result
 
 
@@ -72,7 +72,7 @@ class FlatRemote(ABC):
     def note_use(self, ids: Collection[str]) -> None:
         try:
             self.change(uses.records(ids))
-        except RemoteTimeout:
+        except (RemoteTimeout, QuotaSpent):
             raise
         except RemoteError:  # It may have the right to create files, but not to overwrite them.
             self.change(uses.records(ids, under_a_new_name=True))

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -39,8 +39,8 @@ _Row_co = TypeVar("_Row_co", covariant=True)
 logger = logging.getLogger("warmpipe")
 
 
-class Counted(Protocol[_Row_co]):
-    """An event. It must be hashable."""
+class Counted(Hashable, Protocol[_Row_co]):
+    """An event."""
 
     def repeated(self, times: int) -> _Row_co:
         """The row which says that the event happened so many times."""
