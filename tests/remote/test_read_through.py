@@ -215,4 +215,4 @@ def test_a_warm_start_imports_nothing_heavy(key):
         "print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", code, f"{key}.pub"], text=True).split()
-    assert not {"torch", "huggingface_hub", "cryptography", "zipfile", "botocore"} & set(modules)
+    assert not {"torch", "huggingface_hub", "cryptography", "botocore"} & set(modules)

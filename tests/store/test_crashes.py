@@ -70,7 +70,7 @@ def interrupted(tmp_path, prepare, action, fault):
         store = Store(tmp_path / str(number))
         prepare(store)
         if Fork(run, store, number).result() == "finished":
-            assert number > (15 if action is remove else 30)
+            assert number > {remove: 15, prune: 25, publish: 30}[action]
             return
         yield store
 

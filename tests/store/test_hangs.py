@@ -37,7 +37,8 @@ def when_it_answers(operation):
 
 def test_every_operation_that_touches_the_folder_is_bounded():
     public = {name for name in vars(Store) if not name.startswith("_")}
-    assert public - set(vars(BoundedStore)) == {"open", "count", "count_call", "build_lock", "lock"}
+    unbounded = public - set(vars(BoundedStore))
+    assert unbounded == {"open", "count", "count_call", "build_lock", "fetch_lock"}
 
 
 def test_the_wait_is_paid_once_and_the_store_comes_back(store, mount):
@@ -116,7 +117,9 @@ def test_a_long_prune_is_no_hang(store, mount):
     for number in range(20):
         add(store, shape=(number + 1,))
     mount.before_each_call = lambda: time.sleep(0.002)
-    newest = BoundedStore(store.root, max_size=1).publish(*make_entry())
+    bounded = BoundedStore(store.root, max_size=1)
+    newest = bounded.publish(*make_entry())
+    assert background.wait([bounded.pruning], PATIENCE)
     assert list(store.scan("")) == [newest]
 
 

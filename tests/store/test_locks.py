@@ -167,8 +167,11 @@ def test_a_waiter_says_who_is_building_and_gives_up_at_the_deadline(store, caplo
         assert not is_free(store)
         assert caplog.messages == []
         who = f"process {child.process.pid} on {os.uname().nodename} has been building unet since 2"
-        with pytest.raises(LockTimeout, match="WARMPIPE_LOCK_TIMEOUT") as refusal:
-            find_or_build(store)
+        with (
+            pytest.raises(LockTimeout, match="WARMPIPE_LOCK_TIMEOUT") as refusal,
+            store.build_lock(KEY),
+        ):
+            pass
     assert who in str(refusal.value)
     assert [who in message for message in caplog.messages] == [True]
 

@@ -35,12 +35,13 @@ def look_up(caches, load=lambda found: found, *, share_revisions=True, must_stor
 
 
 def find_or_build(caches, work=lambda: None, *, wait=True, waits=True, **fields):
-    """Finds or builds a graph. Returns whether it built, and the package's digest.
+    """Finds or builds a graph. Returns whether it built, and the stored package's digest.
 
-    `caches` may be a bare store. Like real builds, no two give the same bytes. With `waits`, it
-    waits for the write-back too.
+    `caches` may be a bare store, in which each revision is built. Like real builds, no two give
+    the same bytes. With `waits`, it waits for the write-back too.
     """
-    caches = Caches(caches) if isinstance(caches, Store) else caches
+    is_bare = isinstance(caches, Store)
+    caches = Caches(caches) if is_bare else caches
     builds = []
 
     def build():
@@ -48,9 +49,13 @@ def find_or_build(caches, work=lambda: None, *, wait=True, waits=True, **fields)
         builds.append(make_entry(payload=os.urandom(4096), **fields)[1])
         return Built(make_key(**fields), builds[0], 1)
 
-    lookup = look_up(caches, lambda found: sha256(found.blobs["package"]), **fields)
+    lookup = look_up(
+        caches, lambda found: sha256(found.blobs["package"]), share_revisions=not is_bare, **fields
+    )
     digest = lookup.find() or lookup.build(build, wait=wait)
     assert not waits or caches.wait(120)
+    if builds:  # Another build may have been stored first.
+        digest = caches.store.at(make_key(**fields), fresh=True).blobs["package"].digest
     return bool(builds), digest
 
 

@@ -68,6 +68,7 @@ class BoundedStore(Store):
     get = _raising(Store.get)
     nearest = _raising(Store.nearest)
     describe = _raising(Store.describe)
+    pins = _raising(Store.pins)
     read = _raising(Store.read)
     read_blob = _raising(Store.read_blob)
     touch = _raising(Store.touch)
