@@ -17,7 +17,6 @@ from warmpipe.graph.comparison import agreement
 from warmpipe.graph.compiler import client
 from warmpipe.graph.device import gpu_memory
 from warmpipe.graph.device.machine import machine_key
-from warmpipe.graph.errors import Disagreement
 from warmpipe.graph.runtime import library
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
@@ -288,14 +287,13 @@ def test_the_comparison_works_in_pieces(layout):
 
     def compare():
         agreement.require_comparable([expected], [])
-        assert not agreement.problem([actual], [expected], [agreement.Distance(0.01, 0.01)])
+        return agreement.problem([actual], [expected], [agreement.Distance(0.01, 0.01)])
 
     torch.cuda.reset_peak_memory_stats()
-    compare()
+    assert compare() is None
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 64 * MEGABYTE
     actual[0, -1, -1, -1] = 30
-    with pytest.raises(Disagreement, match="worst element"):
-        compare()
+    assert "worst element" in compare().cause
 
 
 def test_a_gpu_that_takes_one_process_at_a_time(tmp_path):

@@ -16,6 +16,7 @@ from support.hangs import Mount
 from warmpipe.errors import UsageError
 from warmpipe.keys.manifest import Failure
 from warmpipe.store import BoundedStore, CacheHung, LockTimeout, Store, mounts
+from warmpipe.system import background
 
 
 @pytest.fixture

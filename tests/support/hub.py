@@ -19,6 +19,7 @@ import re
 import time
 import warnings
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -384,14 +385,22 @@ def _bucket_row(path, data, digest, seconds):
 
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
-    """A running `FakeHub`. For this test only, this process and its children talk to no other."""
+    with pointed_at_fake_hub(monkeypatch, tmp_path_factory.mktemp("hub")) as server:
+        yield server
+
+
+@contextmanager
+def pointed_at_fake_hub(monkeypatch, folder):
+    """A running `FakeHub`. Until the patches are undone, this process and its children use it."""
     # Imported before the patches: its default client would keep this server's address for good.
     from huggingface_hub import constants, hf_api
 
-    with FakeHub(tmp_path_factory.mktemp("xet")) as server, warnings.catch_warnings():
+    for name in ("xet", "home"):
+        (folder / name).mkdir()
+    with FakeHub(folder / "xet") as server, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Use 'content=")  # The client's own LFS upload.
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-        environment = server.environment(tmp_path_factory.mktemp("hf-home"))
+        environment = server.environment(folder / "home")
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
         # The client read these from the environment when it was imported.

@@ -1,22 +1,22 @@
-"""The logs through which this process reports to remotes."""
+"""The logs through which this process reports to caches and remotes."""
 
 from warmpipe.store import log
 
 
-def _places():
+def _of_remotes():
     pairs = (place for place in [*log._logs] if isinstance(place, tuple))
     return [place for place in pairs if hasattr(place[0], "kind")]
 
 
 def flush_logs():
-    for place in _places():
-        log._logs[place].flush()
+    for each in [*log._logs.values()]:
+        each.flush()
 
 
 def end_logs():
-    """Forgets them, as a new process would have.
+    """Forgets the logs of remotes, as a new process would have.
 
     A node that outlives its test must not ask a cloud with the settings of another, or none.
     """
-    for place in _places():
+    for place in _of_remotes():
         log._logs.pop(place)._write = lambda counts: True

@@ -17,13 +17,16 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from warmpipe.errors import CorruptArtifact, RemoteError, WarmpipeError
+from warmpipe.lookup import lookup
 from warmpipe.remote import kinds, retries
 from warmpipe.remote.backends import claims, schemes
 from warmpipe.remote.backends.flat import FlatRemote
 from warmpipe.remote.contract import Listed
+from warmpipe.remote.reading import answers
 from warmpipe.remote.sync import commands, read_through, reporting_uses
+from warmpipe.store import log
 from warmpipe.store.locks import leases
-from warmpipe.system import daemons
+from warmpipe.system import background, chance, daemons
 
 ADDRESS = "hf://buckets/acme/simulated"
 LONGEST_FLIGHT = 120
@@ -62,16 +65,34 @@ class World:
         def connector(address, access):
             return lambda: MemoryRemote(self, access)
 
-        random.seed(self.random.random())
-        patch.setattr(daemons, "start", _at_once)
+        self.install_clock(patch)
         for module in schemes, commands, read_through, reporting_uses:
             patch.setattr(module, "connector", connector)
+        patch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: self.now))
+        patch.setattr(leases, "Heartbeat", lambda lease, write: (lease, write))
+
+    def install_clock(self, patch):
+        """Only the clock. Background work becomes further clients."""
+        clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now)
+        random.seed(self.random.random())
+        patch.setattr(chance, "uniform", self.random.uniform)
+        patch.setattr(chance, "expovariate", self.random.expovariate)
+        patch.setattr(daemons, "start", _at_once)
+        patch.setattr(log, "_logs", {})
+        patch.setattr(background.Work, "start", lambda work, task: self.start(task, 0))
+        patch.setattr(background.Work, "pause", lambda work, seconds: self.sleep(seconds))
+        for module in answers, lookup, read_through, reporting_uses:
+            patch.setattr(module, "time", clock)
         for module in retries, claims:
             patch.setattr(module, "sleep", self.sleep)
         patch.setattr(claims.Claim, "_keep", lambda self: None)  # As if its thread stalled too.
         patch.setattr(claims, "monotonic", lambda: self.now)
-        patch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: self.now))
-        patch.setattr(leases, "Heartbeat", lambda lease, write: (lease, write))
+
+    def start(self, action, after):
+        client = _Client()
+        client.turn.acquire()
+        threading.Thread(target=self._live, args=(client, action), daemon=True).start()
+        self._at(after, client)
 
     def put(self, path, data, age=0):
         self.files[path] = data, Listed(len(data), hashlib.md5(data).hexdigest(), self.now - age)
@@ -79,10 +100,7 @@ class World:
     def run(self, actions):
         """Runs the actions side by side, until all is quiet. After that there are no faults."""
         for action in actions:
-            client = _Client()
-            client.turn.acquire()
-            threading.Thread(target=self._live, args=(client, action), daemon=True).start()
-            self._at(self.random.expovariate(1), client)
+            self.start(action, self.random.expovariate(1))
         self.sleep(1e7)
         self.fault_rate = 0
         if self._crashes:
