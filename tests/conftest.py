@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from support import real_model
+from support.logs import end_logs
 from support.schemas import validate_cache
 from warmpipe.graph.compiler import client
 from warmpipe.system import prebuilt
@@ -47,6 +48,13 @@ def prebuilt_folder(request, monkeypatch, tmp_path_factory):
     builds = any(request.node.get_closest_marker(name) for name in ("compiles", "gpu"))
     if not builds:
         monkeypatch.setenv("WARMPIPE_PREBUILT_DIR", f"{tmp_path_factory.getbasetemp()}/prebuilt")
+
+
+@pytest.fixture(autouse=True)
+def no_reports_after_the_test(monkeypatch):
+    """It takes `monkeypatch`, so that the logs end while the test's settings still hold."""
+    yield
+    end_logs()
 
 
 @pytest.fixture

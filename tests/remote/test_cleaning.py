@@ -160,3 +160,16 @@ def test_verify_finds_wrong_bytes_and_repairs(part, has_copy, site, entries, bui
     assert cache.verify(remote=site.address).problems == []
     assert len(push(builder, site.address).transferred) == (0 if has_copy else 1)
     assert site.files == before
+
+
+@only("folder")
+def test_a_push_goes_on_without_an_entry_that_is_pruned_meanwhile(site, builder, warnings_logged):
+    going, staying = (builder.publish(*make_entry(dtype=name)) for name in ("float32", "float16"))
+
+    def prune_once(done, total):
+        if builder.at(going.key):
+            Cache(builder.root).remove(going.id)
+
+    report = push(builder, site.address, trust_unsigned=True, progress=prune_once)
+    assert ids(report.transferred) == {staying.id}
+    assert warnings_logged() == [f"entry {going.id[:8]} was removed during the push"]

@@ -132,3 +132,25 @@ def test_a_node_that_serves_from_its_own_cache_records_that_daily(
     running.note_use(graphs[0])  # A call on another day.
     report_uses(running)
     assert record in site.all_files()
+
+
+@only("hub")
+def test_a_prefetch_that_fails_does_not_rest_the_remote(site, graphs, caches):
+    site.server.fail("resolve", 400, matching=shortlists.of_model("acme/tiny"))
+    assert fetch_ahead(caches) == set()
+    assert serve(caches, SIZES[:1]) == [False]
+
+
+@only("hub")
+def test_a_prefetch_downloads_a_shared_blob_once(site, graphs, caches):
+    assert len(fetch_ahead(caches)) == 6
+    assert len(site.server.seen("resolve", graphs[0].blobs["structure"].digest)) == 1
+
+
+@only("hub")
+def test_a_large_cache_fetches_nothing_that_it_has(site, graphs, caches, monkeypatch):
+    fetch_ahead(caches)
+    monkeypatch.setattr(prefetch, "_MANIFESTS_READ", 0)
+    site.server.requests.clear()
+    fetch_ahead(caches)
+    assert site.server.seen("resolve", "blobs") == []

@@ -1,3 +1,4 @@
+import dataclasses
 import random
 import subprocess
 import sys
@@ -10,7 +11,8 @@ from huggingface_hub import constants
 from support import fleet
 from support.entries import make_entry
 from support.fleet import reading
-from warmpipe.errors import CacheMiss, CorruptArtifact, RemoteError, UsageError
+from warmpipe.errors import CacheMiss, CorruptArtifact, Difference, RemoteError, UsageError
+from warmpipe.lookup import Caches
 from warmpipe.remote import remote_paths
 from warmpipe.remote.addresses import FolderAddress, HubAddress, parse_address
 from warmpipe.remote.reading import search, shortlists
@@ -216,3 +218,36 @@ def test_a_warm_start_imports_nothing_heavy(key):
     )
     modules = subprocess.check_output([sys.executable, "-c", code, f"{key}.pub"], text=True).split()
     assert not {"torch", "huggingface_hub", "cryptography", "botocore"} & set(modules)
+
+
+def test_a_graph_that_lacks_the_needed_sizes_hides_no_other(site, builder, node):
+    builder.publish(*make_entry())
+    dynamic = builder.publish(*make_entry(**DYNAMIC))
+    push(builder, site.address)
+    caches = Caches.open(node, remotes=[site.address], trust_unsigned=True)
+    lookup = dataclasses.replace(
+        fleet.look_up(caches), gaps=lambda key: [] if key.call.dynamic else [Difference("", 1, 2)]
+    )
+    assert lookup.find().manifest == dynamic
+    assert [*node.scan("")] == [dynamic]
+
+
+def test_misses_leave_nothing_behind_and_share_their_requests(site, builder, node):
+    builder.publish(*make_entry())
+    push(builder, site.address)
+    caches = Caches.open(node, remotes=[site.address], trust_unsigned=True)
+    requests = site.server.requests if site.server else []
+    requests.clear()
+    for size in range(9, 29):
+        assert fleet.look_up(caches, shape=(1, 4, 8, size)).find() is None
+    assert not node.root.exists()
+    assert len(requests) <= 4
+
+
+def test_a_build_looks_past_what_the_remote_said_earlier(hub, builder, node):
+    hub.add_repo("acme/graphs")
+    caches = Caches.open(node, remotes=[REMOTE], trust_unsigned=True)
+    assert fleet.look_up(caches).find() is None
+    builder.publish(*make_entry())
+    push(builder, REMOTE)
+    assert not fleet.find_or_build(caches)[0]

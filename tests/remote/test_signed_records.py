@@ -128,3 +128,19 @@ def test_a_hub_bucket_gets_records_only_while_it_is_private(site, key, warnings_
     assert send(site, key, "acme/other") == []
     assert read(site, key) == ({"acme/model": 1}, {})
     assert warnings_logged() == []
+
+
+@only("s3")
+@pytest.mark.parametrize("may_overwrite", [True, False])
+def test_records_do_not_pile_up_without_the_right_to_delete(may_overwrite, site, key, monkeypatch):
+    monkeypatch.setattr(gathering, "MAX_FILES", 3)
+    site.server.may_delete, site.server.overwrite_deletes = False, not may_overwrite
+    log = gathering.log_of_calls(WriteBack(site.address, key, False))
+    for _ in range(3):
+        log.count(Call("acme/steady"))
+        assert log.flush()
+    assert read(site, key) == ({"acme/steady": 3}, {})
+    for number in range(5):
+        send(site, key, f"acme/model{number}")
+    assert len(site.all_files()) == 3
+    assert ("acme/model4" in read(site, key)[0]) == may_overwrite

@@ -1,9 +1,12 @@
 """Pushes, pulls, pins, prunes, repairs and leases side by side, with faults at each request.
 
 After each schedule, every pinned or acknowledged entry pulls whole and signed, and no node has
-taken code that the team did not sign. `SCHEDULES=0:10000` runs other seeds.
+taken code that the team did not sign. The index and the shortlists may be wrong, and a graph that
+a node serves under another revision outlasts a prune by age. `SCHEDULES=0:10000` runs other seeds.
 """
 
+import gzip
+import json
 import logging
 import math
 import os
@@ -22,12 +25,16 @@ from warmpipe import Cache
 from warmpipe.errors import CorruptArtifact, WarmpipeError
 from warmpipe.keys.records import canonical
 from warmpipe.remote import remote_paths
+from warmpipe.remote.addresses import parse_address
 from warmpipe.remote.backends import claims, flat
-from warmpipe.remote.reading import proof, shortlists
+from warmpipe.remote.reading import catalog, proof, shortlists, uses
+from warmpipe.remote.sync import reporting_uses
 from warmpipe.remote.sync.commands import opener, pull, push
 from warmpipe.remote.sync.leases import RemoteTurns
 from warmpipe.remote.trust import signing, signing_keys
 from warmpipe.store import Store
+from warmpipe.store.contents.pins_and_uses import Use
+from warmpipe.store.layout import Layout
 
 SEEDS = range(*map(int, os.environ.get("SCHEDULES", "0:300").split(":")))
 REVISIONS = ("r0", "r1", "r2")  # The first two share their graph, and so all their blobs.
@@ -81,6 +88,7 @@ class Schedule:
         self.team, self.world, self.random = team, world, world.random
         self.acknowledged = {}  # When the last successful push of each revision began.
         self.pinned = set()
+        self.served = set()  # The revisions whose graph a node has reported, under another.
         self.pruned_until = dict.fromkeys(REVISIONS, -math.inf)
         self.taken, self.turns, self.planted_damage = [], [], set()
         self.trust = {"trust_keys": f"{team.key}.pub", "trust_unsigned": False}
@@ -89,8 +97,11 @@ class Schedule:
         """Returns what went wrong."""
         for revision in REVISIONS:
             self.start_with(revision)
+        if self.random.random() < 0.5:
+            self.serve_another_revision()
         kinds = [self.push] * 3 + [self.prune] * 3 + [self.repair, self.pin, self.pull]
         kinds += [self.read_through, self.push_unsigned, self.forge, self.lease]
+        kinds += [self.misindex] * 2 + [self.prune_by_age] * 2
         self.world.run(self.random.sample(kinds, self.random.randint(3, 6)))
         final = {}
         with suppress(WarmpipeError):
@@ -122,6 +133,7 @@ class Schedule:
             self.planted_damage.add(revision)
         if state in ("sound", "pinned"):
             self.acknowledged[revision] = 0
+            self.world.put(f"{remote_paths.USED}/{manifest.id}", b"", age=86_400)
         if state == "pinned":
             self.world.put(remote_paths.pin(manifest.id), b"")
             self.pinned.add(revision)
@@ -171,10 +183,38 @@ class Schedule:
         try:
             self.cache().prune(filters=[f"revision={revision}"], remote=ADDRESS)
         finally:
-            for each in REVISIONS if revision == "r*" else {revision} & {*REVISIONS}:
-                self.pruned_until[each] = self.world.now + LONGEST_FLIGHT * (
-                    "late" in self.world.faults
-                )
+            self.count_as_pruned(REVISIONS if revision == "r*" else {revision} & {*REVISIONS})
+
+    def serve_another_revision(self):
+        """A node has reported r2's graph. Its own cache has that only as a fine-tune's entry."""
+        manifest = self.team.built["a", "r2"][0]
+        if self.stored("r2") == manifest.encode():
+            tuned = manifest.adopted("a fine-tune", "acme/tuned")
+            rate, self.world.fault_rate = self.world.fault_rate, 0
+            used = Counter([Use(tuned.id, tuned.graph)])
+            assert reporting_uses._send(parse_address(ADDRESS), Layout(Path(os.devnull)), {}, used)
+            self.world.fault_rate = rate
+            self.served.add("r2")
+
+    def prune_by_age(self):
+        try:
+            self.cache().prune(older_than="12h", remote=ADDRESS)
+        finally:
+            self.count_as_pruned({*REVISIONS} - self.served)
+
+    def count_as_pruned(self, revisions):
+        in_flight = LONGEST_FLIGHT * ("late" in self.world.faults)
+        self.pruned_until |= dict.fromkeys(revisions, self.world.now + in_flight)
+
+    def misindex(self):
+        """Writes an index whose rows give the outsider's blobs for the team's entries."""
+        rows = {}
+        for revision in filter(self.teams_manifest, REVISIONS):
+            wrong = self.team.built["outsider", revision][0]
+            path = remote_paths.manifest(wrong.key)
+            file = self.world.files[path][1]
+            rows[path] = file.size, file.tag, json.loads(wrong.encode())
+        self.world.put(remote_paths.INDEX, gzip.compress(json.dumps(rows).encode()))
 
     def repair(self):
         self.cache(self.random.choice(["b", "empty"])).verify(repair=True, remote=ADDRESS)
@@ -215,6 +255,7 @@ def faults_of(seed, team):
     with pytest.MonkeyPatch.context() as patch:
         world.install(patch)
         patch.setattr(logging.getLogger("warmpipe"), "disabled", True)
+        patch.setattr(catalog, "_FEW", world.random.choice([0, 0, 8]))
         patch.setenv("WARMPIPE_TRUST_UNSIGNED", world.random.choice("01"))
         return Schedule(team, world).run(), world.faults
 
@@ -234,6 +275,8 @@ PLANTED = {
     "no claims": (flat.FlatRemote, "claimed", lambda self, work, **_: nullcontext(self)),
     "a claim never runs out for its holder": (claims.Claim, "check", lambda self: None),
     "one listing is believed": (proof, "listed_twice", lambda remote, at: remote.files(at)),
+    "the index is believed": (catalog.Catalog, "_proven_row", catalog.Catalog.indexed),
+    "a graph's use is not recorded": (uses, "records", lambda names, **_: {}),
     "any signature will do": (signing.Trust, "admit", lambda self, m, files, origin: files),
 }
 

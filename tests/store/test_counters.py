@@ -1,14 +1,18 @@
+import errno
 import itertools
 import os
+import re
 import subprocess
 import sys
 import time
 
 import pytest
 
+from support.entries import make_entry
 from support.folders import add, snapshot
 from support.forks import PATIENCE, Fork, at_file_operation, die, failing
 from warmpipe.cache import Cache
+from warmpipe.errors import StoreError
 from warmpipe.store import Store
 from warmpipe.store.contents import counters, tallies
 
@@ -117,4 +121,19 @@ def test_a_full_disk_or_a_garbled_file_fails_nothing(store, cache, monkeypatch):
     (store.layout.stats / f"{'0' * 32}.json").write_text("{")
     store.count("hit")
     monkeypatch.setattr(os, "link", failing())
+    assert cache.stats().hits == 1
+
+
+def test_counts_outlast_a_full_disk_and_it_is_named(store, cache, monkeypatch, warnings_logged):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    store.count("hit")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", full)
+        assert cache.stats().hits == 0
+        with pytest.raises(StoreError, match=re.escape(str(store.root))):
+            store.publish(*make_entry(shape=(7,)))
+    [warning] = warnings_logged()
+    assert f"the cache {store.root} is full" in warning
     assert cache.stats().hits == 1

@@ -34,7 +34,7 @@ def look_up(caches, load=lambda found: found, *, share_revisions=True, must_stor
     )
 
 
-def find_or_build(caches, work=lambda: None, *, wait=True, waits=True, **fields):
+def find_or_build(caches, work=lambda: None, *, wait=True, waits=True, must_store=True, **fields):
     """Finds or builds a graph. Returns whether it built, and the stored package's digest.
 
     `caches` may be a bare store, in which each revision is built. Like real builds, no two give
@@ -50,7 +50,11 @@ def find_or_build(caches, work=lambda: None, *, wait=True, waits=True, **fields)
         return Built(make_key(**fields), builds[0], 1)
 
     lookup = look_up(
-        caches, lambda found: sha256(found.blobs["package"]), share_revisions=not is_bare, **fields
+        caches,
+        lambda found: sha256(found.blobs["package"]),
+        share_revisions=not is_bare,
+        must_store=must_store,
+        **fields,
     )
     digest = lookup.find() or lookup.build(build, wait=wait)
     assert not waits or caches.wait(120)

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+from support.logs import end_logs
 from warmpipe.errors import CorruptArtifact, RemoteError, WarmpipeError
 from warmpipe.lookup import lookup
 from warmpipe.remote import kinds, retries
@@ -74,13 +75,15 @@ class World:
     def install_clock(self, patch):
         """Only the clock. Background work becomes further clients."""
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now)
+        work = SimpleNamespace(start=lambda task: self.start(task, 0), pause=self.sleep)
+        work.follow = lambda task: None
+        end_logs()  # Their threads are not ours, and must not reach this world.
         random.seed(self.random.random())
         patch.setattr(chance, "uniform", self.random.uniform)
         patch.setattr(chance, "expovariate", self.random.expovariate)
         patch.setattr(daemons, "start", _at_once)
         patch.setattr(log, "_logs", {})
-        patch.setattr(background.Work, "start", lambda work, task: self.start(task, 0))
-        patch.setattr(background.Work, "pause", lambda work, seconds: self.sleep(seconds))
+        patch.setattr(background, "Work", lambda *_, **__: work)
         for module in answers, lookup, read_through, reporting_uses:
             patch.setattr(module, "time", clock)
         for module in retries, claims:

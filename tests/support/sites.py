@@ -148,7 +148,6 @@ def site(request, tmp_path, monkeypatch):
         yield FolderSite(tmp_path / "share")
     elif request.param in ("hub", "bucket"):
         yield (HubSite if request.param == "hub" else BucketSite)(request.getfixturevalue("hub"))
-        end_logs()
     else:
         with object_stores.MetadataTrap() as trap:
             object_stores.isolate(monkeypatch, tmp_path, trap)
