@@ -1,7 +1,7 @@
 """Reads what a remote holds, with each entry's pin and last use."""
 
 from collections.abc import Collection, Iterable
-from functools import cached_property, partial
+from functools import partial
 
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import BlobRef, Manifest, NewerEntry
@@ -13,6 +13,7 @@ from warmpipe.remote.reading.proof import Careful
 from warmpipe.remote.trust import signing
 from warmpipe.store.layout import DIGEST, id_of
 from warmpipe.store.upkeep.inventory import Fault, Inventory, Readings, Trouble
+from warmpipe.system.lazy import lazy
 
 
 def pins_in(remote: Reader) -> set[str]:
@@ -30,11 +31,11 @@ class RemoteInventory(Inventory):
         self._records_use, self._trust = remote.kind.records_use, trust
         super().__init__([*self._catalog.listed], pins_in(self._reader))
 
-    @cached_property
+    @lazy
     def records(self) -> dict[str, uses.Record]:
         return uses.read(self._reader) if self._records_use else {}
 
-    @cached_property
+    @lazy
     def latest(self) -> dict[str, float]:
         """The time of the latest record of each id, and of each graph's digest."""
         times: dict[str, float] = {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from warmpipe.store.upkeep.inventory import Fault, Inventory, Readings, Trouble
 from warmpipe.store.upkeep.plans import Plan, PruneReport
 from warmpipe.store.upkeep.removal import Removal
 from warmpipe.system.daemons import Result
+from warmpipe.system.lazy import lazy
 
 # Publishing to a folder also marks the entry as used. A use this soon after it is no node's.
 _PUBLISHING_SECONDS = 60
@@ -82,7 +82,7 @@ class FolderInventory(Inventory):
             return f"{trouble}."
         return f"{trouble}. `cachectl verify --repair` sets it aside."
 
-    @cached_property
+    @lazy
     def _graphs_used(self) -> set[str]:
         """The names in `used/` that are no entry's id."""
         return {*files.names(self._layout.used)}.difference(map(id_of, self.paths))

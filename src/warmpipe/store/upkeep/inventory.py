@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import BlobRef, Claims, Manifest, NewerEntry
+from warmpipe.system.lazy import lazy
 
 Described = tuple[Entry, Manifest]
 Trouble = CorruptArtifact | OSError
@@ -73,11 +73,11 @@ class Inventory(ABC):
         """What a listing says of a manifest that it leaves out."""
         return str(trouble)
 
-    @cached_property
+    @lazy
     def readings(self) -> Readings:
         return self.read(self.paths)
 
-    @cached_property
+    @lazy
     def described(self) -> list[Described]:
         sound = (each for each in self.readings.values() if isinstance(each, Manifest))
         return [self.describe(each) for each in sound]
