@@ -199,7 +199,7 @@ def test_the_command_lists_the_most_used_first_and_no_value_of_a_user(load, cach
     assert type(pipe).__call__ is original
     with warmpipe.attach(own, cache_dir=cache, on_miss="eager"):
         models.picture(own)
-    warmpipe.Cache(cache).stats()  # This writes what was counted.
+    flush_logs()
 
     done = scripts.cachectl("plan", "--cache-dir", cache)
     assert [table["size"] for table in tomllib.loads(done.stdout)["build"]] == ["24x16", "8x8"]
@@ -310,7 +310,7 @@ def test_recording_can_be_turned_off(load, cache, tmp_path, monkeypatch):
     with warmpipe.attach(pipe, cache_dir=cache, on_miss="eager"):
         assert type(pipe).__call__ is original
         models.picture(pipe)
-    warmpipe.Cache(cache).stats()  # This writes what was counted.
+    flush_logs()
     assert [*tmp_path.iterdir()] == []
 
     # A node that builds still sees the calls, for its graphs' labels. Training mode builds nothing.

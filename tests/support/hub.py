@@ -154,6 +154,7 @@ class FakeHub(Loopback):
             "HF_TOKEN": TOKEN,
             "HF_TOKEN_PATH": f"{home}/token",
             "HF_XET_CACHE": f"{home}/xet",
+            "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",  # Its own pauses follow no simulated clock.
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_XET": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
