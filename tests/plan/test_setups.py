@@ -14,9 +14,10 @@ from safetensors.torch import save_file
 from support import models
 from warmpipe import UsageError
 from warmpipe.integrations import quantized_loading
-from warmpipe.integrations.job import QUANTIZATIONS, STEP_CACHES, Technique
+from warmpipe.integrations.job import Technique
 from warmpipe.integrations.loading import load_pipeline
 from warmpipe.integrations.pipeline_calls import call_arguments
+from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES
 from warmpipe.plan import running
 from warmpipe.plan.jobs import expand
 

@@ -15,9 +15,9 @@ from support.schemas import validator
 from support.versions import IS_OLDEST_DIFFUSERS
 from warmpipe.errors import UsageError
 from warmpipe.integrations import sizes
-from warmpipe.integrations.job import Layout
 from warmpipe.integrations.loading import load_pipeline
 from warmpipe.integrations.origin import origin_of
+from warmpipe.integrations.plan_terms import Layout
 from warmpipe.plan import jobs
 from warmpipe.plan.jobs import expand
 

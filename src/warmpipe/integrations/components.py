@@ -48,6 +48,10 @@ def members(target: Any) -> dict[str, torch.nn.Module]:
     return {name: item for name, item in vars(target).items() if isinstance(item, torch.nn.Module)}
 
 
+def denoiser_of(pipe: Any) -> Any:
+    return getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
+
+
 def find(target: Any, names: Sequence[str] | None) -> list[Component]:
     """The named components, or by default the denoisers and the halves of each VAE."""
     available = members(target)

@@ -1,45 +1,19 @@
 """Describes a job of a build plan: a pipeline to load, and one call to build graphs for."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from warmpipe.integrations.plan_terms import Layout, MadeUpArgument
 from warmpipe.keys.explain import shortened
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode
 
-PLACEHOLDER_PROMPT = "a picture"
 MADE_UP_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
-
-_BNB_CONFIG = "BitsAndBytesConfig"
-QUANTIZATIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "torchao-int8": ("Int8WeightOnlyConfig", {}),
-    "torchao-float8": ("Float8WeightOnlyConfig", {}),
-    "torchao-int8-activations": ("Int8DynamicActivationInt8WeightConfig", {}),
-    "torchao-float8-activations": ("Float8DynamicActivationFloat8WeightConfig", {}),
-    "bitsandbytes-int8": (_BNB_CONFIG, {"load_in_8bit": True}),
-    "bitsandbytes-nf4": (_BNB_CONFIG, {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
-    "bitsandbytes-fp4": (_BNB_CONFIG, {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}),
-    "quanto-int8": ("QuantoConfig", {"weights_dtype": "int8"}),
-    "quanto-float8": ("QuantoConfig", {"weights_dtype": "float8"}),
-    "quanto-int4": ("QuantoConfig", {"weights_dtype": "int4"}),
-    "quanto-int2": ("QuantoConfig", {"weights_dtype": "int2"}),
-}
-"""Each scheme's config class, and the arguments that select it."""
 
 GGUF = "gguf"
 STORAGE_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 OFFLOADS = ("model", "group", "disk")
-STEP_CACHES = {
-    "faster": "FasterCacheConfig",
-    "first-block": "FirstBlockCacheConfig",
-    "mag": "MagCacheConfig",
-    "pyramid-attention": "PyramidAttentionBroadcastConfig",
-    "sea": "SeaCacheConfig",
-    "taylorseer": "TaylorSeerCacheConfig",
-    "text-kv": "TextKVCacheConfig",
-}
 
 
 @dataclass(frozen=True)
@@ -65,36 +39,6 @@ class TensorArgument:
     file: str
     names: str | tuple[str, ...]
     """The tensor's name in the file, or several names if the argument is a list."""
-
-
-@dataclass(frozen=True)
-class MadeUpArgument:
-    """An argument of the call that is a tensor of which only the shape is known."""
-
-    argument: str
-    shape: tuple[int, ...]
-    dtype: str | None = None
-    """`None` stands for the pipeline's own."""
-
-    def __str__(self) -> str:
-        return " ".join(filter(None, [self.dtype, "x".join(map(str, self.shape))]))
-
-
-class Layout(NamedTuple):
-    """How a model is spread over ranks: the degree of each kind of parallelism."""
-
-    ulysses: int = 1
-    ring: int = 1
-    tensor: int = 1
-    ranks: int = 1
-    """The number of ranks, where a factory spreads the model itself."""
-
-    @property
-    def world_size(self) -> int:
-        return math.prod(self)
-
-    def __str__(self) -> str:
-        return ",".join(f"{name}={degree}" for name, degree in self._asdict().items() if degree > 1)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Spreads a loaded pipeline over ranks, as a user's script would, and reads that layout back."""
+"""Spreads a loaded pipeline over ranks, as a user's script would."""
 
 from typing import Any
 from unittest import mock
@@ -7,7 +7,8 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.components import members
-from warmpipe.integrations.job import Layout, Technique
+from warmpipe.integrations.job import Technique
+from warmpipe.integrations.plan_terms import Layout
 from warmpipe.integrations.setups import chosen_names
 
 
@@ -28,12 +29,3 @@ def spread(pipe: Any, layout: Layout) -> None:
         # diffusers divides by the number of GPUs, also where there is none.
         with mock.patch.object(torch.accelerator, "device_count", lambda: count):
             models[name].enable_parallelism(config=getattr(diffusers, kind)(**degrees))
-
-
-def layout_of(model: Any) -> Layout | None:
-    """The layout that `enable_parallelism` has given a model, if any."""
-    config = vars(model).get("_parallel_config")
-    if context := getattr(config, "context_parallel_config", None):
-        return Layout(ulysses=context.ulysses_degree, ring=context.ring_degree)
-    tensor = getattr(config, "tensor_parallel_config", None)
-    return Layout(tensor=tensor._mesh.size()) if tensor else None

@@ -9,11 +9,17 @@ from safetensors import safe_open
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations import modular
-from warmpipe.integrations.job import PLACEHOLDER_PROMPT, Job, MadeUpArgument, TensorArgument
+from warmpipe.integrations.components import denoiser_of
+from warmpipe.integrations.job import Job, TensorArgument
+from warmpipe.integrations.plan_terms import (
+    BATCH_PARAMETERS,
+    GUIDANCE_PARAMETERS,
+    PLACEHOLDER_PROMPT,
+    MadeUpArgument,
+    is_picture_argument,
+)
 from warmpipe.keys.explain import quoted, suggestion
 
-BATCH_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
-GUIDANCE_PARAMETERS = ("guidance_scale", "max_guidance_scale")
 SCHEDULES = ("sigmas", "timesteps")
 
 _BLANK = re.compile(r"blank(?:\s+([1-9]\d{0,3})\s*[x*\N{MULTIPLICATION SIGN}]\s*([1-9]\d{0,3}))?")
@@ -77,10 +83,6 @@ def _turn(guider: Any, is_on: bool | None) -> None:
     guider.enable() if is_on else guider.disable()
 
 
-def is_picture_argument(name: str) -> bool:
-    return name.endswith(("image", "images", "video"))
-
-
 def _tensors(pipe: Any, job: Job, given: TensorArgument | MadeUpArgument) -> Any:
     """Loads or makes an argument onto the pipeline's device and in its dtype."""
     dtype = getattr(torch, job.source.dtype) if job.source.dtype else None
@@ -99,10 +101,6 @@ def _tensors(pipe: Any, job: Job, given: TensorArgument | MadeUpArgument) -> Any
             return tensor.to(device, dtype if is_cast else None)
 
         return read(given.names) if isinstance(given.names, str) else [*map(read, given.names)]
-
-
-def denoiser_of(pipe: Any) -> Any:
-    return getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
 
 
 def _with_pictures(value: Any, pipe: Any, job: Job, *, for_each_net: bool) -> Any:

@@ -11,7 +11,8 @@ import torch
 from warmpipe.errors import UsageError
 from warmpipe.integrations import modular
 from warmpipe.integrations.components import members
-from warmpipe.integrations.job import STEP_CACHES, Technique
+from warmpipe.integrations.job import Technique
+from warmpipe.integrations.plan_terms import STEP_CACHES
 from warmpipe.keys.explain import quoted, suggestion
 from warmpipe.system.scratch import Scratch
 

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import QUANTIZATIONS
+from warmpipe.integrations.plan_terms import QUANTIZATIONS
 from warmpipe.keys.explain import printable
 from warmpipe.plan import toml_files
 from warmpipe.plan.jobs import expand

@@ -11,6 +11,7 @@ from typing import Any
 
 from warmpipe.integrations import job
 from warmpipe.integrations.job import Technique
+from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES
 from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.plan import bounded_toml, readers
 from warmpipe.system import settings
@@ -23,7 +24,7 @@ _NAMES_LAYERS = re.compile("identifiers|modules")
 _NUMBER = re.compile(r"[+-]?(?:(?P<whole>[0-9]+)|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?)")
 _SYNONYMS = {"fp8": "float8", "bnb": "bitsandbytes", "8bit": "int8", "qint": "int"}
 _QUANTIZATION_CLASSES = {
-    cls: name for name, (cls, _) in job.QUANTIZATIONS.items() if name.startswith("torchao")
+    cls: name for name, (cls, _) in QUANTIZATIONS.items() if name.startswith("torchao")
 }
 _STORAGE_DTYPES = {
     **dict.fromkeys(("true", "yes", "on", "float8"), "float8_e4m3fn"),
@@ -64,7 +65,7 @@ def read(resolve: Callable[[str, _Parameters], str], value: Any) -> Technique | 
 
 def quantization(folder: Path, name: str, parameters: _Parameters) -> str:
     if not name.lower().endswith(f".{job.GGUF}"):
-        return _one_of(name, job.QUANTIZATIONS, _QUANTIZATION_CLASSES, ", or a .gguf file")
+        return _one_of(name, QUANTIZATIONS, _QUANTIZATION_CLASSES, ", or a .gguf file")
     _allow_only(parameters, ["components"])
     path = folder / settings.path(name, "quantization")
     try:
@@ -98,9 +99,9 @@ def offload(name: str, parameters: _Parameters) -> str:
 
 
 def step_cache(name: str, parameters: _Parameters) -> str:
-    aliases = {cls: short for short, cls in job.STEP_CACHES.items()}
+    aliases = {cls: short for short, cls in STEP_CACHES.items()}
     aliases |= {"pab": "pyramid-attention", "fb": "first-block"}
-    return _one_of(name, job.STEP_CACHES, aliases)
+    return _one_of(name, STEP_CACHES, aliases)
 
 
 def _as_table(value: Any) -> _Parameters:

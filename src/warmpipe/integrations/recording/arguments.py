@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from warmpipe.graph.device.switches import dtype_name
-from warmpipe.integrations import job, modular, pipeline_calls
+from warmpipe.integrations import modular, plan_terms
 
 _SIZE = re.compile(r"(.*_)?(height|width|size|length|resolution|frames)|num_(?!.*steps).*")
 _IRRELEVANT = re.compile(".*(callback|generator|seed).*|return_dict|output|timesteps|sigmas")
@@ -27,9 +27,9 @@ def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[st
             continue
         if "prompt" in name and all(isinstance(item, str) for item in items):
             prompts = len(items) if name == "prompt" else prompts
-        elif name in pipeline_calls.BATCH_PARAMETERS:
+        elif name in plan_terms.BATCH_PARAMETERS:
             table["batch"] = int(value)
-        elif name in pipeline_calls.GUIDANCE_PARAMETERS and is_number and value > 0:
+        elif name in plan_terms.GUIDANCE_PARAMETERS and is_number and value > 0:
             table["guidance"] = bool(value > 1)
         elif isinstance(value, bool):
             call |= {} if value == default else {name: value}
@@ -41,8 +41,8 @@ def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[st
             call |= {name: "latent"} if value == "latent" else {}
         elif torch.is_tensor(value) and value.dim():
             dtype = None if value.is_floating_point() else dtype_name(value.dtype)
-            shapes[name] = str(job.MadeUpArgument(name, tuple(value.shape), dtype))
-        elif pipeline_calls.is_picture_argument(name) and _all_pictures(items):
+            shapes[name] = str(plan_terms.MadeUpArgument(name, tuple(value.shape), dtype))
+        elif plan_terms.is_picture_argument(name) and _all_pictures(items):
             blanks = ["blank {}x{}".format(*item.size) for item in items]
             call[name] = [blanks] if items is value else blanks[0]
         elif default is parameter.empty or not _is_harmless(value, items, default):
@@ -57,9 +57,9 @@ def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[st
             )
     if {"width", "height"} <= call.keys():
         table["size"] = f"{call.pop('width')}x{call.pop('height')}"
-    has_batch = not signature.parameters.keys().isdisjoint(pipeline_calls.BATCH_PARAMETERS)
+    has_batch = not signature.parameters.keys().isdisjoint(plan_terms.BATCH_PARAMETERS)
     if prompts > 1 and (shapes or list in map(type, call.values()) or not has_batch):
-        call["prompt"], prompts = [[job.PLACEHOLDER_PROMPT] * prompts], 1
+        call["prompt"], prompts = [[plan_terms.PLACEHOLDER_PROMPT] * prompts], 1
     table["batch"] = table.get("batch", 1) * prompts
     return table | {key: it for key, it in (("call", call), ("shapes", shapes)) if it}, obstacles
 

@@ -10,10 +10,10 @@ import torch
 
 from warmpipe.graph.device.switches import dtype_name
 from warmpipe.graph.ranks import groups
-from warmpipe.integrations import hooks, job, modular, parallelism
-from warmpipe.integrations.components import members
+from warmpipe.integrations import hooks, modular
+from warmpipe.integrations.components import denoiser_of, members
 from warmpipe.integrations.origin import is_hub_id, origin_of, snapshot_commit
-from warmpipe.integrations.pipeline_calls import denoiser_of
+from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES, Layout
 from warmpipe.integrations.recording import stock
 from warmpipe.system import forks
 
@@ -49,7 +49,7 @@ class Setup:
                 self.table |= _technique(key, read, pipe)
             except _Inexpressible as error:
                 self._obstacles.append(f"its {key.replace('_', ' ')} {error}")
-        if layout := parallelism.layout_of(main):
+        if layout := _layout_of(main):
             self.table["parallel"] = str(layout)
             if layout.world_size != groups.world_size():
                 self._obstacles.append("its denoiser is spread over only some of the ranks")
@@ -115,6 +115,15 @@ def _hub_id(pipe: Any, source: str) -> str | None:
     return None
 
 
+def _layout_of(model: Any) -> Layout | None:
+    """The layout that `enable_parallelism` has given a model, if any."""
+    config = vars(model).get("_parallel_config")
+    if context := getattr(config, "context_parallel_config", None):
+        return Layout(ulysses=context.ulysses_degree, ring=context.ring_degree)
+    tensor = getattr(config, "tensor_parallel_config", None)
+    return Layout(tensor=tensor._mesh.size()) if tensor else None
+
+
 def _dtype_of(model: torch.nn.Module) -> torch.dtype:
     found = getattr(model, "dtype", None) or next(model.parameters(), torch.empty(0)).dtype
     return found if isinstance(found, torch.dtype) else torch.float32
@@ -140,7 +149,7 @@ def _quantization(model: Any) -> Table | None:
         return None
     config = quantizer.quantization_config
     scheme = getattr(config, "quant_type", config)  # torchao's own config.
-    for name, (cls, selecting) in job.QUANTIZATIONS.items():
+    for name, (cls, selecting) in QUANTIZATIONS.items():
         chosen = (getattr(scheme, key, None) == value for key, value in selecting.items())
         if type(scheme).__name__ == cls and all(chosen):
             table = {"name": name, **_parameters(scheme)}
@@ -168,7 +177,7 @@ def _offload(model: Any) -> Table | None:
 def _step_cache(model: Any) -> Table | None:
     if (config := vars(model).get("_cache_config")) is None:
         return None
-    for name, cls in job.STEP_CACHES.items():
+    for name, cls in STEP_CACHES.items():
         if type(config).__name__ == cls:
             return {"name": name, **_parameters(config)}
     raise _Inexpressible(f"is a {type(config).__name__}")
