@@ -15,11 +15,11 @@ import warmpipe
 from support import in_parts, models, scripts
 from support.twins import Twins
 from warmpipe.integrations.diffusers_versions import dtype_argument
-from warmpipe.integrations.loading import load_pipeline
 from warmpipe.integrations.origin import origin_of
 from warmpipe.keys.manifest import Manifest
 from warmpipe.plan import running
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job_options import expand
+from warmpipe.plan.loading.pipelines import load_pipeline
 from warmpipe.store import Store
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from warmpipe import UsageError
 from warmpipe.cli.plans import _call_argument
-from warmpipe.integrations.job import Job, Source
 from warmpipe.plan.file import read_plan
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job import Job, Source
+from warmpipe.plan.job_options import expand
 
 PLAN = """# Café
 [[build]]

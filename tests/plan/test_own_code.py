@@ -9,8 +9,8 @@ import pytest
 
 from support import models
 from warmpipe import UsageError
-from warmpipe.integrations.loading import load_pipeline
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job_options import expand
+from warmpipe.plan.loading.pipelines import load_pipeline
 
 CODE = """
 import pathlib

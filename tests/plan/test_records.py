@@ -16,13 +16,13 @@ import warmpipe
 from support import models, scripts
 from support.schemas import validate_cache, validator
 from warmpipe.integrations.diffusers_versions import dtype_argument
-from warmpipe.integrations.loading import load_pipeline
 from warmpipe.integrations.origin import origin_of
-from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.integrations.recording.setup import Setup
 from warmpipe.plan import from_records
 from warmpipe.plan.file import read_plan
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job_options import expand
+from warmpipe.plan.loading.pipelines import load_pipeline
+from warmpipe.plan.pipeline_calls import call_arguments
 from warmpipe.remote.sync import gathering
 from warmpipe.remote.sync.commands import opener
 from warmpipe.remote.trust.signing import Trust

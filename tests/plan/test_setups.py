@@ -13,13 +13,13 @@ from safetensors.torch import save_file
 
 from support import models
 from warmpipe import UsageError
-from warmpipe.integrations import quantized_loading
-from warmpipe.integrations.job import Technique
-from warmpipe.integrations.loading import load_pipeline
-from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES
 from warmpipe.plan import running
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job import Technique
+from warmpipe.plan.job_options import expand
+from warmpipe.plan.loading import quantized_loading
+from warmpipe.plan.loading.pipelines import load_pipeline
+from warmpipe.plan.pipeline_calls import call_arguments
 
 CPU = torch.device("cpu")
 

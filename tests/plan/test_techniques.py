@@ -6,8 +6,8 @@ from safetensors.numpy import save_file
 
 from warmpipe import UsageError
 from warmpipe.cli import plans
-from warmpipe.integrations.job import Technique, TensorArgument
 from warmpipe.plan.file import read_plan
+from warmpipe.plan.job import Technique, TensorArgument
 
 
 @pytest.fixture

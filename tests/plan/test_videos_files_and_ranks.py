@@ -15,11 +15,11 @@ from support.schemas import validator
 from support.versions import IS_OLDEST_DIFFUSERS
 from warmpipe.errors import UsageError
 from warmpipe.integrations import sizes
-from warmpipe.integrations.loading import load_pipeline
 from warmpipe.integrations.origin import origin_of
 from warmpipe.integrations.plan_terms import Layout
-from warmpipe.plan import jobs
-from warmpipe.plan.jobs import expand
+from warmpipe.plan import job_options
+from warmpipe.plan.job_options import expand
+from warmpipe.plan.loading.pipelines import load_pipeline
 
 needs_newer = pytest.mark.skipif(IS_OLDEST_DIFFUSERS, reason="diffusers is too old")
 
@@ -38,7 +38,7 @@ def test_a_layout_is_read_as_people_write_it(written):
 def test_the_schema_has_every_key_of_a_plan():
     plans = validator("plan")
     keys = plans.schema["properties"]["build"]["items"]["properties"]
-    assert {*keys} == {*jobs._readers(Path()), "call"}
+    assert {*keys} == {*job_options._readers(Path()), "call"}
     plans.validate({"build": [{"model": "flux", "parallel": str(Layout(ulysses=2, ring=4))}]})
 
 

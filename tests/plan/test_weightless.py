@@ -18,9 +18,9 @@ from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.integrations.components import members
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import own_forward
-from warmpipe.integrations.loading import load_pipeline
 from warmpipe.plan import running
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job_options import expand
+from warmpipe.plan.loading.pipelines import load_pipeline
 
 FLUX = {"size": "16x16", "shapes": {"prompt_embeds": "1x5x8", "pooled_prompt_embeds": "1x8"}}
 

@@ -14,7 +14,7 @@ from support import modular, scripts
 from support.hub import hub  # noqa: F401
 from support.twins import Twins, distance
 from warmpipe.plan import running
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job_options import expand
 
 pytestmark = [
     pytest.mark.compiles,

@@ -17,7 +17,7 @@ from warmpipe.store import Store
 from warmpipe.system import settings
 
 if TYPE_CHECKING:
-    from warmpipe.integrations.job import Job
+    from warmpipe.plan.job import Job
     from warmpipe.plan.running import JobResult
 
 _JOB_OPTIONS = (
@@ -233,7 +233,7 @@ def _call_argument(text: str) -> tuple[str, Any]:
 
 def _jobs(plan: Path | None, table: dict[str, Any]) -> list["Job"]:
     from warmpipe.plan.file import read_plan
-    from warmpipe.plan.jobs import expand
+    from warmpipe.plan.job_options import expand
 
     if plan and table:
         raise UsageError(f"--plan says it all. Move {', '.join(table)} into the plan.")

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import Job
 from warmpipe.keys.explain import quoted, suggestion
 from warmpipe.plan import toml_files
-from warmpipe.plan.jobs import MAX_JOBS, expand
+from warmpipe.plan.job import Job
+from warmpipe.plan.job_options import MAX_JOBS, expand
 
 MAX_PLAN_BYTES = 1 << 20
 

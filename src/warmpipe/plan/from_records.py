@@ -8,7 +8,7 @@ from warmpipe.errors import UsageError
 from warmpipe.integrations.plan_terms import QUANTIZATIONS
 from warmpipe.keys.explain import printable
 from warmpipe.plan import toml_files
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job_options import expand
 from warmpipe.store.contents.recorded_calls import RecordedCall
 
 # The keys that a node records, in the order in which they are written. A record comes from another

@@ -13,12 +13,12 @@ from typing import Any
 
 from warmpipe.errors import CacheMiss, WarmpipeError
 from warmpipe.graph.ranks import pretending, stand_ins
-from warmpipe.integrations.job import Job, Source
-from warmpipe.integrations.loading import load_pipeline, revision_label
-from warmpipe.integrations.pipeline_calls import call_arguments
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs, Manifest
 from warmpipe.lookup import Caches
+from warmpipe.plan.job import Job, Source
+from warmpipe.plan.loading.pipelines import load_pipeline, revision_label
+from warmpipe.plan.pipeline_calls import call_arguments
 from warmpipe.serving import prefetch
 from warmpipe.serving.misses.scheduler import Scheduler
 from warmpipe.serving.misses.warmup import Rehearsal

@@ -9,11 +9,10 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from warmpipe.integrations import job
-from warmpipe.integrations.job import Technique
 from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES
 from warmpipe.keys.explain import quoted, shortened, suggestion
-from warmpipe.plan import bounded_toml, readers
+from warmpipe.plan import bounded_toml, job, readers
+from warmpipe.plan.job import Technique
 from warmpipe.system import settings
 
 MAX_PARAMETERS = 100

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from warmpipe.integrations.job import TensorArgument
 from warmpipe.keys.explain import printable, quoted, shortened, suggestion
 from warmpipe.plan import readers
+from warmpipe.plan.job import TensorArgument
 from warmpipe.system import settings
 
 MAX_ARGUMENTS = 100

@@ -11,9 +11,9 @@ import torch
 from warmpipe.errors import UsageError
 from warmpipe.integrations import modular
 from warmpipe.integrations.components import members
-from warmpipe.integrations.job import Technique
 from warmpipe.integrations.plan_terms import STEP_CACHES
 from warmpipe.keys.explain import quoted, suggestion
+from warmpipe.plan.job import Technique
 from warmpipe.system.scratch import Scratch
 
 _TIMESTEP_CALLBACK = "current_timestep_callback"

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations import (
+from warmpipe.integrations.diffusers_versions import dtype_argument
+from warmpipe.plan.job import Source
+from warmpipe.plan.loading import (
     modular_loading,
     own_code,
     parallelism,
@@ -17,10 +19,8 @@ from warmpipe.integrations import (
     single_files,
     weightless,
 )
-from warmpipe.integrations.diffusers_versions import dtype_argument
-from warmpipe.integrations.job import Source
-from warmpipe.integrations.model_index import diffusers_class, model_classes
-from warmpipe.integrations.quantized_loading import quantization_configs, quantizing_arguments
+from warmpipe.plan.loading.model_index import diffusers_class, model_classes
+from warmpipe.plan.loading.quantized_loading import quantization_configs, quantizing_arguments
 from warmpipe.system import settings
 
 

@@ -7,9 +7,9 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.components import members
-from warmpipe.integrations.job import Technique
 from warmpipe.integrations.plan_terms import Layout
-from warmpipe.integrations.setups import chosen_names
+from warmpipe.plan.job import Technique
+from warmpipe.plan.loading.setups import chosen_names
 
 
 def spread(pipe: Any, layout: Layout) -> None:

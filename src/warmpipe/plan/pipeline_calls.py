@@ -10,7 +10,6 @@ from safetensors import safe_open
 from warmpipe.errors import UsageError
 from warmpipe.integrations import modular
 from warmpipe.integrations.components import denoiser_of
-from warmpipe.integrations.job import Job, TensorArgument
 from warmpipe.integrations.plan_terms import (
     BATCH_PARAMETERS,
     GUIDANCE_PARAMETERS,
@@ -19,6 +18,7 @@ from warmpipe.integrations.plan_terms import (
     is_picture_argument,
 )
 from warmpipe.keys.explain import quoted, suggestion
+from warmpipe.plan.job import Job, TensorArgument
 
 SCHEDULES = ("sigmas", "timesteps")
 

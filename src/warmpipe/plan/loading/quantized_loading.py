@@ -7,10 +7,10 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.diffusers_versions import dtype_argument
-from warmpipe.integrations.job import GGUF, Technique
-from warmpipe.integrations.model_index import model_classes
 from warmpipe.integrations.plan_terms import QUANTIZATIONS
-from warmpipe.integrations.setups import chosen_names, make_config
+from warmpipe.plan.job import GGUF, Technique
+from warmpipe.plan.loading.model_index import model_classes
+from warmpipe.plan.loading.setups import chosen_names, make_config
 
 _SKIPPED_LAYERS = "modules_to_not_convert"
 

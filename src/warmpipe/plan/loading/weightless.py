@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import Source
-from warmpipe.integrations.model_index import diffusers_class, model_classes
+from warmpipe.plan.job import Source
+from warmpipe.plan.loading.model_index import diffusers_class, model_classes
 
 # The files of configs and tokenizers.
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]

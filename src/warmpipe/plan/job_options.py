@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import MADE_UP_DTYPES, Job, Source
 from warmpipe.integrations.plan_terms import Layout, MadeUpArgument
 from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.keys.ranges import Dynamic, parse_dynamic
 from warmpipe.keys.recipe import Mode
 from warmpipe.plan import readers, techniques, tensor_files
+from warmpipe.plan.job import MADE_UP_DTYPES, Job, Source
 from warmpipe.system import settings
 
 MAX_JOBS = 10_000

@@ -7,9 +7,9 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.components import members
-from warmpipe.integrations.job import Technique
-from warmpipe.integrations.model_index import model_classes
-from warmpipe.integrations.setups import chosen_names
+from warmpipe.plan.job import Technique
+from warmpipe.plan.loading.model_index import model_classes
+from warmpipe.plan.loading.setups import chosen_names
 
 # How the names of a VAE's weights start in a checkpoint that has more than the denoiser.
 _OF_A_VAE = ("first_stage_model.", "vae.")

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations import weightless
 from warmpipe.integrations.diffusers_versions import dtype_argument
-from warmpipe.integrations.job import Source
-from warmpipe.integrations.quantized_loading import quantization_configs
+from warmpipe.plan.job import Source
+from warmpipe.plan.loading import weightless
+from warmpipe.plan.loading.quantized_loading import quantization_configs
 
 INDEX = "modular_model_index.json"
 

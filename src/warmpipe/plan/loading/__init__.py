@@ -1,0 +1,1 @@
+"""Loads a job's pipeline and sets it up, as a user's own script would."""
