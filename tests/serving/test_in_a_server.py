@@ -138,7 +138,6 @@ def test_two_threads_are_inside_one_graph_at_once_and_python_runs_meanwhile(labe
 def test_forks_at_any_moment(labelled_cache, tmp_path):
     script = """
         import os, signal, threading, time
-        import filelock  # As diffusers would. It can't be imported while a fork is under way.
         from support.modules import Labelled, inputs, labelled_inputs, net
         torch.set_grad_enabled(False)
 

@@ -3,6 +3,7 @@ import fcntl
 import logging
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -25,13 +26,11 @@ from warmpipe.system.scratch import Scratch
 KEY = make_key()
 
 
-@pytest.fixture(params=["working", "nolock", "ENOLCK", "ENOSYS", "no import"])
+@pytest.fixture(params=["working", "nolock", "ENOLCK", "ENOSYS"])
 def kernel_locks(request, monkeypatch):
     if request.param == "nolock":  # Each process is a machine whose locks only it can see.
         monkeypatch.setattr(fcntl, "flock", lambda descriptor, operation: None)
         monkeypatch.setattr(mounts, "lock_scope", lambda folder: f"{threading.get_native_id()}")
-    elif request.param == "no import":
-        monkeypatch.setitem(sys.modules, "filelock", None)
     elif request.param != "working":
         monkeypatch.setattr(fcntl, "flock", failing(getattr(errno, request.param)))
 
@@ -80,6 +79,17 @@ def test_locks_are_taken_through_filelock(store):
         assert unlock.call_count == 1
         with Scratch():
             assert lock.call_count == 2
+
+
+def test_a_filelock_that_cannot_be_imported_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "filelock", None)
+    with pytest.raises(ImportError), file_locks.locked(tmp_path / "lock", 0o600):
+        pass
+
+
+def test_a_server_imports_filelock_before_it_needs_a_lock():
+    script = "import sys; from warmpipe import attach; print('filelock' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "True"
 
 
 def test_a_release_that_calls_flock_itself_is_excluded_and_excludes(store):

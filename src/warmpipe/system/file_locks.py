@@ -5,23 +5,21 @@ wait meanwhile, so one hung mount would stop the process from starting children.
 """
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from warmpipe.system import forks
 
 
-def library() -> Any:
-    """Imports `filelock` at the first lock, because most commands take none.
-
-    Returns `None` if that fails, and the work goes on as it does where locks don't work. A process
-    that gave up root may be unable to import, and version 3.30 can't be imported during exit.
-    """
-    with suppress(ImportError, RuntimeError):
-        return forks.imported("filelock")
-    return None
+def library() -> ModuleType:
+    """Returns `filelock`. Importing it takes 12 to 36 ms, and most commands take no lock."""
+    # A forked child would inherit the lock of an unfinished import, and hang.
+    with nullcontext() if "filelock" in sys.modules else forks.postponed():
+        import filelock
+    return filelock
 
 
 def try_lock(descriptor: int) -> bool | None:
@@ -29,10 +27,11 @@ def try_lock(descriptor: int) -> bool | None:
 
     Returns true if it got the lock, false if another holds it, and `None` if locks don't work here.
     """
-    with suppress(OSError):
-        if filelock := library():
-            return bool(filelock.lock_descriptor(descriptor, blocking=False))
-    return None
+    filelock = library()
+    try:
+        return bool(filelock.lock_descriptor(descriptor, blocking=False))
+    except OSError:
+        return None
 
 
 @contextmanager
@@ -51,8 +50,8 @@ def locked(path: Path, mode: int) -> Iterator[bool | None]:
 
 def _unlock_and_close(descriptor: int, owner: int) -> None:
     # A forked child shares the lock. So closing would not free it, and a child must not unlock it.
-    with suppress(OSError):
-        if os.getpid() == owner and (filelock := library()):
-            filelock.unlock_descriptor(descriptor)
+    if os.getpid() == owner:
+        with suppress(OSError):
+            library().unlock_descriptor(descriptor)
     with suppress(OSError):
         os.close(descriptor)

@@ -9,6 +9,10 @@ import time
 import weakref
 from pathlib import Path
 
+# A server imports this file at its start. It may be unable to import filelock at its first lock:
+# after it has given up root, or with filelock 3.30, while it exits.
+import filelock  # noqa: F401
+
 from warmpipe.errors import StoreError
 from warmpipe.system import settings
 from warmpipe.system.file_locks import try_lock
