@@ -1,12 +1,17 @@
 """What builds share is made once, and is used only while it is whole and current."""
 
+import errno
+import fcntl
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import warmpipe
+from support.forks import failing
 from warmpipe.system import prebuilt
 
 
@@ -79,6 +84,27 @@ def test_with_no_folder_nothing_is_kept(obtain, home, monkeypatch, setting):
     monkeypatch.setenv("WARMPIPE_PREBUILT_DIR", setting)
     assert [obtain(), obtain()] == [True, True]
     assert not home.exists()
+
+
+def test_where_locks_do_not_work_nobody_waits_for_one(obtain, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    monkeypatch.setattr(time, "sleep", lambda seconds: seconds and pytest.fail("it waited"))
+    assert [obtain(), obtain()] == [True, False]
+
+
+@pytest.mark.parametrize("trouble", ["little room", "quota"])
+def test_a_copy_that_does_not_fit_is_not_kept(obtain, home, monkeypatch, trouble):
+    def copy_half(source, target):
+        target.write_text("g++")
+        failing(errno.EDQUOT)()
+
+    monkeypatch.setattr(os, "link", failing(errno.EXDEV))
+    if trouble == "quota":
+        monkeypatch.setattr(shutil, "copyfile", copy_half)
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1 << 20))
+    assert [obtain(), obtain()] == [True, True]
+    assert sum(path.stat().st_size for path in home.iterdir()) == 0
 
 
 def test_the_least_recently_used_makes_room(obtain, home, monkeypatch):

@@ -1,6 +1,7 @@
 """Private temporary folders. They are removed at exit, or by a later build after a crash."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -20,6 +21,13 @@ from warmpipe.system.file_locks import try_lock
 _PREFIX = "warmpipe-scratch-"
 _UNCLAIMED_SECONDS = 60  # A new folder may take this long to get its lock.
 _LOADER_TOKEN = re.compile(r"\$\{?(ORIGIN|LIB|PLATFORM)\b\}?")
+_NO_SPACE = os.strerror(errno.ENOSPC)
+_NO_ROOM = (_NO_SPACE, os.strerror(errno.EDQUOT))
+_FULL_BYTES = 1 << 20  # A disk with less than this free counts as full.
+
+
+class NoRoom(StoreError):
+    """The temporary folder's disk, or the user's quota on it, is full."""
 
 
 class Scratch:
@@ -50,10 +58,22 @@ class Scratch:
 def unusable(cause: object) -> StoreError:
     """The error to raise when the temporary folder can't be used."""
     reason = getattr(cause, "strerror", None) or cause
-    return StoreError(
+    kind = NoRoom if reason in _NO_ROOM else StoreError
+    return kind(
         f"the temporary folder {settings.temp_dir()} can't be used: {reason}. "
         "Set WARMPIPE_TMPDIR to a folder that has room and allows execution."
     )
+
+
+def lack_of_room(failure: object, folder: Path) -> str | None:
+    """If work in the folder has failed because its disk is full, the system's words for that."""
+    for reason in _NO_ROOM:
+        if reason in str(failure):
+            return reason
+    # torch's archive writer names no cause, and a process can't log one to a full disk.
+    if shutil.disk_usage(folder).free < _FULL_BYTES:
+        return _NO_SPACE
+    return None
 
 
 def remove_abandoned() -> None:

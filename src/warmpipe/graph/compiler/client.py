@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from warmpipe.errors import CompileError
+from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.graph.compiler.limits import Limits
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 from warmpipe.graph.errors import ModelFault, OutOfMemory
@@ -106,7 +106,7 @@ class _Child:
             limits.check()
         if line := self.process.stdout.readline():
             return msgspec.json.decode(line, type=CompileReply)
-        raise CompileError(self._cause_of_death())
+        raise self._cause_of_death()
 
     def stop(self) -> None:
         if self.owner != os.getpid():
@@ -117,12 +117,15 @@ class _Child:
             pass  # Closes the pipes and waits.
         self._scratch.remove()
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> WarmpipeError:
         status = self.process.wait()
         if status == -signal.SIGKILL:
-            return "the compiler process was killed, perhaps for lack of memory"
-        last_lines = (self.folder / "log").read_text(errors="replace").strip().splitlines()[-3:]
-        return f"the compiler process ended with status {status}: {' '.join(last_lines)}"
+            return CompileError("the compiler process was killed, perhaps for lack of memory")
+        log = (self.folder / "log").read_text(errors="replace")
+        last_words = " ".join(log.strip().splitlines()[-3:])
+        if reason := scratch.lack_of_room(last_words, self.folder):
+            return scratch.unusable(reason)
+        return CompileError(f"the compiler process ended with status {status}: {last_words}")
 
 
 class _Keeper:
@@ -228,15 +231,26 @@ def _check(cancelled: threading.Event | None) -> None:
         raise CompileError("the build was cancelled")
 
 
+@contextlib.contextmanager
+def _using_temporary_folder() -> Iterator[None]:
+    """Names the folder if it fails. If it is full, frees what it can for the next build."""
+    try:
+        try:
+            yield
+        except OSError as error:
+            raise scratch.unusable(error) from error
+    except scratch.NoRoom:
+        prebuilt.give_way()
+        raise
+
+
 def prepare(machine: MachineKey, device: str) -> None:
     """Starts a child ahead of its job. Raises `CompileError` if a tool is missing."""
     setup = _Setup(require_compiler(), machine.cpu_level, device)
     if machine.device == "cuda":
         require_gpu_tools()
-    try:
+    with _using_temporary_folder():
         _keeper.start(setup)
-    except OSError as error:
-        raise scratch.unusable(error) from error
 
 
 def compile_program(
@@ -244,17 +258,14 @@ def compile_program(
 ) -> tuple[bytes, CompileReply]:
     """Has a child compile the program. Returns the package and the child's reply."""
     setup = _Setup(require_compiler(), job.cpu_level, job.device)
-    try:
-        with _keeper.borrowing(setup, cancelled) as child:
-            (child.folder / PROGRAM_FILE).write_bytes(program)
-            reply = child.ask(job, cancelled)
-            package = b"" if reply.fault else (child.folder / PACKAGE_FILE).read_bytes()
-    except OSError as error:
-        raise scratch.unusable(error) from error
+    with _using_temporary_folder(), _keeper.borrowing(setup, cancelled) as child:
+        (child.folder / PROGRAM_FILE).write_bytes(program)
+        reply = child.ask(job, cancelled)
+        if reply.fault == "disk":  # Raised here, so that the child ends and its folder goes.
+            raise scratch.unusable(reply.reason)
+        package = b"" if reply.fault else (child.folder / PACKAGE_FILE).read_bytes()
     if reply.fault == "model":
         raise ModelFault(reply.reason, try_blocks=True)
-    if reply.fault == "disk":
-        raise scratch.unusable(reply.reason)
     if reply.fault == "memory":
         raise OutOfMemory.of("compiling it")
     if reply.fault:

@@ -1,6 +1,5 @@
 """Runs Inductor's C++ commands: for a named CPU level, without local paths, and side by side."""
 
-import contextlib
 import itertools
 import os
 import re
@@ -14,11 +13,12 @@ from typing import NamedTuple
 from torch._inductor import exc
 
 from warmpipe.graph.compiler import headers
-from warmpipe.system import capacity, prebuilt
+from warmpipe.system import capacity, prebuilt, scratch
 
 Flags = tuple[str, ...]
 
 _PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
+_HEADER_BYTES = 256 << 20  # Both precompiled headers take 220 MB for a CPU with AVX2.
 # Inductor's assembly source does not say that it needs no executable stack.
 _LINKING = ("-s", "-Wl,-z,noexecstack")
 _TORCH_LIBRARY = "torch_cpu"
@@ -139,6 +139,8 @@ class Cxx:
         listing, own = Path(f"{target}.d"), str(self._folder)
 
         def make() -> list[str]:
+            if target.suffix == ".gch":  # On a small disk, the commands do without it.
+                prebuilt.require_room(self._folder, _HEADER_BYTES)
             self._run_words([*words, str(source), "-o", str(target), "-MD", "-MF", str(listing)])
             names = re.split(r"(?<!\\)\s+", os.fsdecode(listing.read_bytes()).replace("\\\n", " "))
             paths = (name.replace("\\ ", " ") for name in names if name)
@@ -155,7 +157,8 @@ class Cxx:
         text = source.read_text()
         if _flags(words) in self._common:
             code, common = self._common[_flags(words)]
-            if code.text in text:
+            has_failed = common.sources.done() and common.sources.exception()
+            if code.text in text and not has_failed:
                 source.write_text(text.replace(code.text, code.declaration()))
                 self._run_with_headers(words)
                 if not common.sources.exception():
@@ -172,9 +175,12 @@ class Cxx:
     def _run_with_headers(self, words: list[str]) -> None:
         header = self._headers.get(_flags(words))
         if header and not header.sources.exception():
-            with contextlib.suppress(exc.CppCompileError):
+            try:
                 self._run_words([*words, *header.flags])
                 return
+            except exc.CppCompileError as error:
+                if scratch.lack_of_room(error, self._folder):
+                    raise
         self._run_words(words)
 
     def _run_words(self, words: list[str]) -> None:

@@ -39,6 +39,7 @@ from warmpipe.graph.torch_compat.patching import Patch, for_speed, original, ref
 from warmpipe.graph.tracing import backends, shapes
 from warmpipe.keys import package
 from warmpipe.keys.recipe import SHORTCUTS, UNTIMED, recipe_for
+from warmpipe.system import scratch
 from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor would probe the builder's CPU, and use extensions that no level names.
@@ -162,7 +163,9 @@ class Inductor:
         try:
             return self._compile(job, program_file)
         except Exception as error:
-            if not job.share_blocks or self._blocks_spared == 0 or gpu_memory.is_lacking(error):
+            if not job.share_blocks or self._blocks_spared == 0:
+                raise
+            if gpu_memory.is_lacking(error) or scratch.lack_of_room(error, self._output.parent):
                 raise
             traceback.print_exc()
         self.clean_up()

@@ -1,7 +1,6 @@
 """The compiler child. It works in its current folder, and ends with its parent."""
 
 import contextlib
-import errno
 import gc
 import os
 import shutil
@@ -17,6 +16,7 @@ import msgspec
 from warmpipe.errors import CompileError
 from warmpipe.graph.compiler.patches import imports
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
+from warmpipe.system import scratch
 
 # Eager code's threads wait for each other at every operator. With one of them kept from its core,
 # a step takes twenty times as long.
@@ -55,23 +55,21 @@ def main(parent: int, cpu_level: str, device: str, compiler: str, timing_lock: s
             Path(PACKAGE_FILE).write_bytes(package)
         except Exception as error:
             traceback.print_exc()
-            is_memory = is_lacking(error)
-            reply = (
-                CompileReply(fault="memory")
-                if is_memory
-                else _failure(error, is_model_fault(error))
-            )
+            if is_lacking(error):
+                reply = CompileReply(fault="memory")
+            else:
+                reply = _failure(error, is_model_fault(error))
         inductor.clean_up()
         replies.write(msgspec.json.encode(reply) + b"\n")
     threading.Event().wait()  # The parent is gone, and the other thread is about to clean up.
 
 
 def _failure(error: Exception, is_model_fault: bool) -> CompileReply:
-    text = str(error).strip()
-    for code in (errno.ENOSPC, errno.EDQUOT):
-        if os.strerror(code) in text:
-            return CompileReply(fault="disk", reason=os.strerror(code))
-    lines = [line for line in text.splitlines() if "error:" in line][:1] or text.splitlines()[:2]
+    if no_room := scratch.lack_of_room(error, Path.cwd()):
+        return CompileReply(fault="disk", reason=no_room)
+    lines = str(error).strip().splitlines()
+    errors = [line for line in lines if "error:" in line]
+    lines = errors[:1] or lines[:2]
     said = " ".join(lines).replace(f"{Path.cwd()}/", "")  # A reason may get published.
     reason = f"the compiler failed: {type(error).__name__}: {said[:500]}"
     return CompileReply(fault="model" if is_model_fault else "machine", reason=reason)

@@ -15,7 +15,7 @@ from warmpipe.graph import operators
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys import package
 from warmpipe.keys.records import sha256
-from warmpipe.system import forks, scratch
+from warmpipe.system import forks, prebuilt, scratch
 
 MAX_THREADS = 8
 """How many threads run one CPU library at once. Further ones wait."""
@@ -100,7 +100,12 @@ def load(archive: bytes, device: torch.device) -> Library:
     key = sha256(archive), device
     with _loading():
         if key not in _loaded:
-            _loaded[key] = Library(archive, device)
+            try:
+                _loaded[key] = Library(archive, device)
+            except scratch.NoRoom:
+                if not prebuilt.give_way():
+                    raise
+                _loaded[key] = Library(archive, device)
         return _loaded[key]
 
 
