@@ -69,6 +69,9 @@ def installed(tmp_path, monkeypatch, request):
         import types, torch
         __version__ = "1"
         LAST, TABLES, SEEN, STATE, TOTAL = None, {}, [], types.SimpleNamespace(), torch.zeros(())
+        SLOTS = [None, None]
+        def replace(layer, x):
+            SLOTS[0] = x + 1
         def assign(layer, x):
             global LAST
             LAST = x + 1
@@ -86,7 +89,7 @@ def installed(tmp_path, monkeypatch, request):
             TOTAL.add_(1)
         class Layer(torch.nn.Module):
             def forward(self, x):
-                helpers = assign, fill, append, on_object, on_class, add
+                helpers = assign, fill, append, replace, on_object, on_class, add
                 made = next(h for h in helpers if h.__name__ == self.helper)(self, x)
                 return x * 2 if made is None else x * made
     """
@@ -112,6 +115,14 @@ def test_a_packages_own_state_keeps_no_stand_in(helper, kept, installed):
     with pytest.raises(ModelFault, match="side effect"):
         trace(layer)
     assert all(map(is_real, kept(installed)))
+
+
+def test_a_packages_list_gets_back_the_item_that_a_stand_in_replaced(installed):
+    layer = installed.Layer().eval()
+    layer.helper = "replace"
+    with pytest.raises(ModelFault, match="side effect"):
+        trace(layer)
+    assert [*map(type, installed.SLOTS)] == [torch.Tensor, type(None)]
 
 
 def test_a_packages_table_is_filled_with_real_tensors(installed):

@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 
+from warmpipe.graph.containers import Contents
 from warmpipe.graph.eager.numbers import RuntimeNumber
-from warmpipe.graph.eager.writes import overwrite
 from warmpipe.graph.fingerprint.patches import MEMOIZED
 from warmpipe.graph.fingerprint.snapshot import Watchlist
 
 _MAX_ITEMS = 10_000
-_ABSENT = object()
 _SYMBOLIC = (RuntimeNumber, torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_DATA = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 
@@ -38,10 +37,10 @@ class SharedState:
             for name in names
         }
         found = {id(c): (label, c) for scope in scopes for label, c in _containers_in(scope)}
-        self._saved = [(label, container, _items(container)) for label, container in found.values()]
+        self._saved = [(label, Contents(container)) for label, container in found.values()]
 
     def containers(self) -> list[Any]:
-        return [container for _, container, _ in self._saved]
+        return [saved.container for _, saved in self._saved]
 
     def clean(self, *, with_variables: bool) -> str | None:
         """Undoes each write of a stand-in, and returns the name of the first. Real values stay.
@@ -53,15 +52,17 @@ class SharedState:
         for function, misses in self._memoized:
             if function.cache_info().misses != misses and holds_stand_in(function):
                 function.cache_clear()
-        changed = [name for saved in self._saved for name in self._clean(*saved)]
+        changed = [name for label, saved in self._saved for name in self._clean(label, saved)]
         return next(iter(changed), None)
 
-    def _clean(self, label: str, container: Any, saved: dict[Any, Any]) -> Iterator[str]:
-        for key, value in _items(container).items():
-            if saved.get(key, _ABSENT) is value:
+    def _clean(self, label: str, saved: Contents) -> Iterator[str]:
+        # An item that has only moved within its list needs no search.
+        old = set() if saved.has_keys else {*map(id, saved.objects())}
+        for key, value in saved.written(saved.now()).items():
+            if id(value) in old:
                 continue
-            if (id(container), key) in self._assignable or holds_stand_in((key, value)):
-                _put_back(container, key, saved)
+            if (id(saved.container), key) in self._assignable or holds_stand_in((key, value)):
+                saved.take_back(key, value)
                 yield label or str(key)
 
 
@@ -70,34 +71,18 @@ def _containers_in(scope: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(scope, MEMOIZED):
         return
     yield "", scope
-    for name, value in _items(scope).items():
+    for name, value in Contents(scope).items.items():
         cls = type(value)
         if name.startswith("__"):
             continue
         if issubclass(cls, dict | list | set | collections.deque):
-            yield from [(name, value)] if len(value) <= _MAX_ITEMS else []
+            if len(value) <= _MAX_ITEMS:
+                yield name, value
         elif issubclass(cls, type):
             yield name, value
         elif not issubclass(cls, _NO_DATA) and cls.__dictoffset__:
             with contextlib.suppress(AttributeError):  # Python 3.12's TypeVar hides its own.
                 yield name, object.__getattribute__(value, "__dict__")
-
-
-def _items(container: Any) -> dict[Any, Any]:
-    if isinstance(container, type | dict):
-        return dict(vars(container)) if isinstance(container, type) else dict(dict.items(container))
-    return {id(item): item for item in list(container)}
-
-
-def _put_back(container: Any, key: Any, saved: dict[Any, Any]) -> None:
-    if isinstance(container, type | dict):
-        overwrite(container, saved, [key])
-    elif isinstance(container, set):
-        container.difference_update([item for item in [*container] if id(item) == key])
-    else:
-        indexes = [index for index, item in enumerate([*container]) if id(item) == key]
-        for index in reversed(indexes):
-            del container[index]
 
 
 def holds_stand_in(value: object) -> bool:

@@ -12,13 +12,14 @@ import functools
 import math
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import torch
 
 from warmpipe.errors import WarmpipeError
 from warmpipe.graph.call import Arguments, Call
+from warmpipe.graph.containers import Contents, overwrite
 from warmpipe.graph.device import gpu_memory
 from warmpipe.graph.eager import writes
 from warmpipe.graph.eager.cleanup import SharedState, holds_stand_in
@@ -147,7 +148,7 @@ class Shadow:
         numbers = {path: place.read() for path, place in before.numbers.items()}
         tensors = {path: id(place.read()) for path, place in before.tensors.items()}
         containers = [*before.user_classes, *filter(_is_writable, before.watched.containers)]
-        saved = [(container, writes.contents(container)) for container in containers]
+        saved = [Contents(container) for container in containers]
         is_alone = not writes.has_other_threads()
         # Other threads may write to what was not copied, so our own writes to that are tracked.
         shared = {id(c): c for c in containers if not (is_alone or self._copier.has_made(c))}
@@ -165,22 +166,21 @@ class Shadow:
             changed = self._first_change(before, numbers, tensors, table)
         finally:
             # Undo our tracked writes, then any stand-ins, then all that can't be another thread's.
-            undone = [each for each in own.changes if collectives or id(each.target) in tracked]
+            undone = [
+                change
+                for change in own.changes
+                if collectives or id(change.before.container) in tracked
+            ]
             for change in reversed(undone):
-                change.undo()
+                change.before.undo(change.after)
             left = shared_state.clean(with_variables=is_alone)
-            others_wrote = False
-            for container, old in saved:
-                if writes.are_same(old, now := writes.contents(container)):
-                    continue
-                if id(container) in shared and not holds_stand_in(now):
-                    others_wrote = True
-                else:
-                    writes.Change(container, old, now).undo()
+            others_wrote = _restore(saved, shared.keys())
         if changed and others_wrote and not undone:
             raise Opaque(f"another thread changed {changed} while the module was being traced")
-        if target := changed or left or (collectives and undone and "a table of a library"):
+        if target := changed or left:
             raise side_effect(target)
+        if collectives and undone:
+            raise side_effect("a table of a library")
 
     def _describe(self) -> ModuleWalker:
         walker = self._fingerprint.conventions.walker()
@@ -267,6 +267,20 @@ def _is_unchanged(now: Any, before: float, name: str | None, table: NumberTable)
     return type(value) is type(before) and math.isclose(value, before, rel_tol=1e-12)
 
 
+def _restore(saved: list[Contents], shared: Set[int]) -> bool:
+    """Puts containers back. Returns whether it left one of `shared` as another thread wrote it."""
+    others_wrote = False
+    for before in saved:
+        now = before.now()
+        if before.is_same(now):
+            continue
+        if id(before.container) in shared and not holds_stand_in(now.objects()):
+            others_wrote = True
+        else:
+            before.undo(now)
+    return others_wrote
+
+
 def _is_writable(container: object) -> bool:
     return not isinstance(container, types.MappingProxyType | frozenset)
 
@@ -333,7 +347,7 @@ class _Copier:
 
     def _copy_items(self, source: Any, target: Any) -> None:
         if isinstance(source, dict):
-            writes.overwrite(target, {key: self.copy(item) for key, item in list(source.items())})
+            overwrite(target, {key: self.copy(item) for key, item in list(source.items())})
         elif isinstance(source, list | collections.deque):
             for index, item in enumerate(list(source)):
                 target[index] = self.copy(item)
@@ -343,7 +357,7 @@ class _Copier:
         for _, made in self._copies.values():
             if isinstance(made, dict):
                 found = {key: values[id(v)] for key, v in dict.items(made) if id(v) in values}
-                writes.overwrite(made, found)
+                overwrite(made, found)
 
     def has_made(self, value: object) -> bool:
         return id(value) in self._made

@@ -12,9 +12,10 @@ import inspect
 import threading
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from warmpipe.graph.containers import Contents
 from warmpipe.graph.eager.watching import watching
 from warmpipe.graph.fingerprint.packages import package_of
 
@@ -35,50 +36,8 @@ _WRITING_FUNCTIONS = ("setattr", "delattr", "setitem", "heappush", "heappop", "i
 class Change(NamedTuple):
     """The contents of a container or class before and after a write."""
 
-    target: Any
-    before: list[Any]
-    after: list[Any]
-
-    def undo(self) -> None:
-        """Undoes this write, and as far as possible keeps what has been written since."""
-        target, before, after = self
-        if isinstance(target, dict | type):
-            old, new = (dict(zip(each[::2], each[1::2], strict=True)) for each in (before, after))
-            changed = [key for key in old | new if old.get(key, ...) is not new.get(key, ...)]
-            overwrite(target, old, changed)
-        elif isinstance(target, set):
-            target.symmetric_difference_update({*before} ^ {*after})
-        elif are_same(before, after[: len(before)]) and are_same(after, [*target][: len(after)]):
-            for _ in after[len(before) :]:
-                del target[len(before)]
-        else:
-            target.clear()
-            target.extend(before)
-
-
-def contents(target: Any) -> list[Any]:
-    """Lists a container's items. A mapping or a class gives its keys and values in turn."""
-    if isinstance(target, Mapping | type):
-        items = [*(vars(target) if isinstance(target, type) else target).items()]
-        return [part for item in items for part in item]
-    return list(target)
-
-
-def are_same(one: list[Any], other: list[Any]) -> bool:
-    return [*map(id, one)] == [*map(id, other)]
-
-
-def overwrite(target: Any, source: Mapping[Any, Any], keys: Iterable[Any] | None = None) -> None:
-    """Copies `keys`, or all keys, into a dict or class. It deletes those that `source` lacks."""
-    # Bypass a subclass's `__setitem__`, which may refuse or do more.
-    base: Any = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
-    for key in source if keys is None else keys:
-        if isinstance(target, type):
-            setattr(target, key, source[key]) if key in source else delattr(target, key)
-        elif key in source:
-            base.__setitem__(target, key, source[key])
-        else:
-            base.pop(target, key, None)
+    before: Contents
+    after: Contents
 
 
 def has_other_threads() -> bool:
@@ -91,7 +50,7 @@ class WriteTracker:
 
     def __init__(self, containers: Iterable[Any]) -> None:
         self._containers = {id(target): target for target in containers}
-        self._running: dict[types.FrameType, list[tuple[Any, list[Any]]]] = {}
+        self._running: dict[types.FrameType, list[Contents]] = {}
         self.changes: list[Change] = []
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
@@ -103,11 +62,12 @@ class WriteTracker:
         return self._on_line if is_model_code and _written_names(frame.f_code) else None
 
     def _on_line(self, frame: types.FrameType, event: str, _: object) -> Any:
-        for target, before in self._running.pop(frame, ()):
-            if not are_same(before, after := contents(target)):
-                self.changes.append(Change(target, before, after))
+        for before in self._running.pop(frame, ()):
+            after = before.now()
+            if not before.is_same(after):
+                self.changes.append(Change(before, after))
         if event == "line" and (names := _written_names(frame.f_code).get(frame.f_lineno)):
-            self._running[frame] = [(each, contents(each)) for each in self._reached(frame, names)]
+            self._running[frame] = [Contents(each) for each in self._reached(frame, names)]
         return self._on_line
 
     def _reached(self, frame: types.FrameType, names: list[str]) -> Iterator[Any]:
@@ -122,12 +82,14 @@ class WriteTracker:
                 continue
             seen.add(id(value))
             found += [inspect.getattr_static(value, name, None) for name in names]
-            found += [type(value)] if "__class__" in names else []
+            if "__class__" in names:
+                found.append(type(value))
             is_class = issubclass(type(value), type)
             for target in (value, None if is_class else getattr(value, "__dict__", None)):
                 if id(target) in self._containers:
                     yield target
-                    found += (item for item in contents(target) if id(item) in self._containers)
+                    held = Contents(target).objects()
+                    found += (item for item in held if id(item) in self._containers)
 
 
 @functools.lru_cache(maxsize=4096)

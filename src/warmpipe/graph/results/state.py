@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from warmpipe.graph.call import Arguments, Call
+from warmpipe.graph.containers import Contents
 from warmpipe.graph.errors import BadMoment, ModelFault
 from warmpipe.graph.results import outputs
 from warmpipe.graph.results.outputs import Changed
@@ -41,19 +42,20 @@ class StateWatch:
     """
 
     def __init__(self, holders: Mapping[str, Any]) -> None:
-        self._saved = [(address, holder, _items(holder)) for address, holder in holders.items()]
+        self._saved = {address: Contents(holder) for address, holder in holders.items()}
 
     def undo(self) -> list[Change]:
         """Undoes the allowed changes, and returns them. It leaves any others."""
         changes: list[Change] = []
-        for address, holder, before in self._saved:
-            found = [*_changes(address, holder, before)]
+        for address, before in self._saved.items():
+            now = before.now()
+            found = [*_changes(address, before, now)]
             changes += found
-            if found and isinstance(holder, list):
-                holder[:] = before.values()
-                continue
-            for _, key, *_ in found:
-                holder.update({key: before[key]}) if key in before else holder.pop(key)
+            if before.has_keys:
+                for _, key, *_ in found:
+                    before.take_back(key, now.items[key])
+            elif found:
+                before.undo(now)
         return changes
 
 
@@ -165,11 +167,9 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
 
 
 def _layout(value: object) -> object:
-    return (
-        str((value.dtype, value.shape, value.stride()))
-        if isinstance(value, torch.Tensor)
-        else value
-    )
+    if isinstance(value, torch.Tensor):
+        return str((value.dtype, value.shape, value.stride()))
+    return value
 
 
 def _is_state(old: object, new: object) -> bool:
@@ -179,20 +179,19 @@ def _is_state(old: object, new: object) -> bool:
     )
 
 
-def _items(holder: Any) -> dict[Any, Any]:
-    return dict(enumerate(holder) if isinstance(holder, list) else holder)
-
-
-def _changes(address: str, holder: Any, before: dict[Any, Any]) -> Iterator[Change]:
-    now, is_list = _items(holder), isinstance(holder, list)
-    written = {key: value for key, value in now.items() if before.get(key, ...) is not value}
+def _changes(address: str, before: Contents, now: Contents) -> Iterator[Change]:
+    """Yields the allowed changes to one holder. Of a list, it yields all or none."""
+    old, new, is_list = before.items, now.items, not before.has_keys
+    written = before.written(now)
     if address.startswith(_OF_MODULE):
-        fills = {key: value for key, value in written.items() if _is_state(before.get(key), value)}
-        does_more = len(now) != len(before) or len(fills) != len(written)
-        written = {} if is_list and does_more else fills
-    elif is_list and len(now) < len(before):
-        yield address, len(now)
-    elif not is_list and list(now)[: len(before)] != list(before):
+        fills = {key: value for key, value in written.items() if _is_state(old.get(key), value)}
+        does_more = len(new) != len(old) or len(fills) != len(written)
+        if is_list and does_more:
+            return
+        written = fills
+    elif is_list and len(new) < len(old):
+        yield address, len(new)
+    elif not is_list and list(new)[: len(old)] != list(old):
         return
     for key, value in written.items():
         yield address, key, value
