@@ -15,6 +15,7 @@ from support.keys import Watcher
 from support.modules import inputs, net, with_body
 from warmpipe.graph.fingerprint import packages, patches
 from warmpipe.graph.fingerprint.snapshot import Watchlist
+from warmpipe.graph.runtime.kernel_watch import KernelWatch
 from warmpipe.graph.tracing.export import export
 from warmpipe.integrations.conventions import CONVENTIONS
 
@@ -213,6 +214,19 @@ def test_an_installed_package_that_changes_under_one_version(install, part):
     studio = install("x + len(STYLE)")
     assert_followed(using(studio), lambda patch: patch.setattr(studio, "GAIN", 3))
     assert_followed(using(studio), lambda patch: patch.setattr(studio.maths, "STYLE", "bb"))
+
+
+def test_a_packages_setting_that_a_custom_operator_reads_ends_its_replays(install):
+    studio = install("x + 1")
+
+    @torch.library.custom_op("outside_state::styled", mutates_args=())
+    def styled(x: torch.Tensor) -> torch.Tensor:
+        return studio.forward(x)
+
+    watch = KernelWatch([torch.ops.outside_state.styled.default])
+    assert watch.holds()
+    studio.GAIN = 3
+    assert not watch.holds()
 
 
 def test_no_unpatched_layer_of_diffusers_or_peft_passes_for_patched():

@@ -4,11 +4,11 @@ from importlib.metadata import version
 
 import pytest
 
-from support import models
+from support import models, quantized
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.integrations.conventions import CONVENTIONS
 
-RECORDED_WITH = {"diffusers": "0.43.0", "peft": "0.22.0"}
+RECORDED_WITH = {"diffusers": "0.43.0", "peft": "0.22.0", "torchao": "0.18.0"}
 
 
 def unet_with_lora():
@@ -27,6 +27,7 @@ def unet_with_lora():
         (unet_with_lora, "040202f0f5aedc36"),
         (lambda: models.vae().decoder, "1fe58ca6b24b354b"),
         (lambda: models.wan_vae().decoder, "5bdc8effdb880dfd"),
+        (lambda: quantized.branches("int8").layers[0], "677bfa134da9e219"),
     ],
 )
 def test_the_structure_has_its_released_digest(build, digest):

@@ -44,6 +44,11 @@ class Helpers:
 
     Outside the core libraries, a package may be the user's own, reinstalled under one version or
     set up through its globals. There the sources and the plain values count too.
+
+    Readings follow much of the same code, but can't take the place of this. What it finds is in the
+    keys of quantized models and of text encoders. It also follows the kernels of custom
+    operators for `KernelWatch`, which readings skip. And it tells `SharedState` which namespaces to
+    clean after a trace, before any reading has been recorded.
     """
 
     def __init__(self, packages: Packages, watched: Watchlist, described: set[str]) -> None:
