@@ -26,7 +26,9 @@ class Technique:
     """The components that it applies to. `None` means the denoisers."""
 
     def __str__(self) -> str:
-        given = [*self.parameters, *([("components", self.components)] if self.components else [])]
+        given = [*self.parameters]
+        if self.components:
+            given.append(("components", self.components))
         listed = ", ".join(f"{name}={value!r}" for name, value in given)
         return shortened(f"{self.name}({listed})" if given else self.name, 200)
 
@@ -62,7 +64,7 @@ class Source:
     """If the model is a single file, the Hub id or the folder that has its configs."""
     parallel: Layout | None = None
     rank: int = 0
-    """The rank of that layout to act as. It is no key of a plan, which builds for each."""
+    """The rank of that layout to act as. Users can't set it: a plan runs once for each rank."""
 
     @property
     def is_single_file(self) -> bool:

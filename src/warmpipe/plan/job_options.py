@@ -38,9 +38,8 @@ def _model(value: Any, folder: Path) -> str:
     """Reads a Hub id, a folder or a file. One beside the plan is found from wherever it is run."""
     model = readers.text(value)
     settings.path(model, "model")  # Refuses a bad path now, before torch is imported.
-    if model.lower().endswith((".ckpt", ".pt", ".pth", ".bin")) and not os.path.isdir(
-        folder / model
-    ):
+    is_pickle = model.lower().endswith((".ckpt", ".pt", ".pth", ".bin"))
+    if is_pickle and not os.path.isdir(folder / model):
         raise ValueError("Such a file is a pickle, which can run code. Convert it to .safetensors")
     return str(folder / model) if folder != Path() and os.path.exists(folder / model) else model
 
@@ -105,12 +104,11 @@ def _shapes(value: Any) -> tuple[MadeUpArgument, ...]:
 def _parallel(value: Any) -> Layout | None:
     """Reads `ulysses=2,ring=2`, or such a table."""
     if not isinstance(value, Mapping):
-        if readers.FLAGS.get(text := str(value).strip().lower()) is False or text == "none":
+        text = str(value).strip().lower()
+        if readers.FLAGS.get(text) is False or text == "none":
             return None
-        pairs = [
-            each.partition("=")[::2]
-            for each in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()
-        ]
+        assignments = re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()
+        pairs = [each.partition("=")[::2] for each in assignments]
     else:
         pairs = [*value.items()]
     degrees = {readers.key(name).removesuffix("_degree"): degree for name, degree in pairs}

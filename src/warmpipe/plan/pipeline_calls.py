@@ -79,8 +79,12 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
 
 def _turn(guider: Any, is_on: bool | None) -> None:
     """Turns a modular pipeline's guidance on or off. `None` stands for what its config says."""
-    is_on = guider.config.get("enabled", True) if is_on is None else is_on
-    guider.enable() if is_on else guider.disable()
+    if is_on is None:
+        is_on = guider.config.get("enabled", True)
+    if is_on:
+        guider.enable()
+    else:
+        guider.disable()
 
 
 def _tensors(pipe: Any, job: Job, given: TensorArgument | MadeUpArgument) -> Any:
@@ -120,10 +124,8 @@ def _with_pictures(value: Any, pipe: Any, job: Job, *, for_each_net: bool) -> An
 
 
 def _usual_size(pipe: Any) -> tuple[int, int]:
-    denoiser = denoiser_of(pipe)
-    latents = getattr(pipe, "default_sample_size", None) or getattr(
-        getattr(denoiser, "config", None), "sample_size", None
-    )
+    config = getattr(denoiser_of(pipe), "config", None)
+    latents = getattr(pipe, "default_sample_size", None) or getattr(config, "sample_size", None)
     if latents is None:
         raise UsageError(f"{type(pipe).__name__} has no usual size. Give one.")
     height, width = (latents, latents) if isinstance(latents, int) else latents[-2:]

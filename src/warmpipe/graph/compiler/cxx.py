@@ -142,14 +142,16 @@ class Cxx:
             if target.suffix == ".gch":  # On a small disk, the commands do without it.
                 prebuilt.require_room(self._folder, _HEADER_BYTES)
             self._run_words([*words, str(source), "-o", str(target), "-MD", "-MF", str(listing)])
-            names = re.split(r"(?<!\\)\s+", os.fsdecode(listing.read_bytes()).replace("\\\n", " "))
+            rule = os.fsdecode(listing.read_bytes()).replace("\\\n", " ")
+            names = re.split(r"(?<!\\)\s+", rule)
             paths = (name.replace("\\ ", " ") for name in names if name)
             return [*further_sources, *(path for path in paths if not path.startswith(own))]
 
         if not self._identity:
             return make()
         command = [word.replace(own, "") for word in words]
-        texts = source.read_text(), self._own_headers, [*map(os.environ.get, _SEARCH_PATHS)]
+        search_paths = [os.environ.get(name) for name in _SEARCH_PATHS]
+        texts = source.read_text(), self._own_headers, search_paths
         return prebuilt.obtain(repr((self._identity, command, texts)), target, make)
 
     def _compile(self, source: Path, words: list[str]) -> list[str]:

@@ -51,8 +51,10 @@ class Shadow:
         instances = described.watched.objects + call.arguments.walker.watched.objects
         self._copier = _Copier({*map(id, instances)}, described.stand_ins)
         self._written = sorted(call.written)
-        filled = (call.arguments.tensors[name] for name in self._written)
-        for original, replacement in (*((t, _own_copy(t)) for t in filled), *replacements):
+        for name in self._written:
+            filled = call.arguments.tensors[name]
+            self._copier.remember(filled, _own_copy(filled))
+        for original, replacement in replacements:
             self._copier.remember(original, replacement)
         self.module: torch.nn.Module = self._copier.copy(fingerprint.module)
         self.forward = self._copier.copy(fingerprint.forward)
@@ -75,9 +77,9 @@ class Shadow:
         own = self.arguments
         copier = _Copier({*map(id, own.walker.watched.objects)}, {})
         for name, tensor in tensors.items():
-            copier.remember(
-                own.tensors[name], _own_copy(tensor) if name in self._written else tensor
-            )
+            if name in self._written:
+                tensor = _own_copy(tensor)
+            copier.remember(own.tensors[name], tensor)
         return self._run(Arguments(self._fingerprint, copier.copy(own.named), own.positional))
 
     def require_stable_state(self, output: object, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -336,9 +338,8 @@ class _Copier:
             attributes.update({name: self.copy(item) for name, item in vars(value).copy().items()})
             for slot in (internals.CALL_SLOT, internals.STATE_SLOT):
                 attributes.pop(slot, None)
-            if isinstance(result, torch.nn.Module) and is_class_forward(
-                attributes.get("forward"), result
-            ):
+            forward = attributes.get("forward")
+            if isinstance(result, torch.nn.Module) and is_class_forward(forward, result):
                 del attributes["forward"]  # It is a cycle, which would keep the weights alive.
         for name in slot_names(cls):
             if hasattr(value, name):

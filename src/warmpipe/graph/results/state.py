@@ -67,12 +67,11 @@ def in_module(output: object) -> list[Change]:
 
 def layouts_in_module(output: object) -> dict[str, object]:
     """Returns the places in the module that a run wrote to, each with its tensors' layouts."""
-    return {
-        f"{address}.{key}".removeprefix(_OF_MODULE).lstrip("."): internals.map_leaves(
-            _layout, value
-        )
-        for address, key, *value in in_module(output)
-    }
+    layouts = {}
+    for address, key, *value in in_module(output):
+        place = f"{address}.{key}".removeprefix(_OF_MODULE).lstrip(".")
+        layouts[place] = internals.map_leaves(_layout, value)
+    return layouts
 
 
 def beside(
@@ -181,7 +180,8 @@ def _is_state(old: object, new: object) -> bool:
 
 def _changes(address: str, before: Contents, now: Contents) -> Iterator[Change]:
     """Yields the allowed changes to one holder. Of a list, it yields all or none."""
-    old, new, is_list = before.items, now.items, not before.has_keys
+    old, new = before.items, now.items
+    is_list = not before.has_keys
     written = before.written(now)
     if address.startswith(_OF_MODULE):
         fills = {key: value for key, value in written.items() if _is_state(old.get(key), value)}

@@ -18,27 +18,35 @@ def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[st
     """Returns the keys of a plan that make such a call, and the reasons why they fall short."""
     signature = modular.signature_of(pipe)
     table: dict[str, Any] = {}
-    call, shapes, obstacles, prompts = dict[str, Any](), dict[str, str](), list[str](), 1
+    call: dict[str, Any] = {}
+    shapes: dict[str, str] = {}
+    obstacles: list[str] = []
+    prompts = 1
     for name, value in sorted(signature.bind(*args, **kwargs).arguments.items()):
         parameter = signature.parameters[name]
         items = value if isinstance(value, list | tuple) else [value]
-        is_number, default = isinstance(value, numbers.Real), parameter.default
+        is_number = isinstance(value, numbers.Real)
+        default = parameter.default
         if value is None or parameter.kind is parameter.VAR_KEYWORD or _IRRELEVANT.fullmatch(name):
             continue
         if "prompt" in name and all(isinstance(item, str) for item in items):
-            prompts = len(items) if name == "prompt" else prompts
+            if name == "prompt":
+                prompts = len(items)
         elif name in plan_terms.BATCH_PARAMETERS:
             table["batch"] = int(value)
         elif name in plan_terms.GUIDANCE_PARAMETERS and is_number and value > 0:
             table["guidance"] = bool(value > 1)
         elif isinstance(value, bool):
-            call |= {} if value == default else {name: value}
+            if value != default:
+                call[name] = value
         elif is_number and value == 0:  # A scale of 0 may turn a part of the call off.
-            call |= {} if value == default else {name: 0 if isinstance(value, int) else 0.0}
+            if value != default:
+                call[name] = 0 if isinstance(value, int) else 0.0
         elif isinstance(value, numbers.Integral) and _SIZE.fullmatch(name):
             call[name] = int(value)
         elif name == "output_type":
-            call |= {name: "latent"} if value == "latent" else {}
+            if value == "latent":
+                call[name] = "latent"
         elif torch.is_tensor(value) and value.dim():
             dtype = None if value.is_floating_point() else dtype_name(value.dtype)
             shapes[name] = str(plan_terms.MadeUpArgument(name, tuple(value.shape), dtype))
@@ -59,9 +67,14 @@ def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[st
         table["size"] = f"{call.pop('width')}x{call.pop('height')}"
     has_batch = not signature.parameters.keys().isdisjoint(plan_terms.BATCH_PARAMETERS)
     if prompts > 1 and (shapes or list in map(type, call.values()) or not has_batch):
-        call["prompt"], prompts = [[plan_terms.PLACEHOLDER_PROMPT] * prompts], 1
+        call["prompt"] = [[plan_terms.PLACEHOLDER_PROMPT] * prompts]
+        prompts = 1
     table["batch"] = table.get("batch", 1) * prompts
-    return table | {key: it for key, it in (("call", call), ("shapes", shapes)) if it}, obstacles
+    if call:
+        table["call"] = call
+    if shapes:
+        table["shapes"] = shapes
+    return table, obstacles
 
 
 def _all_pictures(items: Any) -> bool:

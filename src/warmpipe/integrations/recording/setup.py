@@ -73,15 +73,15 @@ class Setup:
         return self._obstacles
 
     def _name_source(self, pipe: Any, main: Any, models: dict[str, torch.nn.Module]) -> None:
-        source = pipe.config.get("_name_or_path") or vars(pipe).get(
-            "_pretrained_model_name_or_path"
-        )
-        if not (source := str(source or "")):
+        of_modular = vars(pipe).get("_pretrained_model_name_or_path")
+        source = str(pipe.config.get("_name_or_path") or of_modular or "")
+        if not source:
             self._obstacles.append("it was not loaded by from_pretrained")
         elif modular.is_modular(pipe):  # Its index may take each component from anywhere.
             self._name_model(source, is_on_hub=is_hub_id(source))
-            for name in (name for name in models if "_diffusers_load_id" not in vars(models[name])):
-                self._obstacles.append(f"its {name} was not loaded with the rest")
+            for name, model in models.items():
+                if "_diffusers_load_id" not in vars(model):
+                    self._obstacles.append(f"its {name} was not loaded with the rest")
         else:
             hub_id = _hub_id(pipe, source)
             self._name_model(hub_id or source, is_on_hub=bool(hub_id))
@@ -205,10 +205,10 @@ def _parameters(config: Any) -> Table:
 
 
 def _plain(name: str, value: Any) -> Any:
-    if isinstance(value, list | tuple) or torch.is_tensor(value):
-        return [
-            _plain(name, item) for item in (value.tolist() if torch.is_tensor(value) else value)
-        ]
+    if torch.is_tensor(value):
+        return [_plain(name, item) for item in value.tolist()]
+    if isinstance(value, list | tuple):
+        return [_plain(name, item) for item in value]
     if isinstance(value, torch.dtype):
         return dtype_name(value)
     if type(value) not in (bool, int, float, str):

@@ -18,11 +18,14 @@ def spread(pipe: Any, layout: Layout) -> None:
 
     if layout.ranks > 1:
         return  # The factory has done it.
-    kind = "TensorParallelConfig" if layout.tensor > 1 else "ContextParallelConfig"
+    if layout.tensor > 1:
+        kind = "TensorParallelConfig"
+        degrees = {"tp_degree": layout.tensor}
+    else:
+        kind = "ContextParallelConfig"
+        degrees = {"ulysses_degree": layout.ulysses, "ring_degree": layout.ring}
     if not hasattr(diffusers, kind):
         raise UsageError(f"this version of diffusers has no {kind}. Upgrade it.")
-    degrees = {"ulysses_degree": layout.ulysses, "ring_degree": layout.ring}
-    degrees = {"tp_degree": layout.tensor} if layout.tensor > 1 else degrees
     models: dict[str, Any] = members(pipe)
     count = max(1, torch.accelerator.device_count())
     for name in chosen_names(Technique("parallel"), models):

@@ -66,14 +66,18 @@ def _is_folder(model: str) -> bool:
 def _from_model(source: Source, dtype: torch.dtype | None, weights: bool) -> Any:
     from diffusers.utils import logging
 
-    model, device = os.path.expanduser(str(source.model)), _device(source.device)
+    model = os.path.expanduser(str(source.model))
+    device = _device(source.device)
     logging.disable_progress_bar()
-    if file := model if source.is_single_file else None:
+    file = model if source.is_single_file else None
+    if file:
         model = os.path.expanduser(source.config or single_files.usual_config(file))
     if model.startswith((".", "/")) and not _is_folder(model):
         raise FileNotFoundError(f"there is no folder {model}")
     revision = None if file or _is_folder(model) else source.revision
-    made_up_on = None if weights else "cpu" if source.offload else device
+    made_up_on = None
+    if not weights:
+        made_up_on = "cpu" if source.offload else device
     cls, index = _class_and_index(model, revision, source.pipeline)
     if index is None:
         if file:
@@ -151,7 +155,8 @@ def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:
     module_name, _, name = str(source.factory).partition(":")
     factory = getattr(importlib.import_module(module_name), name)
     device = _device(source.device) if source.device else None
-    device = "cpu" if device and source.offload else device
+    if device and source.offload:
+        device = "cpu"
     asked = {
         "revision": source.revision,
         "variant": source.variant,
