@@ -50,15 +50,6 @@ def test_a_second_process_prepares_nothing_and_builds_the_same_library(builds):
     assert "bits/stl_vector.h" not in builds[1][2], "a kept header was parsed again"
 
 
-@pytest.mark.compiles
-def test_no_header_is_read_for_nothing(builds):
-    first, second = (build[2] for build in builds)
-    assert "bits/stl_vector.h" in first
-    assert "amxtileintrin.h" not in first
-    assert "model_container.h" in first
-    assert "model_container.h" not in second
-
-
 def test_the_runtime_needs_no_regular_expressions():
     (header,) = headers.lighter_headers().values()
     assert "regex" not in header
@@ -136,9 +127,7 @@ def test_the_runtime_is_compiled_once_and_linked_in(build):
 
 
 @pytest.mark.compiles
-def test_the_linker_gets_only_the_name_of_torchs_library(build, tmp_path):
-    (link,) = (line for line in build[1] if "wrapper.so" in line)
-    assert "-ltorch_cpu" not in link.split()
+def test_the_library_names_torchs_own(build, tmp_path):
     (tmp_path / "graph.so").write_bytes(build[0])
     assert b"[libtorch_cpu.so]" in subprocess.check_output(["readelf", "-d", tmp_path / "graph.so"])
 
@@ -163,26 +152,6 @@ def test_a_wrapper_that_needs_the_newer_standard_gets_it(tmp_path, monkeypatch):
     Twins(net, lambda module: module(*inputs()), cache_dir=tmp_path / "cache").agree()
     client._keeper.stop()
     assert refused.exists()
-
-
-def test_importing_the_compiler_compiles_no_template_and_reads_no_source():
-    script = """
-        import inspect, jinja2
-        from warmpipe.graph.compiler.patches import imports
-        compiled, compile = [], jinja2.Environment.compile
-        jinja2.Environment.compile = lambda *given: compiled.append(1) or compile(*given)
-        imports.shorten()
-        import warmpipe.graph.compiler.inductor
-        from torch._inductor.kernel.mm import mm_template
-        before = len(compiled)
-        rendered = jinja2.Environment().from_string("{{ 1 + x }}").render(x=2)
-        del inspect.findsource
-        source = torch._library.utils.get_source(1)
-        report(compiled=before, lazy=type(mm_template.template).__name__, got=[rendered, source])
-    """
-    found = scripts.run(script)
-    assert (found["compiled"], found["lazy"], found["got"][0]) == (0, "_LazyTemplate", "3")
-    assert found["got"][1].startswith("<string>:")
 
 
 @pytest.mark.compiles

@@ -18,10 +18,9 @@ from warmpipe.system import capacity, prebuilt, scratch
 Flags = tuple[str, ...]
 
 _PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
-_HEADER_BYTES = 256 << 20  # Both precompiled headers take 220 MB for a CPU with AVX2.
+_HEADER_BYTES = 256 << 20  # The precompiled files take 258 MB in all for a CPU with AVX-512.
 # Inductor's assembly source does not say that it needs no executable stack.
 _LINKING = ("-s", "-Wl,-z,noexecstack")
-_TORCH_LIBRARY = "torch_cpu"
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
 
@@ -68,7 +67,6 @@ class Cxx:
         self._compiling: list[Future[list[str]]] = []
         self._headers: dict[Flags, _Prepared] = {}
         self._common: dict[Flags, tuple[headers.CommonCode, _Prepared]] = {}
-        self._empty_torch: Future[str] | None = None
 
     def prepare_header(self, name: str, cmd_line: str, *further: str) -> None:
         """Precompiles a header, while Inductor is busy in Python.
@@ -78,7 +76,7 @@ class Cxx:
         flags = _flags(self._words(cmd_line))
         if flags not in self._headers:
             header = self._folder / f"common{len(self._headers)}.h"
-            header.write_text(headers.header_to_precompile(name))
+            header.write_text(f"#include <{name}>\n")
             words = [*flags, *further, "-x", "c++-header"]
             making = self._ahead.submit(self._obtain, words, header, Path(f"{header}.gch"))
             self._headers[flags] = _Prepared(header, making, (*further, "-include", str(header)))
@@ -95,25 +93,12 @@ class Cxx:
         )
         self._common[flags] = code, _Prepared(target, making)
 
-    def prepare_linking(self, cmd_line: str) -> None:
-        """Makes an empty library with the name of torch's."""
-        name = f"lib{_TORCH_LIBRARY}.so"
-        target = str(self._folder / name)
-        words = ["-shared", "-nostdlib", f"-Wl,-soname,{name}", "-xc++", os.devnull, "-o", target]
-
-        def make() -> str:
-            self._run_words([self._words(cmd_line)[0], *words])
-            return target
-
-        self._empty_torch = self._pool.submit(make)
-
     def run(self, cmd_line: str, cwd: str) -> None:
         """Runs a command. Compiling C++ goes on in the background, and linking waits for it."""
         words = self._words(cmd_line)
         if "-c" not in words:
             further = [name for done in self.wait() for name in done.result()]
-            rest = (part for word in words[1:] for part in self._quicker_to_link(word))
-            self._execute(shlex.join([words[0], *further, *rest, *_LINKING]), cwd)
+            self._execute(shlex.join([words[0], *further, *words[1:], *_LINKING]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
             for piece in _split_off(Path(cwd, source), self._cores):
                 self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
@@ -125,12 +110,6 @@ class Cxx:
         compiling, self._compiling = self._compiling, []
         wait(compiling)
         return compiling
-
-    def _quicker_to_link(self, word: str) -> list[str]:
-        """A graph needs only the name of torch's library, whose symbols take long to read."""
-        if word != f"-l{_TORCH_LIBRARY}" or not self._empty_torch or self._empty_torch.exception():
-            return [word]
-        return ["-Wl,--push-state,--no-as-needed", self._empty_torch.result(), "-Wl,--pop-state"]
 
     def _obtain(
         self, words: list[str], source: Path, target: Path, further_sources: Iterable[str] = ()

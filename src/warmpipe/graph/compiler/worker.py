@@ -14,7 +14,6 @@ from pathlib import Path
 import msgspec
 
 from warmpipe.errors import CompileError
-from warmpipe.graph.compiler.patches import imports
 from warmpipe.graph.compiler.protocol import PACKAGE_FILE, PROGRAM_FILE, CompileJob, CompileReply
 from warmpipe.system import scratch
 
@@ -32,7 +31,6 @@ def main(parent: int, cpu_level: str, device: str, compiler: str, timing_lock: s
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever torch prints goes to the log.
     gc.set_threshold(0)  # Importing leaves no garbage to speak of.
     sys.setswitchinterval(0.0002)  # For the threads that start C++ compilers.
-    imports.shorten()
 
     from warmpipe.graph.compiler.cuda import take_turns_at_timing
     from warmpipe.graph.compiler.inductor import Inductor, is_model_fault
