@@ -4,6 +4,7 @@ import codecs
 import json
 import tomllib
 from importlib.metadata import version
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -14,6 +15,7 @@ import warmpipe
 from support import scripts
 from support.command import Cachectl
 from support.entries import make_entry
+from support.forks import failing
 from support.schemas import validator
 from warmpipe import UsageError
 from warmpipe.graph.device import without_torch
@@ -212,3 +214,9 @@ def test_prune_spares_a_lock_file_and_pin_takes_one(lock, tmp_path):
     assert warmpipe.Cache(cache).prune(all=True).removed == []
     cachectl("unpin", "--lock", lock)
     assert len(warmpipe.Cache(cache).prune(all=True).removed) == 2
+
+
+def test_a_lock_file_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "write_bytes", failing())
+    with pytest.raises(OSError, match=r"No space left on device: .*warmpipe\.lock"):
+        write_lock(tmp_path / "warmpipe.lock", [entry(1)[0]])

@@ -66,6 +66,8 @@ def write_lock(path: Path, manifests: Iterable[Manifest]) -> None:
     try:
         temporary.write_bytes(data)
         temporary.replace(target)
+    except OSError as error:  # A failed write names no file.
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         temporary.unlink(missing_ok=True)
 
