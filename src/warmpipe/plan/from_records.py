@@ -5,10 +5,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.job import QUANTIZATIONS
+from warmpipe.integrations.plan_terms import QUANTIZATIONS
 from warmpipe.keys.explain import printable
 from warmpipe.plan import toml_files
-from warmpipe.plan.jobs import expand
+from warmpipe.plan.job_options import expand
 from warmpipe.store.contents.recorded_calls import RecordedCall
 
 # The keys that a node records, in the order in which they are written. A record comes from another

@@ -1,6 +1,5 @@
 """Runs Inductor's C++ commands: for a named CPU level, without local paths, and side by side."""
 
-import contextlib
 import itertools
 import os
 import re
@@ -14,14 +13,14 @@ from typing import NamedTuple
 from torch._inductor import exc
 
 from warmpipe.graph.compiler import headers
-from warmpipe.system import capacity, prebuilt
+from warmpipe.system import capacity, prebuilt, scratch
 
 Flags = tuple[str, ...]
 
 _PIECE_CHARACTERS = 150_000  # Each piece of a source pays a second for the templates that it uses.
+_HEADER_BYTES = 256 << 20  # The precompiled files take 258 MB in all for a CPU with AVX-512.
 # Inductor's assembly source does not say that it needs no executable stack.
 _LINKING = ("-s", "-Wl,-z,noexecstack")
-_TORCH_LIBRARY = "torch_cpu"
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 
 
@@ -68,7 +67,6 @@ class Cxx:
         self._compiling: list[Future[list[str]]] = []
         self._headers: dict[Flags, _Prepared] = {}
         self._common: dict[Flags, tuple[headers.CommonCode, _Prepared]] = {}
-        self._empty_torch: Future[str] | None = None
 
     def prepare_header(self, name: str, cmd_line: str, *further: str) -> None:
         """Precompiles a header, while Inductor is busy in Python.
@@ -78,7 +76,7 @@ class Cxx:
         flags = _flags(self._words(cmd_line))
         if flags not in self._headers:
             header = self._folder / f"common{len(self._headers)}.h"
-            header.write_text(headers.header_to_precompile(name))
+            header.write_text(f"#include <{name}>\n")
             words = [*flags, *further, "-x", "c++-header"]
             making = self._ahead.submit(self._obtain, words, header, Path(f"{header}.gch"))
             self._headers[flags] = _Prepared(header, making, (*further, "-include", str(header)))
@@ -95,25 +93,12 @@ class Cxx:
         )
         self._common[flags] = code, _Prepared(target, making)
 
-    def prepare_linking(self, cmd_line: str) -> None:
-        """Makes an empty library with the name of torch's."""
-        name = f"lib{_TORCH_LIBRARY}.so"
-        target = str(self._folder / name)
-        words = ["-shared", "-nostdlib", f"-Wl,-soname,{name}", "-xc++", os.devnull, "-o", target]
-
-        def make() -> str:
-            self._run_words([self._words(cmd_line)[0], *words])
-            return target
-
-        self._empty_torch = self._pool.submit(make)
-
     def run(self, cmd_line: str, cwd: str) -> None:
         """Runs a command. Compiling C++ goes on in the background, and linking waits for it."""
         words = self._words(cmd_line)
         if "-c" not in words:
             further = [name for done in self.wait() for name in done.result()]
-            rest = (part for word in words[1:] for part in self._quicker_to_link(word))
-            self._execute(shlex.join([words[0], *further, *rest, *_LINKING]), cwd)
+            self._execute(shlex.join([words[0], *further, *words[1:], *_LINKING]), cwd)
         elif source := next((word for word in words if word.endswith(".cpp")), None):
             for piece in _split_off(Path(cwd, source), self._cores):
                 self._compiling.append(self._pool.submit(self._compile_piece, piece, _flags(words)))
@@ -126,12 +111,6 @@ class Cxx:
         wait(compiling)
         return compiling
 
-    def _quicker_to_link(self, word: str) -> list[str]:
-        """A graph needs only the name of torch's library, whose symbols take long to read."""
-        if word != f"-l{_TORCH_LIBRARY}" or not self._empty_torch or self._empty_torch.exception():
-            return [word]
-        return ["-Wl,--push-state,--no-as-needed", self._empty_torch.result(), "-Wl,--pop-state"]
-
     def _obtain(
         self, words: list[str], source: Path, target: Path, further_sources: Iterable[str] = ()
     ) -> list[str]:
@@ -139,15 +118,19 @@ class Cxx:
         listing, own = Path(f"{target}.d"), str(self._folder)
 
         def make() -> list[str]:
+            if target.suffix == ".gch":  # On a small disk, the commands do without it.
+                prebuilt.require_room(self._folder, _HEADER_BYTES)
             self._run_words([*words, str(source), "-o", str(target), "-MD", "-MF", str(listing)])
-            names = re.split(r"(?<!\\)\s+", os.fsdecode(listing.read_bytes()).replace("\\\n", " "))
+            rule = os.fsdecode(listing.read_bytes()).replace("\\\n", " ")
+            names = re.split(r"(?<!\\)\s+", rule)
             paths = (name.replace("\\ ", " ") for name in names if name)
             return [*further_sources, *(path for path in paths if not path.startswith(own))]
 
         if not self._identity:
             return make()
         command = [word.replace(own, "") for word in words]
-        texts = source.read_text(), self._own_headers, [*map(os.environ.get, _SEARCH_PATHS)]
+        search_paths = [os.environ.get(name) for name in _SEARCH_PATHS]
+        texts = source.read_text(), self._own_headers, search_paths
         return prebuilt.obtain(repr((self._identity, command, texts)), target, make)
 
     def _compile(self, source: Path, words: list[str]) -> list[str]:
@@ -155,7 +138,8 @@ class Cxx:
         text = source.read_text()
         if _flags(words) in self._common:
             code, common = self._common[_flags(words)]
-            if code.text in text:
+            has_failed = common.sources.done() and common.sources.exception()
+            if code.text in text and not has_failed:
                 source.write_text(text.replace(code.text, code.declaration()))
                 self._run_with_headers(words)
                 if not common.sources.exception():
@@ -172,9 +156,12 @@ class Cxx:
     def _run_with_headers(self, words: list[str]) -> None:
         header = self._headers.get(_flags(words))
         if header and not header.sources.exception():
-            with contextlib.suppress(exc.CppCompileError):
+            try:
                 self._run_words([*words, *header.flags])
                 return
+            except exc.CppCompileError as error:
+                if scratch.lack_of_room(error, self._folder):
+                    raise
         self._run_words(words)
 
     def _run_words(self, words: list[str]) -> None:

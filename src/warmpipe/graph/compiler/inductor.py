@@ -39,6 +39,7 @@ from warmpipe.graph.torch_compat.patching import Patch, for_speed, original, ref
 from warmpipe.graph.tracing import backends, shapes
 from warmpipe.keys import package
 from warmpipe.keys.recipe import SHORTCUTS, UNTIMED, recipe_for
+from warmpipe.system import scratch
 from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor would probe the builder's CPU, and use extensions that no level names.
@@ -136,8 +137,8 @@ class Inductor:
             self._cxx.prepare_header(headers.KERNEL_HEADER, self._cxx_command(is_wrapper=False))
         wrapper = self._cxx_command(is_wrapper=True)
         header = headers.WRAPPER_HEADER.format(self._device.type)
-        self._cxx.prepare_header(header, wrapper, "-std=c++17")  # C++20's headers are larger.
-        self._cxx.prepare_linking(wrapper)
+        # C++20's headers are larger, and would add 1.3 s to a machine's first build.
+        self._cxx.prepare_header(header, wrapper, "-std=c++17")
         if code := headers.common_code():
             self._cxx.prepare_code(code, wrapper)
 
@@ -162,7 +163,9 @@ class Inductor:
         try:
             return self._compile(job, program_file)
         except Exception as error:
-            if not job.share_blocks or self._blocks_spared == 0 or gpu_memory.is_lacking(error):
+            if not job.share_blocks or self._blocks_spared == 0:
+                raise
+            if gpu_memory.is_lacking(error) or scratch.lack_of_room(error, self._output.parent):
                 raise
             traceback.print_exc()
         self.clean_up()

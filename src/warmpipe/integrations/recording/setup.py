@@ -10,10 +10,10 @@ import torch
 
 from warmpipe.graph.device.switches import dtype_name
 from warmpipe.graph.ranks import groups
-from warmpipe.integrations import hooks, job, modular, parallelism
-from warmpipe.integrations.components import members
+from warmpipe.integrations import hooks, modular
+from warmpipe.integrations.components import denoiser_of, members
 from warmpipe.integrations.origin import is_hub_id, origin_of, snapshot_commit
-from warmpipe.integrations.pipeline_calls import denoiser_of
+from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES, Layout
 from warmpipe.integrations.recording import stock
 from warmpipe.system import forks
 
@@ -49,7 +49,7 @@ class Setup:
                 self.table |= _technique(key, read, pipe)
             except _Inexpressible as error:
                 self._obstacles.append(f"its {key.replace('_', ' ')} {error}")
-        if layout := parallelism.layout_of(main):
+        if layout := _layout_of(main):
             self.table["parallel"] = str(layout)
             if layout.world_size != groups.world_size():
                 self._obstacles.append("its denoiser is spread over only some of the ranks")
@@ -73,15 +73,15 @@ class Setup:
         return self._obstacles
 
     def _name_source(self, pipe: Any, main: Any, models: dict[str, torch.nn.Module]) -> None:
-        source = pipe.config.get("_name_or_path") or vars(pipe).get(
-            "_pretrained_model_name_or_path"
-        )
-        if not (source := str(source or "")):
+        of_modular = vars(pipe).get("_pretrained_model_name_or_path")
+        source = str(pipe.config.get("_name_or_path") or of_modular or "")
+        if not source:
             self._obstacles.append("it was not loaded by from_pretrained")
         elif modular.is_modular(pipe):  # Its index may take each component from anywhere.
             self._name_model(source, is_on_hub=is_hub_id(source))
-            for name in (name for name in models if "_diffusers_load_id" not in vars(models[name])):
-                self._obstacles.append(f"its {name} was not loaded with the rest")
+            for name, model in models.items():
+                if "_diffusers_load_id" not in vars(model):
+                    self._obstacles.append(f"its {name} was not loaded with the rest")
         else:
             hub_id = _hub_id(pipe, source)
             self._name_model(hub_id or source, is_on_hub=bool(hub_id))
@@ -115,6 +115,15 @@ def _hub_id(pipe: Any, source: str) -> str | None:
     return None
 
 
+def _layout_of(model: Any) -> Layout | None:
+    """The layout that `enable_parallelism` has given a model, if any."""
+    config = vars(model).get("_parallel_config")
+    if context := getattr(config, "context_parallel_config", None):
+        return Layout(ulysses=context.ulysses_degree, ring=context.ring_degree)
+    tensor = getattr(config, "tensor_parallel_config", None)
+    return Layout(tensor=tensor._mesh.size()) if tensor else None
+
+
 def _dtype_of(model: torch.nn.Module) -> torch.dtype:
     found = getattr(model, "dtype", None) or next(model.parameters(), torch.empty(0)).dtype
     return found if isinstance(found, torch.dtype) else torch.float32
@@ -140,7 +149,7 @@ def _quantization(model: Any) -> Table | None:
         return None
     config = quantizer.quantization_config
     scheme = getattr(config, "quant_type", config)  # torchao's own config.
-    for name, (cls, selecting) in job.QUANTIZATIONS.items():
+    for name, (cls, selecting) in QUANTIZATIONS.items():
         chosen = (getattr(scheme, key, None) == value for key, value in selecting.items())
         if type(scheme).__name__ == cls and all(chosen):
             table = {"name": name, **_parameters(scheme)}
@@ -168,7 +177,7 @@ def _offload(model: Any) -> Table | None:
 def _step_cache(model: Any) -> Table | None:
     if (config := vars(model).get("_cache_config")) is None:
         return None
-    for name, cls in job.STEP_CACHES.items():
+    for name, cls in STEP_CACHES.items():
         if type(config).__name__ == cls:
             return {"name": name, **_parameters(config)}
     raise _Inexpressible(f"is a {type(config).__name__}")
@@ -196,10 +205,10 @@ def _parameters(config: Any) -> Table:
 
 
 def _plain(name: str, value: Any) -> Any:
-    if isinstance(value, list | tuple) or torch.is_tensor(value):
-        return [
-            _plain(name, item) for item in (value.tolist() if torch.is_tensor(value) else value)
-        ]
+    if torch.is_tensor(value):
+        return [_plain(name, item) for item in value.tolist()]
+    if isinstance(value, list | tuple):
+        return [_plain(name, item) for item in value]
     if isinstance(value, torch.dtype):
         return dtype_name(value)
     if type(value) not in (bool, int, float, str):

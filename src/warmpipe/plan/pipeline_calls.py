@@ -9,11 +9,17 @@ from safetensors import safe_open
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations import modular
-from warmpipe.integrations.job import PLACEHOLDER_PROMPT, Job, MadeUpArgument, TensorArgument
+from warmpipe.integrations.components import denoiser_of
+from warmpipe.integrations.plan_terms import (
+    BATCH_PARAMETERS,
+    GUIDANCE_PARAMETERS,
+    PLACEHOLDER_PROMPT,
+    MadeUpArgument,
+    is_picture_argument,
+)
 from warmpipe.keys.explain import quoted, suggestion
+from warmpipe.plan.job import Job, TensorArgument
 
-BATCH_PARAMETERS = ("num_images_per_prompt", "num_videos_per_prompt", "batch_size")
-GUIDANCE_PARAMETERS = ("guidance_scale", "max_guidance_scale")
 SCHEDULES = ("sigmas", "timesteps")
 
 _BLANK = re.compile(r"blank(?:\s+([1-9]\d{0,3})\s*[x*\N{MULTIPLICATION SIGN}]\s*([1-9]\d{0,3}))?")
@@ -73,12 +79,12 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
 
 def _turn(guider: Any, is_on: bool | None) -> None:
     """Turns a modular pipeline's guidance on or off. `None` stands for what its config says."""
-    is_on = guider.config.get("enabled", True) if is_on is None else is_on
-    guider.enable() if is_on else guider.disable()
-
-
-def is_picture_argument(name: str) -> bool:
-    return name.endswith(("image", "images", "video"))
+    if is_on is None:
+        is_on = guider.config.get("enabled", True)
+    if is_on:
+        guider.enable()
+    else:
+        guider.disable()
 
 
 def _tensors(pipe: Any, job: Job, given: TensorArgument | MadeUpArgument) -> Any:
@@ -101,10 +107,6 @@ def _tensors(pipe: Any, job: Job, given: TensorArgument | MadeUpArgument) -> Any
         return read(given.names) if isinstance(given.names, str) else [*map(read, given.names)]
 
 
-def denoiser_of(pipe: Any) -> Any:
-    return getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
-
-
 def _with_pictures(value: Any, pipe: Any, job: Job, *, for_each_net: bool) -> Any:
     """Puts a white picture in the place of each `"blank"`."""
     from PIL import Image
@@ -122,10 +124,8 @@ def _with_pictures(value: Any, pipe: Any, job: Job, *, for_each_net: bool) -> An
 
 
 def _usual_size(pipe: Any) -> tuple[int, int]:
-    denoiser = denoiser_of(pipe)
-    latents = getattr(pipe, "default_sample_size", None) or getattr(
-        getattr(denoiser, "config", None), "sample_size", None
-    )
+    config = getattr(denoiser_of(pipe), "config", None)
+    latents = getattr(pipe, "default_sample_size", None) or getattr(config, "sample_size", None)
     if latents is None:
         raise UsageError(f"{type(pipe).__name__} has no usual size. Give one.")
     height, width = (latents, latents) if isinstance(latents, int) else latents[-2:]
