@@ -30,6 +30,15 @@ def postponed() -> AbstractContextManager[Any]:
     return _undivided
 
 
+def wait_before_other_hooks() -> None:
+    """Makes a fork wait for `postponed` work before it runs the hooks registered so far."""
+    if hasattr(os, "register_at_fork"):
+        release = _undivided.release
+        os.register_at_fork(
+            before=_undivided.acquire, after_in_parent=release, after_in_child=release
+        )
+
+
 def imported(name: str) -> Any:
     """Imports a module while forks wait. A child would inherit the import's lock, and hang."""
     with nullcontext() if name in sys.modules else _undivided:

@@ -15,7 +15,7 @@ from pathlib import Path
 import filelock  # noqa: F401
 
 from warmpipe.errors import StoreError
-from warmpipe.system import settings
+from warmpipe.system import forks, settings
 from warmpipe.system.file_locks import try_lock
 
 _PREFIX = "warmpipe-scratch-"
@@ -24,6 +24,9 @@ _LOADER_TOKEN = re.compile(r"\$\{?(ORIGIN|LIB|PLATFORM)\b\}?")
 _NO_SPACE = os.strerror(errno.ENOSPC)
 _NO_ROOM = (_NO_SPACE, os.strerror(errno.EDQUOT))
 _FULL_BYTES = 1 << 20  # A disk with less than this free counts as full.
+
+# filelock's own fork hook stops threads that use it, as a trace does when it imports Inductor.
+forks.wait_before_other_hooks()
 
 
 class NoRoom(StoreError):
