@@ -174,13 +174,13 @@ class Cache:
 
     def stats(self) -> CacheStats:
         """Hits, misses and time saved, over all the processes that share the cache."""
-        return counters.stats(self._store.layout)
+        return counters.stats(self._store.tree)
 
     def doctor(self) -> list[Check]:
         """Checks the compiler, the temporary folder, permissions, the mount and its locks."""
         from warmpipe.store.doctor import examine
 
-        return examine(self._store.layout)
+        return examine(self._store.tree)
 
     def push(
         self,
@@ -271,7 +271,7 @@ def prune(
 def _open_backend(store: Store, remote: PathLike | None, lock_timeout: float | None) -> Backend:
     if remote is None:
         store.check_access()
-        return FolderBackend(store.layout, lock_timeout)
+        return FolderBackend(store.tree, lock_timeout)
     from warmpipe.remote.upkeep.backend import backend_for_changes
 
     return backend_for_changes(remote, store, lock_timeout)

@@ -16,12 +16,12 @@ def store(tmp_path_factory):
     store = Store(tmp_path_factory.mktemp("large"))
     for number in range(ENTRIES):
         manifest, _ = make_entry(revision=f"r{number}", model="modèle \x1b")
-        store.layout.write(store.layout.manifest(manifest.key), manifest.encode(), durable=False)
+        store.tree.write(store.tree.manifest(manifest.key), manifest.encode(), durable=False)
         if number % 100 == 0:
-            store.layout.manifest(manifest.key).write_text("{")
+            store.tree.manifest(manifest.key).write_text("{")
         elif number % 100 == 1:
             store.touch(manifest)
-            store.layout.write(store.layout.pins / manifest.id, b"")
+            store.tree.write(store.tree.pins / manifest.id, b"")
     return store
 
 

@@ -29,7 +29,7 @@ def settings(tmp_path):
 
 
 def batches(settings):
-    records = RECORDS.total(Store(settings["WARMPIPE_CACHE_DIR"]).layout)
+    records = RECORDS.total(Store(settings["WARMPIPE_CACHE_DIR"]).tree)
     return {record.build["batch"]: record.times for record in records}
 
 

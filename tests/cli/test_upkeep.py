@@ -94,7 +94,7 @@ def test_list_and_show_read_a_remote(store, tmp_path):
 
 def test_list_imports_no_torch_and_passes_over_a_bad_manifest(store, cachectl):
     good, bad = add(store), add(store, revision="r2")
-    store.layout.manifest(bad.key).write_text("{")
+    store.tree.manifest(bad.key).write_text("{")
     done = cachectl("list", "-q", PYTHONPROFILEIMPORTTIME="1")
     assert done.stdout.split() == [good.id]
     assert f"warning: entry {bad.id[:8]} is damaged" in done.stderr
@@ -302,7 +302,7 @@ def test_a_closed_pipe_is_quiet(store, cachectl, options):
 def test_an_interrupt_leaves_nothing_behind(store, cachectl, number):
     manifest = add(store)
     with (
-        upkeep_lock(store.layout, timeout=0),
+        upkeep_lock(store.tree, timeout=0),
         subprocess.Popen(
             [*COMMAND, "rm", manifest.id],
             env=cachectl.env,

@@ -9,10 +9,10 @@ from support.entries import make_entry, make_key
 from support.folders import add
 from warmpipe import Cache, CorruptArtifact
 from warmpipe.keys.conditions import MAX_DEPTH
+from warmpipe.keys.encoding import canonical
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Failure, Manifest
 from warmpipe.keys.matching import differences
-from warmpipe.keys.records import canonical
 from warmpipe.store import Store
 
 REASON = f"nested more than {MAX_DEPTH} deep"
@@ -37,8 +37,8 @@ def planted(store):
     add(store, shape=(1,))
     manifest, blobs = make_entry(conditions=[nested(900)])
     for role, ref in manifest.blobs.items():
-        store.layout.write(store.layout.blob(ref.digest), blobs[role])
-    store.layout.write(store.layout.manifest(manifest.key), manifest.encode())
+        store.tree.write(store.tree.blob(ref.digest), blobs[role])
+    store.tree.write(store.tree.manifest(manifest.key), manifest.encode())
     return manifest.id
 
 
@@ -85,7 +85,7 @@ def test_a_look_up_passes_over_it(store, planted):
 def test_a_failure_past_the_limit_covers_no_call(store, depth, covers):
     request, key = Request(make_key()), make_key(conditions=[nested(depth)])
     store.remember(Failure(key, "it fails", False))
-    (written,) = store.layout.failures.rglob("*.json")
+    (written,) = store.tree.failures.rglob("*.json")
     assert json.loads(written.read_bytes())["key"]["call"]["conditions"] == [
         covers and nested(depth)
     ]

@@ -14,8 +14,8 @@ from warmpipe.errors import Difference
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.keys import explain
+from warmpipe.keys.encoding import canonical
 from warmpipe.keys.key import Request
-from warmpipe.keys.records import canonical
 from warmpipe.lookup import Caches, Lookup
 from warmpipe.store import Store
 

@@ -24,7 +24,7 @@ from warmpipe.keys import retired
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import recipe_for
 from warmpipe.plan import lock_file, locked_entries
-from warmpipe.plan.lock_file import read_lock, write_lock
+from warmpipe.plan.lock_file import read_lock_file, write_lock_file
 from warmpipe.store import Store
 
 HERE = machine_key(torch.device("cpu"))
@@ -50,7 +50,7 @@ def contents(folder):
 
 @pytest.fixture
 def lock(tmp_path):
-    write_lock(path := tmp_path / "warmpipe.lock", [entry(1)[0], entry(2)[0]])
+    write_lock_file(path := tmp_path / "warmpipe.lock", [entry(1)[0], entry(2)[0]])
     return path
 
 
@@ -58,9 +58,9 @@ def test_the_text_is_stable_and_a_new_entry_only_adds_lines(lock):
     text = lock.read_text()
     validator("lock").validate(tomllib.loads(text))
     assert 'component = "unet"\ndtype = "float32"\ninputs = "sample float32 [2, 4]"\n' in text
-    write_lock(lock, [entry(2)[0], entry(1)[0]])
+    write_lock_file(lock, [entry(2)[0], entry(1)[0]])
     assert lock.read_text() == text
-    write_lock(lock, [entry(batch)[0] for batch in (3, 1, 2)])
+    write_lock_file(lock, [entry(batch)[0] for batch in (3, 1, 2)])
     assert lock.read_text().startswith(text)
 
 
@@ -75,9 +75,9 @@ def test_the_text_is_stable_and_a_new_entry_only_adds_lines(lock):
     ],
 )
 def test_one_lock_file_in_many_forms(lock, save):
-    expected = [each[:3] for each in read_lock(lock).values()]
+    expected = [each[:3] for each in read_lock_file(lock).values()]
     lock.write_bytes(save(lock.read_text()))
-    assert [each[:3] for each in read_lock(lock).values()] == expected
+    assert [each[:3] for each in read_lock_file(lock).values()] == expected
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_one_lock_file_in_many_forms(lock, save):
 def test_a_bad_lock_file_is_refused_with_its_cause(lock, edit, message):
     lock.write_text(edit(lock.read_text()))
     with pytest.raises(UsageError, match=message):
-        read_lock(lock)
+        read_lock_file(lock)
 
 
 def test_build_replaces_no_other_file(tmp_path):
@@ -130,8 +130,8 @@ def test_the_machine_is_known_without_torch(lock, tmp_path):
 )
 def test_check_names_the_field_that_differs(fields, field, tmp_path):
     filled(tmp_path, other := entry(1, **fields))
-    write_lock(tmp_path / "lock", [other[0]])
-    ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock(tmp_path / "lock"))
+    write_lock_file(tmp_path / "lock", [other[0]])
+    ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock_file(tmp_path / "lock"))
     assert [difference.field for difference in problem.differences] == [field]
 
 
@@ -143,27 +143,27 @@ def test_check_compares_the_packages_that_a_call_reads(tmp_path):
     )
     needed = [retired.MARK, *(["==", name, 1] for name in read)]
     filled(tmp_path, reading := entry(1, conditions=needed))
-    write_lock(lock := tmp_path / "lock", [reading[0]])
+    write_lock_file(lock := tmp_path / "lock", [reading[0]])
     validator("lock").validate(document := tomllib.loads(text := lock.read_text()))
     assert document["entry"][0]["packages"] == {"PIL": version("pillow"), "peft": version("peft")}
-    assert [*locked_entries.problems(Store(tmp_path), read_lock(lock))] == []
+    assert [*locked_entries.problems(Store(tmp_path), read_lock_file(lock))] == []
     lock.write_text(text.replace(f'peft = "{version("peft")}"', 'peft = "absent"'))
-    ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock(lock))
+    ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock_file(lock))
     assert problem.differences == [("peft version", "absent", version("peft"))]
 
 
 def test_check_names_a_graph_that_no_longer_serves(tmp_path):
     filled(tmp_path, earlier := entry(1, conditions=[["==", "value of app:SCALE", 1]]))
-    write_lock(lock := tmp_path / "lock", [earlier[0]])
-    ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock(lock))
+    write_lock_file(lock := tmp_path / "lock", [earlier[0]])
+    ((_, problem),) = locked_entries.problems(Store(tmp_path), read_lock_file(lock))
     assert "An earlier release of warmpipe built it" in str(problem)
 
 
 def test_check_finds_what_is_absent_damaged_or_another_build(tmp_path):
     wanted = [entry(1), entry(2), entry(3), entry(4), entry(5, cpu_level="x86-64-v9")]
-    write_lock(lock := tmp_path / "lock", [manifest for manifest, _ in wanted])
+    write_lock_file(lock := tmp_path / "lock", [manifest for manifest, _ in wanted])
     cachectl = filled(cache := tmp_path / "cache", entry(2, b"other"), *wanted[2:])
-    Store(cache).layout.blob(wanted[2][0].blobs["package"].digest).write_bytes(b"damage")
+    Store(cache).tree.blob(wanted[2][0].blobs["package"].digest).write_bytes(b"damage")
     done = cachectl("check", "--lock", lock, "--json", status=1)
     result = json.loads(done.stdout)
     assert [graph["id"] for graph in result["graphs"]] == [wanted[3][0].id]
@@ -210,7 +210,7 @@ def test_prune_spares_a_lock_file_and_pin_takes_one(lock, tmp_path):
     cachectl = filled(cache := tmp_path / "cache", entry(1), entry(2), entry(3))
     cachectl("prune", "--all", "--lock", lock, "--yes")
     assert contents(cache) == {entry(1)[0].content, entry(2)[0].content}
-    assert cachectl.json("pin", "--lock", lock) == [*read_lock(lock)]
+    assert cachectl.json("pin", "--lock", lock) == [*read_lock_file(lock)]
     assert warmpipe.Cache(cache).prune(all=True).removed == []
     cachectl("unpin", "--lock", lock)
     assert len(warmpipe.Cache(cache).prune(all=True).removed) == 2
@@ -219,4 +219,4 @@ def test_prune_spares_a_lock_file_and_pin_takes_one(lock, tmp_path):
 def test_a_lock_file_that_cannot_be_written_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", failing())
     with pytest.raises(OSError, match=r"No space left on device: .*warmpipe\.lock"):
-        write_lock(tmp_path / "warmpipe.lock", [entry(1)[0]])
+        write_lock_file(tmp_path / "warmpipe.lock", [entry(1)[0]])

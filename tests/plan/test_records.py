@@ -66,7 +66,7 @@ def cache(tmp_path, caplog):
 
 
 def records_in(cache):
-    return [*map(from_records.planned, RECORDS.total(Store(cache).layout))]
+    return [*map(from_records.planned, RECORDS.total(Store(cache).tree))]
 
 
 def graphs_asked(pipe, cache, call, **options):

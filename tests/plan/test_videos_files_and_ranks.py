@@ -16,7 +16,7 @@ from support.versions import IS_OLDEST_DIFFUSERS
 from warmpipe.errors import UsageError
 from warmpipe.integrations import sizes
 from warmpipe.integrations.origin import origin_of
-from warmpipe.integrations.plan_terms import Layout
+from warmpipe.integrations.plan_terms import Split
 from warmpipe.plan import job_options
 from warmpipe.plan.job_options import expand
 from warmpipe.plan.loading.pipelines import load_pipeline
@@ -32,14 +32,14 @@ def source(**table):
     "written", ["ulysses=2,ring=4", " Ring = 4  ulysses=2", {"ulysses_degree": 2, "ring": "4"}]
 )
 def test_a_layout_is_read_as_people_write_it(written):
-    assert source(model="flux", parallel=written).parallel == Layout(ulysses=2, ring=4)
+    assert source(model="flux", parallel=written).parallel == Split(ulysses=2, ring=4)
 
 
 def test_the_schema_has_every_key_of_a_plan():
     plans = validator("plan")
     keys = plans.schema["properties"]["build"]["items"]["properties"]
     assert {*keys} == {*job_options._readers(Path()), "call"}
-    plans.validate({"build": [{"model": "flux", "parallel": str(Layout(ulysses=2, ring=4))}]})
+    plans.validate({"build": [{"model": "flux", "parallel": str(Split(ulysses=2, ring=4))}]})
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_what_nodes_ask_for_is_not_pruned(site, builder, node, admin):
 @only("hub")
 @pytest.mark.parametrize("rule", [{"older_than": "0s"}, {"filters": ["accessed>0s"]}])
 def test_a_repo_is_not_pruned_by_a_use_that_it_cannot_know(rule, site, entries, admin):
-    with pytest.raises(UsageError, match=r"records no use.*created>90d"):
+    with pytest.raises(UsageError, match=r"notes no use.*created>90d"):
         admin.prune(remote=site.address, **rule)
     assert len(admin.entries(remote=site.address)) == 3
 

@@ -13,7 +13,7 @@ from warmpipe import Cache
 from warmpipe.lookup import Caches
 from warmpipe.remote import remote_paths
 from warmpipe.remote.reading import shortlists
-from warmpipe.remote.sync import prefetch, reporting_uses
+from warmpipe.remote.sync import noting_uses, prefetch
 from warmpipe.remote.sync.commands import push
 from warmpipe.remote.trust import signing, signing_keys
 from warmpipe.system import background
@@ -128,7 +128,7 @@ def test_a_node_that_serves_from_its_own_cache_records_that_daily(
     report_uses(running := start())
     assert site.server.requests == []
 
-    monkeypatch.setattr(reporting_uses, "EVERY_SECONDS", 0)
+    monkeypatch.setattr(noting_uses, "EVERY_SECONDS", 0)
     running.note_use(graphs[0])  # A call on another day.
     report_uses(running)
     assert record in site.all_files()

@@ -7,8 +7,8 @@ import pytest
 
 from support.entries import make_entry
 from warmpipe import Cache
+from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.manifest import Manifest, NewerEntry
-from warmpipe.keys.records import canonical, sha256
 from warmpipe.remote import remote_paths
 from warmpipe.remote.sync.commands import opener, push
 
@@ -33,7 +33,7 @@ def files_in(folder):
 def test_a_cache_leaves_it_alone(change, builder, warnings_logged):
     manifest, blobs = make_entry()
     builder.publish(manifest, blobs)
-    builder.layout.manifest(manifest.key).write_bytes(as_newer(manifest, CHANGES[change]))
+    builder.tree.manifest(manifest.key).write_bytes(as_newer(manifest, CHANGES[change]))
     before, cache = files_in(builder.root), Cache(builder.root)
     for path in before:
         os.utime(path, (0, 0))
@@ -49,7 +49,7 @@ def test_a_cache_leaves_it_alone(change, builder, warnings_logged):
 def test_a_damaged_name_of_a_field_is_still_damage(builder):
     manifest, blobs = make_entry()
     builder.publish(manifest, blobs)
-    builder.layout.manifest(manifest.key).write_bytes(manifest.encode().replace(b"libc", b"libd"))
+    builder.tree.manifest(manifest.key).write_bytes(manifest.encode().replace(b"libc", b"libd"))
     assert [problem.id for problem in Cache(builder.root).verify().problems] == [manifest.id]
 
 

@@ -186,7 +186,7 @@ def test_an_entry_with_no_record_of_use_is_not_pruned_by_age(
     pull(node, site.address, filters=["dtype=float32"], trust_unsigned=True)
     removed = admin.prune(older_than="0s", remote=site.address).removed
     assert [each.id for each in removed] == [used.id]
-    assert "no record of use for 1 of" in warnings_logged()[-1]
+    assert "no note of use for 1 of" in warnings_logged()[-1]
     removed = admin.prune(filters=["created>0s"], remote=site.address).removed
     assert [each.id for each in removed] == [unknown.id]
 

@@ -23,18 +23,18 @@ from support.fleet import fetch, reading
 from support.simulation import ADDRESS, LONGEST_FLIGHT, World
 from warmpipe import Cache
 from warmpipe.errors import CorruptArtifact, WarmpipeError
-from warmpipe.keys.records import canonical
+from warmpipe.keys.encoding import canonical
 from warmpipe.remote import remote_paths
 from warmpipe.remote.addresses import parse_address
 from warmpipe.remote.backends import claims, flat
 from warmpipe.remote.reading import catalog, proof, shortlists, uses
-from warmpipe.remote.sync import reporting_uses
+from warmpipe.remote.sync import noting_uses
 from warmpipe.remote.sync.commands import opener, pull, push
 from warmpipe.remote.sync.leases import RemoteTurns
 from warmpipe.remote.trust import signing, signing_keys
 from warmpipe.store import Store
 from warmpipe.store.contents.pins_and_uses import Use
-from warmpipe.store.layout import Layout
+from warmpipe.store.tree import Tree
 
 SEEDS = range(*map(int, os.environ.get("SCHEDULES", "0:300").split(":")))
 REVISIONS = ("r0", "r1", "r2")  # The first two share their graph, and so all their blobs.
@@ -192,7 +192,7 @@ class Schedule:
             tuned = manifest.adopted("a fine-tune", "acme/tuned")
             rate, self.world.fault_rate = self.world.fault_rate, 0
             used = Counter([Use(tuned.id, tuned.graph)])
-            assert reporting_uses._send(parse_address(ADDRESS), Layout(Path(os.devnull)), {}, used)
+            assert noting_uses._send(parse_address(ADDRESS), Tree(Path(os.devnull)), {}, used)
             self.world.fault_rate = rate
             self.served.add("r2")
 

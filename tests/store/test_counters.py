@@ -52,7 +52,7 @@ def test_files_are_merged_even_while_python_exits(store, cache):
     script = "import sys; from warmpipe.store import Store; Store(sys.argv[1]).count('hit')"
     done = subprocess.run([sys.executable, "-c", script, store.root], capture_output=True)
     assert done.stderr == b""
-    assert len(os.listdir(store.layout.stats)) == 1
+    assert len(os.listdir(store.tree.stats)) == 1
     assert cache.stats().hits == tallies.MAX_FILES + 1
 
 
@@ -63,7 +63,7 @@ def test_counting_touches_no_file_and_a_timer_writes_it_later(store):
         store.count("hit")
         assert snapshot(store.root) == before
         deadline = time.monotonic() + PATIENCE
-        while not any(store.layout.stats.glob("*.json")) and time.monotonic() < deadline:
+        while not any(store.tree.stats.glob("*.json")) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     Fork(serve).result()
@@ -90,7 +90,7 @@ def test_files_and_reasons_do_not_pile_up(store, cache, monkeypatch):
     totals = cache.stats()
     assert (totals.misses, sum(totals.miss_reasons.values())) == (120, 120)
     assert len(totals.miss_reasons) <= counters.MAX_REASONS + 1
-    assert len(os.listdir(store.layout.stats)) <= 4
+    assert len(os.listdir(store.tree.stats)) <= 4
 
 
 def test_a_merge_that_is_killed_counts_nothing_twice(tmp_path, monkeypatch):
@@ -105,7 +105,7 @@ def test_a_merge_that_is_killed_counts_nothing_twice(tmp_path, monkeypatch):
 
     for number in itertools.count():
         store = Store(tmp_path / str(number))
-        store.layout.top.mkdir(parents=True)
+        store.tree.top.mkdir(parents=True)
         hit(store)
         if Fork(hit, store, number).result() != "killed":
             break
@@ -118,7 +118,7 @@ def test_a_merge_that_is_killed_counts_nothing_twice(tmp_path, monkeypatch):
 def test_a_full_disk_or_a_garbled_file_fails_nothing(store, cache, monkeypatch):
     store.count("hit", seconds=float("nan"))
     assert cache.stats().seconds_saved == 0
-    (store.layout.stats / f"{'0' * 32}.json").write_text("{")
+    (store.tree.stats / f"{'0' * 32}.json").write_text("{")
     store.count("hit")
     monkeypatch.setattr(os, "link", failing())
     assert cache.stats().hits == 1

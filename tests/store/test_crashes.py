@@ -37,7 +37,7 @@ def filled(store):
     add(store, shape=(1,))
     add(store, shape=(2,))
     store.publish(*PINNED)
-    store.layout.write(store.layout.pins / PINNED[0].id, b"")
+    store.tree.write(store.tree.pins / PINNED[0].id, b"")
 
 
 def publish(store):
@@ -90,7 +90,7 @@ def test_the_store_verifies_and_recovers(tmp_path, monkeypatch, prepare, action,
         age(store.root, 1)
         cache.prune(all=True)
         assert temporaries(store.root) == []
-        blobs = {path.read_bytes() for path in store.layout.blobs.glob("*/*")}
+        blobs = {path.read_bytes() for path in store.tree.blobs.glob("*/*")}
         assert blobs == (set(PINNED[1].values()) if prepare is filled else set())
         assert list(store.scan("")) == ([PINNED[0]] if prepare is filled else [])
 
@@ -120,7 +120,7 @@ def test_an_entry_pinned_at_any_step_of_a_prune_is_kept_or_said_to_be_gone(
             Cache(store.root).pin(manifest.id)
 
     outcomes = {
-        ((store.layout.pins / manifest.id).exists(), try_read(store, manifest.key) == blobs)
+        ((store.tree.pins / manifest.id).exists(), try_read(store, manifest.key) == blobs)
         for store in interrupted(tmp_path, filled, action, pin)
     }
     assert outcomes == {(True, True), (False, False)}
@@ -128,7 +128,7 @@ def test_an_entry_pinned_at_any_step_of_a_prune_is_kept_or_said_to_be_gone(
 
 def test_a_prune_at_any_step_of_a_publish_leaves_no_entry_without_blobs(tmp_path):
     def prune_the_rest(store):
-        age(store.layout.blobs, 1)
+        age(store.tree.blobs, 1)
         Cache(store.root).prune(filters=["dtype=float32"])
 
     for store in interrupted(tmp_path, filled, publish, prune_the_rest):
@@ -137,7 +137,7 @@ def test_a_prune_at_any_step_of_a_publish_leaves_no_entry_without_blobs(tmp_path
 
 def test_a_writer_clears_what_killed_writers_left_but_not_what_live_ones_have(store):
     add(store)
-    old, new = (store.layout.staging / f".warmpipe-{digit * 32}.tmp" for digit in "ab")
+    old, new = (store.tree.staging / f".warmpipe-{digit * 32}.tmp" for digit in "ab")
     old.touch()
     new.touch()
     age(old, 1)

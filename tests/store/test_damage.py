@@ -47,8 +47,8 @@ DAMAGE = {
 
 def file_of(store, manifest, role):
     if role == "manifest":
-        return store.layout.manifest(manifest.key)
-    return store.layout.blob(manifest.blobs[role].digest)
+        return store.tree.manifest(manifest.key)
+    return store.tree.blob(manifest.blobs[role].digest)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -83,7 +83,7 @@ def test_no_flipped_bit_of_a_manifest_goes_unseen():
 )
 def test_a_bad_manifest_is_reported_and_stops_nothing(store, cache, caplog, content):
     good, bad = add(store), add(store, revision="r2")
-    store.layout.manifest(bad.key).write_bytes(content)
+    store.tree.manifest(bad.key).write_bytes(content)
     reports = []
     assert list(store.scan("", on_damage=reports.append)) == [good]
     assert [str(report).isprintable() for report in reports] == [True]
@@ -97,14 +97,14 @@ def test_no_path_is_taken_from_a_manifest(store):
     manifest = add(store)
     blobs = {**manifest.blobs, "package": BlobRef("../" * 18 + "etc/passwd", 1)}
     forged = replace(manifest, blobs=blobs).sealed()
-    store.layout.manifest(manifest.key).write_bytes(forged.encode())
+    store.tree.manifest(manifest.key).write_bytes(forged.encode())
     with pytest.raises(CorruptArtifact, match="malformed"):
         store.at(manifest.key)
 
 
 def test_a_sound_manifest_in_anothers_place_is_not_served(store):
     half, full = add(store, dtype="float16"), add(store)
-    shutil.copy(store.layout.manifest(half.key), store.layout.manifest(full.key))
+    shutil.copy(store.tree.manifest(half.key), store.tree.manifest(full.key))
     with pytest.raises(CorruptArtifact, match="another entry's place"):
         store.at(full.key)
 
@@ -115,7 +115,7 @@ def test_setting_aside_keeps_the_evidence_the_pin_and_sound_blobs(store, cache):
     flip(package_file(store, manifest))
     store.set_aside(manifest)
     assert store.at(manifest.key) is None
-    assert len(list(store.layout.damaged.iterdir())) == 2
+    assert len(list(store.tree.damaged.iterdir())) == 2
     assert store.read(neighbour)
     assert store.describe(add(store)).pinned
 
@@ -138,8 +138,8 @@ def test_publishing_mends_a_shared_blob(store, cache):
 def test_repair_sets_aside_what_is_damaged_and_no_more(store, cache):
     good, *bad = (add(store, shape=(size,)) for size in range(4))
     flip(package_file(store, bad[0]))
-    flip(store.layout.manifest(bad[1].key))
-    store.layout.manifest(bad[2].key).unlink()
+    flip(store.tree.manifest(bad[1].key))
+    store.tree.manifest(bad[2].key).unlink()
     flip(package_file(store, bad[2]))
     report = cache.verify()
     assert not report.ok

@@ -91,7 +91,7 @@ def test_a_stuck_heartbeat_does_not_hold_up_the_builder(store, mount, monkeypatc
 def test_a_builder_keeps_no_file_open_on_fuse(store, monkeypatch):
     monkeypatch.setattr(mounts, "mount_of", lambda _: mounts.Mount("fuse.sshfs", frozenset()))
     with store.build_lock(make_key()):
-        assert [path.name for path in store.layout.locks.glob("*/*")] == ["0.lease"]
+        assert [path.name for path in store.tree.locks.glob("*/*")] == ["0.lease"]
         with pytest.raises(LockTimeout), Store(store.root).build_lock(make_key(), timeout=0):
             pass
 
@@ -111,7 +111,7 @@ def test_waiting_for_a_live_builder_is_no_hang(store, mount):
         other.enter_context(store.build_lock(make_key()))
         threading.Timer(1, other.close).start()
         with BoundedStore(store.root).build_lock(make_key()):
-            assert len([*store.layout.locks.glob("*/1.lease")]) == 1
+            assert len([*store.tree.locks.glob("*/1.lease")]) == 1
 
 
 def test_a_long_prune_is_no_hang(store, mount):

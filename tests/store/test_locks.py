@@ -94,7 +94,7 @@ def test_a_server_imports_filelock_before_it_needs_a_lock():
 
 def test_a_release_that_calls_flock_itself_is_excluded_and_excludes(store):
     with builder(store):
-        (path,) = store.layout.locks.glob("*/0.lock")
+        (path,) = store.tree.locks.glob("*/0.lock")
         assert not can_flock(path)
     with path.open("a") as file:  # The lease is not released, so only this lock shows life.
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -161,7 +161,7 @@ def test_threads_exclude_each_other(store, kernel_locks):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(enter, range(40)))
     assert crowds == [1] * 40
-    assert len(list(store.layout.locks.glob("*/*"))) < 12
+    assert len(list(store.tree.locks.glob("*/*"))) < 12
 
 
 def test_the_lock_covers_all_revisions_and_no_other_graph(store):
@@ -236,7 +236,7 @@ def test_tries_without_waiting_add_up_to_a_takeover(store, monkeypatch):
 def test_a_garbled_lease_blocks_nobody_for_long(store, monkeypatch):
     monkeypatch.setenv("WARMPIPE_LOCK_LEASE", "0.1")
     assert is_free(store)
-    next(store.layout.locks.glob("*/*.lease")).write_bytes(b"\0")
+    next(store.tree.locks.glob("*/*.lease")).write_bytes(b"\0")
     assert is_free(store, timeout=PATIENCE)
 
 
@@ -254,7 +254,7 @@ def test_work_goes_on_where_no_lock_can_be_made(store, monkeypatch, code):
 
 def test_prune_clears_idle_locks_and_leaves_held_ones(store, cache):
     assert is_free(store, make_key(shape=(2,)))
-    (idle,) = store.layout.locks.iterdir()
+    (idle,) = store.tree.locks.iterdir()
     age(idle, 1)
     with builder(store):
         cache.prune(all=True)

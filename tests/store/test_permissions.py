@@ -72,7 +72,7 @@ def test_users_with_any_umask_share_a_groups_cache(folder, mode, below):
         as_user(ALICE, lock)
     assert as_user(ALICE, lambda: permissions(cache).detail) == f"writable by group {TEAM}"
     assert as_user(ALICE, lambda: len(cache.prune(all=True).removed)) == 2
-    assert list(store.layout.blobs.iterdir()) == []
+    assert list(store.tree.blobs.iterdir()) == []
 
 
 @needs_root
@@ -95,7 +95,7 @@ def test_a_file_that_a_user_cannot_read_condemns_nothing(folder):
     folder.chmod(0o2770)
     store, cache = Store(folder), Cache(folder)
     hidden, visible = add(store), add(store, shape=(2,))
-    store.layout.manifest(hidden.key).chmod(0o600)
+    store.tree.manifest(hidden.key).chmod(0o600)
 
     def tidy():
         with pytest.raises(StoreError, match="Permission denied"):

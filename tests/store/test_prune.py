@@ -49,7 +49,7 @@ def test_what_goes(store, cache, rules, left):
     done = cache.prune(**rules)
     assert (done.removed, done.freed_bytes) == (planned.removed, planned.freed_bytes)
     assert days_left(store) == left
-    assert done.kept_bytes == sum(path.stat().st_size for path in store.layout.blobs.glob("*/*"))
+    assert done.kept_bytes == sum(path.stat().st_size for path in store.tree.blobs.glob("*/*"))
     assert cache.verify().ok
 
 
@@ -85,7 +85,7 @@ def test_a_shared_blob_goes_with_its_last_entry(store, cache):
     assert cache.remove(first.id).freed_bytes == 0
     assert store.read(second)
     assert cache.remove(second.id).freed_bytes == second.size_bytes
-    assert [*store.layout.blobs.iterdir(), *store.layout.entries.iterdir()] == []
+    assert [*store.tree.blobs.iterdir(), *store.tree.entries.iterdir()] == []
 
 
 def test_shrinking_spares_an_old_entry_whose_removal_frees_nothing(store, cache):
@@ -98,7 +98,7 @@ def test_shrinking_spares_an_old_entry_whose_removal_frees_nothing(store, cache)
 
 def test_a_blob_whose_manifest_may_still_come_gets_a_grace(store, cache):
     manifest = add(store)
-    store.layout.manifest(manifest.key).unlink()
+    store.tree.manifest(manifest.key).unlink()
     cache.prune(all=True)
     assert package_file(store, manifest).exists()
     age(store.root, 1)
@@ -129,10 +129,10 @@ def test_below_its_size_limit_a_cache_is_not_read_through(store):
 @pytest.mark.parametrize("noted", [b"", b"[]", b'{"00": {"size": -1}}', b"\xff"])
 def test_a_damaged_note_of_the_size_is_passed_over(store, noted):
     add_10kb(store, 9)
-    true = usage.measure(store.layout)
-    store.layout.usage.write_bytes(noted)
-    assert usage.measure(store.layout) == true
-    assert true.size == sum(path.stat().st_size for path in store.layout.blobs.glob("*/*"))
+    true = usage.measure(store.tree)
+    store.tree.usage.write_bytes(noted)
+    assert usage.measure(store.tree) == true
+    assert true.size == sum(path.stat().st_size for path in store.tree.blobs.glob("*/*"))
 
 
 def test_a_large_cache_at_its_limit_is_pruned_seldom(store, monkeypatch):
@@ -141,9 +141,9 @@ def test_a_large_cache_at_its_limit_is_pruned_seldom(store, monkeypatch):
     with counting(plans, "plan_prune") as pruning:
         for number in range(130):
             add(limited, shape=(number,), payload=os.urandom(830))
-            assert usage.measure(store.layout).size <= 100_000
+            assert usage.measure(store.tree).size <= 100_000
     assert 1 <= pruning.call_count <= 7
-    assert usage.measure(store.layout).size > 93_000
+    assert usage.measure(store.tree).size > 93_000
 
 
 def test_a_size_limit_prunes_as_entries_are_added(store, cache, monkeypatch):
@@ -195,7 +195,7 @@ def test_other_files_and_links_in_a_cache_are_left_alone(store, cache, tmp_path)
     elsewhere = Store(tmp_path / "elsewhere")
     theirs = add(elsewhere, class_name="Theirs")
     for target in (
-        elsewhere.layout.entries / theirs.key.folder[:16],
+        elsewhere.tree.entries / theirs.key.folder[:16],
         package_file(elsewhere, theirs).parent,
     ):
         (store.root / target.relative_to(elsewhere.root)).symlink_to(target)
@@ -213,7 +213,7 @@ def many(store):
     entries = [make_entry(shape=(size,), payload=b"shared")[0] for size in range(300)]
     add(store, shape=(0,), payload=b"shared")
     for each in entries:
-        store.layout.write(store.layout.manifest(each.key), each.encode(), durable=False)
+        store.tree.write(store.tree.manifest(each.key), each.encode(), durable=False)
     return [each.id for each in entries]
 
 
@@ -230,8 +230,8 @@ def test_rm_decodes_only_its_own_entry_and_lists_each_slot_twice(store, cache, m
     assert listing.call_count < 2.5 * len(many)
     assert done == replace(planned, dry_run=False)
     assert (done.freed_bytes, done.leftovers) == (own.blobs["package"].size, 0)
-    assert done.kept_bytes == sum(path.stat().st_size for path in store.layout.blobs.glob("*/*"))
-    assert not store.layout.manifest(own.key).parent.exists()
+    assert done.kept_bytes == sum(path.stat().st_size for path in store.tree.blobs.glob("*/*"))
+    assert not store.tree.manifest(own.key).parent.exists()
     assert cache.verify().ok
 
 
@@ -275,15 +275,15 @@ def test_rm_spares_the_blobs_of_a_manifest_that_is_spelled_another_way(store, ca
     digest = second.blobs["package"].digest
     text = json.dumps(json.loads(second.encode()), indent=2)
     escaped = text.replace(digest, f"\\u{ord(digest[0]):04x}{digest[1:]}")
-    store.layout.manifest(second.key).write_text(escaped)
+    store.tree.manifest(second.key).write_text(escaped)
     assert cache.remove(first.id).freed_bytes == 0
     assert store.read(store.at(second.key))
 
 
 def test_rm_of_a_damaged_entry_frees_its_old_blobs(store, cache):
     manifest = add(store)
-    store.layout.manifest(manifest.key).write_text("{")
+    store.tree.manifest(manifest.key).write_text("{")
     age(store.root, 1)
     report = cache.remove(manifest.id)
     assert (report.removed, report.leftovers, report.freed_bytes) == ([], 4, manifest.size_bytes)
-    assert [*store.layout.blobs.iterdir(), *store.layout.entries.iterdir()] == []
+    assert [*store.tree.blobs.iterdir(), *store.tree.entries.iterdir()] == []

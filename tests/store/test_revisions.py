@@ -16,7 +16,7 @@ def test_a_slot_takes_only_so_many_revisions(store, cache, monkeypatch):
     serve(caches, range(20))
     report_uses(caches)
     assert len(cache.entries()) == 5 and cache.stats().compiles == 1
-    assert len([*store.layout.used.iterdir()]) == 5 + 1
+    assert len([*store.tree.used.iterdir()]) == 5 + 1
 
 
 def test_a_graph_in_use_under_a_revision_with_no_entry_is_not_pruned(store, cache, monkeypatch):

@@ -168,7 +168,7 @@ def test_it_works_without_hard_links_or_modes(store, monkeypatch):
     manifest, blobs = make_entry()
     with store.build_lock(manifest.key):
         store.publish(manifest, blobs)
-    assert not store.layout.write(store.layout.manifest(manifest.key), b"late")
+    assert not store.tree.write(store.tree.manifest(manifest.key), b"late")
     assert store.read(store.at(manifest.key)) == blobs
     assert temporaries(store.root) == []
 
@@ -181,7 +181,7 @@ def test_a_file_in_the_caches_place_is_named(store):
 
 def test_a_newer_format_is_reported_and_left_alone(store, cache, caplog):
     manifest = add(store)
-    store.layout.top.rename(store.root / "v2")
+    store.tree.top.rename(store.root / "v2")
     age(store.root, 100)
     before = snapshot(store.root / "v2")
     assert cache.entries() == []
@@ -196,9 +196,9 @@ def test_failures_are_remembered_until_forgotten_old_or_pruned(store, cache):
     request = Request(make_key(revision="another"))
     for end in (
         lambda: store.forget(failure),
-        lambda: age(store.layout.failures, 31),
+        lambda: age(store.tree.failures, 31),
         lambda: cache.prune(all=True),
-        lambda: store.layout.failure(failure.key).write_text("{"),
+        lambda: store.tree.failure(failure.key).write_text("{"),
     ):
         store.remember(failure)
         cache.prune()
@@ -215,7 +215,7 @@ def test_signatures_belong_to_one_manifest_and_go_with_it(store, cache):
     assert store.signatures(manifest) == [b"one", b"two"]
     assert store.signatures(make_entry(payload=b"rebuilt")[0]) == []
     cache.remove(manifest.id)
-    assert list(store.layout.signatures.iterdir()) == []
+    assert list(store.tree.signatures.iterdir()) == []
 
 
 def test_a_hit_imports_nothing_heavy(store):

@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from warmpipe.keys import package
+from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.key import CallKey, Key, MachineKey, ModelKey, ModuleKey, TensorKey
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import FINGERPRINT_VERSION, RecipeKey
-from warmpipe.keys.records import canonical, sha256
 
 CPU = MachineKey("2.13.0+cpu", "cpu", "linux-x86_64", "x86-64-v3", "glibc 2.36", "libstdc++ 6.0.30")
 

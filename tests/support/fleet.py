@@ -5,9 +5,9 @@ import time
 
 from support.entries import make_entry, make_key
 from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import Built
-from warmpipe.keys.records import sha256
 from warmpipe.lookup import Caches, Lookup
 from warmpipe.store import Store
 

@@ -11,12 +11,12 @@ DAY = 86_400
 def add(store, *, days_unused=0, **fields):
     manifest = store.publish(*make_entry(**fields))
     if days_unused:
-        age(store.layout.used / manifest.id, days_unused)
+        age(store.tree.used / manifest.id, days_unused)
     return manifest
 
 
 def package_file(store, manifest):
-    return store.layout.blob(manifest.blobs["package"].digest)
+    return store.tree.blob(manifest.blobs["package"].digest)
 
 
 def age(path, days):

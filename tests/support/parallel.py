@@ -10,7 +10,7 @@ import warmpipe
 from support import models
 from support.twins import distance
 
-LAYOUTS = {
+SPLITS = {
     "ulysses": lambda size: diffusers.ContextParallelConfig(ulysses_degree=size),
     "ring": lambda size: diffusers.ContextParallelConfig(ring_degree=size),
     "both": lambda size: diffusers.ContextParallelConfig(ring_degree=2, ulysses_degree=size // 2),
@@ -42,21 +42,21 @@ def pipeline(name):
 
 
 def serve(*cases):
-    """On each rank: serves each `pipeline:layout`, and compares it with the undivided pipeline."""
+    """On each rank: serves each `pipeline:split`, and compares it with the undivided pipeline."""
     found, native = {}, attention_dispatch._native_attention_forward_op
     for case in cases:
-        name, layout = case.split(":")
+        name, split = case.split(":")
         pipe, call = pipeline(name)
         attention_dispatch._native_attention_forward_op = native
         plain = models.picture(pipe, **call)
-        if layout in ("ring", "both"):
+        if split in ("ring", "both"):
             allow_ring_on_cpu()
-        if layout == "tensor":
+        if split == "tensor":
             from diffusers.hooks import tensor_parallel
 
             tensor_parallel._SUPPORTED_TP_DEVICES = ("cpu",)
         size = torch.distributed.get_world_size()
-        pipe.transformer.enable_parallelism(config=LAYOUTS[layout](size))
+        pipe.transformer.enable_parallelism(config=SPLITS[split](size))
         cached = warmpipe.attach(pipe, components=["transformer"])
         error = distance(models.picture(pipe, **call), plain)
         reports = [str(report) for report in cached.report()]

@@ -24,7 +24,7 @@ from warmpipe.remote.backends import claims, schemes
 from warmpipe.remote.backends.flat import FlatRemote
 from warmpipe.remote.contract import Listed
 from warmpipe.remote.reading import answers
-from warmpipe.remote.sync import commands, read_through, reporting_uses
+from warmpipe.remote.sync import commands, noting_uses, read_through
 from warmpipe.store import log
 from warmpipe.store.locks import leases
 from warmpipe.system import background, chance, daemons
@@ -67,7 +67,7 @@ class World:
             return lambda: MemoryRemote(self, access)
 
         self.install_clock(patch)
-        for module in schemes, commands, read_through, reporting_uses:
+        for module in schemes, commands, read_through, noting_uses:
             patch.setattr(module, "connector", connector)
         patch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: self.now))
         patch.setattr(leases, "Heartbeat", lambda lease, write: (lease, write))
@@ -84,7 +84,7 @@ class World:
         patch.setattr(daemons, "start", _at_once)
         patch.setattr(log, "_logs", {})
         patch.setattr(background, "Work", lambda *_, **__: work)
-        for module in answers, lookup, read_through, reporting_uses:
+        for module in answers, lookup, read_through, noting_uses:
             patch.setattr(module, "time", clock)
         for module in retries, claims:
             patch.setattr(module, "sleep", self.sleep)

@@ -16,7 +16,7 @@ def first_picture(way):
     from support import models, parallel
 
     pipe, call = parallel.pipeline("flux")
-    pipe.transformer.enable_parallelism(config=parallel.LAYOUTS["ulysses"](dist.get_world_size()))
+    pipe.transformer.enable_parallelism(config=parallel.SPLITS["ulysses"](dist.get_world_size()))
     dist.barrier()
     loaded = time.time()
     if way == "warmpipe":

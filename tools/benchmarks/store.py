@@ -18,7 +18,7 @@ from warmpipe.graph.device import without_torch
 from warmpipe.keys.key import Request, TensorKey
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import recipe_for
-from warmpipe.plan.lock_file import write_lock
+from warmpipe.plan.lock_file import write_lock_file
 from warmpipe.store import Store
 from warmpipe.store.contents import manifests, usage
 
@@ -26,7 +26,7 @@ SIZES = (10, 1_000, 10_000)
 UPKEEP_ENTRIES, UPKEEP_IDS = 20_000, 4_000
 LIMITED_SIZES = (2_000, 20_000)
 LOCKED_SIZES = (6, 60)
-LAYOUTS = {
+SPREADS = {
     "a slot each": lambda number: {"shape": (2, 4, 64, number), "dtype": f"type{number % 10}"},
     "one slot": lambda number: {"revision": f"{number:040x}", "dtype": "type0"},
 }
@@ -51,7 +51,7 @@ def fill(store, numbers, fields):
     for number in numbers:
         key = full_key(**fields(number))
         manifest = replace(first, id=key.id, key=key).sealed()
-        store.layout.write(store.layout.manifest(key), manifest.encode(), durable=False)
+        store.tree.write(store.tree.manifest(key), manifest.encode(), durable=False)
         store.touch(manifest)
 
 
@@ -90,7 +90,7 @@ def measure(root, fields):
 
 def upkeep_rows(root):
     """Whole processes. One of the entries has a package of its own, which `rm` must free."""
-    store, fields = Store(root), LAYOUTS["a slot each"]
+    store, fields = Store(root), SPREADS["a slot each"]
     fill(store, range(1, UPKEEP_ENTRIES), fields)
     ids = [entry.id for entry in Cache(root).entries()][:UPKEEP_IDS]
 
@@ -113,7 +113,7 @@ def lock_row(root, size):
         key = replace(make_key(shape=(number, 4), **machine), recipe=recipe_for("default"))
         manifest = Manifest.create(key, BLOBS, model="acme/model", build_seconds=60)
         found.append(Store(root).publish(manifest, BLOBS))
-    write_lock(lock, found)
+    write_lock_file(lock, found)
     words = [sys.executable, "-m", "warmpipe", "check", "--lock", lock, "--cache-dir", root]
     seconds = median_seconds(lambda: subprocess.run(words, check=True, capture_output=True), 11)
     return str(size), f"{seconds:.2f} s"
@@ -121,7 +121,7 @@ def lock_row(root, size):
 
 def limit_row(root, size):
     """Every entry has a package of its own. At the limit, the mean is of one cycle of pruning."""
-    store, fields = Store(root), LAYOUTS["a slot each"]
+    store, fields = Store(root), SPREADS["a slot each"]
     numbers = itertools.count()
 
     def entry():
@@ -135,11 +135,11 @@ def limit_row(root, size):
 
     store.publish(*entry())
     for manifest, blobs in (entry() for _ in range(size - 1)):
-        path = store.layout.blob(manifest.blobs["package"].digest)
-        store.layout.write(path, blobs["package"], durable=False)
-        store.layout.write(store.layout.manifest(manifest.key), manifest.encode(), durable=False)
+        path = store.tree.blob(manifest.blobs["package"].digest)
+        store.tree.write(path, blobs["package"], durable=False)
+        store.tree.write(store.tree.manifest(manifest.key), manifest.encode(), durable=False)
     below = statistics.median(publishing(Store(root, max_size=1 << 40)) for _ in range(21))
-    full = Store(root, max_size=usage.measure(store.layout).size)
+    full = Store(root, max_size=usage.measure(store.tree).size)
     cycle = [publishing(full) for _ in range(size // 20)]
     times = below, statistics.median(cycle), statistics.mean(cycle)
     return f"{size:,}", *(f"{time * 1000:.1f} ms" for time in times), f"{max(cycle):.1f} s"
@@ -149,9 +149,9 @@ BLOBS = make_entry(payload=os.urandom(3_000_000))[1]
 
 if __name__ == "__main__":
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}\n")
-    print("| entries | layout | hit | finding the nearest entry | `list` | `list --json` |")
+    print("| entries | spread | hit | finding the nearest entry | `list` | `list --json` |")
     print("| --- " * 6 + "|")
-    for name, fields in LAYOUTS.items():
+    for name, fields in SPREADS.items():
         with tempfile.TemporaryDirectory() as root:
             for start, size in zip((1, *SIZES), SIZES, strict=False):
                 fill(Store(root), range(start, size), fields)

@@ -132,7 +132,7 @@ def build(
     _report(outcomes, as_json)  # It exits after a problem, so that no lock file is incomplete.
     if lock:
         manifests = running.stored_entries(outcomes, folder)
-        lock_file.write_lock(lock, manifests)
+        lock_file.write_lock_file(lock, manifests)
         say(f"Wrote {counted(len(manifests))} to {lock}.")
 
 
@@ -170,7 +170,7 @@ def check(
 def _check_lock(path: Path, store: Store, as_json: bool) -> None:
     from warmpipe.plan import lock_file, locked_entries
 
-    lock = lock_file.read_lock(path)
+    lock = lock_file.read_lock_file(path)
     problems = dict(locked_entries.problems(store, lock))
     graphs = [
         {"id": each.id, "component": each.component, "compiled": False, "job": each.model}

@@ -63,7 +63,7 @@ def plan(
 
 
 def _local(store: Store) -> list[RecordedCall]:
-    found = RECORDS.total(store.layout)
+    found = RECORDS.total(store.tree)
     if not found:
         raise WarmpipeError(f"{store.root} has no recorded call. {_SERVE_FIRST}, with this cache.")
     return found

@@ -49,7 +49,7 @@ def push(lock: Path | None, as_json: bool, cache_dir: Path | None, **options: An
         from warmpipe.plan import lock_file, locked_entries
 
         _refuse_beside_lock(options["ids"], options["filters"])
-        locked = lock_file.read_lock(lock).values()
+        locked = lock_file.read_lock_file(lock).values()
         options["ids"] = [locked_entries.stored(store, each).id for each in locked]
     with progress_bar("pushing") as progress:
         report = commands.push(store, progress=progress, **options)
@@ -98,7 +98,7 @@ def pull(
         from warmpipe.plan import lock_file, locked_entries
 
         _refuse_beside_lock(options["model"], options["filters"], this_machine)
-        locked = lock_file.read_lock(lock)
+        locked = lock_file.read_lock_file(lock)
         options["replace"] = True
         options["filters"] = [locked_entries.as_filter(locked)]
     elif this_machine:

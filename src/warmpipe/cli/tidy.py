@@ -155,9 +155,9 @@ def _named(ids: Sequence[str], locks: Sequence[Path]) -> list[str]:
 def _locked_ids(locks: Sequence[Path]) -> list[str]:
     if not locks:
         return []
-    from warmpipe.plan.lock_file import read_lock  # Most commands are spared its imports.
+    from warmpipe.plan.lock_file import read_lock_file  # Most commands are spared its imports.
 
-    return [entry_id for path in locks for entry_id in read_lock(path)]
+    return [entry_id for path in locks for entry_id in read_lock_file(path)]
 
 
 def _confirm() -> None:

@@ -19,7 +19,7 @@ from warmpipe.graph.compiler import client
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.device import gpu_memory, switches
 from warmpipe.graph.device.machine import build_target
-from warmpipe.graph.eager.recording import Recording
+from warmpipe.graph.eager.reads import Reads
 from warmpipe.graph.eager.shadow import Shadow
 from warmpipe.graph.errors import (
     BadMoment,
@@ -36,10 +36,10 @@ from warmpipe.graph.tracing import attempts
 from warmpipe.graph.tracing.export import Exported
 from warmpipe.keys import ranges, retired
 from warmpipe.keys.conditions import Expression, is_reading, variables
+from warmpipe.keys.encoding import canonical
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Blobs, Built
 from warmpipe.keys.matching import differences
-from warmpipe.keys.records import canonical
 from warmpipe.system import garbage
 
 Idle = Callable[[], AbstractContextManager[None]]
@@ -73,13 +73,13 @@ class GraphBuild:
         self._of_ranks = _rank_variables(self._exported, call)
         self._require_ranges(self.key())
         shadow = Shadow(call)
-        recording = Recording(call)
+        reads = Reads(call)
         traced, conditions = self._exported.interface.output, self._exported.call.conditions
-        example = Example(call, traced, conditions, shadow=shadow, watching=recording.watch_run())
+        example = Example(call, traced, conditions, shadow=shadow, watching=reads.watch_run())
         self._circumstances = self._exported.interface.circumstances(call)
-        self._readings = recording.stable_digests(shadow)
-        self._exported = _reading(self._exported, self._readings, recording.uses_memoized)
-        self._exported.read_of_groups.update(recording.read_of_groups)
+        self._readings = reads.stable_digests(shadow)
+        self._exported = _reading(self._exported, self._readings, reads.uses_memoized)
+        self._exported.read_of_groups.update(reads.read_of_groups)
         self._exported = _among_ranks(self._exported, call, self._readings, example)
         self._of_ranks = _rank_variables(self._exported, call)
         self._example: Example | None = example

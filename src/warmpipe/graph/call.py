@@ -20,10 +20,10 @@ from warmpipe.graph.fingerprint.passthrough import Forward, patch_of
 from warmpipe.graph.fingerprint.values import Place
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys import conditions
+from warmpipe.keys.encoding import canonical
 from warmpipe.keys.key import CallKey, Key, MachineKey, ModelKey, Request, TensorKey
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import Mode, recipe_for
-from warmpipe.keys.records import canonical
 
 Signature = tuple[bytes, torch.device]
 Identity = tuple[Signature, tuple[float, ...]]

@@ -17,10 +17,10 @@ import torch
 from warmpipe.graph.errors import summary
 from warmpipe.graph.ranks import collectives
 from warmpipe.graph.torch_compat import internals
-from warmpipe.keys.records import Record
+from warmpipe.keys.encoding import Strict
 
 
-class Operand(Record, frozen=True, omit_defaults=True):
+class Operand(Strict, frozen=True, omit_defaults=True):
     """One argument of an operator. The `value` of a tensor, a size or a group is its index."""
 
     kind: Literal["tensor", "size", "group", "list", "literal", "float", "torch", "device"]
@@ -28,7 +28,7 @@ class Operand(Record, frozen=True, omit_defaults=True):
     items: "list[Operand]" = []  # noqa: RUF012
 
 
-class DeclaredResult(Record, frozen=True):
+class DeclaredResult(Strict, frozen=True):
     """One result of an operator. Its shape and then its strides are in `sizes`, from `start` on."""
 
     dtype: str
@@ -37,7 +37,7 @@ class DeclaredResult(Record, frozen=True):
     start: int
 
 
-class OperatorCall(Record, frozen=True):
+class OperatorCall(Strict, frozen=True):
     name: str
     overload: str
     schema: str

@@ -51,7 +51,7 @@ class MadeUpArgument:
         return " ".join(filter(None, [self.dtype, "x".join(map(str, self.shape))]))
 
 
-class Layout(NamedTuple):
+class Split(NamedTuple):
     """How a model is spread over ranks: the degree of each kind of parallelism."""
 
     ulysses: int = 1

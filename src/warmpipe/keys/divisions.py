@@ -1,4 +1,4 @@
-"""The entry that records that a module has no graph of its own, and is served in parts.
+"""The entry that says that a module has no graph of its own, and is served in parts.
 
 It is stored, shipped and signed like a graph. A machine that has this entry goes straight to the
 parts' graphs, without tracing the whole module to find out that it must.
@@ -10,15 +10,15 @@ from msgspec.structs import replace
 
 from warmpipe.keys import package
 from warmpipe.keys.conditions import Expression
+from warmpipe.keys.encoding import Strict, canonical
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs, read_blob
-from warmpipe.keys.records import Record, canonical
 
 SUFFIX = " in parts"
 
 
-class _Division(Record, frozen=True):
+class _Division(Strict, frozen=True):
     reason: str
 
 

@@ -7,8 +7,8 @@ from typing import Self, cast
 from msgspec.structs import replace
 
 from warmpipe.keys.conditions import Expression
+from warmpipe.keys.encoding import Strict, canonical, sha256
 from warmpipe.keys.recipe import RecipeKey
-from warmpipe.keys.records import Record, canonical, sha256
 
 CHECKS, _OWN_CHECKS = "level of checks", 2
 """The variable that says which checks a release makes. See `retired.py`."""
@@ -18,13 +18,13 @@ def _folder_name(value: object) -> str:
     return sha256(canonical(value))[:16]
 
 
-class ModelKey(Record, frozen=True):
+class ModelKey(Strict, frozen=True):
     revision: str
     component: str
     force_upcast: bool | None
 
 
-class ModuleKey(Record, frozen=True):
+class ModuleKey(Strict, frozen=True):
     class_name: str
     libraries: dict[str, str]
     dtype: str
@@ -37,7 +37,7 @@ class ModuleKey(Record, frozen=True):
         return f"{_folder_name(self.class_name)}/{_folder_name(self)}"
 
 
-class TensorKey(Record, frozen=True):
+class TensorKey(Strict, frozen=True):
     dtypes: list[str]
     """The graph's own dtype, then any that convert to it exactly."""
     shape: list[int | None]
@@ -45,7 +45,7 @@ class TensorKey(Record, frozen=True):
     device: str
 
 
-class CallKey(Record, frozen=True):
+class CallKey(Strict, frozen=True):
     tensors: dict[str, TensorKey]
     values: dict[str, str]
     switches: dict[str, str]
@@ -56,7 +56,7 @@ class CallKey(Record, frozen=True):
         return any(None in tensor.shape for tensor in self.tensors.values())
 
 
-class MachineKey(Record, frozen=True):
+class MachineKey(Strict, frozen=True):
     torch_version: str
     device: str
     platform: str
@@ -73,7 +73,7 @@ class MachineKey(Record, frozen=True):
         return self.gpu_capability and self.gpu_capability.partition(" ")[0]
 
 
-class Key(Record, frozen=True):
+class Key(Strict, frozen=True):
     model: ModelKey
     module: ModuleKey
     call: CallKey
@@ -118,7 +118,7 @@ class Key(Record, frozen=True):
         return replace(self, model=replace(self.model, revision=revision))
 
 
-class Request(Record, frozen=True):
+class Request(Strict, frozen=True):
     """One call on one machine: a key with every size known, and its run-time numbers."""
 
     key: Key

@@ -11,8 +11,8 @@ from msgspec.structs import force_setattr, replace
 
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.conditions import MAX_DEPTH, too_deep
+from warmpipe.keys.encoding import Strict, canonical, sha256
 from warmpipe.keys.key import Key
-from warmpipe.keys.records import Record, canonical, sha256
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 20
@@ -34,7 +34,7 @@ _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NEWER = "was written by a newer release, and is left alone. Upgrade warmpipe to use it"
 
 
-class BlobRef(Record, frozen=True):
+class BlobRef(Strict, frozen=True):
     digest: Digest
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOB_BYTES)]
 
@@ -59,7 +59,7 @@ class NewerEntry(CorruptArtifact):
         return [problem.claims for problem in problems if isinstance(problem, cls)]
 
 
-class Manifest(Record, frozen=True):
+class Manifest(Strict, frozen=True):
     format: int
     id: Digest
     key: Key
@@ -171,7 +171,7 @@ class Built(NamedTuple):
     seconds: float
 
 
-class Failure(Record, frozen=True):
+class Failure(Strict, frozen=True):
     """Records that the model prevents a build. It applies to each call that its key would serve."""
 
     key: Key
@@ -180,7 +180,7 @@ class Failure(Record, frozen=True):
     """Whether parts of the module may still compile."""
 
     def __post_init__(self) -> None:
-        # Conditions that are too deep to evaluate are replaced, so the record applies to no call.
+        # Conditions that are too deep to evaluate are replaced, so the failure applies to no call.
         if too_deep(self.key.call.conditions):
             void = replace(self.key.call, conditions=[False])
             force_setattr(self, "key", replace(self.key, call=void))

@@ -5,7 +5,7 @@ from typing import Literal, Self, cast, get_args
 from msgspec.structs import replace
 
 from warmpipe.errors import UsageError
-from warmpipe.keys.records import Record
+from warmpipe.keys.encoding import Strict
 
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
@@ -48,7 +48,7 @@ UNTIMED: dict[str, object] = {"triton.autotune_pointwise": False, "deterministic
 """Options for the default mode: choose kernels by rule, since a busy GPU spoils timings."""
 
 
-class RecipeKey(Record, frozen=True):
+class RecipeKey(Strict, frozen=True):
     fingerprint: int
     options: dict[str, str]
 

@@ -119,10 +119,10 @@ def _sources(
 
 
 def _logs_of_uses(store: Store, sources: list["ReadThrough"]) -> list[Log]:
-    logs = [pins_and_uses.log_of_uses(store.layout)]
+    logs = [pins_and_uses.log_of_uses(store.tree)]
     for source in sources:
-        if source.address.kind.records_use:
-            from warmpipe.remote.sync import reporting_uses
+        if source.address.kind.notes_use:
+            from warmpipe.remote.sync import noting_uses
 
-            logs.append(reporting_uses.log_of_uses(source.address, store.layout))
+            logs.append(noting_uses.log_of_uses(source.address, store.tree))
     return logs

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmpipe.integrations.plan_terms import Layout, MadeUpArgument
+from warmpipe.integrations.plan_terms import MadeUpArgument, Split
 from warmpipe.keys.explain import shortened
 from warmpipe.keys.ranges import Dynamic
 from warmpipe.keys.recipe import Mode
@@ -62,9 +62,9 @@ class Source:
     """The names of classes of diffusers, to use in place of those that the model names."""
     config: str | None = None
     """If the model is a single file, the Hub id or the folder that has its configs."""
-    parallel: Layout | None = None
+    parallel: Split | None = None
     rank: int = 0
-    """The rank of that layout to act as. Users can't set it: a plan runs once for each rank."""
+    """The rank of that split to act as. Users can't set it: a plan runs once for each rank."""
 
     @property
     def is_single_file(self) -> bool:

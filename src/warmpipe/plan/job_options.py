@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.plan_terms import Layout, MadeUpArgument
+from warmpipe.integrations.plan_terms import MadeUpArgument, Split
 from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.keys.ranges import Dynamic, parse_dynamic
 from warmpipe.keys.recipe import Mode
@@ -101,7 +101,7 @@ def _shapes(value: Any) -> tuple[MadeUpArgument, ...]:
     return tuple(found)
 
 
-def _parallel(value: Any) -> Layout | None:
+def _parallel(value: Any) -> Split | None:
     """Reads `ulysses=2,ring=2`, or such a table."""
     if not isinstance(value, Mapping):
         text = str(value).strip().lower()
@@ -112,14 +112,14 @@ def _parallel(value: Any) -> Layout | None:
     else:
         pairs = [*value.items()]
     degrees = {readers.key(name).removesuffix("_degree"): degree for name, degree in pairs}
-    if not degrees or len(degrees) < len(pairs) or not degrees.keys() <= {*Layout._fields}:
-        raise ValueError(f"Write it like ulysses=2,ring=2, with any of {', '.join(Layout._fields)}")
-    layout = Layout(**{k: readers.count(v, "ranks", MAX_RANKS) for k, v in degrees.items()})
-    if layout.world_size > MAX_RANKS:
+    if not degrees or len(degrees) < len(pairs) or not degrees.keys() <= {*Split._fields}:
+        raise ValueError(f"Write it like ulysses=2,ring=2, with any of {', '.join(Split._fields)}")
+    split = Split(**{k: readers.count(v, "ranks", MAX_RANKS) for k, v in degrees.items()})
+    if split.world_size > MAX_RANKS:
         raise ValueError(f"That is more than {MAX_RANKS} ranks")
-    if layout.world_size not in (layout.ulysses * layout.ring, layout.tensor, layout.ranks):
+    if split.world_size not in (split.ulysses * split.ring, split.tensor, split.ranks):
         raise ValueError("Only ulysses and ring go together. For more, use ranks and a factory")
-    return layout if layout.world_size > 1 else None
+    return split if split.world_size > 1 else None
 
 
 def _dynamic(value: Any) -> Dynamic:
@@ -194,7 +194,7 @@ def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
     for chosen, passed in itertools.product(_combinations(choices), _combinations(arguments)):
         source = Source(**{name: chosen[name] for name in chosen if name in _SOURCE_KEYS})
         if source.parallel and source.parallel.ranks > 1 and not source.factory:
-            raise UsageError("parallel has ranks, which is for a factory. Give a layout instead.")
+            raise UsageError("parallel has ranks, which is for a factory. Give a split instead.")
         if source.config and not source.is_single_file:
             raise UsageError("config is for a model that is a .safetensors file. Leave it out.")
         rest = {name: chosen[name] for name in chosen if name not in _SOURCE_KEYS}

@@ -44,15 +44,15 @@ class Locked(NamedTuple):
         return printable(f"entry {self.id[:8]} ({shortened(label)})" if label else self.id[:8])
 
 
-Lock = dict[str, Locked]
+LockFile = dict[str, Locked]
 """The entries by id."""
 
 
-def read_lock(path: Path) -> Lock:
+def read_lock_file(path: Path) -> LockFile:
     return toml_files.read(path, "lock file", MAX_LOCK_BYTES, _entries)
 
 
-def write_lock(path: Path, manifests: Iterable[Manifest]) -> None:
+def write_lock_file(path: Path, manifests: Iterable[Manifest]) -> None:
     """Replaces the file in one step. Its text depends on nothing but the set of entries."""
     tables = sorted(toml_files.table_text("entry", _table(each)) for each in manifests)
     data = "\n".join([_HEADING, *tables]).encode()
@@ -76,11 +76,11 @@ def require_replaceable(path: Path) -> None:
     """Raises before a long build if the lock file could not be written, or is another file."""
     if not os.access(folder := path.resolve().parent, os.W_OK) or not folder.is_dir():
         raise UsageError(f"can't write the lock file {path}. Name one in a writable folder.")
-    if path.exists() and not (path.is_file() and _looks_like_a_lock(path)):
+    if path.exists() and not (path.is_file() and _looks_like_a_lock_file(path)):
         raise UsageError(f"{path} is not a lock file, and would be lost. Name another file.")
 
 
-def _looks_like_a_lock(path: Path) -> bool:
+def _looks_like_a_lock_file(path: Path) -> bool:
     """It need not be valid, since writing it again is how a merge conflict is resolved."""
     with path.open("rb") as file:
         start = file.read(MAX_LOCK_BYTES).replace(b"\0", b"")  # So that UTF-16 is found too.
@@ -121,7 +121,7 @@ def _packages_read(key: Key) -> dict[str, str]:
     return {name: versions[name] for name in sorted(versions.keys() - key.module.libraries.keys())}
 
 
-def _entries(document: dict[str, Any]) -> Lock:
+def _entries(document: dict[str, Any]) -> LockFile:
     if "build" in document:
         raise UsageError("it is a plan. Give it with --plan.")
     document = _with_known_keys(document, ["format", "entry"])
@@ -136,15 +136,15 @@ def _entries(document: dict[str, Any]) -> Lock:
         raise UsageError(f"it has no [[entry]] table. {_AGAIN}")
     if len(tables) > MAX_ENTRIES:
         raise UsageError(f"it has more than {MAX_ENTRIES} entries. Split it.")
-    lock: Lock = {}
+    lock_file: LockFile = {}
     for number, table in enumerate(tables, 1):
         try:
             locked = _locked(table)
         except UsageError as error:
             raise UsageError(f"[[entry]] {number}: {error}") from None
-        if lock.setdefault(locked.id, locked).content != locked.content:
+        if lock_file.setdefault(locked.id, locked).content != locked.content:
             raise UsageError(f"{locked} is there twice, with different contents. Keep one.")
-    return lock
+    return lock_file
 
 
 def _locked(table: dict[str, Any]) -> Locked:

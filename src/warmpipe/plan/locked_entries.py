@@ -11,7 +11,7 @@ from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.matching import machine_differences, recipe_differences
 from warmpipe.keys.recipe import recipe_for
-from warmpipe.plan.lock_file import Lock, Locked
+from warmpipe.plan.lock_file import Locked, LockFile
 from warmpipe.store import Store
 from warmpipe.store.contents import manifests
 
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 _PULL = "`cachectl pull REMOTE --lock FILE` fetches it."
 
 
-def as_filter(lock: Lock) -> str:
+def as_filter(lock_file: LockFile) -> str:
     """The filter that only the locked builds pass."""
-    return f"content={','.join(locked.content for locked in lock.values())}"
+    return f"content={','.join(locked.content for locked in lock_file.values())}"
 
 
 def stored(store: Store, locked: Locked) -> Manifest:
     """The locked entry's manifest. Raises `CacheMiss` unless the store has that very build."""
-    with store.layout.access("read"):
-        store.layout.refresh(folder := store.layout.entries / locked.folder)
+    with store.tree.access("read"):
+        store.tree.refresh(folder := store.tree.entries / locked.folder)
         manifest = manifests.read(folder / f"{locked.id}.json")
     if manifest is None:
         raise CacheMiss(f"{locked} is not in {store.root}. {_PULL}")
@@ -41,9 +41,9 @@ def stored(store: Store, locked: Locked) -> Manifest:
     return manifest
 
 
-def problems(store: Store, lock: Lock) -> Iterator[tuple[Locked, WarmpipeError]]:
+def problems(store: Store, lock_file: LockFile) -> Iterator[tuple[Locked, WarmpipeError]]:
     """Yields each entry that this machine can't serve from the store, with the reason."""
-    for locked in lock.values():
+    for locked in lock_file.values():
         try:
             manifest = stored(store, locked)
             structure = store.read(manifest)["structure"]
@@ -64,16 +64,16 @@ def problems(store: Store, lock: Lock) -> Iterator[tuple[Locked, WarmpipeError]]
             yield locked, ArtifactMismatch(message, found)
 
 
-def require_all(lock: Lock, report: "SyncReport", store: Store) -> None:
+def require_all(lock_file: LockFile, report: "SyncReport", store: Store) -> None:
     """Raises unless the store has every locked entry after this pull, or would have."""
     arrived = {each.id for each in (*report.transferred, *report.signed) if report.dry_run}
-    for locked in lock.values():
+    for locked in lock_file.values():
         with suppress(CacheMiss, CorruptArtifact):
             store.read(stored(store, locked))
             arrived.add(locked.id)
     if any(each.id not in arrived for each in (*report.transferred, *report.unchanged)):
         raise CacheMiss(f"{store.root} can't hold all the locked entries. Raise WARMPIPE_MAX_SIZE.")
-    if lacking := [str(locked) for locked in lock.values() if locked.id not in arrived]:
+    if lacking := [str(locked) for locked in lock_file.values() if locked.id not in arrived]:
         names = explain.shortened(", ".join(lacking), 400)
         raise CacheMiss(
             f"{report.remote} lacks the locked build of {names}. "

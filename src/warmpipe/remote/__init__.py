@@ -1,1 +1,1 @@
-"""Remotes: folders, Hub repos and object stores that hold entries in the store's layout."""
+"""Remotes: folders, Hub repos and object stores that hold entries in the store's tree."""

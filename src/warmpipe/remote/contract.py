@@ -47,7 +47,7 @@ class Upload(NamedTuple):
 
 
 class Reader(Protocol):
-    """Files in the store's layout. A missing file is no error. A failure raises `RemoteError`."""
+    """Files in the store's tree. A missing file is no error. A failure raises `RemoteError`."""
 
     name: str
 
@@ -84,4 +84,4 @@ class Remote(Reader, Protocol):
         """Writes a file unless it exists. Returns `None` if the remote can't do this atomically."""
 
     def note_use(self, ids: Collection[str]) -> None:
-        """Records that a node wants these entries or graphs now, if its kind `records_use`."""
+        """Notes that a node wants these entries or graphs now, if its kind `notes_use`."""

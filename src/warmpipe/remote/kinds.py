@@ -37,7 +37,7 @@ class Kind(NamedTuple):
         return not self.is_folder
 
     @property
-    def records_use(self) -> bool:
+    def notes_use(self) -> bool:
         return not self.has_commits
 
     @property

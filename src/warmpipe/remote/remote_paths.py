@@ -1,16 +1,16 @@
-"""The store's layout as paths from a remote's root, so that any cache folder is a remote."""
+"""The store's tree as paths from a remote's root, so that any cache folder is a remote."""
 
 import re
 from pathlib import Path
 
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import BlobRef, Claims, Manifest
-from warmpipe.keys.records import sha256
 from warmpipe.remote.contract import Upload
 from warmpipe.store.contents.blobs import DOOMED
-from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FILE, KEY_FOLDER, SHARD, Layout
+from warmpipe.store.tree import DIGEST, KEY_DEPTH, KEY_FILE, KEY_FOLDER, SHARD, Tree
 
-_STORE = Layout(Path())
+_STORE = Tree(Path())
 
 ENTRIES = str(_STORE.entries)
 BLOBS = str(_STORE.blobs)

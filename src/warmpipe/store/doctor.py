@@ -12,8 +12,8 @@ import msgspec
 
 from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.store import files, mounts
-from warmpipe.store.layout import Layout
 from warmpipe.store.modes import Modes
+from warmpipe.store.tree import Tree
 from warmpipe.store.units import format_size
 from warmpipe.system import file_locks, settings
 from warmpipe.system.scratch import Scratch
@@ -33,8 +33,8 @@ class Check(msgspec.Struct, frozen=True):
     detail: str
 
 
-def examine(layout: Layout) -> list[Check]:
-    checks: dict[str, Callable[[Layout], Finding]] = {
+def examine(tree: Tree) -> list[Check]:
+    checks: dict[str, Callable[[Tree], Finding]] = {
         "compiler": _compiler,
         "gpu builds": _gpu_builds,
         "temporary folder": _temporary_folder,
@@ -46,20 +46,20 @@ def examine(layout: Layout) -> list[Check]:
     results = []
     for name, check in checks.items():
         try:
-            results.append(Check(name, *check(layout)))
+            results.append(Check(name, *check(tree)))
         except (OSError, WarmpipeError) as error:
             results.append(Check(name, "error", str(error)))
     return results
 
 
-def _compiler(layout: Layout) -> Finding:
+def _compiler(tree: Tree) -> Finding:
     try:
         return "ok", str(require_compiler())
     except CompileError as error:
         return "warning", f"this machine can load graphs but not build them: {error}"
 
 
-def _gpu_builds(layout: Layout) -> Finding:
+def _gpu_builds(tree: Tree) -> Finding:
     if not torch_has_cuda():
         return "ok", "this torch is not a CUDA build"
     try:
@@ -69,7 +69,7 @@ def _gpu_builds(layout: Layout) -> Finding:
     return "ok", "Triton, and the headers of Python and CUDA, are there"
 
 
-def _temporary_folder(layout: Layout) -> Finding:
+def _temporary_folder(tree: Tree) -> Finding:
     folder = settings.temp_dir()
     with Scratch() as scratch:
         free = shutil.disk_usage(scratch).free
@@ -80,17 +80,17 @@ def _temporary_folder(layout: Layout) -> Finding:
     return "ok", f"{folder}, {format_size(free)} free"
 
 
-def _permissions(layout: Layout) -> Finding:
-    root = shlex.quote(str(layout.root))
+def _permissions(tree: Tree) -> Finding:
+    root = shlex.quote(str(tree.root))
     share = f"To share it, its owner runs `chgrp -R GROUP {root} && chmod -R g+rwX {root}`."
-    with layout.access("read"):
-        if not layout.root.exists():
-            if os.access(_nearest_existing(layout.root), os.W_OK | os.X_OK):
-                return "ok", f"{layout.root} will be made by the first build"
-            return "error", f"{layout.root} does not exist, and this user can't make it."
-        modes = Modes.of(layout.root)
+    with tree.access("read"):
+        if not tree.root.exists():
+            if os.access(_nearest_existing(tree.root), os.W_OK | os.X_OK):
+                return "ok", f"{tree.root} will be made by the first build"
+            return "error", f"{tree.root} does not exist, and this user can't make it."
+        modes = Modes.of(tree.root)
         is_shared = modes.folder & stat.S_IWGRP
-        for path in _walk(layout.top):
+        for path in _walk(tree.top):
             needed = os.R_OK | (os.X_OK if os.path.isdir(path) else 0)
             if (found := files.status(path)) is None:
                 continue
@@ -99,17 +99,17 @@ def _permissions(layout: Layout) -> Finding:
             is_open = found.st_mode & stat.S_IWGRP and found.st_gid == modes.group
             if is_shared and stat.S_ISDIR(found.st_mode) and not is_open:
                 return "warning", f"the cache's group can't write to {path}. {share}"
-    if "ro" in mounts.mount_of(layout.root).options:
+    if "ro" in mounts.mount_of(tree.root).options:
         return "ok", "mounted read-only: it serves hits and stores nothing"
-    if not os.access(layout.top if layout.top.exists() else layout.root, os.W_OK):
+    if not os.access(tree.top if tree.top.exists() else tree.root, os.W_OK):
         return "warning", f"read-only for this user: it serves hits and stores nothing. {share}"
     writers = f"group {modes.group}" if is_shared else "its owner only"
     return "ok", f"writable by {'anyone' if modes.folder & stat.S_IWOTH else writers}"
 
 
-def _mount(layout: Layout) -> Finding:
-    mount = mounts.mount_of(layout.root)
-    free = shutil.disk_usage(_nearest_existing(layout.root)).free
+def _mount(tree: Tree) -> Finding:
+    mount = mounts.mount_of(tree.root)
+    free = shutil.disk_usage(_nearest_existing(tree.root)).free
     version = next((f" ({option})" for option in mount.options if option.startswith("vers=")), "")
     detail = f"{mount.kind}{version}, {format_size(free)} free"
     if free < _ROOM_TO_LOAD and "ro" not in mount.options:
@@ -121,12 +121,12 @@ def _mount(layout: Layout) -> Finding:
     return "ok", detail
 
 
-def _locks(layout: Layout) -> Finding:
+def _locks(tree: Tree) -> Finding:
     slower = "Leases stand in for them, and take longer to notice a dead builder."
-    folder = _nearest_existing(layout.staging)
+    folder = _nearest_existing(tree.staging)
     if not os.access(folder, os.W_OK):
         return "ok", "a read-only cache needs none"
-    if mounts.mount_of(layout.root).is_fuse:
+    if mounts.mount_of(tree.root).is_fuse:
         return "ok", f"file locks are not used on FUSE. {slower}"
     path = files.temporary_name(folder)
     try:
@@ -136,16 +136,16 @@ def _locks(layout: Layout) -> Finding:
         files.remove(path)
     if not excludes:
         return "warning", f"file locks don't work here. {slower}"
-    mount = mounts.mount_of(layout.root)
+    mount = mounts.mount_of(tree.root)
     if mount.is_nfs and not mount.server_keeps_locks:
         return "warning", f"with nolock or local_lock, file locks stay on this machine. {slower}"
     return "ok", "file locks work"
 
 
-def _format(layout: Layout) -> Finding:
-    if newer := layout.newer_formats():
+def _format(tree: Tree) -> Finding:
+    if newer := tree.newer_formats():
         return "warning", f"left alone: {', '.join(newer)}. Upgrade warmpipe to use newer formats."
-    return "ok", layout.top.name
+    return "ok", tree.top.name
 
 
 def _nearest_existing(path: Path) -> Path:

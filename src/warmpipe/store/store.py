@@ -13,6 +13,7 @@ from typing import Self
 import msgspec
 
 from warmpipe.errors import CorruptArtifact, StoreError, UsageError
+from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Key, Request
@@ -25,12 +26,11 @@ from warmpipe.keys.manifest import (
     Manifest,
     NewerEntry,
 )
-from warmpipe.keys.records import canonical, sha256
 from warmpipe.store import files
 from warmpipe.store.contents import blobs as blob_files
 from warmpipe.store.contents import counters, manifests, pins_and_uses
-from warmpipe.store.layout import DIGEST, Layout, id_of, key_files
 from warmpipe.store.locks.lock import Lock
+from warmpipe.store.tree import DIGEST, Tree, id_of, key_files
 from warmpipe.store.units import parse_size
 from warmpipe.store.upkeep import sweep
 from warmpipe.store.watchdog import Watchdog
@@ -54,7 +54,7 @@ class Store:
 
     def __init__(self, root: Path, *, read_only: bool = False, max_size: int | None = None) -> None:
         self.root = Path(root).absolute()
-        self.layout = Layout(self.root)
+        self.tree = Tree(self.root)
         self.read_only = read_only
         self.max_size = _size_setting() if max_size is None else max_size
         self.pruning = background.Work()
@@ -72,11 +72,11 @@ class Store:
 
     def check_access(self) -> None:
         """Raises `StoreError` if the cache is world-writable, and warns once of newer formats."""
-        with self.layout.access("read"):
+        with self.tree.access("read"):
             if not self._has_reported_formats:
                 self._has_reported_formats = True
                 with suppress(PermissionError):
-                    for name in self.layout.newer_formats():
+                    for name in self.tree.newer_formats():
                         logger.warning(
                             "%s has a newer format and is left alone. Upgrade warmpipe to use it.",
                             self.root / name,
@@ -84,63 +84,63 @@ class Store:
 
     def at(self, key: Key, *, fresh: bool = False) -> Manifest | None:
         """The entry that has exactly this key. `fresh` bypasses NFS's cache of look-ups."""
-        path = self.layout.manifest(key)
-        with self.layout.access("read"):
+        path = self.tree.manifest(key)
+        with self.tree.access("read"):
             if fresh:
-                self.layout.refresh(path.parent)
+                self.tree.refresh(path.parent)
             return manifests.read(path)
 
     def existing(self, folders: list[str], *, fresh: bool = False) -> list[str]:
         """Those of one module's slots that the cache has."""
-        with self.layout.access("read"):
+        with self.tree.access("read"):
             if fresh and folders:
-                self.layout.refresh((self.layout.entries / folders[0]).parent)
-            return [each for each in folders if files.status(f"{self.layout.entries}/{each}")]
+                self.tree.refresh((self.tree.entries / folders[0]).parent)
+            return [each for each in folders if files.status(f"{self.tree.entries}/{each}")]
 
     def scan(
         self, folder: str, *, fresh: bool = False, on_damage: manifests.OnDamage | None = None
     ) -> Iterator[Manifest]:
         """Yields the undamaged manifests in a key's folder, or below one of its parents."""
-        paths = manifests.below(self.layout, folder)
-        with self.layout.access("read"):
+        paths = manifests.below(self.tree, folder)
+        with self.tree.access("read"):
             if fresh:
-                self.layout.refresh(self.layout.entries / folder)
+                self.tree.refresh(self.tree.entries / folder)
             yield from manifests.read_each(paths, on_damage)
 
     def is_crowded(self, folder: str) -> bool:
         """Whether a slot has so many entries that a further revision should not add one."""
-        with self.layout.access("read"):
-            paths = [*islice(manifests.below(self.layout, folder), MAX_REVISIONS)]
+        with self.tree.access("read"):
+            paths = [*islice(manifests.below(self.tree, folder), MAX_REVISIONS)]
         return len(paths) == MAX_REVISIONS
 
     def get(self, id_or_prefix: str, *, near: str | None = None) -> Manifest:
         """Finds an entry by id. `near` is a folder to try first, which saves a long walk."""
-        with self.layout.access("read"):
+        with self.tree.access("read"):
             if near is not None and DIGEST.fullmatch(id_or_prefix):
-                paths = manifests.below(self.layout, near)
+                paths = manifests.below(self.tree, near)
                 path = next((path for path in paths if id_of(path) == id_or_prefix), None)
                 if path and (manifest := manifests.read(path)):
                     return manifest
-            return manifests.with_id(self.layout, id_or_prefix)
+            return manifests.with_id(self.tree, id_or_prefix)
 
     def nearest(self, request: Request, structure: bytes = b"") -> Manifest | None:
         """The entry of the same class that differs least from the request. Only some are read."""
         self.check_access()
-        with self.layout.access("read"):
-            return manifests.nearest(self.layout, request, len(structure))
+        with self.tree.access("read"):
+            return manifests.nearest(self.tree, request, len(structure))
 
     def describe(self, manifest: Manifest) -> Entry:
         """The entry with its last use and its pin, where those can be read."""
         with suppress(OSError):
-            used = pins_and_uses.last_use(self.layout, manifest.id)
+            used = pins_and_uses.last_use(self.tree, manifest.id)
             last_used = datetime.fromtimestamp(used, UTC) if used else None
-            is_pinned = pins_and_uses.is_pinned(self.layout, manifest.id)
+            is_pinned = pins_and_uses.is_pinned(self.tree, manifest.id)
             return Entry.from_manifest(manifest, last_used, is_pinned)
         return Entry.from_manifest(manifest)
 
     def pins(self) -> set[str]:
-        with self.layout.access("read"):
-            return pins_and_uses.pinned(self.layout)
+        with self.tree.access("read"):
+            return pins_and_uses.pinned(self.tree)
 
     def read(self, manifest: Manifest) -> dict[str, bytes]:
         """The entry's verified blobs, by role."""
@@ -150,8 +150,8 @@ class Store:
             raise CorruptArtifact(f"entry {manifest.id[:8]}: {error}") from None
 
     def read_blob(self, ref: BlobRef) -> bytes:
-        with self.layout.access("read"):
-            return blob_files.read(self.layout, ref)
+        with self.tree.access("read"):
+            return blob_files.read(self.tree, ref)
 
     def publish(self, manifest: Manifest, blobs: Blobs, *, replace: bool = False) -> Manifest:
         """Stores an entry and returns it. If the key has a sound entry already, returns that one.
@@ -166,17 +166,17 @@ class Store:
 
         encoded = manifest.encode()
         Manifest.decode(encoded)  # Never write what no reader would accept.
-        path = self.layout.manifest(manifest.key)
+        path = self.tree.manifest(manifest.key)
         with self._writing():
             if earlier := winner():
                 return earlier
             contents = self._contents(manifest, blobs)
-            sweep.clear(sweep.abandoned(self.layout.staging))
+            sweep.clear(sweep.abandoned(self.tree.staging))
             grew = self._put_blobs(contents)
-            if not self.layout.write(path, encoded):
+            if not self.tree.write(path, encoded):
                 if earlier := winner():
                     return earlier
-                self.layout.write(path, encoded, replace=True)
+                self.tree.write(path, encoded, replace=True)
             self._put_blobs(contents)  # A prune may have removed one in the meantime.
         self.touch(manifest)
         if grew and self.max_size:
@@ -199,11 +199,11 @@ class Store:
         from warmpipe.store.upkeep.repair import set_aside  # A hit does not need it.
 
         with suppress(StoreError), self._writing():
-            set_aside(self.layout, manifest)
+            set_aside(self.tree, manifest)
 
     def touch(self, manifest: Manifest) -> None:
         with suppress(StoreError), self._writing():
-            pins_and_uses.touch(self.layout, manifest.id)
+            pins_and_uses.touch(self.tree, manifest.id)
 
     def build_lock(
         self, key: Key, *, timeout: float | None = None, cancelled: threading.Event | None = None
@@ -218,26 +218,26 @@ class Store:
         return self._hold(f"named fetch {key.folder}", activity, timeout, None)
 
     def failures(self, request: Request) -> Iterator[Failure]:
-        with suppress(StoreError), self.layout.access("read"):
+        with suppress(StoreError), self.tree.access("read"):
             for folder in request.folders(only_own_mode=True):
-                self.layout.refresh(self.layout.failures / folder)
-                for path in key_files(self.layout.failures / folder, 0):
+                self.tree.refresh(self.tree.failures / folder)
+                for path in key_files(self.tree.failures / folder, 0):
                     if failure := _read_failure(path):
                         yield failure
 
     def remember(self, failure: Failure) -> None:
         with suppress(StoreError, UnicodeError), self._writing():
             short = msgspec.structs.replace(failure, reason=failure.reason[:10_000])
-            self.layout.write(self.layout.failure(failure.key), canonical(short), replace=True)
+            self.tree.write(self.tree.failure(failure.key), canonical(short), replace=True)
 
     def forget(self, failure: Failure) -> None:
         with suppress(StoreError), self._writing():
-            files.remove(self.layout.failure(failure.key))
+            files.remove(self.tree.failure(failure.key))
 
     def signatures(self, manifest: Manifest) -> list[bytes]:
         found = []
-        with self.layout.access("read"):
-            children = files.children(self.layout.signatures_of(manifest), DIGEST)
+        with self.tree.access("read"):
+            children = files.children(self.tree.signatures_of(manifest), DIGEST)
             for child in islice(children, MAX_SIGNATURES):
                 with suppress(FileNotFoundError, CorruptArtifact):
                     data = files.read(child.path, MAX_SIGNATURE_BYTES)
@@ -249,34 +249,34 @@ class Store:
         if len(data) > MAX_SIGNATURE_BYTES:
             raise CorruptArtifact(f"the signature is larger than {MAX_SIGNATURE_BYTES} bytes")
         with self._writing():
-            path = self.layout.signatures_of(manifest) / sha256(data)
-            self.layout.write(path, data, replace=True)
+            path = self.tree.signatures_of(manifest) / sha256(data)
+            self.tree.write(path, data, replace=True)
 
     def count(self, event: counters.Event, *, reason: str = "", seconds: float = 0.0) -> None:
         """Counts an event in memory. `seconds` are those saved by a hit, or spent on a compile."""
         if not self.read_only:
-            counters.count(self.layout, event, reason, seconds)
+            counters.count(self.tree, event, reason, seconds)
 
     def count_call(self, call: counters.CallCount) -> None:
         if not self.read_only:
-            counters.CALLS.count(self.layout, call)
+            counters.CALLS.count(self.tree, call)
 
     def create(self) -> None:
         """Makes the folder if it can, so that what this process counts is kept."""
         with suppress(StoreError), self._writing():
-            files.make_folder(self.root, self.layout.top)
+            files.make_folder(self.root, self.tree.top)
 
     def was_compared(self, manifest: Manifest) -> bool:
         """Whether this build of the graph has agreed with eager code on its revision's weights."""
-        with suppress(StoreError, CorruptArtifact), self.layout.access("read"):
-            return files.read(self.layout.compared / manifest.id, 64) == manifest.content.encode()
+        with suppress(StoreError, CorruptArtifact), self.tree.access("read"):
+            return files.read(self.tree.compared / manifest.id, 64) == manifest.content.encode()
         return False
 
     def note_compared(self, manifest: Manifest) -> None:
         with suppress(StoreError, CorruptArtifact), self._writing():
-            path = self.layout.compared / manifest.id
+            path = self.tree.compared / manifest.id
             if not self.is_crowded(manifest.key.folder) or self.at(manifest.key):
-                self.layout.write(path, manifest.content.encode(), replace=True, durable=False)
+                self.tree.write(path, manifest.content.encode(), replace=True, durable=False)
 
     def _whole(self, key: Key) -> Manifest | None:
         try:
@@ -300,7 +300,7 @@ class Store:
             raise CorruptArtifact(message) from None
 
     def _put_blobs(self, contents: dict[BlobRef, bytes]) -> int:
-        return sum(blob_files.put(self.layout, ref, data) for ref, data in contents.items())
+        return sum(blob_files.put(self.tree, ref, data) for ref, data in contents.items())
 
     def _keep_to_limit(self, newest: Manifest) -> None:
         from warmpipe.store.contents import usage  # A hit needs none of these.
@@ -308,13 +308,13 @@ class Store:
         from warmpipe.store.upkeep.plans import Rules, plan_prune
 
         try:
-            with self.layout.access("read"):
-                used = usage.measure(self.layout)
+            with self.tree.access("read"):
+                used = usage.measure(self.tree)
             if used.size > self.max_size:
                 # A prune reads every entry, so in a large cache it frees 5% more than it must.
                 spare = self.max_size // 20 if used.files > _FEW_BLOBS else 0
                 rules = Rules(lambda entry: entry.id != newest.id, max_size=self.max_size - spare)
-                folder = FolderBackend(self.layout, _LIMIT_LOCK_SECONDS)
+                folder = FolderBackend(self.tree, _LIMIT_LOCK_SECONDS)
                 folder.remove(partial(plan_prune, rules), dry_run=False)
         except StoreError as error:
             logger.warning("the cache may be over its size limit: %s", error)
@@ -325,14 +325,14 @@ class Store:
         if self.read_only:
             return nullcontext()
         self.check_access()
-        lock = self._locks.setdefault(name, Lock(self.layout, name, self._watchdog))
+        lock = self._locks.setdefault(name, Lock(self.tree, name, self._watchdog))
         return lock.held(activity, timeout, cancelled)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         if self.read_only:
             raise StoreError(f"the cache {self.root} was opened read-only, so nothing is stored.")
-        with self.layout.access("write to"):
+        with self.tree.access("write to"):
             yield
 
 

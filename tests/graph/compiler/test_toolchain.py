@@ -11,7 +11,7 @@ import torch
 from support import scripts
 from warmpipe.errors import CompileError, StoreError
 from warmpipe.store import doctor
-from warmpipe.store.layout import Layout
+from warmpipe.store.tree import Layout
 from warmpipe.system.scratch import Scratch
 from warmpipe.system.toolchain import require_c_compiler, require_compiler
 

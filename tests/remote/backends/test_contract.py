@@ -257,7 +257,7 @@ def test_one_bad_entry_holds_no_other_back(site, builder, node, key):
 
 def test_local_damage_is_not_pushed_and_a_pull_mends_it(site, builder, node):
     good, bad = add(builder), add(builder, component="vae.decoder")
-    builder.layout.blob(bad.blobs["package"].digest).write_bytes(b"rot")
+    builder.tree.blob(bad.blobs["package"].digest).write_bytes(b"rot")
     with pytest.raises(CorruptArtifact, match="verify --repair"):
         push(builder, site.address)
     assert list_remote(site.address) == [good]

@@ -3,14 +3,14 @@
 from typing import Literal
 
 from warmpipe.keys.conditions import Expression
+from warmpipe.keys.encoding import Strict
 from warmpipe.keys.recipe import RecipeKey
-from warmpipe.keys.records import Record
 
 PROGRAM_FILE = "program.pt2"
 PACKAGE_FILE = "package.pt2"
 
 
-class CompileJob(Record, frozen=True):
+class CompileJob(Strict, frozen=True):
     device: str
     cpu_level: str
     recipe: RecipeKey
@@ -24,7 +24,7 @@ class CompileJob(Record, frozen=True):
     """The bytes of a GPU that the compiler must not take."""
 
 
-class CompileReply(Record, frozen=True):
+class CompileReply(Strict, frozen=True):
     conditions: list[Expression] = []  # noqa: RUF012
     """What the compiler assumed about dynamic sizes."""
     capturable: bool = False

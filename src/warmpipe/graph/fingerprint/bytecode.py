@@ -7,7 +7,7 @@ import types
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
-from warmpipe.keys.records import sha256
+from warmpipe.keys.encoding import sha256
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _NAMED_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", *_ATTRIBUTE_LOADS)

@@ -23,8 +23,8 @@ from warmpipe.graph.fingerprint.snapshot import Snapshot
 from warmpipe.graph.fingerprint.values import is_inside_weight
 from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
+from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.key import ModuleKey
-from warmpipe.keys.records import canonical, sha256
 
 
 class Undescribable(Unsupported):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warmpipe.keys.records import sha256
+from warmpipe.keys.encoding import sha256
 
 _WORD = re.compile(r"(?!(None|True|False|absent|nan|inf)$)[A-Za-z_][\w-]{0,39}", re.ASCII)
 _SHORT = re.compile(r"[\w.+-]{0,40}", re.ASCII)

@@ -8,7 +8,7 @@ import types
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warmpipe.keys.records import sha256
+from warmpipe.keys.encoding import sha256
 
 _BACKPORTS = ("typing_extensions",)
 _IN_A_NAMESPACE = ("optimum.quanto.",)  # Libraries whose top-level name has no version.

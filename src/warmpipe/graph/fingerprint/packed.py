@@ -98,7 +98,7 @@ def _reader(cls: type) -> Callable[[Any], Mapping[Any, Any]] | None:
         return lambda mapping: mapping
     if groups.is_spread(cls):
         return groups.parts_of_spread
-    if cls in PLAIN or issubclass(cls, _NO_RECORDS) or groups.is_layout(cls):
+    if cls in PLAIN or issubclass(cls, _NO_RECORDS) or groups.is_distributed(cls):
         return None
     if issubclass(cls, torch.Tensor) and internals.has_own_dispatch(cls) and not wraps(cls):
         return None

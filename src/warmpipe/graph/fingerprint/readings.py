@@ -1,7 +1,7 @@
 """Reads the values outside a module and its arguments that a call depends on.
 
 A reading is one such value, for example a package's global setting. A build records the names
-(`eager/recording.py`), and puts a digest of each value into the graph's conditions. A warm start
+(`eager/reads.py`), and puts a digest of each value into the graph's conditions. A warm start
 looks the same names up, and traces nothing.
 """
 
@@ -35,8 +35,8 @@ from warmpipe.graph.fingerprint.values import Place, ValueWalker
 from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.conditions import CODE, ENVIRONMENT, VALUE, Expression, holds
+from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.manifest import Manifest
-from warmpipe.keys.records import canonical, sha256
 from warmpipe.system import forks
 
 EVERYTHING = "*"

@@ -20,7 +20,7 @@ from warmpipe.graph.fingerprint.literals import literal
 from warmpipe.graph.fingerprint.snapshot import Watchlist
 from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
-from warmpipe.keys.records import sha256
+from warmpipe.keys.encoding import sha256
 
 MAX_FACTS = 1_000_000
 
@@ -86,7 +86,7 @@ class ValueWalker:
             self.facts[path] = text
         elif isinstance(value, tuple):
             self._sequence(value, path)
-        elif groups.is_layout(type(value)):
+        elif groups.is_distributed(type(value)):
             self._layout(value, path)
         elif self.is_new(value, path):
             self.walk_mutable(value, path, place)

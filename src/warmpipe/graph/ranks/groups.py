@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from warmpipe.graph.errors import Unsupported
 from warmpipe.keys.conditions import WORLD_SIZE as WORLD_SIZE
-from warmpipe.keys.records import sha256
+from warmpipe.keys.encoding import sha256
 
 Group = Any
 """A `ProcessGroup`."""
@@ -68,30 +68,30 @@ def is_group(value: object) -> bool:
     return bool(_c10d) and issubclass(type(value), dist.ProcessGroup)
 
 
-def is_layout(cls: type) -> bool:
+def is_distributed(cls: type) -> bool:
     """Whether it is the class of groups, of meshes, or of ways to spread a tensor over a mesh."""
     if not str(cls.__module__).startswith(("torch.distributed.", "torch._C._distributed")):
         return False
     return cls.__name__ in ("ProcessGroup", "DeviceMesh", "DTensorSpec") or _is_placement(cls)
 
 
-def describe(layout: Any, path: str) -> tuple[str, dict[str, Any]]:
+def describe(value: Any, path: str) -> tuple[str, dict[str, Any]]:
     """The text of such a value, and by path the values of that kind inside it."""
     if world() is None:
         raise Unsupported(f"{path} belongs to torch.distributed, which is not initialized")
-    if is_group(layout):
-        return f"{WORLD if layout is world() else 'group'} of {layout.size()}", {}
-    if _is_placement(type(layout)):
-        return repr(layout), {}
-    if type(layout).__name__ == "DTensorSpec":
-        order = getattr(layout, "shard_order", None)
-        return f"{layout.placements} in order {order}", {f"{path}.mesh": layout.mesh}
-    if layout.get_coordinate() is None:
+    if is_group(value):
+        return f"{WORLD if value is world() else 'group'} of {value.size()}", {}
+    if _is_placement(type(value)):
+        return repr(value), {}
+    if type(value).__name__ == "DTensorSpec":
+        order = getattr(value, "shard_order", None)
+        return f"{value.placements} in order {order}", {f"{path}.mesh": value.mesh}
+    if value.get_coordinate() is None:
         raise Unsupported(f"{path} is a mesh that this rank is not in")
-    names = layout.mesh_dim_names or range(layout.ndim)
-    shape = ", ".join(f"{name}={layout.size(axis)}" for axis, name in enumerate(names))
-    inside = {f"{path}[{name}]": layout.get_group(axis) for axis, name in enumerate(names)}
-    return f"{layout.device_type} mesh({shape})", inside
+    names = value.mesh_dim_names or range(value.ndim)
+    shape = ", ".join(f"{name}={value.size(axis)}" for axis, name in enumerate(names))
+    inside = {f"{path}[{name}]": value.get_group(axis) for axis, name in enumerate(names)}
+    return f"{value.device_type} mesh({shape})", inside
 
 
 def is_spread(cls: type) -> bool:

@@ -7,12 +7,12 @@ import torch
 from warmpipe.graph.call import Call
 from warmpipe.graph.results import outputs, placement
 from warmpipe.graph.results.placement import Placement
-from warmpipe.keys.records import Record, sha256
+from warmpipe.keys.encoding import Strict, sha256
 
 Tensors = list[torch.Tensor]
 
 
-class Form(Record, frozen=True):
+class Form(Strict, frozen=True):
     """The structure and memory layout of eager code's output, for one layout of the inputs."""
 
     output: outputs.Node
@@ -28,7 +28,7 @@ class Form(Record, frozen=True):
         return outputs.rebuild(self.output, placement.place(chosen, self.placements, inputs), given)
 
 
-class Interface(Record, frozen=True, omit_defaults=True):
+class Interface(Strict, frozen=True, omit_defaults=True):
     """The `interface` blob. The library takes the tensors, the numbers if any, then the weights."""
 
     tensors: list[str]

@@ -13,7 +13,7 @@ from warmpipe.graph.errors import ModelFault, Unsupported
 from warmpipe.graph.fingerprint.literals import has_path
 from warmpipe.graph.fingerprint.values import is_python_class, slot_names
 from warmpipe.graph.ranks import collectives
-from warmpipe.keys.records import Record
+from warmpipe.keys.encoding import Strict
 
 Kind = Literal[
     "tensor",
@@ -38,7 +38,7 @@ _CONTAINERS: dict[Kind, Any] = {
 }
 
 
-class Node(Record, frozen=True, omit_defaults=True):
+class Node(Strict, frozen=True, omit_defaults=True):
     kind: Kind
     value: bool | int | float | str | None = None
     """A tensor's index among the graph's outputs, a constant, or an object's `module:class`.

@@ -11,14 +11,14 @@ from typing import Any, Literal
 import torch
 
 from warmpipe.graph.errors import ModelFault
-from warmpipe.keys.records import Record
+from warmpipe.keys.encoding import Strict
 
 Tensors = Sequence[torch.Tensor]
 
 _WIDEST_ELEMENT = 16
 
 
-class Placement(Record, frozen=True, omit_defaults=True):
+class Placement(Strict, frozen=True, omit_defaults=True):
     """How to get one output: as the library's result, an input, a view of an input, or a copy."""
 
     kind: Literal["result", "input", "view", "copy"]

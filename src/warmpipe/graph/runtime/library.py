@@ -14,7 +14,7 @@ from warmpipe.errors import CorruptArtifact, StoreError
 from warmpipe.graph import operators
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys import package
-from warmpipe.keys.records import sha256
+from warmpipe.keys.encoding import sha256
 from warmpipe.system import forks, prebuilt, scratch
 
 MAX_THREADS = 8

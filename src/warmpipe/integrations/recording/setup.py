@@ -13,7 +13,7 @@ from warmpipe.graph.ranks import groups
 from warmpipe.integrations import hooks, modular
 from warmpipe.integrations.components import denoiser_of, members
 from warmpipe.integrations.origin import is_hub_id, origin_of, snapshot_commit
-from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES, Layout
+from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES, Split
 from warmpipe.integrations.recording import stock
 from warmpipe.system import forks
 
@@ -49,11 +49,11 @@ class Setup:
                 self.table |= _technique(key, read, pipe)
             except _Inexpressible as error:
                 self._obstacles.append(f"its {key.replace('_', ' ')} {error}")
-        if layout := _layout_of(main):
-            self.table["parallel"] = str(layout)
-            if layout.world_size != groups.world_size():
+        if split := _split_of(main):
+            self.table["parallel"] = str(split)
+            if split.world_size != groups.world_size():
                 self._obstacles.append("its denoiser is spread over only some of the ranks")
-            if layout.tensor > 1:  # Its layers no longer look like new ones.
+            if split.tensor > 1:  # Its layers no longer look like new ones.
                 models = {name: model for name, model in models.items() if model is not main}
         # Another's class is never made a second time, as that may have side effects.
         self._outlines = {
@@ -115,13 +115,13 @@ def _hub_id(pipe: Any, source: str) -> str | None:
     return None
 
 
-def _layout_of(model: Any) -> Layout | None:
-    """The layout that `enable_parallelism` has given a model, if any."""
+def _split_of(model: Any) -> Split | None:
+    """The split that `enable_parallelism` has given a model, if any."""
     config = vars(model).get("_parallel_config")
     if context := getattr(config, "context_parallel_config", None):
-        return Layout(ulysses=context.ulysses_degree, ring=context.ring_degree)
+        return Split(ulysses=context.ulysses_degree, ring=context.ring_degree)
     tensor = getattr(config, "tensor_parallel_config", None)
-    return Layout(tensor=tensor._mesh.size()) if tensor else None
+    return Split(tensor=tensor._mesh.size()) if tensor else None
 
 
 def _dtype_of(model: torch.nn.Module) -> torch.dtype:

@@ -7,23 +7,23 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.components import members
-from warmpipe.integrations.plan_terms import Layout
+from warmpipe.integrations.plan_terms import Split
 from warmpipe.plan.job import Technique
 from warmpipe.plan.loading.setups import chosen_names
 
 
-def spread(pipe: Any, layout: Layout) -> None:
+def spread(pipe: Any, split: Split) -> None:
     """Calls `enable_parallelism` on each denoiser. `torch.distributed` must be set up."""
     import diffusers
 
-    if layout.ranks > 1:
+    if split.ranks > 1:
         return  # The factory has done it.
-    if layout.tensor > 1:
+    if split.tensor > 1:
         kind = "TensorParallelConfig"
-        degrees = {"tp_degree": layout.tensor}
+        degrees = {"tp_degree": split.tensor}
     else:
         kind = "ContextParallelConfig"
-        degrees = {"ulysses_degree": layout.ulysses, "ring_degree": layout.ring}
+        degrees = {"ulysses_degree": split.ulysses, "ring_degree": split.ring}
     if not hasattr(diffusers, kind):
         raise UsageError(f"this version of diffusers has no {kind}. Upgrade it.")
     models: dict[str, Any] = members(pipe)

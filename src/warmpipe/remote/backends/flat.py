@@ -71,11 +71,11 @@ class FlatRemote(ABC):
 
     def note_use(self, ids: Collection[str]) -> None:
         try:
-            self.change(uses.records(ids))
+            self.change(uses.notes(ids))
         except (RemoteTimeout, QuotaSpent):
             raise
         except RemoteError:  # It may have the right to create files, but not to overwrite them.
-            self.change(uses.records(ids, under_a_new_name=True))
+            self.change(uses.notes(ids, under_a_new_name=True))
 
     def _write(self, call: Callable[[], Result], size: int = 0) -> Result:
         """Makes a write. Under a claim, no try starts once that has run out."""

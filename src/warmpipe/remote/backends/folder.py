@@ -13,7 +13,7 @@ from warmpipe.remote.contract import Access, Changes, Listed, Upload
 from warmpipe.remote.retries import Unsettled, within
 from warmpipe.store import Store, files
 from warmpipe.store.contents import pins_and_uses
-from warmpipe.store.layout import KEY_DEPTH
+from warmpipe.store.tree import KEY_DEPTH
 from warmpipe.store.upkeep.folder import upkeep_lock
 
 _OUR_NAME = re.compile(r"[0-9a-f]{2,64}(\.json)?|[0-9]{1,18}\.(lease|[0-9]{1,9})")
@@ -47,8 +47,8 @@ class FolderRemote:
     def claimed(self, work: str, *, among: str = "claims") -> Iterator[Self]:
         """Takes the lock that the folder's own prunes and pins take."""
         with ExitStack() as stack:
-            with self._access(), self._store.layout.access("write to"):
-                stack.enter_context(upkeep_lock(self._store.layout, self._patience))
+            with self._access(), self._store.tree.access("write to"):
+                stack.enter_context(upkeep_lock(self._store.tree, self._patience))
             yield self
 
     def add(self, uploads: Sequence[Upload]) -> None:
@@ -59,21 +59,21 @@ class FolderRemote:
                     raise Unsettled(f"another build reached {self.name} first.")
 
     def change(self, changes: Changes) -> None:
-        with self._access(), self._store.layout.access("write to"):
+        with self._access(), self._store.tree.access("write to"):
             for path, data in changes.items():
                 if data is None:
                     files.remove(self._root / path)
                 else:
-                    self._store.layout.write(self._root / path, data, replace=True)
+                    self._store.tree.write(self._root / path, data, replace=True)
 
     def create(self, path: str, data: bytes) -> bool:
-        with self._access(), self._store.layout.access("write to"):
-            return self._store.layout.write(self._root / path, data)
+        with self._access(), self._store.tree.access("write to"):
+            return self._store.tree.write(self._root / path, data)
 
     def note_use(self, ids: Collection[str]) -> None:
-        with self._access(), self._store.layout.access("write to"):
+        with self._access(), self._store.tree.access("write to"):
             for entry_id in ids:
-                pins_and_uses.touch(self._store.layout, entry_id)
+                pins_and_uses.touch(self._store.tree, entry_id)
 
     def _check(self, push: bool) -> None:
         with self._access():

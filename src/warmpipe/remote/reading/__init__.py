@@ -1,1 +1,1 @@
-"""Reads a remote's manifests, blobs and records of use."""
+"""Reads a remote's manifests, blobs and notes of use."""

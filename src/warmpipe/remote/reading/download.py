@@ -5,9 +5,9 @@ from functools import partial
 
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys import package
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.explain import printable
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest, NewerEntry
-from warmpipe.keys.records import sha256
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Reader
 from warmpipe.remote.reading.proof import twice_if_damaged

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.manifest import Manifest
-from warmpipe.keys.records import sha256
 from warmpipe.remote import remote_paths
 from warmpipe.remote.contract import Reader
 from warmpipe.store.store import MAX_SIGNATURES

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
 
 from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.explain import printable, shortened
 from warmpipe.keys.manifest import Manifest
-from warmpipe.keys.records import sha256
 from warmpipe.remote.contract import Reader
 from warmpipe.remote.reading.catalog import Catalog
 

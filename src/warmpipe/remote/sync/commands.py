@@ -68,8 +68,8 @@ def push(
     trust = Trust(trust_keys, trust_unsigned, signing_keys.read_own(sign_key))
     damage: list[WarmpipeError] = []
     prefixes = [ids] if isinstance(ids, str) else list(ids)
-    with store.layout.access("read"):
-        inventory = FolderInventory(store.layout)
+    with store.tree.access("read"):
+        inventory = FolderInventory(store.tree)
         paths = inventory.paths
         if prefixes:
             paths = [*manifests.locate(store.root, prefixes, paths).values()]

@@ -12,7 +12,7 @@ from warmpipe.remote.reading.catalog import Catalog
 from warmpipe.remote.reading.proof import Careful
 from warmpipe.remote.sync.report import SyncOutcome
 from warmpipe.remote.trust import signing
-from warmpipe.store.layout import id_of
+from warmpipe.store.tree import id_of
 
 
 class Step(NamedTuple):

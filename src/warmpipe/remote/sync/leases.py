@@ -12,12 +12,12 @@ from contextlib import suppress
 import msgspec
 
 from warmpipe.errors import RemoteError
-from warmpipe.keys.records import canonical, sha256
+from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.remote import remote_paths
 from warmpipe.remote.contract import Remote
 from warmpipe.remote.retries import within
-from warmpipe.store.layout import DIGEST
 from warmpipe.store.locks import leases
+from warmpipe.store.tree import DIGEST
 
 is_lease = re.compile(
     rf"{remote_paths.LOCKS}/{DIGEST.pattern}/(?P<turn>[0-9]{{1,18}})\.(?:lease|(?P<beat>[0-9]{{1,9}}))"

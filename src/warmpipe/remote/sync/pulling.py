@@ -50,7 +50,7 @@ class Pull:
                     continue
                 if isinstance(actual, Manifest) and actual != theirs and is_wanted(actual):
                     theirs, outcome = actual, self._copy(actual, *self._look(actual))
-            self._tally.record(theirs, outcome)
+            self._tally.add(theirs, outcome)
 
     def _copy(
         self, theirs: Manifest, ours: Manifest | None, signatures: list[bytes]

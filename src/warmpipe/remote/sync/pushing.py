@@ -99,7 +99,7 @@ class Push:
         for step in found.steps:
             ours, target = step.ours, step.target
             if isinstance(step.outcome, WarmpipeError) or step.outcome == "different":
-                self._tally.record(ours, step.outcome)
+                self._tally.add(ours, step.outcome)
             elif step.outcome == "unchanged":
                 self._arrived(step)
             elif step.outcome == "signed":
@@ -118,16 +118,14 @@ class Push:
         try:
             return self._read_blobs(manifest)
         except CorruptArtifact as error:
-            self._tally.record(
-                manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`.")
-            )
+            self._tally.add(manifest, CorruptArtifact(f"{error}. Run `cachectl verify --repair`."))
             return None
 
     def _arrived(self, step: Step) -> None:
         """Records an entry that the remote has. If we tried to send it, it counts as sent."""
         outcome, roles = self._tried.get(step.ours.id, ("unchanged", []))
         self._tally.moved.update(step.ours.blobs[role] for role in roles)
-        self._tally.record(step.ours, outcome)
+        self._tally.add(step.ours, outcome)
         self._there.append(step)
 
     def _rows(self) -> Iterator[shortlists.Row]:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import partial
 
 from warmpipe.errors import CorruptArtifact, RemoteError, UntrustedArtifact, WarmpipeError
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import BlobRef, Found, Manifest, Offer
-from warmpipe.keys.records import sha256
 from warmpipe.remote import addresses, client_settings, retries
 from warmpipe.remote.addresses import Address
 from warmpipe.remote.backends.schemes import connector

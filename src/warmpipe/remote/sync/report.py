@@ -44,7 +44,7 @@ class SyncTally:
         self._progress = progress or (lambda done, total: None)
         self._progress(0, total)
 
-    def record(self, manifest: Manifest, outcome: SyncOutcome | WarmpipeError) -> None:
+    def add(self, manifest: Manifest, outcome: SyncOutcome | WarmpipeError) -> None:
         if isinstance(outcome, WarmpipeError):
             self.problems[manifest.id] = outcome
             self.outcomes.pop(manifest.id, None)

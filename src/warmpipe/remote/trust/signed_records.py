@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from warmpipe.errors import UntrustedArtifact
-from warmpipe.keys.records import canonical
+from warmpipe.keys.encoding import canonical
 from warmpipe.remote.trust import signing
 
 if TYPE_CHECKING:

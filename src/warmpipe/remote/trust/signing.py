@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import msgspec
 
 from warmpipe.errors import UntrustedArtifact, UsageError
+from warmpipe.keys.encoding import Strict, canonical
 from warmpipe.keys.manifest import Manifest
-from warmpipe.keys.records import Record, canonical
 from warmpipe.remote.addresses import Paths, paths_or_setting
 from warmpipe.remote.trust import signing_keys
 from warmpipe.system import settings
@@ -24,7 +24,7 @@ _ADVICE = (
 )
 
 
-class Signature(Record, frozen=True):
+class Signature(Strict, frozen=True):
     algorithm: Literal["ed25519"]
     public_key: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
     signature: Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)]

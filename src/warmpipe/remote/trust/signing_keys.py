@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmpipe.errors import UsageError
-from warmpipe.keys.records import sha256
+from warmpipe.keys.encoding import sha256
 from warmpipe.system import settings
 from warmpipe.system.settings import PathLike
 

@@ -18,7 +18,7 @@ from warmpipe.remote.upkeep.removal import Removal
 from warmpipe.remote.upkeep.repair import Repair
 from warmpipe.store import Store
 from warmpipe.store.contents import manifests
-from warmpipe.store.layout import Layout
+from warmpipe.store.tree import Tree
 from warmpipe.store.upkeep.backend import Backend, Remedies, UsesKnown
 from warmpipe.store.upkeep.folder import FolderBackend
 from warmpipe.store.upkeep.inventory import Fault, Inventory
@@ -33,7 +33,7 @@ def backend_for_changes(remote: PathLike, local: Store, lock_timeout: float | No
     if not address.kind.is_folder:
         return RemoteBackend(remote, local)
     opener(remote)()  # Raises for a mistyped path, which would look like an empty cache.
-    return FolderBackend(Layout(Path(str(address))), lock_timeout, is_remote=True)
+    return FolderBackend(Tree(Path(str(address))), lock_timeout, is_remote=True)
 
 
 class RemoteBackend:
@@ -43,7 +43,7 @@ class RemoteBackend:
         address = parse_address(remote)
         self.name = str(address)
         self.is_remote = True
-        self.uses_known: UsesKnown = "some" if address.kind.records_use else "none"
+        self.uses_known: UsesKnown = "some" if address.kind.notes_use else "none"
         self._remote, self._local, self._trust = remote, local, trust
         self._connect = opener(remote)
 

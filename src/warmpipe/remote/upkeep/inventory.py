@@ -11,7 +11,7 @@ from warmpipe.remote.reading import download, uses
 from warmpipe.remote.reading.catalog import Catalog
 from warmpipe.remote.reading.proof import Careful
 from warmpipe.remote.trust import signing
-from warmpipe.store.layout import DIGEST, id_of
+from warmpipe.store.tree import DIGEST, id_of
 from warmpipe.store.upkeep.inventory import Fault, Inventory, Readings, Trouble
 from warmpipe.system.lazy import lazy
 
@@ -28,20 +28,20 @@ class RemoteInventory(Inventory):
     ) -> None:
         self._reader = Careful(remote) if carefully else remote
         self._catalog = Catalog(self._reader, believes_index=not carefully)
-        self._records_use, self._trust = remote.kind.records_use, trust
+        self._notes_use, self._trust = remote.kind.notes_use, trust
         super().__init__([*self._catalog.listed], pins_in(self._reader))
 
     @lazy
-    def records(self) -> dict[str, uses.Record]:
-        return uses.read(self._reader) if self._records_use else {}
+    def notes(self) -> dict[str, uses.Note]:
+        return uses.read(self._reader) if self._notes_use else {}
 
     @lazy
     def latest(self) -> dict[str, float]:
-        """The time of the latest record of each id, and of each graph's digest."""
+        """The time of the latest note of each id, and of each graph's digest."""
         times: dict[str, float] = {}
-        for record in self.records.values():
-            for name in record.names:
-                times[name] = max(record.time, times.get(name, 0))
+        for note in self.notes.values():
+            for name in note.names:
+                times[name] = max(note.time, times.get(name, 0))
         return times
 
     def read(self, paths: list[str]) -> Readings:
@@ -58,12 +58,12 @@ class RemoteInventory(Inventory):
 
     def last_use(self, manifest: Manifest) -> float | None:
         file = self._catalog.listed[remote_paths.manifest(manifest.key)]
-        # A folder, whose files have no tags, records the arrival as a use.
+        # A folder, whose files have no tags, notes the arrival as a use.
         arrived = file.modified if file.tag else None
         times = [arrived, self.latest.get(manifest.id), self.latest.get(manifest.graph)]
         return max(filter(None, times), default=None)
 
-    def has_record_of_use(self, manifest: Manifest) -> bool:
+    def has_note_of_use(self, manifest: Manifest) -> bool:
         return manifest.id in self.latest or manifest.graph in self.latest
 
     def is_discarded(self, path: str, age: float) -> bool:

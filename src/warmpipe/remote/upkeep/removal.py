@@ -64,7 +64,7 @@ class Removal:
                 # Nodes take what a shortlist offers without looking for its manifest.
                 hints.withdraw(remote, self._manifests())
                 remote.change(dict.fromkeys(sorted(going)))
-                unneeded += _idle_locks(remote) + _stale_records(inventory, self._kept.values())
+                unneeded += _idle_locks(remote) + _stale_notes(inventory, self._kept.values())
                 remote.change(dict.fromkeys(unneeded))
         return opened
 
@@ -131,14 +131,14 @@ def _idle_locks(remote: Remote) -> list[str]:
     return [path for path in ours if _is_idle(remote, listed[path])]
 
 
-def _stale_records(inventory: RemoteInventory, kept: Collection[Manifest]) -> list[str]:
-    """The paths of the old records that give no entry's last use."""
+def _stale_notes(inventory: RemoteInventory, kept: Collection[Manifest]) -> list[str]:
+    """The paths of the old notes that give no entry's last use."""
     wanted = {each.id for each in kept} | {each.graph for each in kept}
     stale = []
-    for path, record in inventory.records.items():
-        names = wanted.intersection(record.names)
-        is_last = any(inventory.latest[name] == record.time for name in names)
-        if not is_last and time.time() - record.time >= GRACE_SECONDS:
+    for path, note in inventory.notes.items():
+        names = wanted.intersection(note.names)
+        is_last = any(inventory.latest[name] == note.time for name in names)
+        if not is_last and time.time() - note.time >= GRACE_SECONDS:
             stale.append(path)
     return stale
 

@@ -12,9 +12,9 @@ from warmpipe.integrations import components, sizes
 from warmpipe.integrations.recording import arguments
 from warmpipe.integrations.recording.setup import Setup
 from warmpipe.keys.divisions import without_paths
+from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.key import Key
 from warmpipe.keys.ranges import parse_dynamic
-from warmpipe.keys.records import canonical, sha256
 from warmpipe.lookup import Caches
 from warmpipe.serving.options import AttachOptions
 from warmpipe.store.contents.recorded_calls import MAX_RECORDS, RECORDS, RecordedCall
@@ -84,7 +84,7 @@ class Recorder:
             self._caches.store.create()
         if is_new := hash(made) not in self._known and len(self._known) < MAX_RECORDS:
             self._known.add(hash(made))
-        RECORDS.count(self._caches.store.layout, made, is_urgent=is_new)
+        RECORDS.count(self._caches.store.tree, made, is_urgent=is_new)
         write_back = self._caches.write_back
         if write_back and not write_back.address.kind.has_commits:
             log = forks.imported("warmpipe.remote.sync.gathering").log_of_calls(write_back)

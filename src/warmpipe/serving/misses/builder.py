@@ -23,10 +23,10 @@ from warmpipe.graph.device.machine import build_target
 from warmpipe.graph.errors import BadCall, DynamicFault, ModelFault, TooManyVariants
 from warmpipe.graph.results.interface import Interface
 from warmpipe.keys import explain
+from warmpipe.keys.encoding import canonical
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Built, read_blob
 from warmpipe.keys.matching import differences
-from warmpipe.keys.records import canonical
 from warmpipe.lookup import Loaded, Lookup
 from warmpipe.serving.misses.graphs import LoadedGraphs
 from warmpipe.serving.misses.outcomes import Pending, Ready, Refused

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.manifest import BlobRef
-from warmpipe.keys.records import sha256
 from warmpipe.store import files
-from warmpipe.store.layout import SHARD, Layout
+from warmpipe.store.tree import SHARD, Tree
 
 DOOMED = ".doomed"
 """Marks a blob that a prune will delete unless a new entry names it. Readers still use it."""
@@ -18,27 +18,27 @@ DOOMED = ".doomed"
 _NAME = re.compile(rf"[0-9a-f]{{64}}({re.escape(DOOMED)})?")
 
 
-def read(layout: Layout, ref: BlobRef) -> bytes:
+def read(tree: Tree, ref: BlobRef) -> bytes:
     """Returns the blob's verified bytes, or raises `CorruptArtifact`."""
-    path = layout.blob(ref.digest)
+    path = tree.blob(ref.digest)
     # A prune may rename it there and back meanwhile, and NFS may remember it as missing.
     for candidate in (path, f"{path}{DOOMED}") * 2:
         try:
             return _verified(candidate, ref)
         except FileNotFoundError:
-            layout.refresh(path.parent)
+            tree.refresh(path.parent)
     raise CorruptArtifact(f"blob {ref.digest[:12]} is missing")
 
 
-def put(layout: Layout, ref: BlobRef, data: bytes) -> bool:
+def put(tree: Tree, ref: BlobRef, data: bytes) -> bool:
     """Writes the blob if it is missing or damaged. Returns whether it wrote."""
-    path = layout.blob(ref.digest)
-    layout.refresh(path.parent)
+    path = tree.blob(ref.digest)
+    tree.refresh(path.parent)
     with suppress(FileNotFoundError, CorruptArtifact):
         if files.read(path, ref.size) == data:
             return False
     # Writers of one name write the same bytes, so it doesn't matter who wins.
-    return layout.write(path, data, replace=True)
+    return tree.write(path, data, replace=True)
 
 
 def check(ref: BlobRef, data: bytes) -> bytes:
@@ -49,9 +49,9 @@ def check(ref: BlobRef, data: bytes) -> bytes:
     return data
 
 
-def stored(layout: Layout, but: Container[str] = ()) -> Iterator[tuple[str, Path, os.stat_result]]:
+def stored(tree: Tree, but: Container[str] = ()) -> Iterator[tuple[str, Path, os.stat_result]]:
     """Yields the digest, path and status of each blob file whose name is not in `but`."""
-    for shard in files.children(layout.blobs, SHARD):
+    for shard in files.children(tree.blobs, SHARD):
         if shard.is_dir(follow_symlinks=False):
             yield from in_shard(shard, but)
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from warmpipe.store.contents.tallies import Tally, TallyFile, Times
-from warmpipe.store.layout import Layout
+from warmpipe.store.tree import Tree
 
 Event = Literal["hit", "miss", "compile", "eager"]
 CallOutcome = Literal["compiled", "parts", "eager", "raised"]
@@ -90,12 +90,12 @@ LOOKUPS = Tally("stats", TallyFile[Count], _summed)
 CALLS = Tally("calls", TallyFile[CallCount], _summed_calls)
 
 
-def count(layout: Layout, event: Event, reason: str, seconds: float) -> None:
-    LOOKUPS.count(layout, Count(event, reason, 1, min(max(0.0, seconds), 1e9)))
+def count(tree: Tree, event: Event, reason: str, seconds: float) -> None:
+    LOOKUPS.count(tree, Count(event, reason, 1, min(max(0.0, seconds), 1e9)))
 
 
-def stats(layout: Layout) -> CacheStats:
-    counts, calls = LOOKUPS.total(layout), CALLS.total(layout)
+def stats(tree: Tree) -> CacheStats:
+    counts, calls = LOOKUPS.total(tree), CALLS.total(tree)
     times: Counter[str] = Counter()
     for each in counts:
         times[each.event] += each.times

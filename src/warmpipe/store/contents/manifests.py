@@ -13,7 +13,7 @@ from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Manifest, NewerEntry, named_blobs
 from warmpipe.keys.matching import differences
 from warmpipe.store import files
-from warmpipe.store.layout import KEY_DEPTH, Layout, id_of, key_files, key_folders
+from warmpipe.store.tree import KEY_DEPTH, Tree, id_of, key_files, key_folders
 
 OnDamage = Callable[[CorruptArtifact], None]
 
@@ -72,18 +72,18 @@ def blobs_of(path: str) -> Collection[BlobRef]:
         return ()
 
 
-def all_paths(layout: Layout) -> list[str]:
+def all_paths(tree: Tree) -> list[str]:
     """The path of every manifest, including those that another NFS client has just added."""
-    layout.refresh(layout.entries)
-    return list(key_files(layout.entries))
+    tree.refresh(tree.entries)
+    return list(key_files(tree.entries))
 
 
-def below(layout: Layout, folder: str) -> Iterator[str]:
+def below(tree: Tree, folder: str) -> Iterator[str]:
     """The paths of the manifests at or below `family`, `family/structure` or a slot."""
     if not _FOLDER.fullmatch(folder):
         raise UsageError(f"{folder!r} is not a key's folder.")
     depth = KEY_DEPTH - (folder.count("/") + 1 if folder else 0)
-    return key_files(layout.entries / folder, depth)
+    return key_files(tree.entries / folder, depth)
 
 
 def starting_with(prefix: str, sorted_ids: list[str]) -> list[str]:
@@ -109,12 +109,12 @@ def locate(place: object, prefixes: Iterable[str], paths: Iterable[str]) -> dict
     return found
 
 
-def with_id(layout: Layout, prefix: str) -> Manifest:
+def with_id(tree: Tree, prefix: str) -> Manifest:
     """Reads the manifest that a prefix of an id names."""
-    [(entry_id, path)] = locate(layout.root, [prefix], all_paths(layout)).items()
+    [(entry_id, path)] = locate(tree.root, [prefix], all_paths(tree)).items()
     manifest = read(path)
     if manifest is None:
-        raise no_entry(layout.root, entry_id)
+        raise no_entry(tree.root, entry_id)
     return manifest
 
 
@@ -124,11 +124,11 @@ def no_entry(place: object, prefix: str) -> CacheMiss:
     )
 
 
-def nearest(layout: Layout, request: Request, structure_bytes: int) -> Manifest | None:
-    structure = layout.entries / request.key.module.folder
+def nearest(tree: Tree, request: Request, structure_bytes: int) -> Manifest | None:
+    structure = tree.entries / request.key.module.folder
     others = (path for path in key_folders(structure.parent, 1) if path != str(structure))
     groups = (
-        chain.from_iterable(below(layout, folder) for folder in request.folders()),
+        chain.from_iterable(below(tree, folder) for folder in request.folders()),
         _one_of_each_slot(str(structure)),
         chain.from_iterable(islice(_one_of_each_slot(other), 16) for other in others),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from warmpipe.keys.records import canonical
+from warmpipe.keys.encoding import canonical
 from warmpipe.store.contents.tallies import Tally, TallyFile, Times
 
 MAX_RECORDS = 500

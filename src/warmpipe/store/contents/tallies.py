@@ -19,11 +19,11 @@ from typing import Annotated, Any, Generic, Protocol, TypeVar
 import msgspec
 
 from warmpipe.errors import CorruptArtifact, StoreError, WarmpipeError
-from warmpipe.keys.records import canonical
+from warmpipe.keys.encoding import canonical
 from warmpipe.store import files, watchdog
-from warmpipe.store.layout import Layout
 from warmpipe.store.locks.lock import Lock
 from warmpipe.store.log import Log, Pace, log_for
+from warmpipe.store.tree import Tree
 
 MAX_FILES = 32
 MAX_BYTES = 2 << 20
@@ -60,14 +60,14 @@ class Tally(Generic[Row]):
     summed: Callable[[Iterable[Row]], list[Row]]
     """Adds up equal rows, and keeps their number within a limit."""
 
-    def count(self, layout: Layout, event: Counted[Row], *, is_urgent: bool = False) -> None:
+    def count(self, tree: Tree, event: Counted[Row], *, is_urgent: bool = False) -> None:
         """Counts an event. It touches no file."""
-        self._log(layout).count(event, is_urgent=is_urgent)
+        self._log(tree).count(event, is_urgent=is_urgent)
 
-    def total(self, layout: Layout) -> list[Row]:
-        self._log(layout).flush()
-        with layout.access("read"):
-            return self._read_all(layout, None).counts
+    def total(self, tree: Tree) -> list[Row]:
+        self._log(tree).flush()
+        with tree.access("read"):
+            return self._read_all(tree, None).counts
 
     def rows_of(self, events: Mapping[Counted[Row], int]) -> list[Row]:
         return self.summed(event.repeated(times) for event, times in events.items())
@@ -79,47 +79,47 @@ class Tally(Generic[Row]):
         live = (tally for name, tally in tallies.items() if name not in replaced)
         return self.summed(row for tally in live for row in tally.counts)
 
-    def _log(self, layout: Layout) -> Log:
+    def _log(self, tree: Tree) -> Log:
         def make() -> Log:
-            return Log(partial(self._add, layout), PACE, watchdog.timeout_seconds())
+            return Log(partial(self._add, tree), PACE, watchdog.timeout_seconds())
 
-        return log_for((self.folder, layout.root), make)
+        return log_for((self.folder, tree.root), make)
 
-    def _add(self, layout: Layout, events: Counter[Any]) -> bool:
-        if watchdog.is_hung(layout.root):
+    def _add(self, tree: Tree, events: Counter[Any]) -> bool:
+        if watchdog.is_hung(tree.root):
             return False
         try:
-            with layout.access("write to"):
-                if not layout.top.is_dir():  # Counting must not create a cache.
+            with tree.access("write to"):
+                if not tree.top.is_dir():  # Counting must not create a cache.
                     return True
-                self._write(layout, TallyFile(self.rows_of(events)))
+                self._write(tree, TallyFile(self.rows_of(events)))
         except StoreError as error:
             # A cache that this user may only read is no reason to warn.
             if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                _warn_of_full_disk(layout.root)
+                _warn_of_full_disk(tree.root)
             return False
         with suppress(WarmpipeError, OSError):  # A later write merges them.
-            self._merge(layout)
+            self._merge(tree)
         return True
 
-    def _merge(self, layout: Layout) -> None:
-        if len(self._names(layout)) <= MAX_FILES:
+    def _merge(self, tree: Tree) -> None:
+        if len(self._names(tree)) <= MAX_FILES:
             return
-        with Lock(layout, self.folder).held("adding up statistics", timeout=0):
-            total = self._read_all(layout, _MAX_MERGED)
-            self._write(layout, total)
+        with Lock(tree, self.folder).held("adding up statistics", timeout=0):
+            total = self._read_all(tree, _MAX_MERGED)
+            self._write(tree, total)
             for name in total.replaces:
-                files.remove(layout.top / self.folder / name)
+                files.remove(tree.top / self.folder / name)
 
-    def _write(self, layout: Layout, tally: TallyFile[Row]) -> None:
-        path = layout.top / self.folder / f"{os.urandom(16).hex()}.json"
-        layout.write(path, canonical(tally), durable=bool(tally.replaces))
+    def _write(self, tree: Tree, tally: TallyFile[Row]) -> None:
+        path = tree.top / self.folder / f"{os.urandom(16).hex()}.json"
+        tree.write(path, canonical(tally), durable=bool(tally.replaces))
 
-    def _read_all(self, layout: Layout, limit: int | None) -> TallyFile[Row]:
+    def _read_all(self, tree: Tree, limit: int | None) -> TallyFile[Row]:
         """Adds up the files. The result names those that it would replace."""
-        folder, contents = layout.top / self.folder, dict[str, bytes]()
+        folder, contents = tree.top / self.folder, dict[str, bytes]()
         for _ in range(5):  # A file that vanishes has been merged into one that we haven't listed.
-            names = self._names(layout)[:limit]
+            names = self._names(tree)[:limit]
             contents = {n: data for n in names if (data := _read(folder / n)) is not None}
             if len(contents) == len(names):
                 break
@@ -131,8 +131,8 @@ class Tally(Generic[Row]):
         except (ValueError, RecursionError):
             return TallyFile([])
 
-    def _names(self, layout: Layout) -> list[str]:
-        layout.refresh(folder := layout.top / self.folder)
+    def _names(self, tree: Tree) -> list[str]:
+        tree.refresh(folder := tree.top / self.folder)
         return [child.name for child in files.children(folder, FILE_NAME)]
 
 

@@ -12,7 +12,7 @@ import msgspec
 from warmpipe.errors import CorruptArtifact
 from warmpipe.store import files
 from warmpipe.store.contents import blobs
-from warmpipe.store.layout import SHARD, Layout
+from warmpipe.store.tree import SHARD, Tree
 
 _MAX_BYTES = 1 << 16
 
@@ -30,12 +30,12 @@ class _Shard(msgspec.Struct, frozen=True):
     files: int
 
 
-def measure(layout: Layout) -> Usage:
+def measure(tree: Tree) -> Usage:
     noted: dict[str, _Shard] = {}
     with suppress(OSError, CorruptArtifact, ValueError, RecursionError):
-        noted = msgspec.json.decode(files.read(layout.usage, _MAX_BYTES), type=dict[str, _Shard])
+        noted = msgspec.json.decode(files.read(tree.usage, _MAX_BYTES), type=dict[str, _Shard])
     shards = {}
-    for child in files.children(layout.blobs, SHARD):
+    for child in files.children(tree.blobs, SHARD):
         if child.is_dir(follow_symlinks=False) and (found := files.status(child.path)):
             shard = noted.get(child.name)
             if shard is None or shard.changed_ns != found.st_ctime_ns:
@@ -44,5 +44,5 @@ def measure(layout: Layout) -> Usage:
             shards[child.name] = shard
     if shards != noted:
         with suppress(OSError):
-            layout.write(layout.usage, msgspec.json.encode(shards), replace=True, durable=False)
+            tree.write(tree.usage, msgspec.json.encode(shards), replace=True, durable=False)
     return Usage(sum(s.size for s in shards.values()), sum(s.files for s in shards.values()))

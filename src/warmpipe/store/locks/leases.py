@@ -20,8 +20,8 @@ import msgspec
 from msgspec.structs import replace
 
 from warmpipe.errors import CorruptArtifact, StoreError, UsageError
+from warmpipe.keys.encoding import canonical
 from warmpipe.keys.explain import printable
-from warmpipe.keys.records import canonical
 from warmpipe.system import settings
 
 DEFAULT_TIMEOUT = 3600.0

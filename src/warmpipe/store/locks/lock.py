@@ -14,12 +14,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from pathlib import Path
 
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.explain import printable
-from warmpipe.keys.records import sha256
 from warmpipe.store import files, mounts
-from warmpipe.store.layout import Layout
 from warmpipe.store.locks import leases
 from warmpipe.store.modes import Modes
+from warmpipe.store.tree import Tree
 from warmpipe.store.watchdog import CacheHung, Watchdog
 from warmpipe.system import file_locks, signals
 
@@ -74,11 +74,11 @@ class _WatchedTurn:
 class Lock(leases.Turns):
     """A named lock. Reuse the object, because it remembers how long a holder has been silent."""
 
-    def __init__(self, layout: Layout, name: str, watchdog: Watchdog | None = None) -> None:
-        self._layout = layout
+    def __init__(self, tree: Tree, name: str, watchdog: Watchdog | None = None) -> None:
+        self._tree = tree
         self._watchdog = watchdog
         self._holders: dict[int, object] = {}  # By process id, so that a forked child has none.
-        self._folder = layout.locks / sha256(name.encode(errors="surrogatepass"))
+        self._folder = tree.locks / sha256(name.encode(errors="surrogatepass"))
 
     @contextmanager
     def held(
@@ -97,7 +97,7 @@ class Lock(leases.Turns):
                 self._wait(take, activity, timeout, cancelled or threading.Event())
             except OSError as error:
                 signals.raise_interruption(error)
-                logger.debug("going on without a lock in %s: %s", self._layout.root, error)
+                logger.debug("going on without a lock in %s: %s", self._tree.root, error)
             yield
 
     def _wait(
@@ -136,7 +136,7 @@ class Lock(leases.Turns):
 
     def _take(self, turn: ExitStack, number: int) -> bool:
         with ExitStack() as attempt:
-            files.make_folder(self._layout.root, self._folder)
+            files.make_folder(self._tree.root, self._folder)
             locked = attempt.enter_context(self._file_lock(number))
             if locked is False:
                 return False
@@ -159,10 +159,10 @@ class Lock(leases.Turns):
         # the start of every child process, and the exit.
         if mounts.mount_of(self._folder).is_fuse:
             return nullcontext()
-        return file_locks.locked(self._path(number, "lock"), Modes.of(self._layout.root).file)
+        return file_locks.locked(self._path(number, "lock"), Modes.of(self._tree.root).file)
 
     def _numbers(self) -> list[int]:
-        self._layout.refresh(self._folder)
+        self._tree.refresh(self._folder)
         return [
             int(each.name.partition(".")[0]) for each in files.children(self._folder, TURN_FILE)
         ]
@@ -173,11 +173,11 @@ class Lock(leases.Turns):
         return None
 
     def _create(self, turn: int, data: bytes) -> bool:
-        return self._layout.write(self._path(turn), data, durable=False)
+        return self._tree.write(self._path(turn), data, durable=False)
 
     def _rewrite(self, turn: int, data: bytes) -> None:
         with suppress(OSError):
-            self._layout.write(self._path(turn), data, replace=True, durable=False)
+            self._tree.write(self._path(turn), data, replace=True, durable=False)
 
     def _remove(self, turns: set[int]) -> None:
         with suppress(OSError):

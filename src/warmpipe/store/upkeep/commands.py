@@ -9,7 +9,7 @@ from warmpipe.errors import CacheMiss, UsageError
 from warmpipe.keys.explain import suggestion
 from warmpipe.keys.manifest import Manifest
 from warmpipe.store.contents import manifests
-from warmpipe.store.layout import id_of
+from warmpipe.store.tree import id_of
 from warmpipe.store.upkeep.backend import Backend
 from warmpipe.store.upkeep.inventory import Described, Inventory
 from warmpipe.store.upkeep.plans import Plan, PruneReport, Rules, choose, plan_for_ids, plan_prune
@@ -39,7 +39,7 @@ def prune(backend: Backend, rules: Rules, own_pins: set[str], *, dry_run: bool) 
         inventory.pins |= own_pins
         if not (rules.judges_use and backend.uses_known == "some"):
             return plan_prune(rules, inventory)
-        return plan_prune(_sparing_unrecorded(backend.name, rules, inventory, warn_once), inventory)
+        return plan_prune(_sparing_unnoted(backend.name, rules, inventory, warn_once), inventory)
 
     return backend.remove(plan, dry_run=dry_run)
 
@@ -64,24 +64,22 @@ def remove(
 def _check_without_uses(place: str, rules: Rules) -> None:
     if rules.judges_use:
         raise UsageError(
-            f"{place} is a repo, which records no use, so a graph that nodes pull every "
+            f"{place} is a repo, which notes no use, so a graph that nodes pull every "
             "day would look unused. Pin what you serve, and prune with a filter such as "
             "'torch_version<2.13' or 'created>90d'."
         )
     if rules.max_size is not None:
-        logger.warning(
-            "%s records no use, so the oldest builds go first. Pin what you serve.", place
-        )
+        logger.warning("%s notes no use, so the oldest builds go first. Pin what you serve.", place)
 
 
-def _sparing_unrecorded(
+def _sparing_unnoted(
     place: str, rules: Rules, inventory: Inventory, warn: Callable[[str], None]
 ) -> Rules:
-    """No record of use is no proof of disuse, since a node may lack the right to write one."""
-    unknown = {each.id for _, each in inventory.described if not inventory.has_record_of_use(each)}
+    """No note of use is no proof of disuse, since a node may lack the right to write one."""
+    unknown = {each.id for _, each in inventory.described if not inventory.has_note_of_use(each)}
     if spared := unknown & choose(rules, inventory.described):
         warn(
-            f"{place} has no record of use for {len(spared)} of the old entries, so they "
+            f"{place} has no note of use for {len(spared)} of the old entries, so they "
             "stay. To remove them, prune with a filter such as 'created>90d'."
         )
     return rules.sparing(unknown)

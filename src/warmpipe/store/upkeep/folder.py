@@ -10,9 +10,9 @@ from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import BlobRef, Manifest, NewerEntry
 from warmpipe.store import files
 from warmpipe.store.contents import blobs, manifests, pins_and_uses
-from warmpipe.store.layout import Layout, id_of
 from warmpipe.store.locks.leases import LockTimeout
 from warmpipe.store.locks.lock import Lock
+from warmpipe.store.tree import Tree, id_of
 from warmpipe.store.upkeep import repair, sweep
 from warmpipe.store.upkeep.backend import Remedies, UsesKnown
 from warmpipe.store.upkeep.inventory import Fault, Inventory, Readings, Trouble
@@ -25,14 +25,14 @@ from warmpipe.system.lazy import lazy
 _PUBLISHING_SECONDS = 60
 
 
-def upkeep_lock(layout: Layout, timeout: float | None) -> AbstractContextManager[None]:
-    return Lock(layout, "upkeep").held("tidying the cache", timeout)
+def upkeep_lock(tree: Tree, timeout: float | None) -> AbstractContextManager[None]:
+    return Lock(tree, "upkeep").held("tidying the cache", timeout)
 
 
 class FolderInventory(Inventory):
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        super().__init__(manifests.all_paths(layout), pins_and_uses.pinned(layout))
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        super().__init__(manifests.all_paths(tree), pins_and_uses.pinned(tree))
 
     def read(self, paths: list[str]) -> Readings:
         found: Readings = {}
@@ -48,13 +48,13 @@ class FolderInventory(Inventory):
         return manifests.blobs_of(path)
 
     def last_use(self, manifest: Manifest) -> float | None:
-        used = pins_and_uses.last_use(self._layout, manifest.id)
+        used = pins_and_uses.last_use(self._tree, manifest.id)
         if self._graphs_used and manifest.graph in self._graphs_used:
-            return max(used or 0, pins_and_uses.last_use(self._layout, manifest.graph) or 0)
+            return max(used or 0, pins_and_uses.last_use(self._tree, manifest.graph) or 0)
         return used
 
-    def has_record_of_use(self, manifest: Manifest) -> bool:
-        file = files.status(self._layout.manifest(manifest.key))
+    def has_note_of_use(self, manifest: Manifest) -> bool:
+        file = files.status(self._tree.manifest(manifest.key))
         arrived = file.st_mtime if file else 0
         return (self.last_use(manifest) or 0) > arrived + _PUBLISHING_SECONDS
 
@@ -62,12 +62,12 @@ class FolderInventory(Inventory):
         return sweep.is_older(files.status(path), age)
 
     def blob_files(self) -> dict[str, int]:
-        return {str(path): status.st_size for _, path, status in blobs.stored(self._layout)}
+        return {str(path): status.st_size for _, path, status in blobs.stored(self._tree)}
 
     def check_blobs(self, refs: list[BlobRef]) -> Iterator[Trouble | None]:
         for ref in refs:
             try:
-                blobs.read(self._layout, ref)
+                blobs.read(self._tree, ref)
             except (CorruptArtifact, OSError) as error:
                 yield error.with_traceback(None)  # Its frames hold the blob.
             else:
@@ -85,65 +85,63 @@ class FolderInventory(Inventory):
     @lazy
     def _graphs_used(self) -> set[str]:
         """The names in `used/` that are no entry's id."""
-        return {*files.names(self._layout.used)}.difference(map(id_of, self.paths))
+        return {*files.names(self._tree.used)}.difference(map(id_of, self.paths))
 
 
 class FolderBackend:
-    def __init__(
-        self, layout: Layout, lock_timeout: float | None, *, is_remote: bool = False
-    ) -> None:
-        self.name = str(layout.root)
+    def __init__(self, tree: Tree, lock_timeout: float | None, *, is_remote: bool = False) -> None:
+        self.name = str(tree.root)
         self.is_remote = is_remote
         self.uses_known: UsesKnown = "some" if is_remote else "all"
-        self._layout, self._timeout = layout, lock_timeout
+        self._tree, self._timeout = tree, lock_timeout
 
     def inspect(self, read: Callable[[Inventory], Result]) -> Result:
-        with self._layout.access("read"):
-            return read(FolderInventory(self._layout))
+        with self._tree.access("read"):
+            return read(FolderInventory(self._tree))
 
     def remove(self, choose: Callable[[Inventory], Plan], *, dry_run: bool) -> PruneReport:
-        layout = self._layout
+        tree = self._tree
 
         def prepare(inventory: Inventory) -> Removal:
-            return Removal(layout, inventory, choose(inventory))
+            return Removal(tree, inventory, choose(inventory))
 
         removal = self.inspect(prepare)
         # With nothing to do, create no lock file: the folder may not be a cache at all.
         if dry_run or not (removal.report.removed or removal.report.leftovers):
             return replace(removal.report, dry_run=dry_run)
-        with layout.access("write to"):
-            with suppress(LockTimeout), upkeep_lock(layout, 0):
+        with tree.access("write to"):
+            with suppress(LockTimeout), upkeep_lock(tree, 0):
                 return removal.carry_out()
-            with upkeep_lock(layout, self._timeout):  # After a wait, the plan is out of date.
+            with upkeep_lock(tree, self._timeout):  # After a wait, the plan is out of date.
                 return self.inspect(prepare).carry_out()
 
     def pin(self, prefixes: Collection[str]) -> list[str]:
-        layout = self._layout
-        with layout.access("read"):
-            paths = manifests.locate(layout.root, prefixes, manifests.all_paths(layout))
+        tree = self._tree
+        with tree.access("read"):
+            paths = manifests.locate(tree.root, prefixes, manifests.all_paths(tree))
         if not paths:
             return []
-        with layout.access("write to"), upkeep_lock(layout, self._timeout):
-            pins = pins_and_uses.pinned(layout)
+        with tree.access("write to"), upkeep_lock(tree, self._timeout):
+            pins = pins_and_uses.pinned(tree)
             last_new = next((each for each in reversed(paths) if each not in pins), None)
             for entry_id, path in paths.items():
                 # Pins are empty files in one folder, so syncing it once keeps them all.
-                layout.write(layout.pins / entry_id, b"", durable=entry_id == last_new)
+                tree.write(tree.pins / entry_id, b"", durable=entry_id == last_new)
                 # A prune removes the manifest and then looks for a pin, so one sees the other.
-                layout.refresh(Path(path).parent)
+                tree.refresh(Path(path).parent)
                 if files.status(path) is None:
-                    files.remove(layout.pins / entry_id)
-                    raise manifests.no_entry(layout.root, entry_id)
+                    files.remove(tree.pins / entry_id)
+                    raise manifests.no_entry(tree.root, entry_id)
         return list(paths)
 
     def unpin(self, prefixes: Collection[str]) -> list[str]:
-        layout = self._layout
-        with layout.access("write to"):
-            pins = pins_and_uses.pinned(layout)  # A pin outlives an entry that was set aside.
-            paths = [] if pins.issuperset(prefixes) else manifests.all_paths(layout)
-            ids = list(manifests.locate(layout.root, prefixes, [*pins, *paths]))
+        tree = self._tree
+        with tree.access("write to"):
+            pins = pins_and_uses.pinned(tree)  # A pin outlives an entry that was set aside.
+            paths = [] if pins.issuperset(prefixes) else manifests.all_paths(tree)
+            ids = list(manifests.locate(tree.root, prefixes, [*pins, *paths]))
             for entry_id in ids:
-                files.remove(layout.pins / entry_id)
+                files.remove(tree.pins / entry_id)
         return ids
 
     def recheck(
@@ -152,13 +150,13 @@ class FolderBackend:
         faults = self.inspect(survey)
         if remedies is None:
             return faults
-        with self._layout.access("repair"):
+        with self._tree.access("repair"):
             for path, fault in faults.items():
                 if fault.kind != "damaged":
                     continue
                 if fault.manifest:
-                    repair.set_aside(self._layout, fault.manifest)
+                    repair.set_aside(self._tree, fault.manifest)
                 else:
-                    self._layout.set_aside(path)
+                    self._tree.set_aside(path)
                 remedies[path] = fault, ""
         return {path: fault for path, fault in faults.items() if path not in remedies}

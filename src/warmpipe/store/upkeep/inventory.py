@@ -46,7 +46,7 @@ class Inventory(ABC):
         """When the entry or its graph was last used, or else when it arrived, if that is known."""
 
     @abstractmethod
-    def has_record_of_use(self, manifest: Manifest) -> bool:
+    def has_note_of_use(self, manifest: Manifest) -> bool:
         """Whether it is known to have been used since it arrived."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ import msgspec
 from warmpipe.errors import UsageError
 from warmpipe.keys.entry import Entry
 from warmpipe.keys.manifest import BlobRef, Claims, Manifest, NewerEntry
-from warmpipe.store.layout import id_of
+from warmpipe.store.tree import id_of
 from warmpipe.store.units import parse_age, parse_size
 from warmpipe.store.upkeep.filters import Predicate, fields_tested, parse_filters
 from warmpipe.store.upkeep.inventory import Described, Inventory

@@ -3,26 +3,26 @@
 from contextlib import suppress
 
 from warmpipe.errors import CorruptArtifact
+from warmpipe.keys.encoding import sha256
 from warmpipe.keys.manifest import MAX_BLOB_BYTES, Manifest
-from warmpipe.keys.records import sha256
 from warmpipe.store import files
 from warmpipe.store.contents import manifests
-from warmpipe.store.layout import Layout
+from warmpipe.store.tree import Tree
 
 
-def set_aside(layout: Layout, manifest: Manifest) -> None:
+def set_aside(tree: Tree, manifest: Manifest) -> None:
     """Moves away the entry's damaged blobs, and its manifest unless that has been replaced."""
-    if _is_current(layout, manifest):
-        layout.set_aside(layout.manifest(manifest.key))
+    if _is_current(tree, manifest):
+        tree.set_aside(tree.manifest(manifest.key))
     for ref in manifest.blobs.values():
-        path = layout.blob(ref.digest)
+        path = tree.blob(ref.digest)
         if _is_damaged(path, ref.digest):
-            layout.set_aside(path)
+            tree.set_aside(path)
 
 
-def _is_current(layout: Layout, manifest: Manifest) -> bool:
-    path = layout.manifest(manifest.key)
-    layout.refresh(path.parent)
+def _is_current(tree: Tree, manifest: Manifest) -> bool:
+    path = tree.manifest(manifest.key)
+    tree.refresh(path.parent)
     with suppress(CorruptArtifact):
         return manifests.read(path) == manifest
     return True

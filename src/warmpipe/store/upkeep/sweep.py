@@ -1,4 +1,4 @@
-"""Clears the files that no entry needs: those of killed writers, and old records and locks."""
+"""Clears the files that no entry needs: those of killed writers, and old notes and locks."""
 
 import os
 import re
@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from warmpipe.keys.manifest import Claims, Manifest
 from warmpipe.store import files
-from warmpipe.store.layout import DIGEST, KEY_DEPTH, KEY_FOLDER, SHARD, Layout, key_files
 from warmpipe.store.locks.lock import TURN_FILE
+from warmpipe.store.tree import DIGEST, KEY_DEPTH, KEY_FOLDER, SHARD, Tree, key_files
 
 GRACE_SECONDS = 3600.0
 """How long an unused file is kept. It exceeds the time of any write, and any skew of clocks."""
@@ -28,25 +28,25 @@ def abandoned(folder: files.AnyPath) -> list[str]:
     return _older(files.children(folder, files.TEMPORARY), GRACE_SECONDS)
 
 
-def leftovers(layout: Layout, live: Collection[Manifest | Claims], max_age: float) -> list[str]:
+def leftovers(tree: Tree, live: Collection[Manifest | Claims], max_age: float) -> list[str]:
     """The paths to remove. These include all failures and damaged files older than `max_age`."""
     ids, checksums = {each.id for each in live}, {each.checksum for each in live}
     ids |= {each.graph for each in live if isinstance(each, Manifest)}
-    found = [path for top in (layout.root, layout.top, layout.staging) for path in abandoned(top)]
-    for notes in (layout.used, layout.compared):
+    found = [path for top in (tree.root, tree.top, tree.staging) for path in abandoned(top)]
+    for notes in (tree.used, tree.compared):
         unused = (child for child in files.children(notes, DIGEST) if child.name not in ids)
         found += _older(unused, GRACE_SECONDS)
-    found += _older(files.children(layout.damaged, _SET_ASIDE), min(max_age, KEEP_DAMAGED_SECONDS))
+    found += _older(files.children(tree.damaged, _SET_ASIDE), min(max_age, KEEP_DAMAGED_SECONDS))
     found += [
         path
-        for path in key_files(layout.failures)
+        for path in key_files(tree.failures)
         if is_older(files.status(path), min(max_age, KEEP_FAILURES_SECONDS))
     ]
-    shards = _folders(layout.signatures, SHARD)
+    shards = _folders(tree.signatures, SHARD)
     for folder in (folder for shard in shards for folder in _folders(shard, DIGEST)):
         if os.path.basename(folder) not in checksums:
             found += _older(files.children(folder, DIGEST), GRACE_SECONDS)
-    for folder in _folders(layout.locks, DIGEST):
+    for folder in _folders(tree.locks, DIGEST):
         turns = list(files.children(folder, TURN_FILE))
         if len(idle := _older(iter(turns), GRACE_SECONDS)) == len(turns):
             found += idle
@@ -63,12 +63,12 @@ def clear(paths: list[str]) -> None:
                 files.remove(path)
 
 
-def clear_empty_folders(layout: Layout) -> None:
-    _clear_empty(layout.entries, *[KEY_FOLDER] * KEY_DEPTH)
-    _clear_empty(layout.failures, *[KEY_FOLDER] * KEY_DEPTH)
-    _clear_empty(layout.blobs, SHARD)
-    _clear_empty(layout.signatures, SHARD, DIGEST)
-    _clear_empty(layout.locks, DIGEST)
+def clear_empty_folders(tree: Tree) -> None:
+    _clear_empty(tree.entries, *[KEY_FOLDER] * KEY_DEPTH)
+    _clear_empty(tree.failures, *[KEY_FOLDER] * KEY_DEPTH)
+    _clear_empty(tree.blobs, SHARD)
+    _clear_empty(tree.signatures, SHARD, DIGEST)
+    _clear_empty(tree.locks, DIGEST)
 
 
 def clear_emptied(top: files.AnyPath, removed: Iterable[files.AnyPath]) -> None:

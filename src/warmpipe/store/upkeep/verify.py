@@ -7,7 +7,7 @@ import msgspec
 from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import MAX_BLOB_BYTES, BlobRef, Manifest, NewerEntry
 from warmpipe.store.contents.blobs import DOOMED
-from warmpipe.store.layout import id_of
+from warmpipe.store.tree import id_of
 from warmpipe.store.upkeep.backend import Backend, Remedies
 from warmpipe.store.upkeep.inventory import Fault, Inventory, Trouble
 

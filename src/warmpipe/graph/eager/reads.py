@@ -65,7 +65,7 @@ class _Function(NamedTuple):
     texts: set[str]
 
 
-class Recording:
+class Reads:
     """Records what one eager run in this thread reads."""
 
     def __init__(self, call: Call) -> None:

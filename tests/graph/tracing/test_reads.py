@@ -17,7 +17,7 @@ from support import fault_subjects, models, scripts
 from support.keys import Watcher
 from support.modules import inputs, with_body
 from support.twins import Twins
-from warmpipe.graph.eager.recording import Recording
+from warmpipe.graph.eager.reads import Reads
 from warmpipe.graph.eager.shadow import Shadow, run_eagerly
 from warmpipe.graph.errors import BadMoment, ModelFault
 from warmpipe.graph.fingerprint import packages, readings
@@ -94,19 +94,19 @@ def install(tmp_path, monkeypatch):
 def record(watcher):
     """Returns a function that says whether a graph that was built now would still serve."""
     call = watcher.call()
-    shadow, recording = Shadow(call), Recording(call)
+    shadow, reads = Shadow(call), Reads(call)
     run_eagerly(shadow.run)
-    with recording.watch_run():
+    with reads.watch_run():
         run_eagerly(shadow.run)
     run_eagerly(shadow.run)
-    needed = [["==", *each] for each in recording.stable_digests(shadow).items()]
+    needed = [["==", *each] for each in reads.stable_digests(shadow).items()]
 
     def serves():
         now = watcher.call().request
         holds = all(conditions.holds(condition, now.variables) for condition in needed)
         return holds and now.key == call.request.key
 
-    serves.recording = recording
+    serves.reads = reads
     assert serves() and serves()
     return serves
 
@@ -244,7 +244,7 @@ def test_a_finalizer_that_runs_meanwhile_is_no_part_of_the_call(install):
 
 def test_a_graph_with_a_memoized_value_is_compared_in_each_process(install):
     serves = record(Watcher(install("memoized()").Layer().eval(), SAMPLE))
-    assert serves.recording.uses_memoized
+    assert serves.reads.uses_memoized
 
 
 @pytest.mark.compiles

@@ -36,7 +36,7 @@ _FIXES = {
 }
 
 
-class Layout:
+class Tree:
     """The paths inside one cache folder, and the way to write to them."""
 
     def __init__(self, root: Path) -> None:

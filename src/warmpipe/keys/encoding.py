@@ -5,7 +5,7 @@ import hashlib
 import msgspec
 
 
-class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Plain data. An unknown field could change the meaning, so it is refused."""
 
 
