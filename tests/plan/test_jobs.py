@@ -1,15 +1,20 @@
 """Graphs are compiled side by side, and one that fails takes no other with it."""
 
 import json
+import os
+from unittest.mock import Mock
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import warmpipe
 from support import scripts
+from support.forks import failing
 from support.models import Pair
 from support.modules import stack, stack_input
 from support.twins import Twins
+from warmpipe.cli.app import app
 from warmpipe.graph.compiler import client
 
 pytestmark = pytest.mark.compiles
@@ -64,6 +69,15 @@ def test_a_plans_variants_are_built_at_once_and_a_failed_one_loses_no_other(meet
     assert "killed" in problem["message"]
     cache = warmpipe.Cache(tmp_path / "cache")
     assert (len(cache.entries()), cache.stats().hits) == (2, 0)
+
+
+def test_a_graph_that_a_full_disk_refuses_is_compiled_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", failing())
+    monkeypatch.setattr(client, "compile_program", compiler := Mock(wraps=client.compile_program))
+    job = "--factory", "support.models:Pair", "--components", "first", "--device", "cpu"
+    done = CliRunner().invoke(app, ["build", *job, "--cache-dir", str(tmp_path), "--jobs", "2"])
+    assert done.exit_code == 1 and "No space left" in done.output
+    assert compiler.call_count == 1
 
 
 def test_warm_builds_a_pipelines_graphs_at_once(meeting, tmp_path):

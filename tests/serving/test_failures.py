@@ -101,7 +101,7 @@ def test_a_full_store_costs_one_warning(tmp_path, monkeypatch, warnings_logged):
     assert twins.agree().compiles == 1
     twins.same_graph(moved=False)
     (warning,) = warnings_logged()
-    assert "No space left" in warning
+    assert "No space left" in warning and "/v1/blobs/" in warning
     monkeypatch.undo()
     warmpipe.save_pipe(twins.target, tmp_path / "saved")
     assert len(warmpipe.Cache(tmp_path / "saved").entries()) == 1

@@ -71,6 +71,9 @@ def write(
                 os.replace(temporary, path)
             elif not _link(temporary, path):
                 return False
+        except OSError as error:
+            error.filename = error.filename or str(path)  # A descriptor's errors name no file.
+            raise
         finally:
             with suppress(OSError):
                 os.unlink(temporary)

@@ -166,6 +166,8 @@ class Resolver:
             if not (is_offloaded or is_tuned or call.signature in scheduler.started):
                 return self.builder.parallel(job, call, lookup, scheduler)
             scheduler.wait()
+            if error := scheduler.unstored.get(call.signature):
+                return self.refusals.remember(call.identity, error)
         return self._build_now(job, call, lookup)
 
     def _build_now(self, job: Job, call: Call, lookup: Lookup[Loaded]) -> Loaded | Refused:

@@ -8,9 +8,11 @@ from concurrent import futures
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from warmpipe.errors import StoreError
 from warmpipe.graph.call import Call, Identity, Signature
 from warmpipe.keys.key import Key
 from warmpipe.keys.matching import differences
+from warmpipe.serving.misses.outcomes import Refused
 from warmpipe.system import background, capacity, forks
 from warmpipe.system.settings import Jobs
 
@@ -44,6 +46,8 @@ class Scheduler:
         self.cancelled = threading.Event()
         self.started: set[Signature] = set()
         """What a scheduler with a limit has given a thread so far."""
+        self.unstored: dict[Signature, StoreError] = {}
+        """Those of them that the cache refused, and that a further build would not get in."""
         self._lock = forks.ChildSafeLock()
         self._jobs: list[Job] = []
         self._queue: list[tuple[Job, Task]] = []
@@ -106,6 +110,9 @@ class Scheduler:
         with self._lock():
             if job in self._jobs:
                 self._jobs.remove(job)
+            reason = result.reason if isinstance(result, Refused) else None
+            if self.at_once and type(reason) is StoreError:  # A lock's timeout may pass.
+                self.unstored[job.identity[0]] = reason
             if not job.future.done():
                 job.future.set_result(result)
 
