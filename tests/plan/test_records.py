@@ -1,6 +1,5 @@
 """A pipeline's calls are recorded, and `cachectl plan` turns them into a plan that makes them."""
 
-import functools
 import json
 import logging
 import shutil
@@ -10,16 +9,16 @@ import diffusers
 import huggingface_hub
 import pytest
 import torch
-from PIL import Image
 
 import warmpipe
 from support import models, scripts
 from support.logs import end_logs, flush_logs
-from support.schemas import validate_cache, validator
-from warmpipe.integrations.diffusers_versions import dtype_argument
+from support.recording import records_in
+from support.schemas import validate_cache
 from warmpipe.integrations.origin import origin_of
 from warmpipe.integrations.recording.setup import Setup
-from warmpipe.plan import from_records
+from warmpipe.keys.encoding import canonical
+from warmpipe.plan import from_records, many_sizes
 from warmpipe.plan.file import read_plan
 from warmpipe.plan.job_options import expand
 from warmpipe.plan.loading.pipelines import load_pipeline
@@ -27,36 +26,10 @@ from warmpipe.plan.pipeline_calls import call_arguments
 from warmpipe.remote.sync import gathering
 from warmpipe.remote.sync.commands import opener
 from warmpipe.remote.trust.signing import Trust
-from warmpipe.serving.calls import recording
-from warmpipe.store import Store
-from warmpipe.store.contents import recorded_calls
+from warmpipe.store.contents import recorded_calls, tallies
 from warmpipe.store.contents.recorded_calls import RECORDS, RecordedCall
 
 SECRET = "a picture of my secret"
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """The folder of a small pipeline, by its name."""
-
-    @functools.cache
-    def folder(name):
-        getattr(models, name)().save_pretrained(path := tmp_path_factory.mktemp(name))
-        return path
-
-    return folder
-
-
-@pytest.fixture
-def load(saved):
-    def loaded(name="stable_diffusion", cls=diffusers.DiffusionPipeline, dtype=None, **more):
-        index = cls.load_config(saved(name))
-        absent = {part: None for part, entry in index.items() if entry == [None, None]}
-        pipe = cls.from_pretrained(saved(name), **absent | more | dtype_argument(dtype))
-        pipe.set_progress_bar_config(disable=True)
-        return pipe
-
-    return loaded
 
 
 @pytest.fixture
@@ -65,75 +38,7 @@ def cache(tmp_path, caplog):
     return tmp_path / "cache"
 
 
-def records_in(cache):
-    return [*map(from_records.planned, RECORDS.total(Store(cache).tree))]
-
-
-def graphs_asked(pipe, cache, call, **options):
-    """The keys that a call asks for, less their revisions."""
-    with warmpipe.attach(pipe, cache_dir=cache, on_miss="eager", **options):
-        token = recording.requested.set(keys := {})
-        call()
-        recording.requested.reset(token)
-    return {key.with_revision("").id for key in keys.values()}
-
-
-def euler(pipe):
-    pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config)
-
-
-def cast(pipe):
-    pipe.transformer.enable_layerwise_casting(storage_dtype=torch.float8_e4m3fn)
-
-
-def cache_and_offload(pipe):
-    pipe.transformer.enable_group_offload(torch.device("cpu"), num_blocks_per_group=2)
-    pipe.transformer.enable_cache(diffusers.hooks.FirstBlockCacheConfig(threshold=0.3))
-
-
 IMG2IMG = {"cls": diffusers.StableDiffusionImg2ImgPipeline}
-FLUX = {"name": "flux"}
-
-
-@pytest.mark.parametrize(
-    ("loading", "change", "arguments", "options"),
-    [
-        (
-            {},
-            None,
-            {"prompt": [SECRET] * 2, "num_images_per_prompt": 2, "width": 24, "height": 8},
-            {},
-        ),
-        ({}, euler, {"guidance_scale": 0.0, "output_type": "latent"}, {"components": "all"}),
-        ({"dtype": torch.bfloat16}, None, {"guidance_scale": 0.7}, {"channels_last": True}),
-        (IMG2IMG, None, {"image": Image.new("RGB", (24, 16), "red"), "strength": 0.6}, {}),
-        (IMG2IMG, None, {"image": [Image.new("RGB", (16, 8))] * 2, "prompt": ["a", "b"]}, {}),
-        (FLUX, cast, models.embedded_prompt(), {"dynamic": {"batch": (1, 4)}}),
-        (FLUX, cache_and_offload, models.embedded_prompt(), {}),
-    ],
-)
-def test_a_plan_asks_for_the_graphs_of_the_recorded_call(
-    loading, change, arguments, options, load, cache, tmp_path
-):
-    pipe = load(**loading)
-    if change:
-        change(pipe)
-    call = functools.partial(models.picture, pipe, **arguments)
-    with warmpipe.attach(pipe, cache_dir=cache, on_miss="eager", **options):
-        call()
-    (record,) = records_in(cache)
-    assert record.obstacles == []
-    (tmp_path / "plan.toml").write_text(text := from_records.plan_text([record]))
-    validator("plan").validate(tomllib.loads(text))
-
-    (job,) = read_plan(tmp_path / "plan.toml")
-    other = load_pipeline(job.source)
-    planned = functools.partial(other, **call_arguments(other, job), num_inference_steps=2)
-    chosen = {name: getattr(job, name) for name in ("components", "channels_last", "dynamic")}
-    asked = graphs_asked(pipe, tmp_path / "unused", call, **options)
-    assert asked
-    assert graphs_asked(other, tmp_path / "unused", planned, **chosen) == asked
-    assert bool(job.source.step_cache) == bool(job.source.offload) == (change is cache_and_offload)
 
 
 @pytest.mark.wide
@@ -147,42 +52,6 @@ def test_a_quantization_is_recorded(saved, cache):
     assert (record.obstacles, record.build["quantization"]) == ([], "torchao-int8")
 
 
-def circular(pipe):
-    pipe.unet.conv_in.padding_mode = "circular"
-
-
-@pytest.mark.parametrize(
-    ("change", "arguments", "obstacle"),
-    [
-        (lambda pipe: pipe.load_lora_weights(models.lora(0)), {}, "its unet was changed after"),
-        (lambda pipe: pipe.enable_freeu(0.9, 0.2, 1.2, 1.4), {}, "the b1 of up_blocks.0"),
-        (
-            lambda pipe: pipe.vae.enable_tiling(),
-            {"width": 24, "height": 24},
-            "the use_tiling of the model",
-        ),
-        (lambda pipe: pipe.enable_attention_slicing(), {}, "the processor of down_blocks.0"),
-        (lambda pipe: pipe.unet.conv_in.register_forward_hook(lambda *_: None), {}, "the hooks of"),
-        (circular, {}, "the padding_mode of conv_in"),
-        (lambda pipe: setattr(pipe, "vae", models.vae(1)), {}, "its vae was not loaded with the"),
-        (lambda pipe: None, {"cross_attention_kwargs": {}}, "cross_attention_kwargs is a dict"),
-    ],
-)
-def test_a_call_that_a_plan_cannot_express_is_named(change, arguments, obstacle, load, cache):
-    pipe = load()
-    with warmpipe.attach(pipe, cache_dir=cache, on_miss="eager"):
-        for _ in range(2):
-            models.picture(pipe)
-        change(pipe)
-        models.picture(pipe, **arguments)
-    plain, changed = records = records_in(cache)
-    assert (plain.times, plain.obstacles, changed.times) == (2, [], 1)
-    assert [obstacle in each for each in changed.obstacles] == [True]
-    text = from_records.plan_text(records)
-    assert obstacle in text
-    assert tomllib.loads(text) == {"build": [plain.build]}
-
-
 def test_the_command_lists_the_most_used_first_and_no_value_of_a_user(load, cache):
     pipe, own = load(), models.ddpm()
     original = type(pipe).__call__
@@ -194,19 +63,17 @@ def test_the_command_lists_the_most_used_first_and_no_value_of_a_user(load, cach
             models.picture(pipe, seed, height=16, width=24, **values)
         with pytest.raises(ValueError, match="divisible"):
             models.picture(pipe, height=3, width=3)
-        with torch.autocast("cpu"):
-            models.picture(pipe, output_type="latent")
     assert type(pipe).__call__ is original
     with warmpipe.attach(own, cache_dir=cache, on_miss="eager"):
         models.picture(own)
     flush_logs()
 
-    done = scripts.cachectl("plan", "--cache-dir", cache)
+    done = scripts.cachectl("plan", "--cache-dir", cache, status=1)
     assert [table["size"] for table in tomllib.loads(done.stdout)["build"]] == ["24x16", "8x8"]
     assert "\n# 2 calls\n[[build]]\n" in done.stdout
-    assert "switch autocast set to bfloat16" in done.stderr
     assert "1 call of a pipeline: it was not loaded by from_pretrained" in done.stderr
-    assert done.stderr.endswith("Planned 3 of 5 recorded calls.\n")
+    assert "Planned 3 of 4 recorded calls.\n" in done.stderr
+    assert scripts.cachectl("plan", "--cache-dir", cache, "--partial").stdout == done.stdout
     written = "".join(path.read_text() for path in cache.rglob("*.json"))
     assert not any(value in written for value in ("secret", "42424", "43434", ".25"))
     assert {"records", "calls"} <= validate_cache(cache)
@@ -233,19 +100,91 @@ def test_a_call_whose_shapes_follow_its_values_gets_a_dynamic_graph(load, cache,
 def test_records_are_bounded_and_lose_no_count(monkeypatch):
     monkeypatch.setattr(recorded_calls, "MAX_RECORDS", 3)
     records = [RecordedCall({"model": "a/b", "batch": n}, [], [], n) for n in range(1, 7)]
-    records.append(RecordedCall({"model": "x" * 3000}, [], [], 20))
+    records.append(RecordedCall({"model": "x" * 70_000}, [], [], 20))
     once = RECORDS.summed(records)
     assert [(each.build.get("batch"), each.times) for each in once] == [
-        *((None, 20), (6, 6), (5, 5), (None, 4 + 3 + 2 + 1))
+        *((None, 20), (6, 6), (5, 5), (4, 4), (None, 3 + 2 + 1))
     ]
-    assert "longer than 2000 bytes" in once[0].obstacles[0]
-    assert [each.times for each in RECORDS.summed(once + once)] == [40, 12, 10, 20]
+    assert "longer than 64000 bytes" in once[0].obstacles[0]
+    assert [each.times for each in RECORDS.summed(once + once)] == [40, 12, 10, 8, 12]
+
+
+def test_large_records_still_fit_in_one_file():
+    records = [RecordedCall({"model": "x" * 9000, "batch": n}, [], [], 1) for n in range(500)]
+    summed = RECORDS.summed(records)
+    assert len(canonical(summed)) < tallies.MAX_BYTES
+    assert sum(each.times for each in summed) == 500
+
+
+def test_of_too_many_needs_each_components_extremes_stay():
+    needs = [f"unet(float32[1, {length}]) # 00000000" for length in range(1, 200)]
+    needs.append("vae.decoder(float32[1, 50]) # 00000000")
+    (summed,) = RECORDS.summed(RecordedCall({"model": "a/b"}, [], [], 1, [each]) for each in needs)
+    assert len(summed.needs) == recorded_calls.MAX_NEEDS
+    assert {needs[0], needs[-2], needs[-1]} <= {*summed.needs}
+    assert from_records.planned(summed).obstacles  # Only a dynamic graph could serve the others.
+
+
+def test_a_newly_popular_call_gets_in():
+    total = [RecordedCall({"model": "old", "batch": n}, [], [], 50) for n in range(500)]
+    for now in range(1, 201):
+        new = RecordedCall({"model": "new"}, [], [], 1, last=now)
+        rare = RecordedCall({"model": "rare", "batch": now}, [], [], 1, last=now)
+        total = RECORDS.summed([*total, new, rare])
+    assert (total[0].build, total[0].times) == ({"model": "new"}, 200)
+    assert sum(each.times for each in total) == 500 * 50 + 400
+
+
+def test_an_earlier_releases_record_is_planned_without_needs():
+    row = {"build": {"model": "a/b", "batch": 2}, "obstacles": [], "shapes": [], "times": 3}
+    (record,) = RECORDS.sum_of({"a.json": canonical({"counts": [row], "replaces": []})})
+    text = from_records.plan_text([from_records.planned(record)])
+    assert tomllib.loads(text) == {"build": [row["build"]]}
+    assert "# 3 calls, with no needs that `build` could check" in text
+
+
+def test_a_folder_is_relative_to_the_plan_or_is_given_once(tmp_path, monkeypatch):
+    (tmp_path / "here/models/sd").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    paths = [str(tmp_path / "here/models/sd"), "/srv/a/sd", "/srv/b/sd", "/srv/a/sd", "acme/sd"]
+    text = from_records.plan_text([RecordedCall({"model": path}, [], [], 1) for path in paths])
+    assert text.count("/srv/a/sd") == 1 and str(tmp_path) not in text
+    (tmp_path / "here/plan.toml").write_text(text)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").rename("there")
+    found = [job.source.model for job in read_plan(tmp_path / "there/plan.toml")]
+    assert found == [str(tmp_path / "there/models/sd"), *paths[1:]]
+
+
+@pytest.mark.parametrize(
+    ("sides", "dynamic"),
+    [
+        ([512, 576, 640, 768], None),
+        ([512, 640, 768, 896, 1280], {"height": [512, 1280, 128]}),
+        ([512, 520, 640, 768, 896], True),
+    ],
+)
+@pytest.mark.parametrize("form", ["size", "picture"])
+def test_many_sizes_become_one_dynamic_graph(sides, dynamic, form):
+    def recorded(side):
+        size = f"512x{side}"
+        table = {"size": size} if form == "size" else {"call": {"image": f"blank {size}"}}
+        needs = [f"unet(float32[{side}]) # 00000000"]
+        return RecordedCall({"model": "a/b", **table}, [], [str(side)], 1, needs)
+
+    joined = many_sizes.joined([*map(recorded, sides)])
+    assert [each.build.get("dynamic") for each in joined] == ([dynamic] if dynamic else [None] * 4)
+    assert (
+        sum(len(each.needs) for each in joined) == sum(each.times for each in joined) == len(sides)
+    )
 
 
 @pytest.mark.parametrize(
     ("build", "obstacles"),
     [
         ({"factory": "os:abort"}, []),
+        ({"model": "a/b", "prepare": "os:abort"}, []),
+        ({"model": "a/b", "setup": ["unet.save_pretrained('x')"]}, []),
         ({"model": "a/b", "tensors": "/etc/passwd"}, []),
         ({"model": "a/b", "batch": None}, []),
         ({"model": "a/b", "batch": [1, 2]}, []),

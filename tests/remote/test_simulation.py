@@ -276,7 +276,7 @@ PLANTED = {
     "a claim never runs out for its holder": (claims.Claim, "check", lambda self: None),
     "one listing is believed": (proof, "listed_twice", lambda remote, at: remote.files(at)),
     "the index is believed": (catalog.Catalog, "_proven_row", catalog.Catalog.indexed),
-    "a graph's use is not recorded": (uses, "records", lambda names, **_: {}),
+    "a graph's use is not recorded": (uses, "notes", lambda names, **_: {}),
     "any signature will do": (signing.Trust, "admit", lambda self, m, files, origin: files),
 }
 

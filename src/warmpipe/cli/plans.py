@@ -64,7 +64,19 @@ _JOB_OPTIONS = (
     click.option("--layerwise-casting", metavar="DTYPE", help="Store weights so, such as float8."),
     click.option("--offload", metavar="KIND", help="model, group or disk; or group:blocks=2."),
     click.option("--step-cache", metavar="NAME", help="Such as first-block:threshold=0.1."),
-    click.option("--parallel", metavar="LAYOUT", help="Build for ranks, such as ulysses=2,ring=2."),
+    click.option(
+        "--setup", metavar="STEP", multiple=True, help="Such as 'vae.enable_tiling()'. Repeatable."
+    ),
+    click.option(
+        "--prepare", metavar="MODULE:FUNCTION", help="Your function that changes the pipeline."
+    ),
+    click.option(
+        "--switches",
+        metavar="NAME=VALUE",
+        multiple=True,
+        help="Such as autocast=bfloat16. Repeatable.",
+    ),
+    click.option("--parallel", metavar="SPLIT", help="Build for ranks, such as ulysses=2,ring=2."),
     click.option(
         "--tensors",
         metavar="[ARGUMENT=]FILE",
@@ -190,10 +202,11 @@ def _working_on(
 ) -> Iterator[list["Job"]]:
     from warmpipe.cli.progress import showing_activity
 
-    given |= {name: [*given[name]] for name in ("size", "batch", "components")}
+    given |= {name: [*given[name]] for name in ("size", "batch", "components", "setup")}
     given["tensors"] = given["tensors"] and [[*given["tensors"]]]  # The files are for one call.
     given["call"] = dict(map(_call_argument, arg))
-    given["shapes"] = dict(text.partition("=")[::2] for text in given["shapes"])
+    for name in ("shapes", "switches"):
+        given[name] = dict(text.partition("=")[::2] for text in given[name])
     given["dynamic"] = dict(map(_size_range, ranges)) or given["dynamic"]
     table = {key: value for key, value in given.items() if value}
     jobs = _jobs(plan, table if guidance is None else {**table, "guidance": guidance})

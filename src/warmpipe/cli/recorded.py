@@ -22,10 +22,14 @@ _TRUST_ADVICE = (
 
 @click.command
 @click.option("--remote", metavar="REMOTE", help="Read the records that nodes wrote back there.")
+@click.option("--partial", is_flag=True, help="Exit 0 even if some calls can't be planned.")
+@click.option("--exact", is_flag=True, help="A table for each size, however many there are.")
 @flags.trust("records", risk="records")
 @flags.common
 def plan(
     remote: str | None,
+    partial: bool,
+    exact: bool,
     trust_keys: Sequence[str] | None,
     trust_unsigned: bool | None,
     as_json: bool,
@@ -33,12 +37,14 @@ def plan(
 ) -> None:
     """Print a plan of the recorded calls, the most used first.
 
+    It exits 1 if it has to leave a call out.
+
     \b
     Examples:
       cachectl plan > plan.toml
       cachectl plan --remote s3://acme/graphs --trust-key team.pub > plan.toml
     """
-    from warmpipe.plan import from_records
+    from warmpipe.plan import from_records, many_sizes
 
     if remote is not None:
         found = _gathered(remote, trust_keys, trust_unsigned)
@@ -47,6 +53,7 @@ def plan(
     else:
         found = _local(Store.open(cache_dir))
     records = [*map(from_records.planned, found)]
+    records = records if exact else many_sizes.joined(records)
     if as_json:
         print_json(records)
     else:
@@ -57,9 +64,13 @@ def plan(
             counted(record.times, "call", "calls"),
             record.build.get("model", "a pipeline"),
         )
-        say(f"warning: a plan can't express {calls} of {model}: {'; '.join(record.obstacles)}.")
+        cause = f"a plan can't express {calls} of {model}: {'; '.join(record.obstacles)}"
+        say(f"{'warning' if partial else 'error'}: {cause}.")
     total = sum(record.times for record in records)
     say(f"Planned {total - sum(record.times for record in left_out)} of {total} recorded calls.")
+    if left_out and not partial:
+        say("The plan's comments say how to add the rest. To go on without them, use --partial.")
+        sys.exit(1)
 
 
 def _local(store: Store) -> list[RecordedCall]:

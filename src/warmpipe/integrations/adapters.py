@@ -28,7 +28,7 @@ class AdapterWalker(QuantizedWalker):
 
     def walk_contents(self, module: torch.nn.Module, path: str, skipped: Set[str]) -> None:
         outer = self.renames
-        if _is_adapter_layer(module):
+        if is_adapter_layer(module):
             self.renames = _adapters_by_position(module)
         super().walk_contents(module, path, skipped)
         self.renames = outer
@@ -90,7 +90,7 @@ def _values(places: list[Place]) -> list[float]:
     return torch.stack(tensors).tolist()
 
 
-def _is_adapter_layer(module: torch.nn.Module) -> bool:
+def is_adapter_layer(module: torch.nn.Module) -> bool:
     tuners = sys.modules.get("peft.tuners.tuners_utils")
     # `isinstance` is slow for an abstract class with many subclasses.
     return tuners is not None and tuners.BaseTunerLayer in type(module).__mro__
@@ -99,8 +99,12 @@ def _is_adapter_layer(module: torch.nn.Module) -> bool:
 def _adapters_by_position(layer: Any) -> dict[object, str | None]:
     """Labels a peft layer's adapters. One that is neither active nor merged gets `None`."""
     held = dict.fromkeys(layer._all_available_adapter_names())
-    in_use = dict.fromkeys(n for n in (*layer.active_adapters, *layer.merged_adapters) if n in held)
+    in_use = (name for name in _in_use(layer) if name in held)
     return held | {name: f"<adapter {index}>" for index, name in enumerate(in_use)}
+
+
+def _in_use(layer: Any) -> list[str]:
+    return [*dict.fromkeys((*layer.active_adapters, *layer.merged_adapters))]
 
 
 def _is_pefts_own(layer: object) -> bool:
@@ -123,6 +127,29 @@ def _at_padded_rank(layer: Any, name: str) -> dict[str, float]:
             whole = type(alpha) is int and scaled.is_integer()
             found[adapter] = padded if name == "r" else int(scaled) if whole else scaled
     return found
+
+
+def lora_options(layer: Any) -> list[dict[str, Any]]:
+    """The arguments of a plan's `add_lora` for each adapter that is in a layer's key."""
+    ranks, alphas = (getattr(layer, n) | _at_padded_rank(layer, n) for n in ("r", "lora_alpha"))
+    found = []
+    in_use = [name for name in _in_use(layer) if name in ranks]
+    loaded = [name for name in ranks if name in in_use]
+    for index, name in enumerate(loaded):
+        further = {
+            "ahead_of": sum(in_use.index(name) < in_use.index(each) for each in loaded[:index]),
+            "eval_mode": not layer.lora_A[name].training,
+            "lora_dropout": getattr(layer.lora_dropout[name], "p", 0),
+            "use_dora": layer.use_dora.get(name),
+            "lora_bias": layer.lora_bias.get(name),
+            "use_rslora": getattr(layer, "use_rslora", {}).get(name),
+            "merged": name in layer.merged_adapters,
+            "disabled": layer.disable_adapters,
+        }
+        given = {option: value for option, value in further.items() if value}
+        found.append({"r": ranks[name], "lora_alpha": alphas[name], **given})
+    unused = {"inactive": True, "disabled": layer.disable_adapters, "eval_mode": not layer.training}
+    return found or [{option: True for option, value in unused.items() if value}]
 
 
 def skips_scaling_by_one(frame: FrameType) -> bool:

@@ -42,6 +42,12 @@ def snapshot_commit(model: object) -> str | None:
     return snapshot[2] if snapshot else None
 
 
+def hub_id_in(path: str) -> str | None:
+    """The id of the model, if the path is inside a snapshot of the Hub's cache."""
+    snapshot = _SNAPSHOT.search(path)
+    return snapshot[1].replace("--", "/") if snapshot else None
+
+
 def is_hub_id(source: str) -> bool:
     """Whether the Hub's cache has this model, and no folder has its name.
 

@@ -37,6 +37,20 @@ STEP_CACHES = {
     "text-kv": "TextKVCacheConfig",
 }
 
+_PRECISIONS = "tf32|bf16|none"
+SWITCHES = {
+    "autocast": "bfloat16|float16",
+    "default dtype": "float32|float64|bfloat16|float16",
+    "deterministic": "on",
+    "matmul precision": _PRECISIONS,
+    "conv precision": _PRECISIONS,
+    **{f"{kernel} attention": "off" for kernel in ("flash", "mem_efficient", "math", "cudnn")},
+    **dict.fromkeys(("cudnn", "mkldnn"), "off"),
+    "attention priority": "[A-Z_ ]+",
+    "attention backend": "[a-z0-9_]+",
+}
+"""The switches that a plan can set, each with a pattern for its values."""
+
 
 @dataclass(frozen=True)
 class MadeUpArgument:

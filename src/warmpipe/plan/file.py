@@ -9,7 +9,7 @@ from warmpipe.plan import toml_files
 from warmpipe.plan.job import Job
 from warmpipe.plan.job_options import MAX_JOBS, expand
 
-MAX_PLAN_BYTES = 1 << 20
+MAX_PLAN_BYTES = 4 << 20
 
 
 def read_plan(path: Path) -> list[Job]:
@@ -17,15 +17,19 @@ def read_plan(path: Path) -> list[Job]:
 
 
 def _jobs(plan: dict[str, Any], folder: Path) -> list[Job]:
-    for name in plan.keys() - {"build"}:
-        hint = suggestion(name.lower(), ["build"]) or "Keys go under a [[build]] line."
+    for name in plan.keys() - {"build", "folders"}:
+        hint = suggestion(name.lower(), ["build", "folders"]) or "Keys go under a [[build]] line."
         raise UsageError(f"there is no top-level key {quoted(name)}. {hint}")
     tables = plan.get("build", [])
     tables = tables if isinstance(tables, list) else [tables]
     if not tables or not all(isinstance(table, dict) for table in tables):
         raise UsageError("it has no [[build]] table.")
+    if not isinstance(folders := plan.get("folders", {}), dict):
+        raise UsageError('folders must be a table. Under [folders], write NAME = "PATH".')
     jobs: list[Job] = []
     for number, table in enumerate(tables, 1):
+        if isinstance(model := table.get("model"), str):
+            table["model"] = folders.get(model.strip(), model)
         try:
             jobs += expand(table, folder)
         except UsageError as error:

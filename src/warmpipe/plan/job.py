@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warmpipe.integrations.notation import Need, Step
 from warmpipe.integrations.plan_terms import MadeUpArgument, Split
 from warmpipe.keys.explain import shortened
 from warmpipe.keys.ranges import Dynamic
@@ -62,6 +63,10 @@ class Source:
     """The names of classes of diffusers, to use in place of those that the model names."""
     config: str | None = None
     """If the model is a single file, the Hub id or the folder that has its configs."""
+    setup: tuple[Step, ...] = ()
+    prepare: str | None = None
+    """The user's `module:function` that changes the loaded pipeline."""
+    switches: tuple[tuple[str, str], ...] = ()
     parallel: Split | None = None
     rank: int = 0
     """The rank of that split to act as. Users can't set it: a plan runs once for each rank."""
@@ -88,6 +93,10 @@ class Job:
     components: tuple[str, ...] | None = None
     tensors: tuple[TensorArgument, ...] = ()
     shapes: tuple[MadeUpArgument, ...] = ()
+    needs: tuple[Need, ...] = ()
+    """What the recorded calls asked of the components."""
+    versions: tuple[tuple[str, str], ...] = ()
+    """The libraries under which they asked that."""
 
     def __str__(self) -> str:
         source = self.source
@@ -102,6 +111,9 @@ class Job:
             source.layerwise_casting and f"casting {source.layerwise_casting}",
             source.offload and f"offload {source.offload}",
             source.step_cache and f"step cache {source.step_cache}",
+            *(shortened(step.text, 60) for step in source.setup[:3]),
+            source.prepare,
+            *(f"{name} {value}" for name, value in source.switches),
             source.parallel and f"{source.parallel} as rank {source.rank}",
             self.components and shortened(f"components {' '.join(self.components)}"),
             self.size and "{}x{}".format(*self.size),

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from warmpipe.errors import UsageError
-from warmpipe.integrations.plan_terms import MadeUpArgument, Split
+from warmpipe.integrations.notation import Need, Step
+from warmpipe.integrations.plan_terms import SWITCHES, MadeUpArgument, Split
 from warmpipe.keys.explain import quoted, shortened, suggestion
 from warmpipe.keys.ranges import Dynamic, parse_dynamic
 from warmpipe.keys.recipe import Mode
@@ -25,6 +26,7 @@ MAX_BATCH = 1024
 MAX_CALL_KEYS = 100
 MAX_RANKS = 256
 MAX_ELEMENTS = 1 << 28
+MAX_LINES = 10_000
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
@@ -44,7 +46,7 @@ def _model(value: Any, folder: Path) -> str:
     return str(folder / model) if folder != Path() and os.path.exists(folder / model) else model
 
 
-def _factory(value: Any) -> str:
+def _function(value: Any) -> str:
     if not re.fullmatch(r"[\w.]+:\w+", readers.text(value)):
         raise ValueError('Write it as "module:function"')
     return readers.text(value)
@@ -126,11 +128,36 @@ def _dynamic(value: Any) -> Dynamic:
     return parse_dynamic(value) if isinstance(value, Mapping) else readers.flag(value)
 
 
+def _lines(parse: Callable[[str], Any], value: Any) -> tuple[Any, ...]:
+    """Reads `setup` or `needs`. An error quotes only the line that has it."""
+    lines = value if isinstance(value, list) else [value]
+    if len(lines) > MAX_LINES:
+        raise ValueError(f"Give at most {MAX_LINES} lines")
+    return tuple(_read("a line", line, parse) for line in lines)
+
+
+def _texts(value: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(value, Mapping) or len(value) > MAX_CALL_KEYS:
+        raise ValueError(f"Give a table of up to {MAX_CALL_KEYS} names and texts")
+    return tuple(sorted((name.strip(), readers.text(text)) for name, text in value.items()))
+
+
+def _switches(value: Any) -> tuple[tuple[str, str], ...]:
+    spelled = {readers.key(name).replace(" ", "_"): name for name in SWITCHES}
+    found = {spelled.get(readers.key(name), name): text for name, text in _texts(value)}
+    for name, text in found.items():
+        if name not in SWITCHES:
+            raise ValueError(suggestion(name, SWITCHES) or f"Choose from {', '.join(SWITCHES)}")
+        if not re.fullmatch(SWITCHES[name], text):
+            raise ValueError(f"Write {name} as {SWITCHES[name].replace('|', ' or ')}")
+    return tuple(found.items())
+
+
 def _readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
     """The reader of each key. The keys are the fields of `Source` and `Job`."""
     return {
         **dict.fromkeys(("model", "config"), partial(_model, folder=folder)),
-        "factory": _factory,
+        **dict.fromkeys(("factory", "prepare"), _function),
         **dict.fromkeys(("revision", "variant", "pipeline", "scheduler"), readers.text),
         "dtype": _dtype,
         "device": _device,
@@ -138,6 +165,8 @@ def _readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "layerwise_casting": partial(techniques.read, techniques.layerwise_casting),
         "offload": partial(techniques.read, techniques.offload),
         "step_cache": partial(techniques.read, techniques.step_cache),
+        "setup": partial(_lines, Step.parse),
+        "switches": _switches,
         "parallel": _parallel,
         "size": _size,
         "batch": partial(readers.count, things="images", most=MAX_BATCH),
@@ -147,6 +176,8 @@ def _readers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "components": readers.component_names,
         "tensors": partial(tensor_files.arguments, folder=folder),
         "shapes": _shapes,
+        "needs": partial(_lines, Need.parse),
+        "versions": _texts,
     }
 
 
@@ -175,8 +206,9 @@ def expand(table: Mapping[str, Any], folder: Path = Path()) -> list[Job]:
     if ("model" in options) == ("factory" in options):
         raise UsageError("give either a model or a factory.")
 
-    if isinstance(names := options.get("components"), list) and list not in map(type, names):
-        options["components"] = [names]  # A flat list of names is one choice, not several.
+    for name in ("components", "setup", "needs"):
+        if isinstance(items := options.get(name), list) and list not in map(type, items):
+            options[name] = [items]  # A flat list is one choice, not several.
     choices = {name: _listed(name, value) for name, value in options.items()}
     arguments = {name: _listed(name, value) for name, value in call.items()}
     if math.prod(map(len, (*choices.values(), *arguments.values()))) > MAX_JOBS:

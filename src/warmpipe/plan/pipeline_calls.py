@@ -77,6 +77,15 @@ def call_arguments(pipe: Any, job: Job) -> dict[str, Any]:
     return arguments
 
 
+def made_up_tensor(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, is_mask: bool = False
+) -> torch.Tensor:
+    """Random numbers from 0 to 1. Masks and integers are all ones."""
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    is_ones = is_mask or not dtype.is_floating_point
+    return (torch.ones_like(values) if is_ones else values).to(device, dtype)
+
+
 def _turn(guider: Any, is_on: bool | None) -> None:
     """Turns a modular pipeline's guidance on or off. `None` stands for what its config says."""
     if is_on is None:
@@ -94,9 +103,7 @@ def _tensors(pipe: Any, job: Job, given: TensorArgument | MadeUpArgument) -> Any
     device = getattr(pipe, "_execution_device", pipe.device)
     if isinstance(given, MadeUpArgument):
         dtype = getattr(torch, given.dtype) if given.dtype else dtype
-        values = torch.rand(given.shape, generator=torch.Generator().manual_seed(0))
-        is_mask = "mask" in given.argument or not dtype.is_floating_point
-        return (torch.ones_like(values) if is_mask else values).to(device, dtype)
+        return made_up_tensor(given.shape, dtype, device, is_mask="mask" in given.argument)
     with safe_open(given.file, "pt") as file:
 
         def read(name: str) -> torch.Tensor:

@@ -12,16 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from warmpipe.errors import CacheMiss, WarmpipeError
+from warmpipe.graph.device.without_torch import library_version
 from warmpipe.graph.ranks import pretending, stand_ins
+from warmpipe.integrations.notation import Need
+from warmpipe.keys.explain import shortened
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Manifest
 from warmpipe.lookup import Caches
+from warmpipe.plan import replay
 from warmpipe.plan.job import Job, Source
-from warmpipe.plan.loading.pipelines import load_pipeline, revision_label
+from warmpipe.plan.loading.pipelines import load_pipeline, revision_label, switched
 from warmpipe.plan.pipeline_calls import call_arguments
 from warmpipe.serving import prefetch
+from warmpipe.serving.calls.needs import Asked
 from warmpipe.serving.misses.scheduler import Scheduler
-from warmpipe.serving.misses.warmup import Rehearsal
+from warmpipe.serving.misses.warmup import Rehearsal, rehearsing
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.store import LockTimeout, Store
@@ -43,6 +48,8 @@ class JobResult:
     """By id, all that a node needs: those graphs, and the entries that say to serve in parts."""
     compiled: set[str] = field(default_factory=set)
     problems: list[WarmpipeError] = field(default_factory=list)
+    unserved: dict[Need, str] | None = None
+    """The needs that its calls did not meet, with the reasons. `None` if it made no call."""
 
 
 def build(
@@ -62,6 +69,7 @@ def build(
     runner.run(unfinished, **options)
     if runner.caches.write_back:
         runner.caches.write_back.finish()
+    _add_unserved_calls(outcomes)
     return outcomes
 
 
@@ -73,6 +81,7 @@ def check(jobs: list[Job], cache_dir: Path, *, weights: bool = True) -> list[Job
     runner.run(outcomes, on_miss="raise")
     for each in outcomes:
         each.entries = {_id_serving(store, each.keys[i]): kind for i, kind in each.entries.items()}
+    _add_unserved_calls(outcomes)
     return outcomes
 
 
@@ -103,6 +112,22 @@ def _in_turn(jobs: list[Job]) -> list[Job]:
     return grouped[start:] + grouped[:start]
 
 
+def _add_unserved_calls(outcomes: list[JobResult]) -> None:
+    """Makes a problem of each need that no job has met. Another rank's job may have."""
+    called = [(each, each.unserved) for each in outcomes if each.unserved is not None]
+    settled = {need for each, left in called for need in each.job.needs if need not in left}
+    for outcome, left in called:
+        changed = [f"{n} {v}" for n, v in outcome.job.versions if library_version(n) != v]
+        for need in [need for need in left if need not in settled]:
+            settled.add(need)
+            call = f"the recorded call {shortened(need.call, 400)}"
+            if changed:  # Other versions may describe the very same call in another way.
+                advice = "Record under these versions, and plan again."
+                logger.warning("can't check %s, as it had %s. %s", call, ", ".join(changed), advice)
+            else:
+                outcome.problems.append(CacheMiss(f"{call} would not be served: {left[need]}."))
+
+
 def _id_serving(store: Store, key: Key) -> str:
     """The id of the entry that has this key's graph. It may be another revision's."""
     stored = store.scan(key.folder, fresh=True)
@@ -122,7 +147,7 @@ class _JobRunner:
         """Fills in the outcomes. One pipeline is in memory at a time, with its graphs' builds."""
         for source, group in itertools.groupby(outcomes, lambda outcome: outcome.job.source):
             pending, options = list(group), common
-            with self._as_rank(source), Scheduler(self._at_once) as scheduler:
+            with self._as_rank(source), switched(source), Scheduler(self._at_once) as scheduler:
                 while pending:
                     started = len(scheduler.started)
                     left = [self._try(outcome, scheduler, options) for outcome in pending]
@@ -182,9 +207,10 @@ class _JobRunner:
         self, pipe: Any, outcome: JobResult, rehearsal: Rehearsal, common: dict[str, Any]
     ) -> None:
         job = outcome.job
+        is_made_up = any(step.makes_up_weights for step in job.source.setup)
         options = AttachOptions(
             revision=revision_label(job.source, weights=self._weights),
-            has_real_weights=self._weights,
+            has_real_weights=self._weights and not is_made_up,
             components=job.components,
             mode=job.mode,
             dynamic=job.dynamic,
@@ -196,14 +222,41 @@ class _JobRunner:
         target = AttachedTarget(pipe, self.caches, options)
         target.resolver.graphs.built_here = outcome.compiled
         try:
-            target.rehearse(rehearsal, (), arguments)
+            if job.needs:
+                _rehearse_needs(pipe, target, rehearsal, arguments, outcome)
+            else:
+                target.rehearse(rehearsal, (), arguments)
         finally:
             target.close()
             outcome.entries, outcome.keys = rehearsal.entries, rehearsal.keys
             outcome.problems += rehearsal.problems.values()
-        if not (outcome.entries or outcome.problems or rehearsal.is_unfinished):
+        if not (outcome.entries or outcome.problems or outcome.unserved or rehearsal.is_unfinished):
             used = "none of the components" if job.components else "no denoiser or VAE"
             raise WarmpipeError(f"the call used {used}.")
+
+
+def _rehearse_needs(
+    pipe: Any,
+    target: AttachedTarget,
+    rehearsal: Rehearsal,
+    arguments: dict[str, Any],
+    outcome: JobResult,
+) -> None:
+    """Calls the pipeline, and then the components themselves for the needs that are left."""
+    with (asked := Asked()).collecting():
+        try:
+            target.rehearse(rehearsal, (), arguments)
+        except WarmpipeError:
+            raise
+        except Exception as error:  # A record may lack an argument, such as an IP-Adapter's image.
+            cause = f"{type(error).__name__}: {shortened(str(error), 200)}"
+            logger.info("calling the components alone, as the pipeline's call failed: %s", cause)
+            # Its last call of a component may be one that no graph could serve.
+            rehearsal.problems.clear()
+            asked.needs.clear()
+        with rehearsing(rehearsal, ()):
+            outcome.unserved = replay.unserved(pipe, outcome.job, asked)
+    replay.require_any_scale(rehearsal.keys.values(), asked.numbers)
 
 
 def _explained(what: str, action: Callable[[], Any]) -> Any:

@@ -59,9 +59,8 @@ def read_by_libraries() -> tuple[bool, ...]:
     )
 
 
-@contextlib.contextmanager
-def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterator[None]:
-    """Sets the switches in the compiler child. The others had their effect during the trace."""
+def set_for_process(switches: Mapping[str, str], device_type: str) -> None:
+    """Sets the switches that all threads share. One that is not listed gets its default."""
     torch.set_default_dtype(getattr(torch, switches.get("default dtype", "float32")))
     torch.use_deterministic_algorithms("deterministic" in switches)
     for library in _CONVOLUTION_LIBRARIES.values():
@@ -70,6 +69,12 @@ def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterato
     torch_versions.set_float32_precisions(device_type, *precisions)
     for kernel in _SDP_KERNELS:
         getattr(_backends.cuda, f"enable_{kernel}_sdp")(f"{kernel} attention" not in switches)
+
+
+@contextlib.contextmanager
+def applied_to_process(switches: Mapping[str, str], device_type: str) -> Iterator[None]:
+    """Sets torch's switches in a process that only builds. The shared ones stay as they are set."""
+    set_for_process(switches, device_type)
     with applied_to_thread(switches, device_type), contextlib.ExitStack() as stack:
         if order := switches.get("attention priority"):
             internals.settle_attention_priority()

@@ -1,5 +1,6 @@
 """Describes a call's arguments by their sizes and switches, and keeps none of the user's values."""
 
+import inspect
 import numbers
 import re
 from typing import Any
@@ -9,26 +10,33 @@ from PIL import Image
 
 from warmpipe.graph.device.switches import dtype_name
 from warmpipe.integrations import modular, plan_terms
+from warmpipe.integrations.notation import stand_in
+from warmpipe.integrations.recording.setup import planned_class
 
+_SCALES = (bool, int, float)
 _SIZE = re.compile(r"(.*_)?(height|width|size|length|resolution|frames)|num_(?!.*steps).*")
 _IRRELEVANT = re.compile(".*(callback|generator|seed).*|return_dict|output|timesteps|sigmas")
 
 
-def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[str]]:
-    """Returns the keys of a plan that make such a call, and the reasons why they fall short."""
-    signature = modular.signature_of(pipe)
+def describe(pipe: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The keys of a plan that make such a call. For what they leave out, there are the needs."""
+    signature, cls = modular.signature_of(pipe), planned_class(pipe)
+    is_own_class = cls is not None and cls is not type(pipe) and not modular.is_modular(pipe)
+    known = (inspect.signature(cls.__call__) if is_own_class else signature).parameters
     table: dict[str, Any] = {}
     call: dict[str, Any] = {}
     shapes: dict[str, str] = {}
-    obstacles: list[str] = []
     prompts = 1
-    for name, value in sorted(signature.bind(*args, **kwargs).arguments.items()):
-        parameter = signature.parameters[name]
+    bound = signature.bind(*args, **kwargs)
+    for name, value in sorted((bound.arguments | bound.kwargs).items()):
+        parameter = known.get(name)
+        if parameter is None or parameter.kind is parameter.VAR_KEYWORD:
+            continue
+        if value is None or _IRRELEVANT.fullmatch(name):
+            continue
         items = value if isinstance(value, list | tuple) else [value]
         is_number = isinstance(value, numbers.Real)
         default = parameter.default
-        if value is None or parameter.kind is parameter.VAR_KEYWORD or _IRRELEVANT.fullmatch(name):
-            continue
         if "prompt" in name and all(isinstance(item, str) for item in items):
             if name == "prompt":
                 prompts = len(items)
@@ -53,19 +61,13 @@ def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[st
         elif plan_terms.is_picture_argument(name) and _all_pictures(items):
             blanks = ["blank {}x{}".format(*item.size) for item in items]
             call[name] = [blanks] if items is value else blanks[0]
-        elif default is parameter.empty or not _is_harmless(value, items, default):
-            obstacles.append(
-                f"its argument {name} is a {type(value).__name__}, which is not recorded"
-            )
+        elif type(value) is dict and all(type(item) in _SCALES for item in value.values()):
+            call[name] = {str(key): _without_value(item) for key, item in value.items()}
     if guider := vars(pipe).get("guider"):
         table["guidance"] = bool(guider._enabled)
-        if "prepare_models" in vars(type(guider)):
-            obstacles.append(
-                f"its guider, a {type(guider).__name__}, changes the denoiser's layers"
-            )
     if {"width", "height"} <= call.keys():
         table["size"] = f"{call.pop('width')}x{call.pop('height')}"
-    has_batch = not signature.parameters.keys().isdisjoint(plan_terms.BATCH_PARAMETERS)
+    has_batch = not known.keys().isdisjoint(plan_terms.BATCH_PARAMETERS)
     if prompts > 1 and (shapes or list in map(type, call.values()) or not has_batch):
         call["prompt"] = [[plan_terms.PLACEHOLDER_PROMPT] * prompts]
         prompts = 1
@@ -74,14 +76,12 @@ def describe(pipe: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[st
         table["call"] = call
     if shapes:
         table["shapes"] = shapes
-    return table, obstacles
+    return table
 
 
 def _all_pictures(items: Any) -> bool:
     return bool(items) and all(isinstance(item, Image.Image) for item in items)
 
 
-def _is_harmless(value: Any, items: Any, default: Any) -> bool:
-    """Whether leaving the argument out gives the same graphs. Numbers are inputs of a graph."""
-    is_default = isinstance(value, str) and value == default
-    return is_default or all(isinstance(item, numbers.Real) for item in items)
+def _without_value(number: float) -> float:
+    return stand_in(number) if type(number) is float else number

@@ -1,6 +1,5 @@
 """Describes how a pipeline was loaded and set up, and names what a plan can't do."""
 
-import contextlib
 import inspect
 import os
 from collections.abc import Callable
@@ -12,10 +11,9 @@ from warmpipe.graph.device.switches import dtype_name
 from warmpipe.graph.ranks import groups
 from warmpipe.integrations import hooks, modular
 from warmpipe.integrations.components import denoiser_of, members
-from warmpipe.integrations.origin import is_hub_id, origin_of, snapshot_commit
+from warmpipe.integrations.origin import hub_id_in, is_hub_id, origin_of, snapshot_commit
 from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES, Split
-from warmpipe.integrations.recording import stock
-from warmpipe.system import forks
+from warmpipe.integrations.recording import steps
 
 Table = dict[str, Any]
 
@@ -37,65 +35,60 @@ class Setup:
         self.table: Table = {}
         self.published: Table = {}
         """What takes the place of the table's paths in a record that leaves the machine."""
-        self._obstacles: list[str] = []
-        self._name_source(pipe, main, models)
+        self.obstacles: list[str] = []
+        """Why the table would not load this pipeline."""
+        foreign = self._name_source(pipe, main)
+        self._name_classes(pipe)
         self.table["dtype"] = dtype = dtype_name(_dtype_of(main))
         self.table["device"] = getattr(pipe, "_execution_device", pipe.device).type
-        for name, model in models.items():
-            if (own := dtype_name(_dtype_of(model))) != dtype:
-                self._obstacles.append(f"its {name} is in {own}, and its denoiser in {dtype}")
         for key, read in _TECHNIQUES.items():
             try:
                 self.table |= _technique(key, read, pipe)
             except _Inexpressible as error:
-                self._obstacles.append(f"its {key.replace('_', ' ')} {error}")
+                self.obstacles.append(f"its {key.replace('_', ' ')} {error}")
         if split := _split_of(main):
             self.table["parallel"] = str(split)
             if split.world_size != groups.world_size():
-                self._obstacles.append("its denoiser is spread over only some of the ranks")
-            if split.tensor > 1:  # Its layers no longer look like new ones.
-                models = {name: model for name, model in models.items() if model is not main}
-        # Another's class is never made a second time, as that may have side effects.
-        self._outlines = {
-            name: stock.Outline(model, channels_last=channels_last)
-            for name, model in models.items()
-            if hasattr(model, "from_config") and type(model).__module__.startswith("diffusers.")
-        }
+                self.obstacles.append("its denoiser is spread over only some of the ranks")
 
-    def obstacles(self) -> list[str]:
-        """Why the table would not load this pipeline. It is too slow to ask during a request."""
-        # One thread at a time, and never beside a trace or a fork.
-        with forks.postponed() if self._outlines else contextlib.nullcontext():
-            for name, outline in self._outlines.items():
-                if change := outline.first_change():
-                    self._obstacles.append(f"its {name} was changed after loading: {change}")
-            self._outlines = {}
-        return self._obstacles
+        setup = [steps.made_anew(name, model) for name, model in foreign.items()]
+        for name, model in models.items():
+            if name not in foreign and hasattr(model, "register_to_config"):
+                setup += steps.config_changes(name, model)
+            if (own := dtype_name(_dtype_of(model))) != dtype:
+                setup.append(f"{name}.to({own!r})")
+            setup += steps.changes(name, model, channels_last=channels_last)
+        if setup:
+            self.table["setup"] = setup
 
-    def _name_source(self, pipe: Any, main: Any, models: dict[str, torch.nn.Module]) -> None:
+    def _name_source(self, pipe: Any, main: Any) -> dict[str, torch.nn.Module]:
+        """Names the model, and returns the components that did not come with it."""
         of_modular = vars(pipe).get("_pretrained_model_name_or_path")
-        source = str(pipe.config.get("_name_or_path") or of_modular or "")
+        source = str(pipe.config.get("_name_or_path") or of_modular or _folder_above(main))
+        models = {name: model for name, model in members(pipe).items() if _can_be_made(model)}
         if not source:
-            self._obstacles.append("it was not loaded by from_pretrained")
-        elif modular.is_modular(pipe):  # Its index may take each component from anywhere.
+            self.obstacles.append("it was not loaded by from_pretrained")
+            return {}
+        if modular.is_modular(pipe):  # Its index may take each component from anywhere.
             self._name_model(source, is_on_hub=is_hub_id(source))
-            for name, model in models.items():
-                if "_diffusers_load_id" not in vars(model):
-                    self._obstacles.append(f"its {name} was not loaded with the rest")
+            return {
+                n: model for n, model in models.items() if "_diffusers_load_id" not in vars(model)
+            }
+        hub_id = _hub_id(pipe, source)
+        self._name_model(hub_id or source, is_on_hub=bool(hub_id))
+        if hub_id and (commit := snapshot_commit(main)):
+            self.table["revision"] = commit
+        home = hub_id or os.path.basename(os.path.abspath(source))
+        return {n: model for n, model in models.items() if origin_of(model, "any").name != home}
+
+    def _name_classes(self, pipe: Any) -> None:
+        """A class of the user's own goes by its base. The needs make up for the difference."""
+        if cls := planned_class(pipe):
+            self.table["pipeline"] = cls.__name__
         else:
-            hub_id = _hub_id(pipe, source)
-            self._name_model(hub_id or source, is_on_hub=bool(hub_id))
-            if hub_id and (commit := snapshot_commit(main)):
-                self.table["revision"] = commit
-            home = hub_id or origin_of(pipe, "any").name
-            for name, model in models.items():
-                if origin_of(model, "any").name != home:
-                    self._obstacles.append(f"its {name} was not loaded with the rest")
-        for key, value in (("pipeline", pipe), ("scheduler", vars(pipe).get("scheduler"))):
-            if type(value).__module__.startswith("diffusers."):
-                self.table[key] = type(value).__name__
-            elif value is not None:
-                self._obstacles.append(f"its class {type(value).__name__} is not one of diffusers")
+            self.obstacles.append(f"its class {type(pipe).__name__} is not one of diffusers")
+        if type(scheduler := vars(pipe).get("scheduler")).__module__.startswith("diffusers."):
+            self.table["scheduler"] = type(scheduler).__name__
 
     def _name_model(self, source: str, *, is_on_hub: bool) -> None:
         is_folder = not is_on_hub and os.path.isdir(source)
@@ -104,10 +97,30 @@ class Setup:
             self.published["model"] = f"./{os.path.basename(os.path.abspath(source))}"
 
 
+def planned_class(pipe: Any) -> Any:
+    """The pipeline's class, or the nearest base that is a whole pipeline of diffusers."""
+    own = (cls for cls in type(pipe).__mro__ if cls.__module__.startswith("diffusers."))
+    cls = next(own, None)
+    return cls if cls and (cls is type(pipe) or "__call__" in vars(cls)) else None
+
+
+def _folder_above(model: Any) -> str:
+    """The folder of the pipeline that a model was loaded with, if any."""
+    folder = os.path.dirname(getattr(getattr(model, "config", None), "_name_or_path", None) or "")
+    return folder if os.path.isfile(os.path.join(folder, "model_index.json")) else ""
+
+
+def _can_be_made(model: torch.nn.Module) -> bool:
+    """Whether a config of diffusers is all that it takes. A quantized model needs real weights."""
+    is_configured = hasattr(model, "from_config") or hasattr(model, "nets")
+    is_library = type(model).__module__.startswith("diffusers.")
+    return is_library and is_configured and "hf_quantizer" not in vars(model)
+
+
 def _hub_id(pipe: Any, source: str) -> str | None:
     """The pipeline's Hub id, if its files are known to have come from the Hub."""
-    if snapshot_commit(pipe):
-        return origin_of(pipe, "any").name
+    if hub_id := hub_id_in(source):
+        return hub_id
     downloaded = filter(snapshot_commit, members(pipe).values())
     names = {origin_of(model, "any").name for model in downloaded}
     if is_hub_id(source) or (source in names and not os.path.isdir(source)):
@@ -159,15 +172,21 @@ def _quantization(model: Any) -> Table | None:
     raise _Inexpressible(f"is a {type(scheme).__name__}")
 
 
+def _hooks(module: torch.nn.Module) -> dict[str, Any]:
+    return getattr(vars(module).get(hooks.REGISTRY), "hooks", {})
+
+
 def _casting(model: Any) -> Table | None:
-    hook = next(filter(None, map(stock.casting_hook, model.modules())), None)
+    hook = next(
+        filter(None, (_hooks(each).get("layerwise_casting") for each in model.modules())), None
+    )
     return hook and {"name": dtype_name(hook.storage_dtype)}
 
 
 def _offload(model: Any) -> Table | None:
     if type(vars(model).get(hooks.ACCELERATE_HOOK)).__name__ in ("CpuOffload", "CustomOffloadHook"):
         return {"name": "model"}
-    if not (hook := stock.diffusers_hooks(model).get(hooks.GROUP_OFFLOAD)):
+    if not (hook := _hooks(model).get(hooks.GROUP_OFFLOAD)):
         return None
     if not (blocks := hook.config.num_blocks_per_group):
         raise _Inexpressible("is by leaves")

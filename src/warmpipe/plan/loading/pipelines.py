@@ -4,11 +4,13 @@ import contextlib
 import importlib
 import inspect
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from warmpipe.errors import UsageError
+from warmpipe.graph.device import switches
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.plan.job import Source
 from warmpipe.plan.loading import (
@@ -17,6 +19,7 @@ from warmpipe.plan.loading import (
     parallelism,
     setups,
     single_files,
+    steps,
     weightless,
 )
 from warmpipe.plan.loading.model_index import diffusers_class, model_classes
@@ -31,16 +34,20 @@ def load_pipeline(source: Source, *, weights: bool = True) -> Any:
     dtype = getattr(torch, source.dtype) if source.dtype else None
     # Made first, so that a mistake in it shows before gigabytes are loaded.
     cache_config = source.step_cache and setups.step_cache_config(source.step_cache)
-    if source.factory:
-        pipe = _from_factory(source, dtype)
-    else:
-        with own_code.refused(str(source.model)):
-            pipe = _from_model(source, dtype, weights)
+    with own_code.refused(str(source.model or source.factory)):
+        home = "cpu" if source.offload else _device(source.device)
+        new = steps.new_models(source.setup, dtype, home)
+        pipe = None if source.factory else _from_model(source, dtype, weights, new)
+    pipe = pipe or _from_factory(source, dtype)
+    steps.put_in(pipe, new)
     if source.scheduler:
         scheduler = diffusers_class(source.scheduler, "scheduler", "from_config")
         if type(pipe.scheduler) is not scheduler:
             pipe.scheduler = scheduler.from_config(pipe.scheduler.config)
     pipe.set_progress_bar_config(disable=True)
+    steps.apply(pipe, source.setup)
+    if source.prepare:
+        _function(source.prepare)(pipe)
     if source.parallel:
         parallelism.spread(pipe, source.parallel)
     if source.layerwise_casting:
@@ -63,7 +70,10 @@ def _is_folder(model: str) -> bool:
     return os.path.isdir(settings.path(model, "model"))
 
 
-def _from_model(source: Source, dtype: torch.dtype | None, weights: bool) -> Any:
+def _from_model(
+    source: Source, dtype: torch.dtype | None, weights: bool, new: dict[str, Any]
+) -> Any:
+    """`new` are components that take the place of the model's own, or that it lacks."""
     from diffusers.utils import logging
 
     model = os.path.expanduser(str(source.model))
@@ -84,11 +94,11 @@ def _from_model(source: Source, dtype: torch.dtype | None, weights: bool) -> Any
             raise UsageError(f"{model} is modular. Name {file} in its {modular_loading.INDEX}.")
         pipe = modular_loading.load(cls, model, revision, source, dtype, made_up_on)
     elif made_up_on:
-        pipe = _without_weights(model, revision, index, source, dtype, made_up_on)
+        pipe = _without_weights(model, revision, index, source, dtype, made_up_on, new)
     elif file:
-        pipe = _from_file(file, model, index, source, dtype)
+        pipe = _from_file(file, model, index, source, dtype, new)
     else:
-        more = _absent(index) | dtype_argument(dtype)
+        more = _absent(index) | new | dtype_argument(dtype)
         if source.quantization:
             more |= quantizing_arguments(source.quantization, index, model, revision, dtype)
         pipe = cls.from_pretrained(model, revision=revision, variant=source.variant, **more)
@@ -125,35 +135,40 @@ def _without_weights(
     source: Source,
     dtype: torch.dtype | None,
     device: str,
+    new: dict[str, Any],
 ) -> Any:
     folder = model if _is_folder(model) else weightless.download_configs(model, revision)
     # The base class would ignore the optional models that it is given, and load their files.
     cls = weightless.pipeline_class(source.pipeline or str(index.get("_class_name")))
-    models = _absent(index) | weightless.made_up_models(folder, index, dtype, device)
+    models = _absent(index) | weightless.made_up_models(folder, index, dtype, device) | new
     return cls.from_pretrained(folder, **dtype_argument(dtype), **models)
 
 
 def _from_file(
-    file: str, config: str, index: dict[str, Any], source: Source, dtype: torch.dtype | None
+    file: str,
+    config: str,
+    index: dict[str, Any],
+    source: Source,
+    dtype: torch.dtype | None,
+    new: dict[str, Any],
 ) -> Any:
     """Loads what the checkpoint has. If that is only a denoiser, the rest comes from `config`."""
     name = source.pipeline or str(index.get("_class_name"))
     options: dict[str, Any] = dtype_argument(dtype)
     if single_files.has_whole_pipeline(file) and not source.quantization:
         cls = diffusers_class(name, "pipeline", "from_single_file")
-        return cls.from_single_file(file, config=config, **_absent(index), **options)
+        return cls.from_single_file(file, config=config, **_absent(index) | new, **options)
     if source.quantization:
         configs = quantization_configs(source.quantization, model_classes(index), dtype)
         options["quantization_config"] = configs
-    models = _absent(index) | single_files.load_denoiser(file, config, index, **options)
+    models = _absent(index) | single_files.load_denoiser(file, config, index, **options) | new
     cls = diffusers_class(name, "pipeline", "from_pretrained")
     return cls.from_pretrained(config, variant=source.variant, **dtype_argument(dtype), **models)
 
 
 def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:
     """Calls the factory with the options it accepts, and applies the rest to its result."""
-    module_name, _, name = str(source.factory).partition(":")
-    factory = getattr(importlib.import_module(module_name), name)
+    factory = _function(str(source.factory))
     device = _device(source.device) if source.device else None
     if device and source.offload:
         device = "cpu"
@@ -175,6 +190,29 @@ def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:
     if rest := {option: given[option] for option in given.keys() - taken}:
         pipe.to(**rest, silence_dtype_warnings=True)
     return pipe
+
+
+def _function(name: str) -> Any:
+    module, _, function = name.partition(":")
+    return getattr(importlib.import_module(module), function)
+
+
+@contextlib.contextmanager
+def switched(source: Source) -> Iterator[None]:
+    """Sets the source's switches for the whole process, and puts them back afterwards."""
+    if not source.switches:
+        yield
+        return
+    from diffusers import attention_backend
+
+    device_type = torch.device(_device(source.device)).type
+    before, wanted = switches.read(device_type), dict(source.switches)
+    with contextlib.ExitStack() as stack:
+        stack.callback(switches.set_for_process, before, device_type)
+        stack.enter_context(switches.applied_to_process(before | wanted, device_type))
+        if backend := wanted.get("attention backend"):
+            stack.enter_context(attention_backend(backend))
+        yield
 
 
 def _device(name: str | None) -> str:

@@ -69,15 +69,22 @@ def made_up_model(cls: Any, name: str, folder: str, dtype: torch.dtype | None, d
         return make(cls, name, folder, dtype, device)
 
 
-def _of_diffusers(cls: Any, name: str, path: str, dtype: torch.dtype | None, device: str) -> Any:
-    config = cls.load_config(path)
+def from_config(
+    cls: Any, name: str, config: dict[str, Any], dtype: torch.dtype | None, device: str
+) -> Any:
+    """A model of diffusers with made-up weights."""
     if config.get("quantization_config"):
         raise _needs_weights(f"{name}, which is saved quantized,")
     with _without_memory(dtype):
         model = cls.from_config(config)
     _fill(model, dtype, model._keep_in_fp32_modules or (), device)
-    model.register_to_config(_name_or_path=path)
     return model.eval()
+
+
+def _of_diffusers(cls: Any, name: str, path: str, dtype: torch.dtype | None, device: str) -> Any:
+    model = from_config(cls, name, cls.load_config(path), dtype, device)
+    model.register_to_config(_name_or_path=path)
+    return model
 
 
 def _of_transformers(cls: Any, name: str, path: str, dtype: torch.dtype | None, device: str) -> Any:

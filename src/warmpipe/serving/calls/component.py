@@ -20,7 +20,7 @@ from warmpipe.integrations.hooks import is_offloaded
 from warmpipe.integrations.origin import Origin
 from warmpipe.keys.manifest import Found
 from warmpipe.keys.recipe import uses_cuda_graphs
-from warmpipe.serving.calls import parts, recording, report
+from warmpipe.serving.calls import needs, parts, report
 from warmpipe.serving.calls.intercept import CallRouter
 from warmpipe.serving.calls.parts import Parts, PartsCall
 from warmpipe.serving.misses import warmup
@@ -81,6 +81,18 @@ class ServedComponent:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
+        if self._is_part or (asked := needs.current.get()) is None:
+            return self._serve(module, forward, args, kwargs)
+        with asked.calling(self._name, type(module).forward, args, kwargs):
+            return self._serve(module, forward, args, kwargs)
+
+    def _serve(
+        self,
+        module: torch.nn.Module,
+        forward: Forward,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
         """Serves one call: describes it, resolves it to an outcome, and acts on that."""
         outer = parts.current.get() if self._is_part else None
         if self._is_part and (outer is None or outer.parts is not self._parts):
@@ -102,6 +114,8 @@ class ServedComponent:
                         outcome = resolver.after_failed_run(error, self, call, outcome)
         except Exception as error:
             outcome = resolver.after_error(error, self)
+            if asked := needs.current.get():
+                asked.refuse(outcome.reason)
             if call and call.has_had_effects:
                 raise HalfDone(f"{outcome.reason}. {_NO_SECOND_TRY}") from error.__cause__ or error
         finally:
@@ -165,8 +179,8 @@ class ServedComponent:
         if (model := self._model()) is not None:  # A part may outlive its model.
             self._model_key = self._origin.model_key(self._kind, model)
         call = self._describer.describe(self._model_key, forward, args, kwargs)
-        if (requested := recording.requested.get()) is not None:
-            requested[call.signature] = call.request.key
+        if asked := needs.current.get():
+            asked.note(call, is_part=self._is_part or self._regional)
         return call
 
     def _count(self, outcome: CallOutcome, why: InParts | Pending | Refused | None = None) -> None:

@@ -1,14 +1,19 @@
 """Records the calls of an attached pipeline, for `cachectl plan`."""
 
-import contextvars
-from collections.abc import Callable
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 
 from warmpipe.errors import WarmpipeError
-from warmpipe.graph.call import Signature
+from warmpipe.graph.device import switches
+from warmpipe.graph.device.without_torch import library_version
 from warmpipe.integrations import components, sizes
+from warmpipe.integrations.conventions import CONVENTIONS
+from warmpipe.integrations.notation import Need
 from warmpipe.integrations.recording import arguments
 from warmpipe.integrations.recording.setup import Setup
 from warmpipe.keys.divisions import without_paths
@@ -16,32 +21,36 @@ from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.key import Key
 from warmpipe.keys.ranges import parse_dynamic
 from warmpipe.lookup import Caches
+from warmpipe.serving.calls import needs
 from warmpipe.serving.options import AttachOptions
 from warmpipe.store.contents.recorded_calls import MAX_RECORDS, RECORDS, RecordedCall
 from warmpipe.system import forks, settings
 
 _MAX_SETUPS = 256
-_USUAL_SWITCHES = {("conv precision", "tf32")}  # cuDNN's default.
-
-requested = contextvars.ContextVar[dict[Signature, Key] | None]("requested graphs", default=None)
-"""The keys that the components have asked for during this call of a pipeline."""
+_USUAL_SWITCHES = {"cuda": {"conv precision": "tf32"}}  # cuDNN's default.
+_MAX_NAMES = 3
 
 
 class _MadeCall(NamedTuple):
     setup: Setup | None
     table: bytes
     obstacles: tuple[str, ...]
-    shapes: tuple[str, ...]
+    shapes: tuple[str, ...] = ()
+    needs: tuple[Need, ...] = ()
     is_published: bool = False
 
     def repeated(self, times: int) -> RecordedCall:
         table, obstacles = msgspec.json.decode(self.table), [*self.obstacles]
         if self.setup:
-            table, obstacles = self.setup.table | table, self.setup.obstacles() + obstacles
+            table, obstacles = self.setup.table | table, self.setup.obstacles + obstacles
         if self.setup and self.is_published:
             table |= self.setup.published
             obstacles = [*map(without_paths, obstacles)]
-        return RecordedCall(table, obstacles, [*self.shapes], times)
+            steps = table.pop("setup", [])
+            if kept := [step for step in steps if without_paths(step) == step]:
+                table["setup"] = kept
+        asked = [*map(str, self.needs)]
+        return RecordedCall(table, obstacles, [*self.shapes], times, asked, int(time.time()))
 
 
 class Recorder:
@@ -52,8 +61,8 @@ class Recorder:
         self._records = settings.flag("RECORD", default=True)
         self._known: set[int] = set()
         """The hashes of the kinds of call so far. A new kind is written sooner."""
-        self._setups: dict[frozenset[Signature], Setup] = {}
-        """A change of the set-up that matters leads to other signatures."""
+        self._setups: dict[tuple[Need, ...], Setup] = {}
+        """A change of the set-up that matters leads to other needs."""
 
     @property
     def is_needed(self) -> bool:
@@ -63,21 +72,20 @@ class Recorder:
         return self._records or self._options.builds
 
     def __call__(self, pipe: Any, args: Any, kwargs: Any, call: Callable[[], Any]) -> Any:
-        if requested.get() is not None:  # A pipeline inside another, or a call through `super`.
+        if needs.current.get():  # A pipeline inside another, or a call through `super`.
             return call()
-        keys: dict[Signature, Key] = {}
-        token, is_sound = requested.set(keys), False
+        asked, is_sound = needs.Asked(), False
+        collecting = asked.collecting() if self._records else contextlib.nullcontext()
         try:
-            with sizes.calling(pipe, args, kwargs):
+            with collecting, sizes.calling(pipe, args, kwargs):
                 output, is_sound = call(), True
             return output
         except WarmpipeError:  # A miss that raises. Any other error is a bad request.
             is_sound = True
             raise
         finally:
-            requested.reset(token)
             if is_sound and self._records:
-                self._count(self._describe(pipe, args, kwargs, keys))
+                self._count(self._describe(pipe, args, kwargs, asked))
 
     def _count(self, made: _MadeCall) -> None:
         if not self._known:
@@ -90,28 +98,48 @@ class Recorder:
             log = forks.imported("warmpipe.remote.sync.gathering").log_of_calls(write_back)
             log.count(made._replace(is_published=True), is_urgent=is_new)
 
-    def _describe(self, pipe: Any, args: Any, kwargs: Any, keys: dict[Signature, Key]) -> _MadeCall:
+    def _describe(self, pipe: Any, args: Any, kwargs: Any, asked: needs.Asked) -> _MadeCall:
         try:
-            table, obstacles = arguments.describe(pipe, args, kwargs)
-            switches = {pair for key in keys.values() for pair in key.call.switches.items()}
-            for name, value in sorted(switches - _USUAL_SWITCHES):
-                obstacles.append(f"it runs with the switch {name} set to {value}")
-            denoised = (key for key in keys.values() if not key.model.component.startswith("vae."))
-            shapes = [_shapes_of(key) for key in [*denoised][:1]]
-            setup, table = self._setup(pipe, frozenset(keys)), table | _table_of(self._options)
-            return _MadeCall(setup, canonical(table), (*obstacles,), (*shapes,))
+            setup, keys = self._setup(pipe, (*asked.needs,)), [*asked.keys.values()]
+            table = arguments.describe(pipe, args, kwargs) | _table_of(self._options)
+            if changed := _changed_switches(setup.table["device"]):
+                table["switches"] = changed
+            libraries = {"torch", *(name for key in keys for name in key.module.libraries)}
+            table["versions"] = {name: _version(name) for name in libraries}
+            denoised = [key for key in keys if not key.model.component.startswith("vae.")]
+            shapes = [*map(_shapes_of, denoised[:1])]
+            obstacles = (*_obstacles(asked),)
+            return _MadeCall(setup, canonical(table), obstacles, (*shapes,), (*asked.needs,))
         except Exception as error:  # The user's call has worked, and must not fail here.
             cause = f"warmpipe could not describe a {type(pipe).__name__} ({type(error).__name__})"
-            return _MadeCall(None, b"{}", (cause,), ())
+            return _MadeCall(None, b"{}", (cause,))
 
-    def _setup(self, pipe: Any, signatures: frozenset[Signature]) -> Setup:
-        if (setup := self._setups.get(signatures)) is None:
+    def _setup(self, pipe: Any, asked: tuple[Need, ...]) -> Setup:
+        if (setup := self._setups.get(asked)) is None:
             if len(self._setups) >= _MAX_SETUPS:
                 self._setups = {}
             served = {each.model for each in components.find(pipe, self._options.components)}
             setup = Setup(pipe, served, channels_last=self._options.channels_last)
-            self._setups[signatures] = setup
+            self._setups[asked] = setup
         return setup
+
+
+_version = functools.cache(library_version)
+
+
+def _obstacles(asked: needs.Asked) -> Iterator[str]:
+    for component, reason in asked.refusals.items():
+        yield f"no graph can serve its {component}: {reason}"
+    for component, names in asked.own_code.items():
+        if names:
+            listed = ", ".join(sorted(names)[:_MAX_NAMES])
+            yield f"its {component} has code that is not diffusers' own: {listed}"
+
+
+def _changed_switches(device_type: str) -> dict[str, str]:
+    now = switches.read(device_type) | CONVENTIONS.switches()
+    usual = _USUAL_SWITCHES.get(device_type, {})
+    return dict((dict.fromkeys(usual, "none") | now).items() - usual.items())
 
 
 def _shapes_of(key: Key) -> str:
