@@ -22,7 +22,7 @@ KINDS = "square", "wide", "unguided", "img2img", "inpainting", "cut-off", "ink",
 
 
 def save_models(folder):
-    pipe = models.stable_diffusion()
+    pipe = models.stable_diffusion(unet=models.unet(mid_block_type="UNetMidBlock2DCrossAttn"))
     pipe.save_pretrained(folder / "sd")
     edges = diffusers.ControlNetModel.from_unet(
         pipe.unet, conditioning_embedding_out_channels=(4, 4)
@@ -53,9 +53,9 @@ def serve(folder, **settings):
     process = scripts.start_cachectl("run", "--", sys.executable, *uvicorn, cwd=folder, **settings)
     try:
         scripts.await_line(process, "INFO:     Uvicorn running")
-        pictures = {}
+        pictures, opener = {}, urllib.request.build_opener(urllib.request.ProxyHandler({}))
         for kind in KINDS:
-            with urllib.request.urlopen(f"http://127.0.0.1:{port}/{kind}", timeout=300) as reply:
+            with opener.open(f"http://127.0.0.1:{port}/{kind}", timeout=300) as reply:
                 pictures[kind] = numpy.load(io.BytesIO(reply.read()))
         return pictures
     finally:
