@@ -72,6 +72,7 @@ COMMANDS = {
     "--lock",
     "keygen": "file",
     "stats": "--prometheus",
+    "why": "",
     "doctor": "",
     "dir": "",
     "plan": "--remote --trust-key --trust-unsigned",
@@ -117,7 +118,7 @@ def test_fields():
     assert " ".join(warmpipe.Entry.__struct_fields__) == (
         "id model revision component dtype inputs torch_version force_upcast device size_bytes "
         "created last_used pinned mode diffusers_version peft_version content "
-        "dynamic width height frames batch"
+        "dynamic width height frames batch guidance lora"
     )
     assert " ".join(dataclasses.asdict(warmpipe.Attachment().stats)) == (
         "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved "

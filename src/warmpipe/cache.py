@@ -263,9 +263,8 @@ def prune(
     if remote is not None:
         return commands.prune(backend, rules, store.pins(), dry_run=dry_run)
     report = commands.prune(backend, rules, set(), dry_run=dry_run)
-    sizes = prebuilt.prune(rules.leftovers_older_than, dry_run=dry_run)
-    leftovers, freed = report.leftovers + len(sizes), report.freed_bytes + sum(sizes)
-    return replace(report, leftovers=leftovers, freed_bytes=freed)
+    header_bytes = sum(prebuilt.prune(rules.leftovers_older_than, dry_run=dry_run))
+    return replace(report, freed_bytes=report.freed_bytes + header_bytes, header_bytes=header_bytes)
 
 
 def _open_backend(store: Store, remote: PathLike | None, lock_timeout: float | None) -> Backend:

@@ -71,7 +71,7 @@ def test_list(store, cachectl):
         "diffusers_version": "0.43.0",
         "peft_version": None,
         "dynamic": False,
-        **dict.fromkeys(("width", "height", "frames", "batch")),
+        **dict.fromkeys(("width", "height", "frames", "batch", "guidance", "lora")),
     }
 
 

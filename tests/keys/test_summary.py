@@ -144,7 +144,7 @@ def test_a_mismatch_of_something_else_names_the_inputs(tmp_path):
         *(Caches(store), request, request.folders(), "", blobs["structure"]),
         *(True, False, list, str, print),
     )
-    assert str(lookup.explain_miss("Build it.")).splitlines()[1:] == [
+    assert str(lookup.explain_miss("Build it.").error).splitlines()[1:] == [
         "  conv.padding_mode    cached 'zeros', requested 'circular'",
         "The call has sample float32 [1, 4, 8, 8].",
         "Build it.",

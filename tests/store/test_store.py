@@ -92,7 +92,7 @@ def test_a_hit_reads_one_manifest_however_many_revisions_there_are(store, opened
     assert len(opened) == 1
 
 
-def test_nearest_prefers_the_fewest_differences(store):
+def test_nearest_prefers_the_fewest_kinds_of_difference(store):
     add(store, class_name="Unrelated")
     request = Request(make_key())
     assert store.nearest(request) is None

@@ -15,6 +15,7 @@ _FILES = {
     "lease": "locks/*/*.lease",
     "stats": "stats/*.json",
     "calls": "calls/*.json",
+    "misses": "misses/*.json",
     "records": "records/*.json",
     "usage": "usage.json",
 }

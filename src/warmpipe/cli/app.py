@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from warmpipe.cli import browse, flags, health, launcher, plans, recorded, remotes, tidy
+from warmpipe.cli import browse, flags, health, launcher, plans, recorded, remotes, tidy, why
 from warmpipe.cli.output import say
 from warmpipe.errors import UsageError, WarmpipeError
 
@@ -20,7 +20,7 @@ from warmpipe.errors import UsageError, WarmpipeError
         *(launcher.run, recorded.plan, plans.build, plans.check),
         *(browse.list_entries, browse.show, browse.diff, browse.folder),
         *(tidy.prune, tidy.rm, tidy.pin, tidy.unpin, remotes.push, remotes.pull, remotes.keygen),
-        *(health.verify, health.stats, health.doctor),
+        *(health.verify, health.stats, why.why, health.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -3,12 +3,14 @@
 import gc
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from warmpipe.cache import listed
 from warmpipe.cli import flags
@@ -22,6 +24,7 @@ from warmpipe.keys.matching import describe, mapping_differences
 from warmpipe.store import Store
 from warmpipe.store.units import format_size
 from warmpipe.store.upkeep.filters import parse_filters, parse_sort
+from warmpipe.store.upkeep.inventory import Described
 from warmpipe.system import settings
 
 
@@ -30,7 +33,7 @@ from warmpipe.system import settings
 @click.option(
     "--sort", metavar="FIELD", default="last_used", help="A field, then :asc or :desc if you like."
 )
-@click.option("--quiet", "-q", is_flag=True, help="Print only the ids.")
+@click.option("--quiet", "-q", is_flag=True, help="Print only the ids, of all revisions.")
 @flags.remote
 @flags.common
 def list_entries(
@@ -41,7 +44,7 @@ def list_entries(
     as_json: bool,
     cache_dir: Path | None,
 ) -> None:
-    """List the entries. Also: ls.
+    """List the graphs. Also: ls.
 
     \b
     Examples:
@@ -53,18 +56,43 @@ def list_entries(
     passes, order = parse_filters(filters), parse_sort(sort)
     store = Store.open(cache_dir)
     found = [pair for pair in listed(store, remote) if passes(pair[0])]
+    if not (as_json or quiet):
+        _print_graphs(found, order, remote or store.root)
+        return
     entries = order(entry for entry, _ in found)
     if as_json:
         print_json([entry.id for entry in entries] if quiet else entries)
-    elif quiet:
-        sys.stdout.writelines(f"{entry.id}\n" for entry in entries)
     else:
-        print_entries(entries)
-        sys.stdout.flush()
-        blobs = {ref for _, manifest in found for ref in manifest.blobs.values()}
-        total = format_size(sum(ref.size for ref in blobs))
-        pins = ". A * marks a pinned one" if any(entry.pinned for entry in entries) else ""
-        say(f"{counted(len(entries))} in {remote or store.root}, {total} in all{pins}")
+        sys.stdout.writelines(f"{entry.id}\n" for entry in entries)
+
+
+def _print_graphs(
+    found: list[Described], order: Callable[[Iterable[Entry]], list[Entry]], place: object
+) -> None:
+    """Prints one row for each graph, under the id that messages cite for it."""
+    graphs = defaultdict(list)
+    for entry, manifest in found:
+        graphs[manifest.without_revision].append(entry)
+    rows, copies = [], {}
+    for entries in graphs.values():
+        row = entries[0]
+        if len(entries) > 1:
+            original = min(entries, key=lambda each: (not each.pinned, each.created, each.id))
+            row = replace(original, last_used=max(each.last_used for each in entries))
+            copies[row.id] = len(entries) - 1
+        rows.append(row)
+    print_entries(order(rows), copies)
+    sys.stdout.flush()
+
+    blobs = {ref for _, manifest in found for ref in manifest.blobs.values()}
+    total = format_size(sum(ref.size for ref in blobs))
+    summary = f"{counted(len(found))} in {place}, {total} in all"
+    if copies:
+        summary = f"{counted(len(rows), 'graph', 'graphs')} as {summary}"
+        summary += ". A +N counts the other revisions that share a graph"
+    if any(row.pinned for row in rows):
+        summary += ". A * marks a pinned one"
+    say(summary)
 
 
 @click.command
@@ -100,6 +128,9 @@ def show(entry_id: str, remote: str | None, as_json: bool, cache_dir: Path | Non
         "pinned": "yes" if entry.pinned else "no",
     }
     fields = {"id": entry.id, "model": entry.model, **manifest.sizes, **_fields(manifest.key)}
+    if entry.lora and remote is None:
+        with suppress(CorruptArtifact):
+            fields |= explain.adapters(store.read_blob(manifest.blobs["structure"]))
     needed = [("condition", conditions.render(each)) for each in manifest.key.call.conditions]
     del fields["conditions"]
     print_table([*fields.items(), *needed, *(history | blobs).items()])

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import click
 import msgspec
@@ -15,6 +15,7 @@ from warmpipe.store.units import format_duration, format_size
 
 _LINE_WIDTH = 100
 _WIDEST_CELL = 60
+_SHORTEST_NAME = 16
 
 
 def say(message: str) -> None:
@@ -38,17 +39,20 @@ def print_table(rows: Iterable[Sequence[object]], heading: Sequence[str] = ()) -
         print("\n".join(lines))
 
 
-def print_entries(entries: Iterable[Entry]) -> None:
-    """Prints a table that fits 100 columns. `show` and `--json` have the rest."""
+def print_entries(entries: Iterable[Entry], copies: Mapping[str, int] = {}) -> None:
+    """Prints a table, with names cut to fit 100 columns. `show` and `--json` have the rest.
+
+    `copies` says, by id, how many further entries a row stands for.
+    """
     if not (entries := [*entries]):
         return
     now = time.time()
     columns = {
         "ID": [entry.id[:8] + "*" * entry.pinned for entry in entries],
-        "MODEL": [entry.model for entry in entries],
+        "MODEL": [_model(entry, copies.get(entry.id)) for entry in entries],
         "COMPONENT": [entry.component for entry in entries],
         "DTYPE": [entry.dtype for entry in entries],
-        "FOR": [entry.purpose for entry in entries],
+        "FOR": [_purpose(entry) for entry in entries],
         "BUILT WITH": [_built_with(entry) for entry in entries],
         "SIZE": [format_size(entry.size_bytes) for entry in entries],
         "USED": [format_duration(now - entry.last_used.timestamp()) for entry in entries],
@@ -57,13 +61,29 @@ def print_entries(entries: Iterable[Entry]) -> None:
     widths = {name: max(map(_width, [name, *cells])) for name, cells in columns.items()}
     widths = {name: min(width, _WIDEST_CELL) for name, width in widths.items()}
     while sum(widths.values()) + 2 * (len(widths) - 1) > _LINE_WIDTH:
-        widths[max(widths, key=widths.__getitem__)] -= 1
+        widest = max("MODEL", "COMPONENT", key=widths.__getitem__)
+        if widths[widest] <= _SHORTEST_NAME:
+            break
+        widths[widest] -= 1
     cells = ([_cut(cell, widths[name]) for cell in column] for name, column in columns.items())
     print_table(zip(*cells, strict=True), [*columns])
 
 
 def counted(number: int, one: str = "entry", many: str = "entries") -> str:
     return f"{number} {one if number == 1 else many}"
+
+
+def _model(entry: Entry, copies: int | None) -> str:
+    return f"{entry.model} +{copies}" if copies else entry.model
+
+
+def _purpose(entry: Entry) -> str:
+    text = entry.purpose
+    if entry.guidance:
+        text += " cfg"
+    elif entry.width and entry.height and not entry.batch:  # A part shows guidance in its shape.
+        text += f" {entry.main_shape}"
+    return f"{text} LoRA {entry.lora}" if entry.lora else text
 
 
 def _built_with(entry: Entry) -> str:

@@ -61,7 +61,7 @@ def prune(
     rules = Rules.parse(**what).sparing(spared)
     run = partial(cache.prune, store, remote)
     report = run(rules, dry_run=dry_run or not yes)
-    if yes or dry_run or not (report.removed or report.leftovers):
+    if yes or dry_run or not (report.removed or report.leftovers or report.header_bytes):
         _print_report(report, as_json)
     else:
         _print_report(report, as_json=False, with_entries=not as_json)
@@ -176,16 +176,20 @@ def _print_report(report: PruneReport, as_json: bool, *, with_entries: bool = Tr
     if with_entries:
         print_entries(report.removed)
         sys.stdout.flush()
-    if not (report.removed or report.leftovers):
-        say(f"Nothing to remove. The cache holds {format_size(report.kept_bytes)}.")
-        return
-    what = counted(len(report.removed))
-    if report.leftovers:
-        what += f" and {counted(report.leftovers, 'leftover file', 'leftover files')}"
-    sizes = (
-        f"freeing {format_size(report.freed_bytes)} and leaving {format_size(report.kept_bytes)}"
-    )
-    say(f"{'Would remove' if report.dry_run else 'Removed'} {what}, {sizes}.")
+    verb, kept = "Would remove" if report.dry_run else "Removed", format_size(report.kept_bytes)
+    if report.removed or report.leftovers:
+        what = counted(len(report.removed))
+        if report.leftovers:
+            what += f" and {counted(report.leftovers, 'leftover file', 'leftover files')}"
+        freed = format_size(report.freed_bytes - report.header_bytes)
+        say(f"{verb} {what}, freeing {freed} and leaving {kept}.")
+    elif not report.header_bytes:
+        say(f"Nothing to remove. The cache holds {kept}.")
+    if report.header_bytes:
+        say(
+            f"{verb} {format_size(report.header_bytes)} of this machine's precompiled headers, "
+            "which are not in the cache. The next build makes them again."
+        )
 
 
 def _print_ids(verb: str, ids: list[str], as_json: bool) -> None:

@@ -5,8 +5,11 @@ from typing import Self
 
 import msgspec
 
+from warmpipe.keys.key import CallKey
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.matching import describe
+
+_SAMPLES = ("sample", "hidden_states")
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,12 +43,19 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     frames: int | None = None
     batch: int | None = None
     """These four are of the pipeline's call that an exact graph was built for, where known."""
+    guidance: bool | None = None
+    """Whether classifier-free guidance has doubled that batch, where the batch is known."""
+    lora: str | None = None
+    """For a module with adapters, a tag that differs with their number, ranks and targets."""
 
     @classmethod
     def from_manifest(
         cls, manifest: Manifest, last_used: datetime | None = None, pinned: bool = False
     ) -> Self:
         key = manifest.key
+        is_dynamic = key.call.dynamic
+        sizes = {} if is_dynamic else manifest.sizes
+        peft_version = key.module.libraries.get("peft")
         return cls(
             id=manifest.id,
             model=manifest.model,
@@ -62,10 +72,12 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
             pinned=pinned,
             mode=key.recipe.mode,
             diffusers_version=key.module.libraries.get("diffusers"),
-            peft_version=key.module.libraries.get("peft"),
+            peft_version=peft_version,
             content=manifest.content,
-            dynamic=key.call.dynamic,
-            **({} if key.call.dynamic else manifest.sizes),
+            dynamic=is_dynamic,
+            guidance=_is_doubled(key.call, sizes["batch"]) if "batch" in sizes else None,
+            lora=key.module.structure[:4] if peft_version else None,
+            **sizes,
         )
 
     @property
@@ -74,13 +86,26 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
         if self.dynamic:
             return "many sizes"
         if not (self.width and self.height):
-            shapes = [
-                (text.count(","), name in ("sample", "hidden_states"), text[text.find("[") :])
-                for name, text in self.inputs.items()
-            ]
-            return max(shapes)[2].replace(" ", "") if shapes else ""
+            return self.main_shape
         frames = f" {self.frames}f" if self.frames else ""
         return f"{self.width}x{self.height}{frames}" + (f" b{self.batch}" if self.batch else "")
 
+    @property
+    def main_shape(self) -> str:
+        """The shape of the input that has the most axes, such as `[2,4,64,64]`."""
+        shapes = [
+            (text.count(","), name in _SAMPLES, text[text.find("[") :])
+            for name, text in self.inputs.items()
+        ]
+        return max(shapes)[2].replace(" ", "") if shapes else ""
+
     def __hash__(self) -> int:
         return hash(self.id)
+
+
+def _is_doubled(call: CallKey, batch: int) -> bool:
+    """Whether the main input has twice the batch that the pipeline was asked for."""
+    shapes = [
+        (name in _SAMPLES, len(each.shape), each.shape) for name, each in call.tensors.items()
+    ]
+    return bool(shapes) and max(shapes)[2][:1] == [2 * batch]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, NamedTuple, Self, TypeVar
 
 import msgspec
@@ -29,6 +29,7 @@ Sizes = dict[str, int]
 """Any of `width` and `height` in pixels, `frames` and `batch`."""
 
 _SIZE = re.compile(r"\b(width|height|frames|batch)=([0-9]{1,9})\b")
+_LAST_YEAR = datetime(9999, 1, 1, tzinfo=UTC)
 _Contents = TypeVar("_Contents")
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NEWER = "was written by a newer release, and is left alone. Upgrade warmpipe to use it"
@@ -114,7 +115,10 @@ class Manifest(Strict, frozen=True):
     def adopted(self, revision: str, model: str) -> Self:
         """A manifest that lists the same graph under another revision."""
         key = self.key.with_revision(revision)
-        return replace(self, id=key.id, key=key, label=model, created=_now()).sealed()
+        created = _now()
+        if created <= self.created < _LAST_YEAR:  # Whatever the clocks say, a copy is younger.
+            created = self.created + timedelta(seconds=1)
+        return replace(self, id=key.id, key=key, label=model, created=created).sealed()
 
     @property
     def model(self) -> str:
@@ -141,6 +145,13 @@ class Manifest(Strict, frozen=True):
     def graph(self) -> str:
         """A digest of the blobs alone. The revisions that share a graph have the same one."""
         return sha256(" ".join([self.blobs[role].digest for role in BLOB_ROLES]).encode())
+
+    @property
+    def without_revision(self) -> bytes:
+        """A value that only an entry and its adopted copies share. It is quick to compute."""
+        key = self.key
+        parts = key.model.component, key.model.force_upcast, key.call, key.machine, key.recipe
+        return canonical([parts, key.module, self.blobs])
 
     def _digest(self) -> str:
         return sha256(canonical(replace(self, checksum="")))

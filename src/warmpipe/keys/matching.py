@@ -14,8 +14,9 @@ from warmpipe.keys.key import CallKey, Key, MachineKey, ModuleKey, Request, Tens
 from warmpipe.keys.recipe import RecipeKey
 
 ABSENT = "absent"
-AS_BUILT = "as at the build"
-"""What a difference shows of a reading, of which an entry has only the digest."""
+
+# An entry has only the digest of a reading, so there is no value to show.
+_AS_BUILT, _OTHER = "what the build read", "something else"
 
 # Code built for an older one of these runs on a newer one.
 _UPWARD_COMPATIBLE = ("cpu_level", "libc", "libstdcxx")
@@ -101,10 +102,14 @@ def broken_conditions(
         names = conditions.variables(condition)
         if conditions.is_reading(condition):
             field = names[0].partition(":")[0] if len(names[0]) > 80 else names[0]
-            yield Difference(field, AS_BUILT, "changed")
+            yield Difference(field, _AS_BUILT, _OTHER)
         else:
             asked = ", ".join(str(values.get(name, ABSENT)) for name in names)
             yield Difference(", ".join(names), conditions.render(condition), asked)
+
+
+def is_reading(difference: Difference) -> bool:
+    return difference.cached == _AS_BUILT
 
 
 def describe(tensor: TensorKey) -> str:

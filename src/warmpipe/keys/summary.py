@@ -13,6 +13,9 @@ from warmpipe.keys.matching import ABSENT
 STORAGE_FACTS = ("quantization", "layerwise casting")
 """Facts about how weights are stored. A change in one changes every layer it applies to."""
 
+LORA = "LoRA"
+"""How the field of an adapter's line begins."""
+
 _RANK = re.compile(r"(?:(?P<layer>.*)\.)?r\[<adapter (?P<index>[0-9]{1,9})>\]")
 _OF_WEIGHT = re.compile(r"(?:^|\.)(?:weight|bias)\b| hooks$")
 _CLASS = ".__class__"
@@ -59,7 +62,7 @@ def _adapter_lines(ranks: Iterable[tuple[re.Match[str], Difference]]) -> Iterato
         old = _span(each.cached for _, each in members)
         new = _span(each.requested for _, each in members)
         yield Difference(
-            f"LoRA {f'{index + 1} ' if index else ''}on {named}{count}",
+            f"{LORA} {f'{index + 1} ' if index else ''}on {named}{count}",
             "none" if is_new else f"rank {old}",
             "none" if is_gone else f"rank {new}" if is_new else new,
         )

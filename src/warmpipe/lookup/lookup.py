@@ -1,14 +1,15 @@
 """One search for one request's entry. Sources offer entries, and one function judges them."""
 
 import contextlib
+import copy
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from warmpipe.errors import (
     ArtifactMismatch,
@@ -20,10 +21,13 @@ from warmpipe.errors import (
     WarmpipeError,
 )
 from warmpipe.keys import divisions, explain, retired
+from warmpipe.keys.distance import distance
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry, Offer
-from warmpipe.keys.matching import AS_BUILT, differences
+from warmpipe.keys.matching import differences, is_reading
+from warmpipe.keys.summary import summarized
 from warmpipe.lookup.caches import Caches
+from warmpipe.lookup.packages import with_packages
 from warmpipe.lookup.sources import offers_in_memory, offers_in_store
 from warmpipe.store import CacheHung, LockTimeout, Store
 
@@ -33,6 +37,18 @@ Loaded = TypeVar("Loaded")
 
 # Before a build, the remotes are asked again, unless they have answered this recently.
 _RECENT_SECONDS = 10
+
+
+class Miss(NamedTuple):
+    """Why a search found nothing."""
+
+    error: WarmpipeError
+    reason: str
+    """A few words, for statistics. Without `nearest`, it is a key of `explain.WITHOUT_NEAREST`."""
+    nearest: str | None = None
+    """The id of the entry that explains it."""
+    causes: Sequence[Difference] = ()
+    """How that entry differs, in summary."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +78,8 @@ class Lookup(Generic[Loaded]):
     near_misses: set[str] = field(default_factory=set)
     """The graphs that would fit, but for what the call reads outside its module."""
     _started: float = field(default_factory=lambda: time.monotonic())
-    _damage: list[str] = field(default_factory=list)
+    _damage: list[CorruptArtifact] = field(default_factory=list)
+    _offered_afar: dict[str, Manifest] = field(default_factory=dict)
     _hangs: list[str] = field(default_factory=list)
     _remote_problems: list[WarmpipeError] = field(default_factory=list)
 
@@ -107,28 +124,43 @@ class Lookup(Generic[Loaded]):
                 shared.send(entry)
                 return self._serve(entry)
 
-    def explain_miss(self, advice: str) -> WarmpipeError:
-        """The error that says why `find` found nothing."""
+    def explain_miss(self, advice: str) -> Miss:
+        """Says why `find` found nothing."""
         store, component = self.caches.store, self.request.key.model.component
         for problem in self._remote_problems:
             if isinstance(problem, UntrustedArtifact):
-                return UntrustedArtifact(str(problem))
+                return Miss(UntrustedArtifact(str(problem)), "untrusted entry")
         inputs = explain.inputs(self.request.key.call)
         if self._damage:
-            cause = f"the cached graph for {component} is {self._damage[0]}"
-            return CacheMiss(f"{cause}\n{inputs}\n{advice}")
+            damage = self._damage[0]
+            cause = f"the cached graph for {component} is {_state_of(damage)}"
+            error = CacheMiss(f"{cause}: {explain.printable(damage)}\n{inputs}\n{advice}")
+            return Miss(error, "newer entry" if isinstance(damage, NewerEntry) else "damaged entry")
         advice = "\n".join(
             [*(f"A remote failed: {each}" for each in self._remote_problems), advice]
         )
         with contextlib.suppress(StoreError), self._noting_hang():
-            nearest = None if self._hangs else store.nearest(self.request, self.structure)
+            nearest = None if self._hangs else self._nearest()
             if nearest and (found := self._differences_to_tell(nearest)):
                 if not any(map(explain.is_of_shape, found)):
                     advice = f"{inputs}\n{advice}"
-                return refusal(store, nearest, found, self.structure, advice)
+                cited_id = store.original_id(nearest)
+                error = refusal(store, nearest, found, self.structure, advice, cited_id)
+                causes = summarized(error.differences) or found
+                return Miss(error, explain.reason(causes[0]), cited_id, causes)
         if self._hangs:
-            return CacheMiss(f"no graph for {component} could be looked up: {self._hangs[0]}")
-        return CacheMiss(f"no cached graph for {component} in {store.root}.\n{inputs}\n{advice}")
+            error = CacheMiss(f"no graph for {component} could be looked up: {self._hangs[0]}")
+            return Miss(error, "hung cache")
+        error = CacheMiss(f"no cached graph for {component} in {store.root}.\n{inputs}\n{advice}")
+        return Miss(error, "remote fault" if self._remote_problems else "no entry")
+
+    def _nearest(self) -> Manifest | None:
+        """An entry that only a remote has counts too, since one that doesn't fit is not fetched."""
+        stored = self.caches.store.nearest(self.request, self.structure)
+        offered = sorted(self._offered_afar.values(), key=lambda each: each.created)
+        candidates = [stored, *offered] if stored else offered
+        measure = partial(distance, request=self.request, structure_bytes=len(self.structure))
+        return min(candidates, key=measure, default=None)
 
     def _differences(self, manifest: Manifest) -> list[Difference]:
         """The judge: every reason why an entry does not serve this request."""
@@ -146,7 +178,7 @@ class Lookup(Generic[Loaded]):
                 with self._using_store(), self._noting_hang(), self._passing_over_damage(manifest):
                     if entry := take():
                         yield entry
-            elif all(difference.cached == AS_BUILT for difference in found):
+            elif all(map(is_reading, found)):
                 self.near_misses.add(manifest.graph)
 
     def _first(self, offers: Iterable[Offer]) -> Loaded | None:
@@ -172,6 +204,7 @@ class Lookup(Generic[Loaded]):
         key, problems = self.request.key, self._remote_problems
         for remote in self.caches.remotes:
             for offer in remote.offers(key, self.folders, self.structure, problems, since):
+                self._offered_afar[offer.manifest.id] = offer.manifest
                 yield Offer(offer.manifest, partial(self._download, offer))
 
     def _ask_anew(self) -> Loaded | None:
@@ -237,9 +270,8 @@ class Lookup(Generic[Loaded]):
                 self.caches.store.set_aside(manifest)
 
     def _note_damage(self, error: CorruptArtifact) -> None:
-        state = "too new" if isinstance(error, NewerEntry) else "damaged"
-        self._damage.append(f"{state}: {explain.printable(error)}")
-        message = f"passing over a {state} cache entry: {explain.printable(error)}"
+        self._damage.append(copy.copy(error))  # Its traceback would hold the call.
+        message = f"passing over a {_state_of(error)} cache entry: {explain.printable(error)}"
         self.warn_once(message, self.request.key.folder)
 
     @contextlib.contextmanager
@@ -288,16 +320,21 @@ class Lookup(Generic[Loaded]):
             logger.warning("%s Going on without the lock.", str(error))
 
 
+def _state_of(error: CorruptArtifact) -> str:
+    return "too new" if isinstance(error, NewerEntry) else "damaged"
+
+
 def refusal(
     store: Store,
     manifest: Manifest,
     found: list[Difference],
     structure: bytes,
     advice: str = explain.BUILD_ADVICE,
+    cited_id: str | None = None,
 ) -> ArtifactMismatch:
-    """The error for an entry that doesn't fit. It names each attribute that differs."""
+    """The error for an entry that doesn't fit. It names each attribute or package that differs."""
     if any(difference.field == "structure" for difference in found):
         with contextlib.suppress(CorruptArtifact, StoreError):
             cached = store.read_blob(manifest.blobs["structure"])
             found = explain.with_structure(found, cached, structure)
-    return explain.refusal(manifest, found, advice)
+    return explain.refusal(manifest, with_packages(found), advice, cited_id)

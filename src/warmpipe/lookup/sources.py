@@ -50,7 +50,11 @@ def _as_it_is(entry: Found) -> Found:
 
 
 def _read(store: Store, manifest: Manifest) -> Found:
-    blobs = store.read(manifest)
+    try:
+        blobs = store.read(manifest)
+    except CorruptArtifact as error:
+        message = str(error).replace(manifest.id[:8], store.original_id(manifest)[:8], 1)
+        raise CorruptArtifact(message) from None
     with suppress(StoreError):
         store.touch(manifest)
     return Found(manifest, blobs)

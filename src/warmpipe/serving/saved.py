@@ -187,7 +187,9 @@ def _require_graph(
         fingerprint = Fingerprint(component.module, own_forward(component.module), CONVENTIONS)
         name = fingerprint.key.class_name
         family = (each for each in listing.manifests if each.key.module.class_name == name)
-        for manifest in sorted(family, key=lambda each: each.key.machine.device != "cpu"):
+        # Of equal refusals the first is told, which is then not that of an adopted copy.
+        oldest_first = sorted(family, key=lambda each: each.created)
+        for manifest in sorted(oldest_first, key=lambda each: each.key.machine.device != "cpu"):
             refusal = module_mismatch(store, manifest, fingerprint, mode, _ADVICE)
             if refusal is None:
                 return

@@ -1,5 +1,6 @@
 """`Cache.compile` and `Cache.load`: one module and one graph, with no attachment."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from warmpipe.keys.matching import (
 )
 from warmpipe.keys.recipe import Mode, recipe_for
 from warmpipe.lookup import Caches, refusal
+from warmpipe.serving.misses import savings
 from warmpipe.serving.misses.outcomes import Ready
 from warmpipe.serving.misses.resolve import Resolver
 from warmpipe.serving.misses.verify import Verifier
@@ -110,6 +112,7 @@ def compile_module(
 
 def load_graph(store: Store, entry_id: str, module: torch.nn.Module) -> Graph:
     _require_module(module)
+    started = time.monotonic()
     try:
         fingerprint = Fingerprint(module, own_forward(module), CONVENTIONS)
         manifest = store.get(entry_id, near=fingerprint.key.folder)
@@ -120,7 +123,7 @@ def load_graph(store: Store, entry_id: str, module: torch.nn.Module) -> Graph:
         raise mismatch
     graph = Graph(store, manifest, fingerprint)
     store.touch(manifest)
-    store.count("hit", seconds=manifest.build_seconds)
+    store.count("hit", seconds=savings.note_load(manifest, time.monotonic() - started))
     return graph
 
 

@@ -61,6 +61,9 @@ class BoundedStore(Store):
 
         self.pruning.start(prune)
 
+    def original_id(self, manifest: Manifest) -> str:
+        return _skipping(Store.original_id)(self, manifest) or manifest.id
+
     exists = _raising(Store.exists)
     existing = _raising(Store.existing)
     is_crowded = _raising(Store.is_crowded)

@@ -29,6 +29,7 @@ from warmpipe.keys.manifest import (
 from warmpipe.store import files
 from warmpipe.store.contents import blobs as blob_files
 from warmpipe.store.contents import counters, manifests, pins_and_uses
+from warmpipe.store.contents.misses import MISSES, RecentMiss
 from warmpipe.store.locks.lock import Lock
 from warmpipe.store.tree import DIGEST, Tree, id_of, key_files
 from warmpipe.store.units import parse_size
@@ -124,10 +125,16 @@ class Store:
             return manifests.with_id(self.tree, id_or_prefix)
 
     def nearest(self, request: Request, structure: bytes = b"") -> Manifest | None:
-        """The entry of the same class that differs least from the request. Only some are read."""
+        """The entry of the same class that best explains a miss. Only some are read."""
         self.check_access()
         with self.tree.access("read"):
             return manifests.nearest(self.tree, request, len(structure))
+
+    def original_id(self, manifest: Manifest) -> str:
+        """The id that messages cite for an entry, which may be an adopted copy."""
+        with suppress(StoreError), self.tree.access("read"):
+            return manifests.original_id(self.tree, manifest)
+        return manifest.id
 
     def describe(self, manifest: Manifest) -> Entry:
         """The entry with its last use and its pin, where those can be read."""
@@ -260,6 +267,10 @@ class Store:
     def count_call(self, call: counters.CallCount) -> None:
         if not self.read_only:
             counters.CALLS.count(self.tree, call)
+
+    def count_miss(self, miss: RecentMiss) -> None:
+        if not self.read_only:
+            MISSES.count(self.tree, miss)
 
     def create(self) -> None:
         """Makes the folder if it can, so that what this process counts is kept."""

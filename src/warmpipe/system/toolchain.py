@@ -22,6 +22,10 @@ _HARMLESS_FLAG = re.compile(
 )
 
 
+class ToolFault(CompileError):
+    """A tool that builds need is missing, or is set up wrongly."""
+
+
 class Compiler(NamedTuple):
     """A command that compiles: perhaps a launcher, then the compiler and its flags."""
 
@@ -51,7 +55,7 @@ def require_compiler() -> Compiler:
     start = next((n for n, word in enumerate(words) if _COMPILER_NAME.search(Path(word).name)), 0)
     for word in words[start:]:
         if word.startswith(("-", "@")) and not _HARMLESS_FLAG.match(word):
-            raise CompileError(
+            raise ToolFault(
                 f"CXX has the flag {word}, which could change a graph's results or the machines "
                 "that it runs on, without changing its key. Remove it from CXX. "
                 "WARMPIPE_CPU_LEVEL chooses the instruction set."
@@ -82,14 +86,14 @@ def cuda_header_folders() -> list[Path]:
 
 
 def require_gpu_tools() -> None:
-    """Raises `CompileError` unless a GPU build has all that it needs besides the C++ compiler."""
+    """Raises `ToolFault` unless a GPU build has all that it needs besides the C++ compiler."""
     if not importlib.util.find_spec("triton"):
-        raise CompileError(
+        raise ToolFault(
             "Triton is not installed, and a GPU build needs it. Reinstall torch with its "
             "dependencies."
         )
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise CompileError(
+        raise ToolFault(
             "this Python has no C headers, and Triton needs them. Install them "
             "(`apt install python3-dev`, `dnf install python3-devel`)."
         )
@@ -97,7 +101,7 @@ def require_gpu_tools() -> None:
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or shutil.which("nvcc")
     has_toolkit = toolkit or os.path.isdir("/usr/local/cuda")
     if torch_has_cuda() and not (cuda_header_folders() or has_toolkit):
-        raise CompileError(
+        raise ToolFault(
             "there are no CUDA headers. Install torch from pip with its dependencies, "
             "or set CUDA_HOME to a CUDA toolkit."
         )
@@ -115,7 +119,7 @@ def _find(variable: str, default: str, language: str, install: str) -> Compiler:
         # A path with a space needs no quotes where it stands alone.
         given = [command] if shutil.which(command) else shlex.split(command)
     except ValueError as error:
-        raise CompileError(f"{variable} is {command!r}: {error}. Quote it as in a shell.") from None
+        raise ToolFault(f"{variable} is {command!r}: {error}. Quote it as in a shell.") from None
     program = shutil.which(given[0])
     # Paths are made absolute, because the compiler runs in another folder.
     rest = (os.path.abspath(w) if os.sep in w and os.path.exists(w) else w for w in given[1:])
@@ -125,7 +129,7 @@ def _find(variable: str, default: str, language: str, install: str) -> Compiler:
         version = _version(words) if words else None
     if version is None:
         problem = f"{command} does not run" if program else f"{given[0]} was not found"
-        raise CompileError(
+        raise ToolFault(
             f"there is no working {language} compiler: {problem}. Install one ({install}), "
             f"or set {variable} to one."
         )

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from warmpipe.errors import WarmpipeError
+from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.graph.call import Call
 from warmpipe.graph.device.machine import build_target
 from warmpipe.graph.errors import BadCall, DynamicFault, ModelFault, TooManyVariants
@@ -28,6 +28,7 @@ from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Built, read_blob
 from warmpipe.keys.matching import differences
 from warmpipe.lookup import Loaded, Lookup
+from warmpipe.serving.misses import savings
 from warmpipe.serving.misses.graphs import LoadedGraphs
 from warmpipe.serving.misses.outcomes import Pending, Ready, Refused
 from warmpipe.serving.misses.refusals import Refusals, rule_for
@@ -36,6 +37,7 @@ from warmpipe.serving.misses.sizing import Sizing
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.stats import Reporter, logger
 from warmpipe.system import forks, signals
+from warmpipe.system.toolchain import ToolFault
 
 if TYPE_CHECKING:
     from warmpipe.graph.build import DeviceUse
@@ -165,7 +167,7 @@ class Builder:
 
         try:
             # A copy would keep weights on a GPU that offloading is meant to free.
-            if is_offloaded or not (frozen := self._freeze(call)):
+            if is_offloaded or not (frozen := self._freeze(job, call)):
                 traced = self._trace_here(job, call, "offloading" if is_offloaded else "requests")
         except BaseException:
             scheduler.end(job)
@@ -194,10 +196,10 @@ class Builder:
             self.has_garbage |= job.key is not None
             return self._refusals.remember_build(job, lookup.request.key, error)
 
-    def _freeze(self, call: Call) -> "FrozenCall | None":
+    def _freeze(self, job: Job, call: Call) -> "FrozenCall | None":
         if call.fingerprint.shares_state or call.lineage in self._not_copyable:
             return None
-        with signals.deferred():
+        with signals.deferred(), _naming_the_miss(job):
             client = forks.imported("warmpipe.graph.compiler.client")
             client.prepare(build_target(call.request.key), str(call.device))
             frozen: FrozenCall = forks.imported("warmpipe.graph.eager.frozen").FrozenCall(call)
@@ -251,7 +253,8 @@ class Builder:
 
         logger.info("tracing %s", kind)
         variants.append(variant := (key, structure))
-        with learning(), frozen.unchanged() if frozen else contextlib.nullcontext():
+        unchanged = frozen.unchanged if frozen else contextlib.nullcontext
+        with _naming_the_miss(job), learning(), unchanged():
             build = GraphBuild(
                 call, dynamic=wanted.dynamic, needed=wanted.needed, device_use=device_use
             )
@@ -270,10 +273,22 @@ class Builder:
             variants[variants.index(variant)] = built.key, structure
             logger.info("compiled %s as %s in %.0f s", kind, built.key.id[:8], built.seconds)
             self._graphs.built_here.add(built.key.id)
+            savings.note_build(built.key)
             self._reporter.add(compiles=1, seconds_spent=built.seconds)
             return built
 
         return compile_graph
+
+
+@contextlib.contextmanager
+def _naming_the_miss(job: Job) -> Iterator[None]:
+    """A node often lacks a compiler on purpose. Its real trouble is then that it has missed."""
+    try:
+        yield
+    except ToolFault as error:
+        if job.miss is None:
+            raise
+        raise CompileError(f"{job.miss}\nThis machine can't build it: {error}") from None
 
 
 @contextlib.contextmanager

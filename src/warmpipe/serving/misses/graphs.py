@@ -5,7 +5,9 @@ import time
 from warmpipe.graph.call import Call, Signature
 from warmpipe.graph.runtime.runner import Runner
 from warmpipe.keys.manifest import Found
+from warmpipe.serving.misses import savings
 from warmpipe.serving.misses.outcomes import Ready
+from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.stats import Reporter
 from warmpipe.store import Store
 from warmpipe.system import forks
@@ -14,10 +16,11 @@ from warmpipe.system import forks
 class LoadedGraphs:
     """The graphs by call signature. Reading takes no lock."""
 
-    def __init__(self, store: Store, reporter: Reporter) -> None:
+    def __init__(self, store: Store, reporter: Reporter, options: AttachOptions) -> None:
         self.built_here: set[str] = set()
         """The ids of the entries that this attachment built. Loading those counts as no hit."""
         self._store, self._reporter = store, reporter
+        self._is_serving = not options.ahead_of_time
         self._graphs: dict[Signature, tuple[Ready, ...]] = {}
         self._lock = forks.ChildSafeLock()
 
@@ -45,7 +48,8 @@ class LoadedGraphs:
                 graph = Ready(found, Runner(manifest.key, found.blobs, device))
                 if manifest.id not in self.built_here:
                     spent = time.monotonic() - started
-                    saved = max(0.0, manifest.build_seconds - spent)
+                    # `cachectl build` only fills the cache. The starts that follow are spared.
+                    saved = savings.note_load(manifest, spent) if self._is_serving else 0.0
                     self._reporter.add(loads=1, seconds_spent=spent, seconds_saved=saved)
                     self._store.count("hit", seconds=saved)
             self._graphs[signature] = (graph, *self._graphs.get(signature, ()))

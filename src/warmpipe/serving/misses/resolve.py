@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from warmpipe.errors import ArtifactMismatch, Difference, StoreError, WarmpipeError
+from warmpipe.errors import Difference, StoreError, WarmpipeError
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison.agreement import EVIDENCE_NOTE
 from warmpipe.graph.device.machine import build_target
@@ -18,7 +18,7 @@ from warmpipe.graph.errors import Disagreement, DynamicFault, ModelFault, OutOfM
 from warmpipe.keys import divisions, explain, retired
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Found, Manifest, labelled
-from warmpipe.lookup import Caches, Loaded, Lookup
+from warmpipe.lookup import Caches, Loaded, Lookup, Miss
 from warmpipe.serving.misses import warmup
 from warmpipe.serving.misses.builder import Builder
 from warmpipe.serving.misses.graphs import LoadedGraphs
@@ -29,6 +29,8 @@ from warmpipe.serving.misses.sizing import Sizing
 from warmpipe.serving.misses.verify import Verifier
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.stats import Reporter, logger
+from warmpipe.store.contents.misses import RecentMiss
+from warmpipe.system import settings
 
 _NEXT = {"compile": "compiling a graph", "background": "running eagerly while a graph is compiled"}
 
@@ -49,12 +51,13 @@ class Resolver:
     def __init__(self, caches: Caches, options: AttachOptions) -> None:
         self.caches, self.options = caches, options
         self.reporter, self.sizing = Reporter(), Sizing(options)
-        self.graphs = LoadedGraphs(caches.store, self.reporter)
+        self.graphs = LoadedGraphs(caches.store, self.reporter, options)
         self.refusals = Refusals(caches.store, options)
         self.verifier = Verifier(
             caches.store, self.reporter, has_real_weights=options.has_real_weights
         )
         self.builder = Builder(options, self.graphs, self.refusals, self.sizing, self.reporter)
+        self._records = settings.flag("RECORD", default=True)
 
     def resolve(self, call: Call, module: Served) -> Outcome:
         """Asks this process's memory, then the caches, and then builds if `on_miss` says so."""
@@ -88,7 +91,8 @@ class Resolver:
         if isinstance(outcome.reason, Disagreement) and manifest.key.call.dynamic:
             self.sizing.needing_exact.add(call.signature)
             self.graphs.remove(call.signature, graph)
-            message = f"graph {manifest.id[:8]} is not used for {manifest.key.model.component}"
+            cited_id = self.caches.store.original_id(manifest)
+            message = f"graph {cited_id[:8]} is not used for {manifest.key.model.component}"
             self.reporter.warn_once(f"{message} at this size: {error}", manifest.id)
             return self.resolve(call, module)
         if isinstance(outcome.reason, OutOfMemory | RunFailure):  # It would fail at every step.
@@ -143,17 +147,17 @@ class Resolver:
         rehearsal, policy = warmup.current(), self.options.on_miss
         policy = "compile" if rehearsal and policy == "background" else policy
         miss = lookup.explain_miss(explain.BUILD_ADVICE)
-        found = miss.differences if isinstance(miss, ArtifactMismatch) else []
-        self.reporter.add(refusals=bool(found))
-        self.caches.store.count("miss", reason=found[0].field if found else "no entry")
+        self._count_miss(call, module, miss)
         self.builder.require_buildable(call)
         if not self.options.builds:
-            return self.refusals.remember(call.identity, miss)
+            return self.refusals.remember(call.identity, miss.error)
 
         job = Job(call.identity)
-        if found and not self._is_sibling(call):
-            logger.debug("%s", miss)
-            kind, causes = call.request.key.model.component, explain.in_one_line(found)
+        if not self.options.ahead_of_time:  # There a miss is expected.
+            job.miss = str(miss.error).removesuffix(f"\n{explain.BUILD_ADVICE}")
+        if miss.causes and not self._is_sibling(call):
+            logger.debug("%s", miss.error)
+            kind, causes = call.request.key.model.component, explain.in_one_line(miss.causes)
             job.warning = f"{_NEXT[policy]} for {kind}, as the nearest cached one differs: {causes}"
         is_offloaded = call.device.type != "cpu" and module.is_offloaded()
         if policy == "background":
@@ -169,6 +173,23 @@ class Resolver:
             if error := scheduler.unstored.get(call.signature):
                 return self.refusals.remember(call.identity, error)
         return self._build_now(job, call, lookup)
+
+    def _count_miss(self, call: Call, module: Served, miss: Miss) -> None:
+        """Counts it for the attachment, for `cachectl stats` and for `cachectl why`."""
+        self.reporter.add(refusals=bool(miss.causes))
+        self.caches.store.count("miss", reason=miss.reason)
+        if self.options.ahead_of_time:  # A build's misses are not those of requests.
+            return
+        recent = RecentMiss.now(
+            model=module.model_name,
+            component=call.request.key.model.component,
+            inputs=explain.inputs(call.request.key.call),
+            reason=miss.reason,
+            nearest=miss.nearest,
+            causes=miss.causes,
+            is_recorded=self._records and self.sizing.is_of_pipeline(),
+        )
+        self.caches.store.count_miss(recent)
 
     def _build_now(self, job: Job, call: Call, lookup: Lookup[Loaded]) -> Loaded | Refused:
         """If no dynamic graph comes of it, an exact one is tried."""

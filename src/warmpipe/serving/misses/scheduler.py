@@ -26,6 +26,8 @@ class Job:
     identity: Identity
     warning: str | None = None
     """Logged once the call is traced, and so will get a graph: why a cached one did not fit."""
+    miss: str | None = None
+    """Why no cached graph serves. It is told if this machine lacks the tools to build one."""
     key: Key | None = None
     """The calls that the graph will serve. It is known once the call is traced."""
     in_child: Task = lambda: None

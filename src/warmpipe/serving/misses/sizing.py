@@ -57,6 +57,9 @@ class Sizing:
         """Whether the key is that of a component, and not of a part."""
         return key.model.component in self._kinds
 
+    def is_of_pipeline(self) -> bool:
+        return hasattr(type(self._target()), "components")
+
     def shown(self, key: Key) -> Sizes:
         """The sizes that a call's graph is for, in the user's terms."""
         return sizes.shown(self._target(), key, is_whole=self.is_whole(key))

@@ -5,20 +5,21 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from functools import lru_cache
+from itertools import islice
 
 from warmpipe.errors import CacheMiss, CorruptArtifact, UsageError
+from warmpipe.keys.distance import Distance, distance
 from warmpipe.keys.explain import printable
 from warmpipe.keys.key import Request
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Manifest, NewerEntry, named_blobs
-from warmpipe.keys.matching import differences
 from warmpipe.store import files
 from warmpipe.store.tree import KEY_DEPTH, Tree, id_of, key_files, key_folders
 
 OnDamage = Callable[[CorruptArtifact], None]
 
 NEAREST_PER_GROUP = 64
-"""How many manifests `nearest` reads at each level: the slot, the structure and the family."""
+"""How many manifests `nearest` reads in each of the four places where it looks."""
 
 _BATCH = 128
 _EXAMPLES = 4  # How many ids the error for an ambiguous prefix shows.
@@ -125,27 +126,51 @@ def no_entry(place: object, prefix: str) -> CacheMiss:
 
 
 def nearest(tree: Tree, request: Request, structure_bytes: int) -> Manifest | None:
-    structure = tree.entries / request.key.module.folder
-    others = (path for path in key_folders(structure.parent, 1) if path != str(structure))
-    groups = (
-        chain.from_iterable(below(tree, folder) for folder in request.folders()),
-        _one_of_each_slot(str(structure)),
-        chain.from_iterable(islice(_one_of_each_slot(other), 16) for other in others),
-    )
-    best: tuple[tuple[int, int], Manifest] | None = None
-    for paths in groups:
+    """The entry that best explains a miss. The likeliest places are searched first."""
+    own = str(tree.entries / request.key.module.folder)
+    siblings = (path for path in key_folders(os.path.dirname(own), 1) if path != own)
+    others = [*islice(siblings, NEAREST_PER_GROUP)]
+    # A slot's name says nothing of the module, so it leads to this call in any other structure.
+    slots = [os.path.basename(folder) for folder in request.folders()]
+    best: tuple[Distance, Manifest] | None = None
+
+    def search(paths: Iterable[str]) -> Distance | None:
+        nonlocal best
         for manifest in read_each(islice(paths, NEAREST_PER_GROUP)):
-            # On a tie, a structure of similar length is likely to be the more similar one.
-            unlike = abs(manifest.blobs["structure"].size - structure_bytes)
-            distance = len(differences(manifest.key, request)), unlike
-            if best is None or distance < best[0]:
-                best = distance, manifest
-        if best and best[0][0] <= 1:
-            break
+            found = distance(manifest, request, structure_bytes)
+            if best is None or found < best[0]:
+                best = found, manifest
+        return best[0] if best else None
+
+    search(path for slot in slots for path in key_files(f"{own}/{slot}", 0))
+    found = search(path for other in others for path in _one_of_each_slot(other, slots))
+    if found is None or found.is_other_model or found.is_other_call:
+        found = search(_one_of_each_slot(own))
+    if found is None or found.kinds > 1:
+        search(path for other in others for path in islice(_one_of_each_slot(other), 16))
     return best[1] if best else None
 
 
-def _one_of_each_slot(structure: str) -> Iterator[str]:
+def _one_of_each_slot(structure: str, among: Collection[str] | None = None) -> Iterator[str]:
     # The other entries of a slot are mostly further revisions, which differ in the same ways.
     for slot in key_folders(structure, 1):
-        yield from islice(key_files(slot, 0), 1)
+        if among is None or os.path.basename(slot) in among:
+            yield from islice(key_files(slot, 0), 1)
+
+
+def original_id(tree: Tree, manifest: Manifest) -> str:
+    """The id under which people know an entry's graph, of all the revisions that share it.
+
+    That is a pinned entry's, or else the oldest one's: a node's copies are younger than the entries
+    that it has pulled, which are those of the lock file. `cachectl list` shows the same id.
+    """
+    paths = frozenset(below(tree, manifest.key.folder))
+    ids = _oldest_first(paths, manifest.without_revision) or [manifest.id]
+    pinned = (each for each in ids if files.status(f"{tree.pins}/{each}"))
+    return next(pinned, ids[0])
+
+
+@lru_cache(maxsize=64)  # A slot may hold a hundred revisions, and each miss asks again.
+def _oldest_first(paths: frozenset[str], without_revision: bytes) -> list[str]:
+    copies = [each for each in read_each(paths) if each.without_revision == without_revision]
+    return [each.id for each in sorted(copies, key=lambda each: (each.created, each.id))]

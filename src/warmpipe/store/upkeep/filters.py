@@ -55,7 +55,9 @@ def parse_sort(text: str) -> Callable[[Iterable[Entry]], list[Entry]]:
             value = _release(value or "")
         elif field in _COUNTS:
             value = value or 0
-        return (str(value) if field == "force_upcast" else value), entry.id
+        elif field in ("force_upcast", "guidance", "lora"):
+            value = str(value)
+        return value, entry.id
 
     return lambda entries: sorted(entries, key=rank, reverse=descending)
 
@@ -81,8 +83,8 @@ def _parse_filter(text: str) -> Predicate:
 
     def passes(entry: Entry) -> bool:
         value = getattr(entry, field)
-        # No filter matches a size that is not known, or the version of a library that is not used.
-        if value is None and field in (*_VERSIONS.values(), *_COUNTS):
+        # No filter matches what is not known, or the version of a library that is not used.
+        if value is None and field in (*_VERSIONS.values(), *_COUNTS, "guidance", "lora"):
             return False
         return test(value) != (sign == "!=")
 
@@ -118,7 +120,7 @@ def _test(field: str, sign: str, wanted: str) -> Callable[[Any], bool]:
         return lambda value: compare(_release(value)[: len(release)], release)
     if sign != "=":
         raise UsageError(f"{field} can't be compared with {sign}{shortened(wanted)}. Use = or !=.")
-    if field in ("pinned", "force_upcast", "dynamic"):
+    if field in ("pinned", "force_upcast", "dynamic", "guidance"):
         if wanted.lower() not in _TRUTHS:
             raise UsageError(f"{field} is true or false, not {quoted(wanted)}.")
         return lambda value: bool(value) == _TRUTHS[wanted.lower()]

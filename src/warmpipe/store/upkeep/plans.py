@@ -27,6 +27,8 @@ class PruneReport(msgspec.Struct, frozen=True, kw_only=True):
     freed_bytes: int
     kept_bytes: int
     dry_run: bool
+    header_bytes: int = 0
+    """The part of `freed_bytes` that is this machine's precompiled headers, outside the cache."""
 
 
 class Rules(NamedTuple):
