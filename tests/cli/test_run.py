@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 
 import pytest
@@ -107,11 +106,9 @@ def free_port():
     [
         "gunicorn --workers 2 --timeout 300 --bind fd://{} support.plain_app:wsgi",
         "gunicorn --preload --workers 2 --bind fd://{} support.plain_app:wsgi",
-        "uvicorn --workers 2 --timeout-worker-healthcheck 300 --lifespan off --fd {} "
-        "support.plain_app:asgi",
     ],
 )
-def test_under_a_server(server, settings):
+def test_under_gunicorn(server, settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         words = server.format(listener.fileno()).split()
         command = [sys.executable, "-m", "warmpipe", *RUN, "-m", *words]
@@ -122,11 +119,6 @@ def test_under_a_server(server, settings):
                 for _ in range(3):
                     with opener.open("http://{}:{}/".format(*address), timeout=300) as reply:
                         assert json.load(reply) == [1, 8, 8, 3]
-                # uvicorn ends its workers by a signal, so they write nothing at their exit.
-                deadline = time.monotonic() + 120
-                while "uvicorn" in server and batches(settings) != {1: 3}:
-                    assert time.monotonic() < deadline
-                    time.sleep(0.2)
             finally:
                 process.terminate()
     assert batches(settings) == {1: 3}

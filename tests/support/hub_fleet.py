@@ -131,7 +131,7 @@ class _Fleet:
             for manifest in served:
                 caches.note_use(manifest)
             if calls:
-                calls.count(_Call("acme/tiny"))
+                calls.keep(_Call("acme/tiny"))
             odd = GRAPHS[0] | {"shape": (1, 4, 8, self.world.random.randrange(10_000))}
             assert look_up(caches, **odd).find() is None
             server.requests.clear()

@@ -55,8 +55,9 @@ class Kind(NamedTuple):
     def pace(self, first: float) -> Pace:
         """How often a node reports to it. Under a quota, a fleet's start must have it to itself."""
         if self.has_quota:
-            return Pace(3600, 3600, heeds_urgency=False, spread=0.9)
-        return Pace(first, 3600)
+            return Pace(3600, 3600, may_lose=1, spread=0.9)
+        # A server's round trip is too slow for every call. Of 1,000 calls, 49 wait for one.
+        return Pace(first, 3600, may_lose=0 if self.is_folder else 0.1)
 
 
 _HUB = Client(secrets=("HF_TOKEN",), endpoints=("HF_ENDPOINT",))

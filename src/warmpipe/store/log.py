@@ -1,15 +1,18 @@
-"""Counts events in memory, and writes the counts later, to a cache or a remote."""
+"""Counts events in memory, and writes the counts to a cache or a remote."""
 
 import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
+from concurrent import futures
 from typing import Any, NamedTuple
 
-from warmpipe.system import background, chance, forks
+from warmpipe.system import background, chance, daemons, forks
 
 # Only this many kinds of event are kept from one write to the next: the most frequent ones.
 MAX_KEPT = 2000
+# The longest that a caller waits for a write. It leaves time to open a connection to a server.
+WAIT_SECONDS = 3.0
 
 Write = Callable[[Counter[Any]], bool]
 """Writes how often each event has happened. It returns false if it wrote nothing."""
@@ -21,8 +24,8 @@ class Pace(NamedTuple):
     first: float
     longest: float
     after_failure: float = 3600
-    heeds_urgency: bool = True
-    """Whether an urgent event leaves only a tenth of the pause."""
+    may_lose: float = 0
+    """The share of an event's count that `Log.keep` may leave for a later write."""
     spread: float = 0
     """The share of each pause that may be left out at random, so that nodes write apart."""
 
@@ -46,34 +49,59 @@ class Log:
         self._writing = threading.Lock()
         self._counts: Counter[Any] = Counter()
         self._written: Counter[Any] = Counter()
-        self._has_thread = self._is_urgent = False
+        self._has_thread = self._has_failed = False
+        self._overdue: futures.Future[bool] | None = None
         self._pause = self._pace.first
 
-    def count(self, event: Hashable, *, is_urgent: bool = False) -> None:
-        """Counts an event. An urgent one is written sooner, as a killed process writes nothing."""
+    def count(self, event: Hashable) -> None:
+        """Counts an event. A thread writes it later, or at the exit."""
         with self._guard:
             self._counts[event] += 1
-            self._is_urgent |= is_urgent
             had_thread, self._has_thread = self._has_thread, True
         if not had_thread:
             self._work.start(self._keep_writing)
+
+    def keep(self, event: Hashable) -> None:
+        """Counts an event, and waits until it is written, so that it outlasts a fatal signal.
+
+        A signal handler could not do that: Python runs none while its main thread is in native
+        code. Nobody waits while an earlier write is overdue, or if the last one failed.
+        """
+        is_due = self._is_due(event)
+        self.count(event)
+        if not is_due or self._has_failed or (self._overdue and not self._overdue.done()):
+            return
+        try:
+            write = daemons.start(self.flush)
+        except RuntimeError:  # The process is exiting, so `count` has written it.
+            return
+        self._work.follow(write)
+        if futures.wait([write], WAIT_SECONDS).not_done:
+            self._overdue = write
 
     def flush(self) -> bool:
         """Writes the counts now. Returns false if that failed."""
         with self._writing:
             with self._guard:
                 counts, self._counts = self._counts, Counter()
-                self._is_urgent = False
             if not counts:
                 return True
             total = self._written + counts
-            if self._write(total):
+            self._has_failed = not self._write(total)
+            if not self._has_failed:
                 if self._writes_totals:
                     self._written = Counter(dict(total.most_common(MAX_KEPT)))
                 return True
             with self._guard:
                 self._counts.update(dict(counts.most_common(MAX_KEPT)))
             return False
+
+    def _is_due(self, event: Hashable) -> bool:
+        """Whether one more such event would leave too much of its count unwritten."""
+        if len(self._written) >= MAX_KEPT:  # An event that was forgotten would always look new.
+            return False
+        unwritten = self._counts[event] + 1
+        return unwritten > self._pace.may_lose * (self._written[event] + unwritten)
 
     def _keep_writing(self) -> None:
         has_failed, is_last = False, False
@@ -93,12 +121,7 @@ class Log:
         seconds = pace.after_failure if has_failed else self._pause
         seconds *= 1 - pace.spread * chance.uniform(0, 1)
         self._pause = min(2 * self._pause, pace.longest)
-        for _ in range(10):
-            if self._work.pause(seconds / 10):
-                return True
-            if self._is_urgent and pace.heeds_urgency and not has_failed:
-                break
-        return False
+        return self._work.pause(seconds)
 
 
 _log = logging.getLogger("warmpipe")

@@ -17,7 +17,7 @@ from warmpipe.keys.key import Key
 from warmpipe.keys.ranges import parse_dynamic
 from warmpipe.lookup import Caches
 from warmpipe.serving.options import AttachOptions
-from warmpipe.store.contents.recorded_calls import MAX_RECORDS, RECORDS, RecordedCall
+from warmpipe.store.contents.recorded_calls import RECORDS, RecordedCall
 from warmpipe.system import forks, settings
 
 _MAX_SETUPS = 256
@@ -50,8 +50,7 @@ class Recorder:
     def __init__(self, caches: Caches, options: AttachOptions) -> None:
         self._caches, self._options = caches, options
         self._records = settings.flag("RECORD", default=True)
-        self._known: set[int] = set()
-        """The hashes of the kinds of call so far. A new kind is written sooner."""
+        self._has_counted = False
         self._setups: dict[frozenset[Signature], Setup] = {}
         """A change of the set-up that matters leads to other signatures."""
 
@@ -80,15 +79,14 @@ class Recorder:
                 self._count(self._describe(pipe, args, kwargs, keys))
 
     def _count(self, made: _MadeCall) -> None:
-        if not self._known:
+        if not self._has_counted:
             self._caches.store.create()
-        if is_new := hash(made) not in self._known and len(self._known) < MAX_RECORDS:
-            self._known.add(hash(made))
-        RECORDS.count(self._caches.store.tree, made, is_urgent=is_new)
+            self._has_counted = True
+        RECORDS.keep(self._caches.store.tree, made)
         write_back = self._caches.write_back
         if write_back and not write_back.address.kind.has_commits:
             log = forks.imported("warmpipe.remote.sync.gathering").log_of_calls(write_back)
-            log.count(made._replace(is_published=True), is_urgent=is_new)
+            log.keep(made._replace(is_published=True))
 
     def _describe(self, pipe: Any, args: Any, kwargs: Any, keys: dict[Signature, Key]) -> _MadeCall:
         try:

@@ -23,7 +23,7 @@ class Use(NamedTuple):
 
 def log_of_uses(tree: Tree) -> Log:
     """The log that keeps a server's graphs from looking unused, long after it has loaded them."""
-    pace = Pace(first=60, longest=3600, heeds_urgency=False)
+    pace = Pace(first=60, longest=3600)
     return log_for(tree.used, lambda: Log(partial(_note, tree), pace, USES_EXIT_SECONDS))
 
 

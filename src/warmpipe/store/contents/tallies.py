@@ -31,6 +31,7 @@ FILE_NAME = re.compile(r"[0-9a-f]{32}\.json")
 PACE = Pace(first=10, longest=10, after_failure=60)
 
 _MAX_MERGED = 10_000
+_MAX_LISTINGS = 100  # Each call of a fleet adds a file, so one merge may follow another.
 
 Times = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Row = TypeVar("Row")
@@ -60,9 +61,13 @@ class Tally(Generic[Row]):
     summed: Callable[[Iterable[Row]], list[Row]]
     """Adds up equal rows, and keeps their number within a limit."""
 
-    def count(self, tree: Tree, event: Counted[Row], *, is_urgent: bool = False) -> None:
+    def count(self, tree: Tree, event: Counted[Row]) -> None:
         """Counts an event. It touches no file."""
-        self._log(tree).count(event, is_urgent=is_urgent)
+        self._log(tree).count(event)
+
+    def keep(self, tree: Tree, event: Counted[Row]) -> None:
+        """Counts an event, and writes it at once, unless the cache fails or hangs."""
+        self._log(tree).keep(event)
 
     def total(self, tree: Tree) -> list[Row]:
         self._log(tree).flush()
@@ -118,7 +123,8 @@ class Tally(Generic[Row]):
     def _read_all(self, tree: Tree, limit: int | None) -> TallyFile[Row]:
         """Adds up the files. The result names those that it would replace."""
         folder, contents = tree.top / self.folder, dict[str, bytes]()
-        for _ in range(5):  # A file that vanishes has been merged into one that we haven't listed.
+        # A file that vanishes has been merged into one that we haven't listed.
+        for _ in range(_MAX_LISTINGS):
             names = self._names(tree)[:limit]
             contents = {n: data for n in names if (data := _read(folder / n)) is not None}
             if len(contents) == len(names):
