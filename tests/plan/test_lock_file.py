@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import tomllib
 from importlib.metadata import version
 from pathlib import Path
@@ -57,11 +58,21 @@ def lock(tmp_path):
 def test_the_text_is_stable_and_a_new_entry_only_adds_lines(lock):
     text = lock.read_text()
     validator("lock").validate(tomllib.loads(text))
-    assert 'component = "unet"\ndtype = "float32"\ninputs = "sample float32 [2, 4]"\n' in text
+    assert 'component = "unet", dtype = "float32", inputs = "sample float32 [2, 4]"' in text
     write_lock_file(lock, [entry(2)[0], entry(1)[0]])
     assert lock.read_text() == text
     write_lock_file(lock, [entry(batch)[0] for batch in (3, 1, 2)])
-    assert lock.read_text().startswith(text)
+    assert lock.read_text().startswith(text.removesuffix("]\n"))
+    lock_file.require_replaceable(lock)
+
+
+def test_an_entry_is_one_line_whatever_its_model_is_called(lock):
+    (plain, blobs), name = entry(1), 'a "b"\n\\ \x7f\N{SNOWMAN} }'
+    manifest = Manifest.create(plain.key, blobs, model=name, build_seconds=1)
+    write_lock_file(lock, [manifest])
+    (line,) = [line for line in lock.read_text().split("\n") if "model" in line]
+    assert manifest.content in line
+    assert read_lock_file(lock)[manifest.id].model == name
 
 
 @pytest.mark.parametrize(
@@ -71,7 +82,7 @@ def test_the_text_is_stable_and_a_new_entry_only_adds_lines(lock):
         lambda text: text.encode("utf-16"),
         lambda text: text.upper().encode(),
         lambda text: text.replace('= "', '= " ').encode(),
-        lambda text: (text + text.partition("format = 1")[2]).encode(),  # Both sides of a merge.
+        lambda text: re.sub(r"(?m)^  {.*\n", r"\g<0>\g<0>", text).encode(),  # Each entry twice.
     ],
 )
 def test_one_lock_file_in_many_forms(lock, save):
@@ -85,13 +96,16 @@ def test_one_lock_file_in_many_forms(lock, save):
     [
         (lambda text: f"<<<<<<< ours\n{text}=======\n>>>>>>> theirs\n", "merge conflict"),
         (lambda text: text.replace("content", "contents"), "Did you mean 'content'"),
-        (lambda text: text[:-10] + '"', r"\[\[entry\]\] 2: its content is .* malformed"),
+        (
+            lambda text: text.replace(entry(2)[0].content, "12"),
+            "number 2: its content .* malformed",
+        ),
         (lambda text: text.replace('folder = "', 'folder = "../'), "its folder is"),
         (lambda text: text.replace("format = 1", "format = 2"), "Upgrade warmpipe"),
-        (lambda text: "", r"no \[\[entry\]\]"),
+        (lambda text: "", "has no entry"),
         (lambda text: '[[build]]\nmodel = "a/b"', "it is a plan"),
         (lambda text: text + "#" * lock_file.MAX_LOCK_BYTES, "larger than"),
-        (lambda text: text + "[[entry]]\n" * lock_file.MAX_ENTRIES, "more than 5000"),
+        (lambda text: "[[entry]]\n" * (lock_file.MAX_ENTRIES + 1), "more than 5000"),
         (
             lambda text: text.replace(entry(2)[0].id, entry(1)[0].id),
             "twice, with different contents",

@@ -54,9 +54,11 @@ def read_lock_file(path: Path) -> LockFile:
 
 def write_lock_file(path: Path, manifests: Iterable[Manifest]) -> None:
     """Replaces the file in one step. Its text depends on nothing but the set of entries."""
-    tables = sorted(toml_files.table_text("entry", _table(each)) for each in manifests)
-    data = "\n".join([_HEADING, *tables]).encode()
-    if len(tables) > MAX_ENTRIES or len(data) > MAX_LOCK_BYTES:
+    # git merges lines, so each entry is one line. With a blank line between two entries, a change
+    # of each is no conflict.
+    lines = sorted(f"  {_inline(_table(each))},\n" for each in manifests)
+    data = "\n".join([_HEADING, "entry = [\n", *lines, "]\n"]).encode()
+    if len(lines) > MAX_ENTRIES or len(data) > MAX_LOCK_BYTES:
         raise UsageError(
             f"a lock file has at most {MAX_ENTRIES} entries and {MAX_LOCK_BYTES} bytes. "
             "Split the plan."
@@ -84,7 +86,20 @@ def _looks_like_a_lock_file(path: Path) -> bool:
     """It need not be valid, since writing it again is how a merge conflict is resolved."""
     with path.open("rb") as file:
         start = file.read(MAX_LOCK_BYTES).replace(b"\0", b"")  # So that UTF-16 is found too.
-    return not start.strip() or b"[[entry]]" in start
+    return not start.strip() or b"entry = [" in start or b"[[entry]]" in start
+
+
+def _inline(table: dict[str, Any]) -> str:
+    """A table of texts and tables, as one line of TOML."""
+    import tomli_w
+
+    pairs = []
+    for key, value in table.items():
+        if isinstance(value, dict):
+            pairs.append(f"{key} = {_inline(value)}")
+        else:
+            pairs.append(tomli_w.dumps({key: value}).removesuffix("\n"))
+    return f"{{ {', '.join(pairs)} }}"
 
 
 def _table(manifest: Manifest) -> dict[str, Any]:
@@ -133,7 +148,7 @@ def _entries(document: dict[str, Any]) -> LockFile:
     tables = document.get("entry", [])
     tables = tables if isinstance(tables, list) else [tables]
     if not tables or not all(isinstance(table, dict) for table in tables):
-        raise UsageError(f"it has no [[entry]] table. {_AGAIN}")
+        raise UsageError(f"it has no entry. {_AGAIN}")
     if len(tables) > MAX_ENTRIES:
         raise UsageError(f"it has more than {MAX_ENTRIES} entries. Split it.")
     lock_file: LockFile = {}
@@ -141,9 +156,11 @@ def _entries(document: dict[str, Any]) -> LockFile:
         try:
             locked = _locked(table)
         except UsageError as error:
-            raise UsageError(f"[[entry]] {number}: {error}") from None
+            raise UsageError(f"entry number {number}: {error}") from None
         if lock_file.setdefault(locked.id, locked).content != locked.content:
-            raise UsageError(f"{locked} is there twice, with different contents. Keep one.")
+            raise UsageError(
+                f"{locked} is there twice, with different contents. Keep the one that was pushed."
+            )
     return lock_file
 
 
