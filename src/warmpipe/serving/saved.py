@@ -27,6 +27,7 @@ from warmpipe.remote.trust import signing, signing_keys
 from warmpipe.serving import prefetch
 from warmpipe.serving.attachment import Attachment
 from warmpipe.serving.calls.component import used_entries
+from warmpipe.serving.misses import comparison_notes
 from warmpipe.serving.options import AttachOptions, component_names
 from warmpipe.serving.single_graph import module_mismatch
 from warmpipe.serving.target import AttachedTarget
@@ -57,7 +58,8 @@ def save_pipe(pipe: Any, dir: PathLike) -> None:
     key = signing_keys.read_own(None)
     for entry in entries.values():
         signatures = [signing.sign(entry.manifest, key)] if key else []
-        store.publish_signed(entry._replace(signatures=signatures))
+        if store.publish_signed(entry._replace(signatures=signatures)):
+            comparison_notes.pass_on(store, entry.manifest)
 
 
 def load_pipe(

@@ -82,7 +82,7 @@ def prune(max_age: float = math.inf, *, dry_run: bool = False) -> list[int]:
     found = {}
     with contextlib.suppress(OSError, StoreError):
         home = folder()
-        if home and _is_private(home):
+        if home and is_private(home):
             found = {path: path.lstat() for path in home.iterdir() if _NAME.fullmatch(path.name)}
     total = 0
     removed = []
@@ -106,7 +106,7 @@ def _locked(name: str) -> Iterator[Path | None]:
             home = folder()
             if home:
                 home.mkdir(0o700, parents=True, exist_ok=True)
-            if home and _is_private(home):
+            if home and is_private(home):
                 lock = stack.enter_context((home / f"{name}.json").open("ab"))
                 deadline = time.monotonic() + _WAIT_SECONDS
                 while file_locks.try_lock(lock.fileno()) is False and time.monotonic() < deadline:
@@ -115,7 +115,7 @@ def _locked(name: str) -> Iterator[Path | None]:
         yield kept
 
 
-def _is_private(home: Path) -> bool:
+def is_private(home: Path) -> bool:
     """Whether only this user can write to the folder. Its files become code that the user runs."""
     status = home.lstat()
     is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -8,6 +8,7 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.errors import BadMoment, Disagreement, OutOfMemory
 from warmpipe.graph.runtime.runner import Outcome
 from warmpipe.keys.manifest import BlobRef
+from warmpipe.serving.misses import comparison_notes
 from warmpipe.serving.misses.outcomes import Ready
 from warmpipe.serving.stats import Reporter
 from warmpipe.store import Store
@@ -57,14 +58,14 @@ class Verifier:
             count("agreed")
             if is_owed:
                 self._proven.add(manifest.id)
-                self._store.note_compared(manifest)
+                comparison_notes.add(self._store, manifest)
             return outcome
         return graph.runner(call, capture=capture)
 
     def _is_unproven(self, graph: Ready) -> bool:
         manifest = graph.entry.manifest
         if manifest.id not in self._proven and self._has_real_weights:
-            if not self._store.was_compared(manifest):
+            if not comparison_notes.find(self._store, manifest):
                 return True
             self._proven.add(manifest.id)
         return False
