@@ -52,7 +52,7 @@ BUILD = (
     "model --plan --factory --revision --variant --dtype --device --size --batch --guidance "
     "--no-guidance --arg --mode --dynamic --regional --channels-last --components --quantization "
     "--layerwise-casting --offload --step-cache --tensors --range --no-weights --lock "
-    "--pipeline --scheduler --shapes --config --parallel"
+    "--pipeline --scheduler --shapes --config --parallel --setup --prepare --switches"
 )
 LIST = "--filter -f --sort --quiet -q --remote"
 COMMANDS = {
@@ -75,7 +75,7 @@ COMMANDS = {
     "why": "",
     "doctor": "",
     "dir": "",
-    "plan": "--remote --trust-key --trust-unsigned",
+    "plan": "--remote --trust-key --trust-unsigned --partial --exact",
 }
 
 

@@ -1,5 +1,6 @@
 """The README's recipe takes a uvicorn service to a fresh node, which serves every request."""
 
+import contextlib
 import io
 import re
 import shlex
@@ -7,6 +8,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import urllib.request
 
 import diffusers
@@ -18,6 +20,7 @@ from safetensors.torch import save_file
 import warmpipe
 from support import models, scripts
 
+STEPS = 4
 KINDS = "square", "wide", "unguided", "img2img", "inpainting", "cut-off", "ink", "oil", "controlnet"
 
 
@@ -45,8 +48,9 @@ def recipe(remote):
     return {words[0]: words for words in commands}
 
 
-def serve(folder, **settings):
-    """Starts the service, makes each request, and stops it as an orchestrator would."""
+@contextlib.contextmanager
+def service(folder, **settings):
+    """Starts the service, yields its answer to each request, and stops it by SIGTERM."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     uvicorn = "-m", "uvicorn", "support.service:app", "--port", port, "--lifespan", "off"
@@ -57,10 +61,15 @@ def serve(folder, **settings):
         for kind in KINDS:
             with opener.open(f"http://127.0.0.1:{port}/{kind}", timeout=300) as reply:
                 pictures[kind] = numpy.load(io.BytesIO(reply.read()))
-        return pictures
+        yield pictures
     finally:
         process.send_signal(signal.SIGTERM)
         print(*process.communicate(timeout=120))
+
+
+def calls_of(node, component):
+    calls = warmpipe.Cache(node / "cache").stats().calls
+    return sum(each.times for each in calls if each.component == component)
 
 
 @pytest.mark.compiles
@@ -76,7 +85,8 @@ def test_a_fresh_node_serves_every_recorded_request_compiled(tmp_path):
 
     torch.manual_seed(0)
     save_models(old / "models")
-    plain = serve(old, WARMPIPE_CACHE_DIR=old / "cache", WARMPIPE_ON_MISS="eager")
+    with service(old, WARMPIPE_CACHE_DIR=old / "cache", WARMPIPE_ON_MISS="eager") as plain:
+        assert len({picture.tobytes() for picture in plain.values()}) == len(KINDS)
     planned = run("plan", old)
     assert f"Planned {len(KINDS)} of {len(KINDS)} recorded calls." in planned.stderr
 
@@ -94,12 +104,15 @@ def test_a_fresh_node_serves_every_recorded_request_compiled(tmp_path):
     for name in ("pull", "check"):
         run(name, node, **scripts.NO_COMPILER)
     strict = {"WARMPIPE_CACHE_DIR": node / "cache", "WARMPIPE_ON_MISS": "raise"}
-    served = serve(node, **strict, **scripts.NO_COMPILER)
+    with service(node, **strict, **scripts.NO_COMPILER) as served:
+        deadline = time.monotonic() + 120
+        while calls_of(node, "controlnet") < STEPS:  # Statistics are written every few seconds.
+            assert time.monotonic() < deadline
+            time.sleep(0.5)
 
-    assert len({picture.tobytes() for picture in plain.values()}) == len(KINDS)
     for kind in KINDS:
         numpy.testing.assert_allclose(served[kind], plain[kind], atol=1e-3, err_msg=kind)
     totals = warmpipe.Cache(node / "cache").stats()
     assert {each.outcome for each in totals.calls} == {"compiled"}
-    assert sum(each.times for each in totals.calls) >= 4 * len(KINDS)
+    assert calls_of(node, "unet") >= STEPS * (len(KINDS) - 1)
     assert (totals.misses, totals.compiles) == (0, 0)
