@@ -47,9 +47,9 @@ def test_commands_take_the_options_that_are_shown():
 
 
 def test_the_example_plan_is_read(tmp_path):
-    (text,) = blocks(ROOT / "docs/building.md", "toml")
+    text = "".join(blocks(ROOT / "docs/building.md", "toml"))
     (tmp_path / "plan.toml").write_text(text)
-    assert len(read_plan(tmp_path / "plan.toml")) == 2 * 2 + 1
+    assert len(read_plan(tmp_path / "plan.toml")) == 2 * 2 + 1 + 1
 
 
 @each_page

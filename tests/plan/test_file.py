@@ -97,7 +97,7 @@ def test_a_folder_is_found_beside_the_plan(read, tmp_path):
         (PLAN + f"call = {{ a = {[*range(200)]}, b = {[*range(200)]} }}", "more than 10000"),
         (PLAN.encode("cp1252"), "Save it as UTF-8"),
         ("", r"no \[\[build\]\] table"),
-        ("#" * (2 << 20), "larger than"),
+        ("#" * (5 << 20), "larger than"),
     ],
     ids=lambda value: value[-20:],
 )

@@ -77,12 +77,11 @@ def test_a_marker_in_every_folder_of_a_node_is_never_published(headers, key, hub
     assert any(name.startswith("v1/shortlists/") for name in files)
 
     plan = scripts.cachectl("plan", "--remote", written_back.address, "--trust-key", f"{key}.pub")
-    assert {table["model"] for table in tomllib.loads(plan.stdout)["build"]} == {"./ddpm"}
-    assert "Point `model` at your copy." in plan.stdout
-    assert "its unet was changed after loading: (a text with a path" in plan.stderr
-    assert "Planned 2 of 3 recorded calls" in plan.stderr
+    assert tomllib.loads(plan.stdout)["folders"] == {"ddpm": "./ddpm"}
+    assert "Point each of these at your copy." in plan.stdout
+    assert "Planned 3 of 3 recorded calls" in plan.stderr
     local = scripts.cachectl("plan", "--cache-dir", private["cache"])
-    assert f'model = "{private["work"]}/{MARKER}/ddpm"' in local.stdout
+    assert f'ddpm = "{private["work"]}/{MARKER}/ddpm"' in local.stdout
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def main(models, saved):
     os.chdir(Path.home())  # From here, a relative path looks like a Hub id.
 
     pipes[0].unet.add_module(str(Path.home()).replace(".", "_"), torch.nn.Identity())
+    pipes[0].unet.register_to_config(home=str(Path.home()))
     for pipe in pipes:
         warmpipe.attach(pipe, on_miss="eager")
         pipe(num_inference_steps=1)
