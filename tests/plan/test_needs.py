@@ -16,7 +16,7 @@ from diffusers.models import attention_processor, embeddings
 from PIL import Image
 
 import warmpipe
-from support import models
+from support import models, scripts
 from support.entries import make_entry
 from support.recording import check, record, records_in
 from warmpipe.graph.device import switches
@@ -418,3 +418,28 @@ def test_patterns_match_exactly_the_chosen_submodules(seed):
     assert patterns.covering([path for path in paths if path.endswith(".to_q")], paths) == [
         "*.to_q"
     ]
+
+
+@pytest.mark.compiles
+@pytest.mark.wide
+@pytest.mark.parametrize("sides", [(64, 128, 192), (16, 24, 40)])
+def test_many_sizes_are_served_by_a_dynamic_graph(sides, load, tmp_path):
+    pipe, cache = load(), tmp_path / "cache"
+    sizes = [{"width": width, "height": height} for width in sides for height in sides[:2]]
+
+    def traffic():
+        return [models.picture(pipe, **size, **LATENT) for size in sizes]
+
+    record(pipe, cache, traffic)
+    (tmp_path / "plan.toml").write_text(
+        text := scripts.cachectl("plan", "--cache-dir", cache).stdout
+    )
+    (table,) = tomllib.loads(text)["build"]
+    ranges = {"width": [64, 192, 64], "height": [64, 128, 64]}
+    assert table["dynamic"] == (ranges if sides[0] == 64 else True)
+    built = scripts.cachectl("build", "--plan", tmp_path / "plan.toml", "--cache-dir", cache)
+    assert "1 graph ready" in built.stderr
+    plain = traffic()
+    with warmpipe.attach(pipe, cache_dir=cache, on_miss="raise") as cached:
+        torch.testing.assert_close(traffic(), plain, atol=1e-3, rtol=1e-3)
+    assert cached.stats.compiled_calls == 2 * len(sizes)

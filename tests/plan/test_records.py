@@ -13,7 +13,7 @@ import torch
 import warmpipe
 from support import models, scripts
 from support.logs import end_logs, flush_logs
-from support.recording import records_in
+from support.recording import check, records_in
 from support.schemas import validate_cache
 from warmpipe.integrations.origin import origin_of
 from warmpipe.integrations.recording.setup import Setup
@@ -42,7 +42,7 @@ IMG2IMG = {"cls": diffusers.StableDiffusionImg2ImgPipeline}
 
 
 @pytest.mark.wide
-def test_a_quantization_is_recorded(saved, cache):
+def test_a_quantization_is_recorded(saved, cache, tmp_path):
     (job,) = expand({"model": str(saved("flux")), "quantization": "torchao-int8", "dtype": "bf16"})
     pipe = load_pipeline(job.source)
     text = {n: v.bfloat16() for n, v in models.embedded_prompt().items() if torch.is_tensor(v)}
@@ -50,6 +50,7 @@ def test_a_quantization_is_recorded(saved, cache):
         models.picture(pipe, **models.embedded_prompt() | text)
     (record,) = records_in(cache)
     assert (record.obstacles, record.build["quantization"]) == ([], "torchao-int8")
+    assert check(from_records.plan_text([record]), tmp_path, weights=True) == (2, [])
 
 
 def test_the_command_lists_the_most_used_first_and_no_value_of_a_user(load, cache):

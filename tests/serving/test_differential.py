@@ -61,7 +61,9 @@ def test_aliases_and_state_in_the_arguments(program_seed, tmp_path, warnings_log
     rng = random.Random(program_seed)
     torch.manual_seed(program_seed)
     plain, steps = stateful_programs.program(rng)
-    attached, alias = copy.deepcopy(plain), rng.choice(stateful_programs.ALIASES)
+    torch.manual_seed(program_seed)  # A deep copy's buffer would have another version.
+    attached, _ = stateful_programs.program(random.Random(program_seed))
+    alias = rng.choice(stateful_programs.ALIASES)
     cached = warmpipe.attach(attached, cache_dir=tmp_path, max_variants=2)
     print(steps, alias, plain.enters_inference)
 

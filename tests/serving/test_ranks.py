@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import on_ranks, parallel, ranks, scripts
+from support import on_ranks, parallel, ranks, recording, scripts
 from support.on_ranks import SERVED
 from support.versions import IS_OLDEST_DIFFUSERS, IS_OLDEST_TORCH
 
@@ -93,3 +93,14 @@ def test_pipelines_compile_once_and_then_start_warm(count, cases, tmp_path):
                 assert rank[case]["reports"] == ["transformer: compiled whole"]
                 assert (rank[case]["compiled_calls"], rank[case]["eager_calls"]) == (2, 0)
                 assert rank[case]["error"] < 1e-5
+
+
+@pytest.mark.skipif(IS_OLDEST_DIFFUSERS, reason="it has no enable_parallelism")
+@pytest.mark.wide
+def test_one_builder_meets_the_needs_of_recorded_ranks(tmp_path):
+    parallel.pipeline("flux")[0].save_pretrained(tmp_path / "flux")
+    ranks.launch(2, parallel.record, tmp_path / "flux", WARMPIPE_CACHE_DIR=tmp_path / "cache")
+    plan = scripts.cachectl("plan", "--cache-dir", tmp_path / "cache").stdout
+    assert 'parallel = "ulysses=2"' in plan and "needs = [" in plan
+    missing, problems = recording.check(plan, tmp_path)
+    assert missing and problems == []

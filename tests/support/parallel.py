@@ -62,3 +62,12 @@ def serve(*cases):
         reports = [str(report) for report in cached.report()]
         found[case] = dataclasses.asdict(cached.stats) | {"error": error, "reports": reports}
     return found
+
+
+def record(folder):
+    """On each rank: records a call of a saved Flux that Ulysses divides."""
+    absent = dict.fromkeys(("text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"))
+    pipe = diffusers.FluxPipeline.from_pretrained(folder, **absent)
+    pipe.transformer.enable_parallelism(config=SPLITS["ulysses"](2))
+    warmpipe.attach(pipe, on_miss="eager")
+    models.picture(pipe, **pipeline("flux")[1])
