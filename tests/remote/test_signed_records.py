@@ -1,6 +1,7 @@
 """Nodes sign the records that they write back, and `cachectl plan` uses only trusted ones."""
 
 import json
+import threading
 import tomllib
 
 import pytest
@@ -111,6 +112,23 @@ def test_a_copy_or_an_edit_of_a_signed_file_does_not_count(takes_unsigned, site,
 def test_a_malformed_file_is_passed_over(data, reason, site, key):
     site.change({f"v1/gathered/{'0' * 32}.json": data})
     assert read(site, key) == ({}, {reason: 1})
+
+
+@only("s3")
+def test_a_server_has_a_new_kind_of_call_at_once_and_holds_up_no_call(site, key, monkeypatch):
+    log = gathering.log_of_calls(WriteBack(site.address, key, False))
+    monkeypatch.setattr("warmpipe.store.log.WAIT_SECONDS", 60)
+    log.keep(Call("acme/model"))
+    assert read(site, key) == ({"acme/model": 1}, {})
+
+    is_answering = threading.Event()
+    site.server.intercept("*", lambda answer: is_answering.wait() and answer())
+    monkeypatch.setattr("warmpipe.store.log.WAIT_SECONDS", 0.01)
+    for _ in range(2):
+        log.keep(Call("acme/other"))
+    is_answering.set()
+    assert log.flush()
+    assert read(site, key) == ({"acme/model": 1, "acme/other": 2}, {})
 
 
 @only("hub")

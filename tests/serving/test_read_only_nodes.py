@@ -6,8 +6,10 @@ import os
 
 import pytest
 import torch
+from diffusers import DiffusionPipeline
 
 import warmpipe
+from support import models, scripts
 from support.folders import snapshot
 from support.forks import failing
 from support.graphs import copy_of_nets_graph
@@ -123,3 +125,23 @@ def test_a_saved_folder_spares_every_machine(cache, new_machine, tmp_path):
             warmpipe.save_pipe(module, tmp_path / name)
         new_machine()
         assert [start(tmp_path / name, seed) for seed in (1, 2)] == [0, 1]
+
+
+@pytest.mark.wide
+def test_a_check_with_weights_makes_the_comparison_for_the_server(new_machine, tmp_path):
+    new_machine()
+    models.ddpm().save_pretrained(model := tmp_path / "ddpm")
+    job = model, "--arg", "num_inference_steps=2", "--cache-dir", tmp_path / "cache"
+    scripts.cachectl("build", *job, "--no-weights")
+
+    def serve():
+        pipe = DiffusionPipeline.from_pretrained(model)
+        with warmpipe.load_pipe(pipe, tmp_path / "cache") as cached:
+            models.picture(pipe)
+        return cached.stats.checks
+
+    scripts.cachectl("check", *job)
+    assert serve() == 0
+    new_machine()
+    scripts.cachectl("check", *job, "--no-weights")
+    assert serve() == 1
