@@ -102,5 +102,6 @@ def test_one_builder_meets_the_needs_of_recorded_ranks(tmp_path):
     ranks.launch(2, parallel.record, tmp_path / "flux", WARMPIPE_CACHE_DIR=tmp_path / "cache")
     plan = scripts.cachectl("plan", "--cache-dir", tmp_path / "cache").stdout
     assert 'parallel = "ulysses=2"' in plan and "needs = [" in plan
-    missing, problems = recording.check(plan, tmp_path)
-    assert missing and problems == []
+    assert recording.check(plan, tmp_path) == (2 * 2, [])
+    # Without its prompt the pipeline can't be called, so only the components are.
+    assert recording.check(plan.replace('\nprompt_embeds = "1x8x8"', ""), tmp_path) == (2 * 2, [])

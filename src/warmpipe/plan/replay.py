@@ -10,6 +10,7 @@ from warmpipe.errors import WarmpipeError
 from warmpipe.graph.fingerprint.values import Place
 from warmpipe.integrations import components
 from warmpipe.integrations.components import Component
+from warmpipe.integrations.hooks import forward_place
 from warmpipe.integrations.notation import STAND_INS, Called, Need, Shape
 from warmpipe.keys import conditions
 from warmpipe.keys.explain import printable
@@ -38,7 +39,7 @@ def unserved(pipe: Any, job: Job, asked: Asked) -> dict[Need, str]:
             found[need] = f"this table's pipeline has no {need.component}. Add it in `setup`"
             continue
         try:
-            _repeat(need, component, device, asked)
+            _repeat(need, component, _entry(component, job), device, asked)
         except Exception as error:
             cause = f"making that call with made-up values failed ({type(error).__name__}: {error})"
             found[need] = f"{cause}. {_OTHER_ARGUMENTS}"
@@ -67,12 +68,21 @@ def _is_met(need: Need, asked: Asked) -> bool:
     return {key for each in asked.needs for key in each.keys}.issuperset(need.keys)
 
 
-def _repeat(need: Need, component: Component, device: torch.device, asked: Asked) -> None:
+def _entry(component: Component, job: Job) -> Any:
+    """What to call. A need's inputs are those that the hooks have split among the ranks already."""
+    if job.source.parallel and not job.source.offload:
+        return dict.get(*forward_place(vars(component.module)))
+    return component.module
+
+
+def _repeat(
+    need: Need, component: Component, entry: Any, device: torch.device, asked: Asked
+) -> None:
     def call() -> None:
         given = need.arguments()
         args, kwargs = _made_up(given.args, device), _made_up(dict(given.kwargs), device)
         with _upcast(component, args):
-            component.module(*args, **kwargs)
+            entry(*args, **kwargs)
 
     if need.component not in asked.scales:  # A first call shows where the scales are.
         call()

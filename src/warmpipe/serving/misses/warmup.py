@@ -50,7 +50,10 @@ class Rehearsal:
             self._outputs[call] = compute()
             self._next_notice = time.monotonic() + _FIRST_NOTICE_SECONDS
         self.note_call()
-        return copy.deepcopy(self._outputs[call])
+        # A collective's result can be copied only once it has arrived.
+        leaves = internals.leaves(output := self._outputs[call])
+        arrived = {id(each): each.wait().clone() for each in leaves if _is_in_flight(each)}
+        return copy.deepcopy(output, arrived)
 
     def note_call(self) -> None:
         """Logs progress now and then, since a long and silent schedule looks like a hang."""
@@ -58,6 +61,10 @@ class Rehearsal:
         if time.monotonic() >= self._next_notice:
             self._next_notice = time.monotonic() + _NOTICE_SECONDS
             logger.info("walking the schedule for further shapes: %d calls so far", self._calls)
+
+
+def _is_in_flight(value: object) -> bool:
+    return type(value).__name__ == "AsyncCollectiveTensor"
 
 
 def current() -> Rehearsal | None:
