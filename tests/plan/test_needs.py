@@ -24,6 +24,8 @@ from warmpipe.integrations.recording import patterns
 from warmpipe.plan import replay
 from warmpipe.plan.job_options import expand
 from warmpipe.plan.loading.pipelines import load_pipeline
+from warmpipe.serving.calls.component import ServedComponent
+from warmpipe.serving.calls.needs import Asked
 
 WHITE = Image.new("RGB", (16, 16), "white")
 LATENT = {"output_type": "latent"}
@@ -296,6 +298,21 @@ def test_a_change_that_the_record_lacks_fails_the_build_until_it_is_added(mendin
     assert problem.startswith("the recorded call unet(float32[2, 4, 8, 8], int64[()], ")
     assert "the program's unet is not the one" in problem
     assert check(text.replace("[[build]]", f"[[build]]\n{mending}"), tmp_path) == (2, [])
+
+
+def test_a_call_that_fails_on_the_builder_meets_no_need(load, tmp_path, monkeypatch):
+    pipe = load()
+    text = record(pipe, tmp_path / "cache", lambda: models.picture(pipe, **LATENT))
+    monkeypatch.setattr(ServedComponent, "_run_eagerly", lambda *_: 1 / 0)
+    (problem,) = check(text, tmp_path)[1]
+    assert "would not be served: making that call with made-up values failed" in problem
+
+
+def test_an_argument_without_a_shape_does_not_fail_the_call():
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+    with (asked := Asked()).calling("net", torch.nn.Identity.forward, (nested,), {}):
+        asked.refuse(warmpipe.CompileError("it is not a dense tensor"))
+    assert asked.refusals == {"net": "it is not a dense tensor"}
 
 
 def test_needs_of_other_versions_only_warn(load, tmp_path, caplog):

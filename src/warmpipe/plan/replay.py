@@ -13,11 +13,14 @@ from warmpipe.integrations.components import Component
 from warmpipe.integrations.hooks import forward_place
 from warmpipe.integrations.notation import STAND_INS, Called, Need, Shape
 from warmpipe.keys import conditions
-from warmpipe.keys.explain import printable
+from warmpipe.keys.explain import printable, shortened
 from warmpipe.keys.key import Key
 from warmpipe.plan.job import Job
 from warmpipe.plan.pipeline_calls import made_up_tensor
 from warmpipe.serving.calls.needs import Asked
+from warmpipe.serving.misses.warmup import Rehearsal, rehearsing
+from warmpipe.serving.stats import logger
+from warmpipe.serving.target import AttachedTarget
 
 _OTHER_MODULE = (
     "the program's {0} is not the one that this table loads{1}. Make the program's change in "
@@ -27,8 +30,28 @@ _OTHER_MODULE = (
 _OTHER_ARGUMENTS = "Give the table the `call` that leads to it, or change the pipeline in `prepare`"
 
 
-def unserved(pipe: Any, job: Job, asked: Asked) -> dict[Need, str]:
-    """Makes each needed call that is not among those `asked`. Returns why some stay unserved."""
+def rehearse(
+    pipe: Any, job: Job, target: AttachedTarget, rehearsal: Rehearsal, arguments: dict[str, Any]
+) -> dict[Need, str]:
+    """Calls the pipeline, and then its components. Returns the unmet needs, with the reasons."""
+    with (asked := Asked()).collecting():
+        try:
+            target.rehearse(rehearsal, (), arguments)
+        except WarmpipeError:
+            raise
+        except Exception as error:  # A record may lack an argument, such as an IP-Adapter's image.
+            cause = f"{type(error).__name__}: {shortened(str(error), 200)}"
+            logger.info("calling the components alone, as the pipeline's call failed: %s", cause)
+            # Its last call of a component may be one that no graph could serve.
+            rehearsal.problems.clear()
+            asked.needs.clear()
+        with rehearsing(rehearsal, ()):
+            unmet = _repeat_the_rest(pipe, job, asked)
+    require_any_scale(rehearsal.keys.values(), asked.numbers)
+    return unmet
+
+
+def _repeat_the_rest(pipe: Any, job: Job, asked: Asked) -> dict[Need, str]:
     served = {each.name: each for each in components.find(pipe, job.components)}
     device = getattr(pipe, "_execution_device", pipe.device)
     found = {}

@@ -24,9 +24,8 @@ from warmpipe.plan.job import Job, Source
 from warmpipe.plan.loading.pipelines import load_pipeline, revision_label, switched
 from warmpipe.plan.pipeline_calls import call_arguments
 from warmpipe.serving import prefetch
-from warmpipe.serving.calls.needs import Asked
 from warmpipe.serving.misses.scheduler import Scheduler
-from warmpipe.serving.misses.warmup import Rehearsal, rehearsing
+from warmpipe.serving.misses.warmup import Rehearsal
 from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.target import AttachedTarget
 from warmpipe.store import LockTimeout, Store
@@ -223,7 +222,7 @@ class _JobRunner:
         target.resolver.graphs.built_here = outcome.compiled
         try:
             if job.needs:
-                _rehearse_needs(pipe, target, rehearsal, arguments, outcome)
+                outcome.unserved = replay.rehearse(pipe, job, target, rehearsal, arguments)
             else:
                 target.rehearse(rehearsal, (), arguments)
         finally:
@@ -233,30 +232,6 @@ class _JobRunner:
         if not (outcome.entries or outcome.problems or outcome.unserved or rehearsal.is_unfinished):
             used = "none of the components" if job.components else "no denoiser or VAE"
             raise WarmpipeError(f"the call used {used}.")
-
-
-def _rehearse_needs(
-    pipe: Any,
-    target: AttachedTarget,
-    rehearsal: Rehearsal,
-    arguments: dict[str, Any],
-    outcome: JobResult,
-) -> None:
-    """Calls the pipeline, and then the components themselves for the needs that are left."""
-    with (asked := Asked()).collecting():
-        try:
-            target.rehearse(rehearsal, (), arguments)
-        except WarmpipeError:
-            raise
-        except Exception as error:  # A record may lack an argument, such as an IP-Adapter's image.
-            cause = f"{type(error).__name__}: {shortened(str(error), 200)}"
-            logger.info("calling the components alone, as the pipeline's call failed: %s", cause)
-            # Its last call of a component may be one that no graph could serve.
-            rehearsal.problems.clear()
-            asked.needs.clear()
-        with rehearsing(rehearsal, ()):
-            outcome.unserved = replay.unserved(pipe, outcome.job, asked)
-    replay.require_any_scale(rehearsal.keys.values(), asked.numbers)
 
 
 def _explained(what: str, action: Callable[[], Any]) -> Any:

@@ -63,17 +63,19 @@ class Asked:
         if self._component:  # One component calls another, whose graphs are like its parts.
             yield
             return
-        call = repr(_called(component, forward, args, kwargs))
+        try:
+            call = repr(_called(component, forward, args, kwargs))
+        except Exception:  # Such as a nested tensor, which has no shape. The call must go on.
+            call = f"{component}(...)"
         self._component, self._reason, self._zeros = component, "", 0
         self._digests, self._is_whole = set(), False
         try:
             yield
+            self._add(call)
+        except WarmpipeError:  # A miss that raises. After any other error, nothing was served.
+            self._add(call)
+            raise
         finally:
-            if self._digests and len(self.needs) < _MAX_NEEDS:
-                why = "" if self._is_whole else shortened(without_paths(self._reason), 160)
-                self.needs[Need(call, tuple(sorted(self._digests)), self._zeros, why)] = None
-            elif self._reason and not self._digests:
-                self.refusals[component] = self._reason
             self._component = ""
 
     def note(self, call: Call, *, is_part: bool) -> None:
@@ -94,6 +96,13 @@ class Asked:
 
     def refuse(self, reason: WarmpipeError) -> None:
         self._reason = self._reason or str(reason)
+
+    def _add(self, call: str) -> None:
+        if not self._digests and self._reason:
+            self.refusals[self._component] = self._reason
+        elif self._digests and len(self.needs) < _MAX_NEEDS:
+            why = "" if self._is_whole else shortened(without_paths(self._reason), 160)
+            self.needs[Need(call, tuple(sorted(self._digests)), self._zeros, why)] = None
 
 
 def _name_of(code: Any) -> str:
