@@ -163,8 +163,15 @@ def test_graphs_that_the_released_code_has_built(tmp_path):
     cache, path = tmp_path / "cache", f"{tmp_path / 'src'}:{scripts.TESTS}"
     built = scripts.run(code, cache, "compile", "compile", PYTHONPATH=path)
     assert built["home"].startswith(str(tmp_path)) and (built["compiles"], built["own"]) == (2, 1)
-    served = scripts.run(code, cache, "raise", "eager", **scripts.NO_COMPILER)
-    assert (served["loads"], served["eager_calls"], served["own"]) == (2, 0, 0)
-    assert served["error"] < 1e-4 and "An earlier release" in served["log"]
+    key, remote = tmp_path / "team", tmp_path / "remote"
+    scripts.cachectl("keygen", key, PYTHONPATH=path)
+    scripts.cachectl("push", remote, "--cache-dir", cache, "--sign-key", key, PYTHONPATH=path)
+    signed = {"WARMPIPE_REMOTES": remote, "WARMPIPE_TRUST_KEYS": f"{key}.pub"}
+    scripts.cachectl("verify", "--remote", remote, **signed)
+    for folder, settings in (cache, {}), (tmp_path / "empty", signed):
+        served = scripts.run(code, folder, "raise", "eager", **settings, **scripts.NO_COMPILER)
+        assert (served["loads"], served["eager_calls"], served["own"]) == (2, 0, 0)
+        assert served["error"] < 1e-4
+        assert "An earlier release" in served["log"], folder
     assert scripts.run(code, cache, "raise", "compile")["own"] == 1
     assert len(warmpipe.Cache(cache).entries()) == 4
