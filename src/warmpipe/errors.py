@@ -30,6 +30,8 @@ class ArtifactMismatch(CacheMiss):
     def __init__(self, message: str, differences: Iterable[Difference] = ()) -> None:
         super().__init__(message)
         self.differences = list(differences)
+        self.causes = self.differences
+        """The differences as the message has them. A LoRA, for example, is then a single one."""
 
 
 class CorruptArtifact(WarmpipeError):

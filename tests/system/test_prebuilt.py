@@ -120,8 +120,8 @@ def test_it_is_pruned_with_the_cache(obtain, home, tmp_path):
     obtain()
     (home / "notes.txt").write_text("not ours")
     cache = warmpipe.Cache(tmp_path / "cache")
-    assert cache.prune(older_than="1d").leftovers == 0
-    assert cache.prune(filters=["dtype=float16"]).leftovers == 0
+    assert cache.prune(older_than="1d").header_bytes == 0
+    assert cache.prune(filters=["dtype=float16"]).header_bytes == 0
     foreseen = cache.prune(all=True, dry_run=True)
     assert not obtain()
     assert cache.prune(all=True).freed_bytes == foreseen.freed_bytes > 0

@@ -57,16 +57,16 @@ def print_entries(entries: Iterable[Entry], copies: Mapping[str, int] = {}) -> N
         "SIZE": [format_size(entry.size_bytes) for entry in entries],
         "USED": [format_duration(now - entry.last_used.timestamp()) for entry in entries],
     }
-    columns = {name: [*map(printable, cells)] for name, cells in columns.items()}
-    widths = {name: max(map(_width, [name, *cells])) for name, cells in columns.items()}
-    widths = {name: min(width, _WIDEST_CELL) for name, width in widths.items()}
+    widths = {name: _column_width([name, *cells]) for name, cells in columns.items()}
     while sum(widths.values()) + 2 * (len(widths) - 1) > _LINE_WIDTH:
         widest = max("MODEL", "COMPONENT", key=widths.__getitem__)
         if widths[widest] <= _SHORTEST_NAME:
             break
         widths[widest] -= 1
-    cells = ([_cut(cell, widths[name]) for cell in column] for name, column in columns.items())
-    print_table(zip(*cells, strict=True), [*columns])
+    for name, cells in columns.items():
+        cut = {cell: _cut(printable(cell), widths[name]) for cell in set(cells)}
+        columns[name] = [cut[cell] for cell in cells]
+    print_table(zip(*columns.values(), strict=True), [*columns])
 
 
 def counted(number: int, one: str = "entry", many: str = "entries") -> str:
@@ -102,9 +102,15 @@ def _cut(text: str, width: int) -> str:
 
 def _aligned(column: Sequence[object]) -> list[str]:
     """Pads a column's cells to one width."""
-    cells = [printable(str(cell)) for cell in column]
-    width = min(_WIDEST_CELL, max(map(_width, cells)))
-    return [cell + " " * (width - _width(cell)) for cell in cells]
+    cells = [*map(str, column)]
+    width = _column_width(cells)
+    shown = {cell: printable(cell) for cell in set(cells)}  # Most cells of a long table repeat.
+    padded = {cell: text + " " * (width - _width(text)) for cell, text in shown.items()}
+    return [padded[cell] for cell in cells]
+
+
+def _column_width(cells: Iterable[str]) -> int:
+    return min(_WIDEST_CELL, max(_width(printable(cell)) for cell in set(cells)))
 
 
 def _width(text: str) -> int:

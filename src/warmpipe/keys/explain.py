@@ -187,4 +187,7 @@ def refusal(
         advice = f"{_EARLIER if version < FINGERPRINT_VERSION else _NEWER}\n{advice}"
     elif any(difference.field == CHECKS for difference in found):
         advice = f"{_EARLIER}\n{advice}"
-    return ArtifactMismatch(f"{heading}\n{table(found)}\n{advice}", found)
+    causes = summarized(found) or list(found)
+    error = ArtifactMismatch(f"{heading}\n{table(causes)}\n{advice}", found)
+    error.causes = causes
+    return error

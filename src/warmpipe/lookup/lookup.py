@@ -25,7 +25,6 @@ from warmpipe.keys.distance import distance
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry, Offer
 from warmpipe.keys.matching import differences, is_reading
-from warmpipe.keys.summary import summarized
 from warmpipe.lookup.caches import Caches
 from warmpipe.lookup.packages import with_packages
 from warmpipe.lookup.sources import offers_in_memory, offers_in_store
@@ -146,8 +145,7 @@ class Lookup(Generic[Loaded]):
                     advice = f"{inputs}\n{advice}"
                 cited_id = store.original_id(nearest)
                 error = refusal(store, nearest, found, self.structure, advice, cited_id)
-                causes = summarized(error.differences) or found
-                return Miss(error, explain.reason(causes[0]), cited_id, causes)
+                return Miss(error, explain.reason(error.causes[0]), cited_id, error.causes)
         if self._hangs:
             error = CacheMiss(f"no graph for {component} could be looked up: {self._hangs[0]}")
             return Miss(error, "hung cache")

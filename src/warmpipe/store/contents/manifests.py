@@ -19,8 +19,9 @@ from warmpipe.store.tree import KEY_DEPTH, Tree, id_of, key_files, key_folders
 OnDamage = Callable[[CorruptArtifact], None]
 
 NEAREST_PER_GROUP = 64
-"""How many manifests `nearest` reads in each of the four places where it looks."""
+"""How many manifests `nearest` reads in each place where it looks."""
 
+_FEW = 16  # Reading this many manifests takes about 2 ms, and a miss should take under 10.
 _BATCH = 128
 _EXAMPLES = 4  # How many ids the error for an ambiguous prefix shows.
 _FOLDER = re.compile("([0-9a-f]{16}(/[0-9a-f]{16}){0,2})?")
@@ -142,12 +143,17 @@ def nearest(tree: Tree, request: Request, structure_bytes: int) -> Manifest | No
                 best = found, manifest
         return best[0] if best else None
 
+    def of_this_call(structures: list[str]) -> Iterator[str]:
+        return (path for each in structures for path in _one_of_each_slot(each, slots))
+
     search(path for slot in slots for path in key_files(f"{own}/{slot}", 0))
-    found = search(path for other in others for path in _one_of_each_slot(other, slots))
+    found = search(of_this_call(others[:_FEW]))
     if found is None or found.is_other_model or found.is_other_call:
         found = search(_one_of_each_slot(own))
+    if found is None or found.is_other_model or found.kinds > 1:
+        found = search(of_this_call(others[_FEW:]))
     if found is None or found.kinds > 1:
-        search(path for other in others for path in islice(_one_of_each_slot(other), 16))
+        search(path for other in others for path in islice(_one_of_each_slot(other), _FEW))
     return best[1] if best else None
 
 
