@@ -77,7 +77,7 @@ def test_list(store, cachectl):
 
 def test_pixels_frames_and_batch_are_listed_and_filtered(store, cachectl):
     sizes = {"width": 832, "height": 480, "frames": 81, "batch": 2}
-    video = add(store, model=labelled("acme/video", sizes))
+    video = add(store, model=labelled("acme/video", sizes), shape=(2, 4, 21, 8, 8))
     square = add(store, model=labelled("acme/tiny", {"width": 64, "height": 64}), revision="r2")
     add(store, revision="unknown sizes")
     assert " 832x480 81f b2 " in cachectl("list").stdout

@@ -39,7 +39,7 @@ def when_it_answers(operation):
 def test_every_operation_that_touches_the_folder_is_bounded():
     public = {name for name in vars(Store) if not name.startswith("_")}
     unbounded = public - set(vars(BoundedStore))
-    assert unbounded == {"open", "count", "count_call", "build_lock", "fetch_lock"}
+    assert unbounded == {"open", "count", "count_call", "count_miss", "build_lock", "fetch_lock"}
 
 
 def test_the_wait_is_paid_once_and_the_store_comes_back(store, mount):

@@ -113,7 +113,7 @@ def test_nearest_reads_a_bounded_number_of_manifests(store, opened, monkeypatch)
             add(store, libc="glibc 9", cpu_level="x86-64-v4", **fields)
     opened.clear()
     assert store.nearest(Request(make_key())).key.folder == make_key().folder
-    assert len(opened) == 9
+    assert len(opened) == 6
 
 
 def test_a_read_only_store_serves_hits_and_writes_nothing(store, cache):

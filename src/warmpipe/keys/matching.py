@@ -3,6 +3,7 @@
 These are pure functions of keys, so the rules for any machine can be tested on any other.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -114,7 +115,12 @@ def is_reading(difference: Difference) -> bool:
 
 def describe(tensor: TensorKey) -> str:
     """A tensor's key as text, such as `float32 [1, 4, *, *]`."""
-    return f"{' or '.join(tensor.dtypes)} {str(list(tensor.shape)).replace('None', '*')}"
+    return _described(tuple(tensor.dtypes), tuple(tensor.shape))
+
+
+@functools.lru_cache(maxsize=256)  # The entries of a long listing have most inputs in common.
+def _described(dtypes: tuple[str, ...], shape: tuple[int | None, ...]) -> str:
+    return f"{' or '.join(dtypes)} {str(list(shape)).replace('None', '*')}"
 
 
 def _unequal(field: str, cached: object, wanted: object) -> Iterator[Difference]:
