@@ -121,6 +121,15 @@ def test_another_casting_is_one_line():
     ]
 
 
+def test_another_version_of_a_library_stands_for_its_code():
+    old, new = ({"<diffusers.models.resnet> source": n * 16, "config.eps": n} for n in "12")
+    version = Difference("diffusers version", "0.42.0", "0.43.0")
+    assert lines(canonical(old), canonical(new), version) == [
+        "diffusers version: cached 0.42.0, requested 0.43.0",
+        "config.eps: cached 1, requested 2",
+    ]
+
+
 def test_a_long_table_keeps_the_shape():
     dtypes = [Difference(f"input{n} dtype", "float32", "float16") for n in range(20)]
     shown = explain.table([*dtypes, Difference("sample shape", [1], [2])]).splitlines()

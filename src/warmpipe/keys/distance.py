@@ -10,7 +10,7 @@ from warmpipe.errors import Difference
 from warmpipe.keys import explain
 from warmpipe.keys.key import MachineKey, Request
 from warmpipe.keys.manifest import Manifest
-from warmpipe.keys.matching import ABSENT, differences, is_reading
+from warmpipe.keys.matching import differences, is_other_release, is_reading
 
 _OF_MODEL = {"component", "force_upcast", "class", "weights dtype", "structure"}
 _OF_MACHINE = {name.replace("_", " ") for name in MachineKey.__struct_fields__} | {"mode"}
@@ -31,7 +31,7 @@ class Distance(NamedTuple):
 
 def distance(manifest: Manifest, request: Request, structure_bytes: int) -> Distance:
     found = differences(manifest.key, request)
-    if any(map(_is_other_release, found)):  # It describes the same model in another way.
+    if any(map(is_other_release, found)):  # It describes the same model in another way.
         found = [each for each in found if each.field != "structure"]
     kinds = set(map(_kind, found))
     return Distance(
@@ -48,14 +48,8 @@ def _kind(difference: Difference) -> Literal["model", "call", "machine"]:
     field = difference.field
     if field in _OF_MACHINE or field.startswith("option "):
         return "machine"
-    if is_reading(difference) or _is_other_release(difference):
+    if is_reading(difference) or is_other_release(difference):
         return "machine"
     if field in _OF_MODEL or field.endswith(" version"):
         return "model"
     return "call"
-
-
-def _is_other_release(difference: Difference) -> bool:
-    """Whether a library has another version. One that only one side uses is the model's choice."""
-    field, cached, requested = difference
-    return field.endswith(" version") and ABSENT not in (cached, requested)

@@ -148,7 +148,7 @@ class Manifest(Strict, frozen=True):
 
     @property
     def without_revision(self) -> bytes:
-        """A value that only an entry and its adopted copies share. It is quick to compute."""
+        """A value that only an entry and its adopted copies share."""
         key = self.key
         parts = key.model.component, key.model.force_upcast, key.call, key.machine, key.recipe
         return canonical([parts, key.module, self.blobs])

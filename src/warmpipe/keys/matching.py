@@ -113,6 +113,12 @@ def is_reading(difference: Difference) -> bool:
     return difference.cached == _AS_BUILT
 
 
+def is_other_release(difference: Difference) -> bool:
+    """Whether a library has another version. One that only one side uses is the model's choice."""
+    field, cached, requested = difference
+    return field.endswith(" version") and ABSENT not in (cached, requested)
+
+
 def describe(tensor: TensorKey) -> str:
     """A tensor's key as text, such as `float32 [1, 4, *, *]`."""
     return _described(tuple(tensor.dtypes), tuple(tensor.shape))

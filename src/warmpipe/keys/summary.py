@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from warmpipe.errors import Difference
-from warmpipe.keys.matching import ABSENT
+from warmpipe.keys.matching import ABSENT, is_other_release
 
 STORAGE_FACTS = ("quantization", "layerwise casting")
 """Facts about how weights are stored. A change in one changes every layer it applies to."""
@@ -44,6 +44,7 @@ def summarized(found: Sequence[Difference]) -> list[Difference]:
     if len(rest) < len(facts):  # Changed layers explain added or missing code and libraries.
         rest = [each for each in rest if not (each.field.startswith("<") and _is_one_sided(each))]
         fields = [e for e in fields if not (e.field.endswith(" version") and _is_one_sided(e))]
+    rest = _without_code_of(filter(is_other_release, fields), rest)
     kept = [Difference(field, _or_none(old), _or_none(new)) for field, old, new in storage]
     return [*kept, *fields, *_adapter_lines(ranks), *_grouped(rest)]
 
@@ -89,6 +90,12 @@ def _without_storage(facts: list[Difference]) -> list[Difference]:
         if not (match or each.field.startswith(STORAGE_FACTS) or _is_one_sided(each))
         and not _is_within(each.field, layers)
     ]
+
+
+def _without_code_of(releases: Iterable[Difference], facts: list[Difference]) -> list[Difference]:
+    """Drops the facts about a library's own code, if that library has another version."""
+    starts = tuple(f"<{each.field.removesuffix(' version')}." for each in releases)
+    return [each for each in facts if not each.field.startswith(starts)]
 
 
 def _without_insides(facts: list[Difference]) -> list[Difference]:

@@ -11,7 +11,7 @@ import torch
 from support import scripts
 from warmpipe.errors import CompileError, StoreError
 from warmpipe.store import doctor
-from warmpipe.store.tree import Layout
+from warmpipe.store.tree import Tree
 from warmpipe.system.scratch import Scratch
 from warmpipe.system.toolchain import require_c_compiler, require_compiler
 
@@ -86,7 +86,7 @@ def test_the_build_and_the_doctor_refuse_alike(tmp_path, monkeypatch, command, c
     with pytest.raises(CompileError, match="CXX") as refusal:
         require_compiler()
     assert cause in str(refusal.value)
-    (check,) = (each for each in doctor.examine(Layout(tmp_path)) if each.name == "compiler")
+    (check,) = (each for each in doctor.examine(Tree(tmp_path)) if each.name == "compiler")
     assert check.status == "warning"
     assert str(refusal.value) in check.detail
 
