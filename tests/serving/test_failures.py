@@ -22,8 +22,9 @@ def test_with_no_compiler(tmp_path, monkeypatch, warnings_logged):
     cache = warmpipe.Cache(tmp_path / "cache")
     twins = Twins(models.stable_diffusion, models.picture, cache_dir=cache.dir)
     assert twins.agree(eager=True).eager_calls == 3
-    (warning,) = warnings_logged()
-    assert "apt install g++" in warning
+    for component, warning in zip(("unet", "vae.decoder"), warnings_logged(), strict=True):
+        assert warning.startswith(f"{component} runs eagerly: no cached graph")
+        assert "apt install g++" in warning
     with pytest.raises(warmpipe.CompileError, match=r"apt install g\+\+"):
         twins.cached.warm("a cat")
     with pytest.raises(warmpipe.CompileError, match=r"apt install g\+\+"):

@@ -19,6 +19,7 @@ from warmpipe.keys.key import ModelKey
 from warmpipe.keys.manifest import Found, Manifest
 from warmpipe.keys.recipe import RecipeKey
 from warmpipe.serving.misses.graphs import LoadedGraphs
+from warmpipe.serving.options import AttachOptions
 from warmpipe.serving.stats import Reporter
 from warmpipe.store import Store
 
@@ -107,7 +108,7 @@ def test_two_builds_of_one_key_keep_their_own_blobs(shared_cache, tmp_path):
     blobs = store.read(first)
     others = {**blobs, "interface": blobs["interface"] + b" "}
     second = Manifest.create(first.key.with_revision("r2"), others, model="net", build_seconds=1)
-    graphs, signature = LoadedGraphs(store, Reporter()), (b"", torch.device("cpu"))
+    graphs, signature = LoadedGraphs(store, Reporter(), AttachOptions()), (b"", torch.device("cpu"))
     for found in Found(first, blobs), Found(second, others):
         assert graphs.load(signature, 0, found).entry == found
 
