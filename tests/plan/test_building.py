@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import warmpipe
 from support import in_parts, models, scripts
+from support.logs import flush_logs
 from support.twins import Twins
 from warmpipe.integrations.diffusers_versions import dtype_argument
 from warmpipe.integrations.origin import origin_of
@@ -172,7 +173,8 @@ def test_workers_share_a_plan_and_check_is_the_gate(jobs, tmp_path, monkeypatch)
     make = functools.partial(DiffusionPipeline.from_pretrained, tmp_path / "ddpm")
     Twins(make, models.picture, cache_dir=cache, on_miss="raise").agree(batch_size=2)
 
-    assert warmpipe.Cache(cache).stats().compiles == 2  # This also writes our own counts.
+    assert warmpipe.Cache(cache).stats().compiles == 2
+    flush_logs()
     files = sorted(cache.rglob("*"))
     plan.write_text(good)
     assert json.loads(scripts.cachectl("check", *options, **scripts.NO_COMPILER).stdout)["ok"]

@@ -77,9 +77,13 @@ def measure(root, fields):
         command = [sys.executable, "-m", "warmpipe", "list", "--cache-dir", root, *options]
         return median_seconds(lambda: subprocess.run(command, check=True, capture_output=True), 5)
 
-    with mock.patch.object(manifests, "read", wraps=manifests.read) as read:
+    def explain():
+        manifests._read_once.cache_clear()  # As in a process's first miss.
         Store(root).nearest(missing)
-    explaining = median_seconds(lambda: Store(root).nearest(missing), 21)
+
+    with mock.patch.object(Manifest, "decode", wraps=Manifest.decode) as read:
+        explain()
+    explaining = median_seconds(explain, 21)
     return (
         f"{median_seconds(hit, 101) * 1000:.1f} ms",
         f"{explaining * 1000:.1f} ms, {read.call_count} manifests",

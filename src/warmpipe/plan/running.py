@@ -130,8 +130,8 @@ def _add_unserved_calls(outcomes: list[JobResult]) -> None:
 def _id_serving(store: Store, key: Key) -> str:
     """The id of the entry that has this key's graph. It may be another revision's."""
     stored = store.scan(key.folder, fresh=True)
-    ids = [each.id for each in stored if each.key.with_revision(key.model.revision) == key]
-    return key.id if key.id in ids or not ids else ids[0]
+    copy = next((m for m in stored if m.key.with_revision(key.model.revision) == key), None)
+    return store.original_id(copy) if copy else key.id
 
 
 class _JobRunner:

@@ -47,7 +47,8 @@ class Verifier:
             self._wrong[manifest.blobs["package"]] = copy.copy(error)
             count("disagreed")
             self._reporter.add(disagreements=1)
-            name = f"graph {manifest.id[:8]} for {manifest.key.model.component}"
+            cited_id = self._store.original_id(manifest)
+            name = f"graph {cited_id[:8]} for {manifest.key.model.component}"
             self._reporter.warn_once(f"{name} is no longer used: {error}", manifest.id)
             raise
         except (BadMoment, OutOfMemory):  # This call shows nothing about the graph.

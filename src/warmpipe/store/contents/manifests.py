@@ -54,10 +54,18 @@ def read_ahead(paths: list[str]) -> Iterator[tuple[str, bytes | None]]:
         yield from batch.items()
 
 
-def read_each(paths: Iterable[str], on_damage: OnDamage | None = None) -> Iterator[Manifest]:
+# A path names one key for ever, so a miss that only compares keys need not read it again.
+_read_once = lru_cache(maxsize=4 * NEAREST_PER_GROUP)(read)
+
+
+def read_each(
+    paths: Iterable[str],
+    on_damage: OnDamage | None = None,
+    reader: Callable[[str], Manifest | None] = read,
+) -> Iterator[Manifest]:
     for path in paths:
         try:
-            manifest = read(path)
+            manifest = reader(path)
         except CorruptArtifact as error:
             if on_damage:
                 on_damage(error)
@@ -137,7 +145,7 @@ def nearest(tree: Tree, request: Request, structure_bytes: int) -> Manifest | No
 
     def search(paths: Iterable[str]) -> Distance | None:
         nonlocal best
-        for manifest in read_each(islice(paths, NEAREST_PER_GROUP)):
+        for manifest in read_each(islice(paths, NEAREST_PER_GROUP), reader=_read_once):
             found = distance(manifest, request, structure_bytes)
             if best is None or found < best[0]:
                 best = found, manifest
