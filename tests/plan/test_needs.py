@@ -8,6 +8,7 @@ import random
 import tomllib
 
 import diffusers
+import numpy
 import peft
 import pytest
 import torch
@@ -26,6 +27,7 @@ from warmpipe.plan.job_options import expand
 from warmpipe.plan.loading.pipelines import load_pipeline
 from warmpipe.serving.calls.component import ServedComponent
 from warmpipe.serving.calls.needs import Asked
+from warmpipe.serving.options import AttachOptions
 
 WHITE = Image.new("RGB", (16, 16), "white")
 LATENT = {"output_type": "latent"}
@@ -72,6 +74,11 @@ def hot_swapped(pipe):
     pipe.enable_lora_hotswap(target_rank=8)
     pipe.load_lora_weights(models.lora(0), adapter_name="style")
     pipe.load_lora_weights(models.lora(1, 4), adapter_name="style", hotswap=True)
+
+
+def converted_lora(pipe):
+    lora(pipe)
+    pipe.unet.to(memory_format=torch.channels_last)
 
 
 def fused_lora(pipe):
@@ -163,6 +170,23 @@ CASES = {
     "two loras": case(two_loras, LATENT, graphs=1),
     "one of two loras": case(one_of_two_loras, LATENT, graphs=1),
     "hot swap": case(hot_swapped, LATENT, graphs=1),
+    "converted lora": case(converted_lora, LATENT, graphs=1),
+    "lora, converted by attach": case(lora, LATENT, graphs=1, channels_last=True),
+    "chunking": case(
+        lambda pipe: pipe.transformer.enable_forward_chunking(),
+        TEXT | LATENT,
+        {"name": "sd3"},
+        graphs=1,
+    ),
+    "pag": case(
+        None,
+        LATENT,
+        {"cls": diffusers.StableDiffusionPAGPipeline, "pag_applied_layers": "down"},
+        graphs=1,
+    ),
+    "cast whole": case(
+        lambda pipe: pipe.to(torch.bfloat16), VIDEO | LATENT, {"name": "wan"}, graphs=1
+    ),
     "fused lora": case(fused_lora, LATENT, graphs=1),
     "disabled lora": case(disabled_lora, LATENT, graphs=1),
     "dora": case(dora, TEXT | LATENT, FLUX, graphs=1),
@@ -283,6 +307,68 @@ def test_further_kinds_of_ip_adapter(make, shape, load, tmp_path):
     assert check(text, tmp_path) == (1, [])
 
 
+def test_a_lora_that_is_loaded_after_attach_has_converted_the_rest(load, tmp_path):
+    pipe = load()
+    text = record(
+        pipe, tmp_path / "cache", lambda: [lora(pipe), models.picture(pipe)], channels_last=True
+    )
+    assert check(text, tmp_path) == (2, [])
+
+
+def test_a_shared_component_is_planned_as_the_attachment_that_serves_it(load, tmp_path):
+    other = diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe := load())
+
+    def call():
+        options = {"on_miss": "eager", "mode": "max-autotune-no-cudagraphs"}
+        with warmpipe.attach(other, cache_dir=tmp_path / "cache", **options):
+            models.picture(pipe, **LATENT)
+
+    text = record(pipe, tmp_path / "cache", call)
+    assert check(text, tmp_path) == (1, [])
+    assert "would not be served" in check(text.replace("\nmode =", "\n# mode ="), tmp_path)[1][0]
+
+
+@pytest.mark.parametrize(
+    ("change", "revision", "weights", "is_served"),
+    [
+        (None, None, True, True),
+        (None, None, False, False),
+        (lora, None, True, False),
+        (lora, "v2", False, True),
+    ],
+)
+def test_a_program_that_shares_no_revisions_needs_its_own(
+    change, revision, weights, is_served, load, tmp_path
+):
+    pipe, options = load(), {"share_revisions": False, "revision": revision}
+    if change:
+        change(pipe)
+    text = record(pipe, tmp_path / "cache", lambda: models.picture(pipe, **LATENT), **options)
+    problems = check(text, tmp_path, weights=weights)[1]
+    assert ["share_revisions=False" in each for each in problems] == ([] if is_served else [True])
+
+
+def test_components_in_other_places_than_the_index_says(tmp_path):
+    models.stable_diffusion().save_pretrained(home := tmp_path / "sd")
+    models.controlnet().save_pretrained(home / "controlnet")
+    models.stable_diffusion(unet=models.deep_unet()).save_pretrained(tmp_path / "other/sd")
+    parts = {
+        "controlnet": diffusers.ControlNetModel.from_pretrained(home, subfolder="controlnet"),
+        "unet": diffusers.UNet2DConditionModel.from_pretrained(tmp_path / "other/sd/unet"),
+        **dict.fromkeys(("safety_checker", "feature_extractor")),
+    }
+    pipe = diffusers.StableDiffusionControlNetPipeline.from_pretrained(home, **parts)
+    text = record(pipe, tmp_path / "cache", lambda: models.picture(pipe, image=WHITE, **LATENT))
+    assert check(text, tmp_path) == (2, [])
+
+
+def test_a_scale_from_numpy_is_not_recorded(load, tmp_path):
+    ip_adapter(pipe := load())
+    pipe.set_ip_adapter_scale(numpy.float64(0.4242))
+    text = record(pipe, tmp_path / "cache", lambda: models.picture(pipe, **EMBEDS))
+    assert "[[build]]" in text and "4242" not in text
+
+
 def circular(pipe):
     pipe.unet.conv_in.padding_mode = "circular"
 
@@ -310,7 +396,9 @@ def test_a_call_that_fails_on_the_builder_meets_no_need(load, tmp_path, monkeypa
 
 def test_an_argument_without_a_shape_does_not_fail_the_call():
     nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
-    with (asked := Asked()).calling("net", torch.nn.Identity.forward, (nested,), {}):
+    with (asked := Asked()).calling(
+        "net", AttachOptions(), torch.nn.Identity.forward, (nested,), {}
+    ):
         asked.refuse(warmpipe.CompileError("it is not a dense tensor"))
     assert asked.refusals == {"net": "it is not a dense tensor"}
 

@@ -36,7 +36,8 @@ def one_build_per_key(a, b, mount):
 def no_stale_miss(a, b, mount):
     root = cache(mount, "stale")
     # Each misses one folder further down: the cache, family, structure, slot, and the file.
-    keys = [{}, {"class_name": "Other"}, {"dtype": "float16"}, {"shape": [2]}, {"libc": "glibc 3"}]
+    # The last C library is an older one, since the first graph would serve a newer one.
+    keys = [{}, {"class_name": "Other"}, {"dtype": "float16"}, {"shape": [2]}, {"libc": "glibc 1"}]
     looks = []
     for number, fields in enumerate(keys):
         flag = f"stale-{mount}-{number}"

@@ -17,14 +17,19 @@ STAND_INS = (-0.61, 0.61, 1.61)
 
 METHODS = (
     *("add_lora", "enable_attention_slicing", "enable_freeu", "enable_slicing", "enable_tiling"),
-    *("fuse_qkv_projections", "register_to_config", "set_attention_backend", "to"),
+    *("enable_forward_chunking", "fuse_qkv_projections", "register_to_config"),
+    *("set_attention_backend", "to"),
 )
 """What a step may call. Steps come from other machines, so none may touch a file."""
+
+PAG_LAYERS = "pag_applied_layers"
+"""The one setting of a pipeline itself that changes its components."""
 
 _PATH = r"[A-Za-z*][\w*]*(?:\.[A-Za-z0-9*][\w*]*)*"
 _STEP = re.compile(rf"({_PATH})\s*(?:=(.*)|(\(.*))", re.DOTALL)
 _NEED = re.compile(
-    rf"({_PATH})(\(.*?\))\s*#((?: [0-9a-f]{{8}})+)(?: zeros ([0-9a-f]+))?(?: in parts: (.*))?",
+    rf"({_PATH})(\(.*?\))\s*#((?: [0-9a-f]{{8}})+)"
+    r"(?: zeros ([0-9a-f]+))?(?: revision ([0-9a-f]+))?(?: in parts: (.*))?",
     re.DOTALL,
 )
 
@@ -72,7 +77,7 @@ class Step:
         if parts[3] and name not in METHODS:
             raise ValueError(f"A step may call {', '.join(METHODS)}. For more, use prepare")
         value = _value(name + parts[3] if parts[3] else parts[2])
-        if not (owner or isinstance(value, Called)):
+        if not (owner or isinstance(value, Called) or name == PAG_LAYERS):
             raise ValueError("Give a component as its class and config, like vae = AutoencoderKL()")
         return cls(text, owner, name, value, is_call=bool(parts[3]))
 
@@ -95,6 +100,8 @@ class Need:
     """Digests of the keys, less the machine and the versions. A call in parts has several."""
     zeros: int = 0
     """A bit for each of the module's scales, which is set if that scale was 0."""
+    revision: str = field(default="", compare=False)
+    """A digest of the revision, if the program takes no graph of another one."""
     why_in_parts: str = field(default="", compare=False)
 
     @classmethod
@@ -102,7 +109,7 @@ class Need:
         if not (parts := _NEED.fullmatch(_limited(text))):
             raise ValueError("Leave each need as `cachectl plan` wrote it, or remove it")
         keys, zeros = tuple(parts[3].split()), int(parts[4] or "0", 16)
-        need = cls(parts[1] + parts[2], keys, zeros, parts[5] or "")
+        need = cls(parts[1] + parts[2], keys, zeros, parts[5] or "", parts[6] or "")
         need.arguments()
         return need
 
@@ -118,8 +125,9 @@ class Need:
 
     def __str__(self) -> str:
         zeros = f" zeros {self.zeros:x}" if self.zeros else ""
+        revision = f" revision {self.revision}" if self.revision else ""
         why = f" in parts: {self.why_in_parts}" if self.why_in_parts else ""
-        return f"{self.call} # {' '.join(self.keys)}{zeros}{why}"
+        return f"{self.call} # {' '.join(self.keys)}{zeros}{revision}{why}"
 
 
 def stand_in(number: float) -> float:

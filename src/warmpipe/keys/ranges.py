@@ -118,7 +118,13 @@ class _Sizes:
         }
 
     def at(self, point: Mapping[str, int]) -> dict[str, float]:
-        values = self._completed({**self._served, **point})
+        # A size that equals a needed one may have to stay equal, as Flux's `img_ids` does.
+        served = self._served
+        twins = {n: point[m] for n in self._following for m in point if served[n] == served[m]}
+        values = self._completed({**served, **point, **twins})
+        if all(conditions.holds(condition, values) for condition in self.conditions):
+            return values
+        values = self._completed({**served, **point})
         for equation in self._equations:
             if not conditions.holds(equation, values):
                 guesses = self._guesses(conditions.variables(equation), values)

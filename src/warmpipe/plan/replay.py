@@ -27,6 +27,10 @@ _OTHER_MODULE = (
     "`setup`, or in a function that `prepare` names. On a node that has this table's graphs, "
     "`cachectl why` names what differs. If you have changed the table on purpose, remove its needs"
 )
+_OTHER_REVISION = (
+    "the program has share_revisions=False, and this table loads another revision. Give `attach` "
+    "and the table the same `revision`, or build with the real weights"
+)
 _OTHER_ARGUMENTS = "Give the table the `call` that leads to it, or change the pipeline in `prepare`"
 
 
@@ -47,6 +51,9 @@ def rehearse(
             asked.needs.clear()
         with rehearsing(rehearsal, ()):
             unmet = _repeat_the_rest(pipe, job, asked)
+    for need in job.needs:
+        if need.revision and need.revision != asked.revisions.get(need.component):
+            unmet.setdefault(need, _OTHER_REVISION)
     require_any_scale(rehearsal.keys.values(), asked.numbers)
     return unmet
 

@@ -1,8 +1,10 @@
 """Describes how a pipeline was loaded and set up, and names what a plan can't do."""
 
 import inspect
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from warmpipe.graph.device.switches import dtype_name
 from warmpipe.graph.ranks import groups
 from warmpipe.integrations import hooks, modular
 from warmpipe.integrations.components import denoiser_of, members
+from warmpipe.integrations.notation import PAG_LAYERS
 from warmpipe.integrations.origin import hub_id_in, is_hub_id, origin_of, snapshot_commit
 from warmpipe.integrations.plan_terms import QUANTIZATIONS, STEP_CACHES, Split
 from warmpipe.integrations.recording import steps
@@ -39,7 +42,7 @@ class Setup:
         """Why the table would not load this pipeline."""
         foreign = self._name_source(pipe, main)
         self._name_classes(pipe)
-        self.table["dtype"] = dtype = dtype_name(_dtype_of(main))
+        self.table["dtype"] = dtype_name(_dtype_of(main))
         self.table["device"] = getattr(pipe, "_execution_device", pipe.device).type
         for key, read in _TECHNIQUES.items():
             try:
@@ -51,15 +54,22 @@ class Setup:
             if split.world_size != groups.world_size():
                 self.obstacles.append("its denoiser is spread over only some of the ranks")
 
-        setup = [steps.made_anew(name, model) for name, model in foreign.items()]
+        if channels_last and not any(map(steps.has_unconverted_lora, models.values())):
+            self.table["channels_last"] = True
+        if setup := [*self._steps(pipe, models, foreign)]:
+            self.table["setup"] = setup
+
+    def _steps(self, pipe: Any, models: dict[str, Any], foreign: dict[str, Any]) -> Iterator[str]:
+        yield from (steps.made_anew(name, model) for name, model in foreign.items())
+        if layers := vars(pipe).get(PAG_LAYERS):
+            yield f"{PAG_LAYERS} = {[*map(str, layers)]!r}"
         for name, model in models.items():
             if name not in foreign and hasattr(model, "register_to_config"):
-                setup += steps.config_changes(name, model)
-            if (own := dtype_name(_dtype_of(model))) != dtype:
-                setup.append(f"{name}.to({own!r})")
-            setup += steps.changes(name, model, channels_last=channels_last)
-        if setup:
-            self.table["setup"] = setup
+                yield from steps.config_changes(name, model, _home_of(pipe))
+            dtype = dtype_name(_dtype_of(model))
+            if dtype != self.table["dtype"] or _was_cast_whole(model):
+                yield f"{name}.to({dtype!r})"
+            yield from steps.changes(name, model, channels_last="channels_last" in self.table)
 
     def _name_source(self, pipe: Any, main: Any) -> dict[str, torch.nn.Module]:
         """Names the model, and returns the components that did not come with it."""
@@ -79,7 +89,11 @@ class Setup:
         if hub_id and (commit := snapshot_commit(main)):
             self.table["revision"] = commit
         home = hub_id or os.path.basename(os.path.abspath(source))
-        return {n: model for n, model in models.items() if origin_of(model, "any").name != home}
+        return {
+            name: model
+            for name, model in models.items()
+            if origin_of(model, "any").name != home or not _lies_in(_home_of(pipe), name, model)
+        }
 
     def _name_classes(self, pipe: Any) -> None:
         """A class of the user's own goes by its base. The needs make up for the difference."""
@@ -108,6 +122,30 @@ def _folder_above(model: Any) -> str:
     """The folder of the pipeline that a model was loaded with, if any."""
     folder = os.path.dirname(getattr(getattr(model, "config", None), "_name_or_path", None) or "")
     return folder if os.path.isfile(os.path.join(folder, "model_index.json")) else ""
+
+
+def _home_of(pipe: Any) -> str:
+    """The folder that has the pipeline's index, if it is known."""
+    source = str(pipe.config.get("_name_or_path"))
+    if os.path.isfile(os.path.join(source, "model_index.json")):
+        return source
+    return next(filter(None, map(_folder_above, members(pipe).values())), "")
+
+
+def _lies_in(home: str, name: str, model: Any) -> bool:
+    """Whether loading the pipeline in that folder, if there is one, gives this component."""
+    if not home:
+        return True
+    with open(os.path.join(home, "model_index.json"), "rb") as file:
+        is_listed = any(json.load(file).get(name) or ())
+    path = Path(getattr(getattr(model, "config", None), "_name_or_path", None) or home)
+    return is_listed and (not path.is_dir() or path.resolve().is_relative_to(Path(home).resolve()))
+
+
+def _was_cast_whole(model: Any) -> bool:
+    """Whether `to` has also cast the layers that loading keeps in float32."""
+    keeps_some = getattr(model, "_keep_in_fp32_modules", None) and "hf_quantizer" not in vars(model)
+    return bool(keeps_some) and all(each.dtype != torch.float32 for each in model.parameters())
 
 
 def _can_be_made(model: torch.nn.Module) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from warmpipe.graph.fingerprint.fingerprint import row_major_strides
 from warmpipe.integrations import adapters
 from warmpipe.integrations.notation import Called, is_literal, stand_in
 from warmpipe.integrations.recording import patterns
@@ -45,10 +46,11 @@ def made_anew(name: str, model: Any) -> str:
     return f"{name} = {made!r}"
 
 
-def config_changes(name: str, model: Any) -> Iterator[str]:
-    """The step that takes a config from its file to what it is now."""
+def config_changes(name: str, model: Any, home: str) -> Iterator[str]:
+    """The step that takes a config from its file to what it is now. `home` has the pipeline."""
     source = str(model.config.get("_name_or_path"))
-    files = (os.path.join(source, folder, "config.json") for folder in (name, ""))
+    folders = os.path.join(home or source, name), source
+    files = (os.path.join(folder, "config.json") for folder in folders)
     if file := next(filter(os.path.isfile, files), None):
         with open(file, "rb") as opened:
             saved = _defaults(type(model)) | json.load(opened)
@@ -63,8 +65,10 @@ def changes(name: str, model: Any, *, channels_last: bool) -> Iterator[str]:
         # `config.name = value` sets an attribute, and leaves the item.
         for key, value in _entries_off(getattr(config, "__dict__", {}), config).items():
             yield f"{name}.config.{key} = {value!r}"
-    if not channels_last and any(map(_is_channels_last, model.parameters())):
-        yield f"{name}.to('channels_last')"
+    converted = [path for path, weight in model.named_parameters() if _is_channels_last(weight)]
+    conversion = [f"{name}.to('channels_last')"] if converted and not channels_last else []
+    is_converted_last = any(".lora_" in path for path in converted)
+    yield from [] if is_converted_last else conversion
     yield from _switches(name, model, modules)
     yield from _processors(name, modules)
     if backends := {vars(each).get("_attention_backend") for each in _attending(modules).values()}:
@@ -72,6 +76,13 @@ def changes(name: str, model: Any, *, channels_last: bool) -> Iterator[str]:
             yield f"{name}.set_attention_backend({backend!r})"
     yield from _image_projections(name, model)
     yield from _loras(name, modules)
+    yield from conversion if is_converted_last else []
+
+
+def has_unconverted_lora(model: Any) -> bool:
+    """Whether a LoRA has filters that are not channels-last, as one loaded after `attach` has."""
+    filters = (each for path, each in model.named_parameters() if ".lora_" in path)
+    return any(each.dim() == 4 and not _is_channels_last(each) for each in filters)
 
 
 def _from_config(model: Any) -> Called:
@@ -93,11 +104,11 @@ def _entries_off(config: Any, usual: Any) -> dict[str, Any]:
 
 
 def _is_channels_last(weight: torch.Tensor) -> bool:
-    return weight.dim() == 4 and not weight.is_contiguous()
+    return weight.dim() == 4 and weight.stride() != row_major_strides(weight.shape)
 
 
 def _switches(name: str, model: Any, modules: dict[str, Any]) -> Iterator[str]:
-    """Slicing, tiling, FreeU and fused projections."""
+    """Slicing, tiling, FreeU, chunking and fused projections."""
     attributes = vars(model)
     if attributes.get("use_slicing"):
         yield f"{name}.enable_slicing()"
@@ -108,6 +119,8 @@ def _switches(name: str, model: Any, modules: dict[str, Any]) -> Iterator[str]:
                 yield f"{name}.{key} = {value!r}"
     if block := next((vars(each) for each in modules.values() if vars(each).get("s1")), None):
         yield f"{name}.{Called('enable_freeu', (), {key: block[key] for key in _FREEU})!r}"
+    if block := next((each for each in modules.values() if vars(each).get("_chunk_size")), None):
+        yield f"{name}.enable_forward_chunking({block._chunk_size!r}, {block._chunk_dim!r})"
     if any(vars(each).get("fused_projections") for each in modules.values()):
         yield f"{name}.fuse_qkv_projections()"
 
@@ -127,6 +140,7 @@ def _processors(name: str, modules: dict[str, Any]) -> Iterator[str]:
             given["scale"] = _without_scales(given["scale"])
         if "num_tokens" in _defaults(cls) and "scale" in given:  # Flux's reads only their number.
             given.setdefault("num_tokens", [4] * len(given["scale"]))
+        given = {key: value for key, value in given.items() if is_literal(value)}
         # A model's own processors have no arguments, and these names are never theirs.
         is_chosen = given or cls.__name__.startswith(("AttnProcessor", "XFormers"))
         if is_chosen and cls.__name__ != "AttnProcessor2_0" and _is_of_diffusers(processor):
@@ -143,7 +157,7 @@ def _is_of_diffusers(value: object) -> bool:
 def _without_scales(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(_without_scales, value)]
-    return stand_in(value) if type(value) is float else value
+    return value if type(value) is int else stand_in(float(value))
 
 
 def _image_projections(name: str, model: Any) -> Iterator[str]:

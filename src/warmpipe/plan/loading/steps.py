@@ -55,7 +55,7 @@ def apply(pipe: Any, steps: Iterable[Step]) -> None:
 
 
 def _makes_a_model(step: Step) -> bool:
-    return not (step.owner or step.is_call)
+    return not (step.owner or step.is_call) and isinstance(step.value, Called)
 
 
 @contextlib.contextmanager

@@ -83,7 +83,7 @@ class ServedComponent:
     ) -> Any:
         if self._is_part or (asked := needs.current.get()) is None:
             return self._serve(module, forward, args, kwargs)
-        with asked.calling(self._name, type(module).forward, args, kwargs):
+        with asked.calling(self._name, self._resolver.options, type(module).forward, args, kwargs):
             return self._serve(module, forward, args, kwargs)
 
     def _serve(

@@ -23,6 +23,7 @@ from warmpipe.keys.divisions import without_paths
 from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.explain import shortened
 from warmpipe.keys.key import Key
+from warmpipe.serving.options import AttachOptions
 
 _MAX_DEPTH = 8
 _MAX_NEEDS = 1000
@@ -45,6 +46,10 @@ class Asked:
         """By component, the names of the user's classes and functions in it."""
         self.refusals: dict[str, str] = {}
         """By component, why a call could not ask for any graph."""
+        self.revisions: dict[str, str] = {}
+        """By component, a digest of its revision."""
+        self.options: dict[str, AttachOptions] = {}
+        """By component, those of the attachment that served it. Pipelines may share components."""
         self._component, self._reason, self._zeros = "", "", 0
         self._digests: set[str] = set()
         self._is_whole = False
@@ -58,7 +63,9 @@ class Asked:
             current.reset(token)
 
     @contextlib.contextmanager
-    def calling(self, component: str, forward: Any, args: Any, kwargs: Any) -> Iterator[None]:
+    def calling(
+        self, component: str, options: AttachOptions, forward: Any, args: Any, kwargs: Any
+    ) -> Iterator[None]:
         """Surrounds one call of a component."""
         if self._component:  # One component calls another, whose graphs are like its parts.
             yield
@@ -69,6 +76,7 @@ class Asked:
             call = f"{component}(...)"
         self._component, self._reason, self._zeros = component, "", 0
         self._digests, self._is_whole = set(), False
+        self.options[component] = options
         try:
             yield
             self._add(call)
@@ -89,6 +97,7 @@ class Asked:
             self._is_whole, self._zeros = True, zeros
             self.scales[self._component] = [fingerprint.number_places[name] for name in scales]
         self.numbers |= numbers
+        self.revisions[self._component] = sha256(canonical(call.request.key.model.revision))[:8]
         if call.signature not in self.keys:
             self.keys[call.signature] = call.request.key
             names = map(_name_of, fingerprint.described_code)
@@ -102,7 +111,9 @@ class Asked:
             self.refusals[self._component] = self._reason
         elif self._digests and len(self.needs) < _MAX_NEEDS:
             why = "" if self._is_whole else shortened(without_paths(self._reason), 160)
-            self.needs[Need(call, tuple(sorted(self._digests)), self._zeros, why)] = None
+            is_shared = self.options[self._component].share_revisions
+            revision = "" if is_shared else self.revisions[self._component]
+            self.needs[Need(call, tuple(sorted(self._digests)), self._zeros, revision, why)] = None
 
 
 def _name_of(code: Any) -> str:
@@ -145,7 +156,7 @@ def _digest(encoded_key: bytes, zeros: int) -> str:
     key = msgspec.json.decode(encoded_key, type=Key)
     model, module = key.model, key.module
     asked = model.component, model.force_upcast, module.class_name, module.structure, key.call
-    return sha256(canonical([*asked, f"{zeros:x}"]))[:8]
+    return sha256(canonical([*asked, key.recipe.mode, f"{zeros:x}"]))[:8]
 
 
 def _described(value: Any, depth: int = _MAX_DEPTH) -> Any:

@@ -98,8 +98,11 @@ class Recorder:
 
     def _describe(self, pipe: Any, args: Any, kwargs: Any, asked: needs.Asked) -> _MadeCall:
         try:
-            setup, keys = self._setup(pipe, (*asked.needs,)), [*asked.keys.values()]
-            table = arguments.describe(pipe, args, kwargs) | _table_of(self._options)
+            options = next(iter(asked.options.values()), self._options)
+            setup, keys = self._setup(pipe, (*asked.needs,), options), [*asked.keys.values()]
+            table = arguments.describe(pipe, args, kwargs) | _table_of(options)
+            if self._options.components:
+                table["components"] = self._options.components
             if changed := _changed_switches(setup.table["device"]):
                 table["switches"] = changed
             libraries = {"torch", *(name for key in keys for name in key.module.libraries)}
@@ -112,12 +115,14 @@ class Recorder:
             cause = f"warmpipe could not describe a {type(pipe).__name__} ({type(error).__name__})"
             return _MadeCall(None, b"{}", (cause,))
 
-    def _setup(self, pipe: Any, asked: tuple[Need, ...]) -> Setup:
+    def _setup(self, pipe: Any, asked: tuple[Need, ...], options: AttachOptions) -> Setup:
         if (setup := self._setups.get(asked)) is None:
             if len(self._setups) >= _MAX_SETUPS:
                 self._setups = {}
             served = {each.model for each in components.find(pipe, self._options.components)}
-            setup = Setup(pipe, served, channels_last=self._options.channels_last)
+            setup = Setup(pipe, served, channels_last=options.channels_last)
+            if options.revision and setup.published:  # For a folder, it is only a label.
+                setup.table["revision"] = options.revision
             self._setups[asked] = setup
         return setup
 
@@ -153,7 +158,5 @@ def _table_of(options: AttachOptions) -> dict[str, Any]:
         "mode": options.mode != "default" and options.mode,
         "dynamic": dynamic,
         "regional": bool(options.regional),
-        "channels_last": bool(options.channels_last),
-        "components": options.components,
     }
     return {key: value for key, value in table.items() if value}
