@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -185,7 +186,7 @@ def _check_lock(path: Path, store: Store, as_json: bool) -> None:
     lock = lock_file.read_lock_file(path)
     problems = dict(locked_entries.problems(store, lock))
     graphs = [
-        {"id": each.id, "component": each.component, "compiled": False, "job": each.model}
+        _graph(each.id, each.component, each.model)
         for each in lock.values()
         if each not in problems
     ]
@@ -257,8 +258,9 @@ def _jobs(plan: Path | None, table: dict[str, Any]) -> list["Job"]:
 
 def _report(outcomes: list["JobResult"], as_json: bool) -> None:
     compiled = {entry_id for outcome in outcomes for entry_id in outcome.compiled}
+    reused = {entry_id for outcome in outcomes for entry_id in outcome.reused}
     graphs = [
-        {"id": entry_id, "component": kind, "compiled": entry_id in compiled, "job": job}
+        _graph(entry_id, kind, job, compiled=entry_id in compiled, reused=entry_id in reused)
         for entry_id, (kind, job) in {
             entry_id: (kind, str(outcome.job))
             for outcome in reversed(outcomes)
@@ -269,24 +271,33 @@ def _report(outcomes: list["JobResult"], as_json: bool) -> None:
     _print_result(graphs, problems, as_json)
 
 
+def _graph(
+    entry_id: str, kind: str, job: str, *, compiled: bool = False, reused: bool = False
+) -> dict[str, Any]:
+    return {"id": entry_id, "component": kind, "compiled": compiled, "reused": reused, "job": job}
+
+
+def _origin(graph: dict[str, Any]) -> str:
+    return next((word for word in ("compiled", "reused") if graph[word]), "cached")
+
+
 def _print_result(
     graphs: list[dict[str, Any]], problems: list[tuple[str, WarmpipeError]], as_json: bool
 ) -> None:
     """Prints the graphs that are ready and each job's problems. It exits if there are any."""
-    compiled = [graph for graph in graphs if graph["compiled"]]
     if as_json:
         listed = [_problem_as_json(job, problem) for job, problem in problems]
         print_json({"ok": not problems, "graphs": graphs, "problems": listed})
     elif graphs:
-        rows = [
-            (str(g["id"])[:12], g["component"], "compiled" if g["compiled"] else "cached", g["job"])
-            for g in graphs
-        ]
+        rows = [(str(g["id"])[:12], g["component"], _origin(g), g["job"]) for g in graphs]
         print_table(rows, ["ID", "COMPONENT", "GRAPH", "FOR"])
     for job, problem in problems:
         say(f"error: {job}: {type(problem).__name__}: {problem}")
     trouble = f"; {counted(len(problems), 'problem', 'problems')}" if problems else ""
-    say(f"{counted(len(graphs), 'graph', 'graphs')} ready, {len(compiled)} compiled{trouble}")
+    origins = Counter(map(_origin, graphs))
+    reused = f", {origins['reused']} reused" if origins["reused"] else ""
+    ready = counted(len(graphs), "graph", "graphs")
+    say(f"{ready} ready, {origins['compiled']} compiled{reused}{trouble}")
     if problems:
         sys.exit(2 if all(isinstance(p, UsageError) for _, p in problems) else 1)
 

@@ -1,7 +1,8 @@
-"""Builds a call's graph: traces it, has the child compile it, and compares it with eager code."""
+"""Builds a call's graph: traces it, finds or compiles a library, and compares with eager code."""
 
 import dataclasses
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -11,11 +12,11 @@ from typing import Literal
 import torch
 from msgspec.structs import replace
 
-from warmpipe.errors import CompileError
+from warmpipe.errors import CompileError, CorruptArtifact, StoreError
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison.edges import Edges, Sizes
 from warmpipe.graph.comparison.example import Example
-from warmpipe.graph.compiler import client
+from warmpipe.graph.compiler import client, programs
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.device import gpu_memory, switches
 from warmpipe.graph.device.machine import build_target
@@ -38,13 +39,18 @@ from warmpipe.keys import ranges, retired
 from warmpipe.keys.conditions import Expression, is_reading, variables
 from warmpipe.keys.encoding import canonical
 from warmpipe.keys.key import Key, Request
-from warmpipe.keys.manifest import Blobs, Built
+from warmpipe.keys.manifest import Blobs, Built, Found
 from warmpipe.keys.matching import differences
 from warmpipe.system import garbage
+from warmpipe.system.toolchain import ToolFault
 
 Idle = Callable[[], AbstractContextManager[None]]
+Candidates = Callable[[str], Iterable[Found]]
+"""Given a program's digest, returns the entries that may have its library."""
 DeviceUse = Literal["build alone", "requests", "offloading"]
 """What else uses the device during a build. "offloading" is requests that move the weights."""
+
+logger = logging.getLogger("warmpipe")
 
 
 class GraphBuild:
@@ -66,7 +72,6 @@ class GraphBuild:
         started = time.monotonic()
         self._is_beside_requests = device_use != "build alone"
         self._call, self._target = call, build_target(call.request.key)
-        client.prepare(self._target, str(call.device))  # It imports torch while we trace.
         self._exported = attempts.trace(call, dynamic=dynamic)
         self._needed = needed or {}
         self._readings: dict[str, int] = {}
@@ -99,14 +104,21 @@ class GraphBuild:
         self._checked: dict[str, Form] = {}
         self._seconds = time.monotonic() - started
 
-    def finish(self, cancelled: threading.Event | None = None, idle: Idle = nullcontext) -> Built:
+    def finish(
+        self,
+        cancelled: threading.Event | None = None,
+        idle: Idle = nullcontext,
+        candidates: Candidates = lambda program: (),
+    ) -> Built:
         """Compiles and checks the graph. Raises `DynamicFault` if an exact graph should be tried.
 
-        The compiler runs inside the context of `idle`, and needs no weight.
+        One of the `candidates` spares the compile, if it has the same program. The compiler runs
+        inside the context of `idle`, and needs no weight.
         """
+        program = programs.digest(self._job(), self._exported.program)
         try:
-            built = self._compiled(cancelled, idle)
-        except OutOfMemory:
+            built = self._reused(program, candidates) or self._compiled(program, cancelled, idle)
+        except (OutOfMemory, ToolFault):
             raise
         except CompileError as error:
             if not self._exported.call.dynamic or (cancelled and cancelled.is_set()):
@@ -129,41 +141,61 @@ class GraphBuild:
                 "as in (512, 1024, 64)."
             )
 
-    def _compiled(self, cancelled: threading.Event | None, idle: Idle) -> Built:
+    def _reused(self, program: str, candidates: Candidates) -> Built | None:
+        """Checks a library that was compiled from the same program, just as a new one."""
+        for manifest, blobs, _ in candidates(program):
+            try:
+                if reply := programs.reply_for(blobs["package"], program):
+                    key, own = self._checked_entry(blobs["package"], reply)
+                    key = replace(key, machine=manifest.key.machine)
+                    return Built(key, own, manifest.build_seconds, program, is_reused=True)
+            except OutOfMemory:
+                raise
+            except (CompileError, CorruptArtifact, StoreError) as error:
+                logger.info("can't reuse the library of %s: %s", manifest.id[:8], str(error))
+                self._checked.clear()
+        return None
+
+    def _compiled(self, program: str, cancelled: threading.Event | None, idle: Idle) -> Built:
         """Compiles and checks. If that fails with shared blocks, it is repeated without."""
         started = time.monotonic()
         # Blocks are compared by the dtypes of the trace, which autocast may not keep.
         may_share = "autocast" not in self._call.request.key.call.switches
-        package, reply = self._package(cancelled, idle, share_blocks=may_share)
+        package, reply = self._package(program, cancelled, idle, share_blocks=may_share)
         try:
             key, blobs = self._checked_entry(package, reply)
         except CompileError as error:
             if not reply.blocks_spared or isinstance(error, OutOfMemory):
                 raise
-            key, blobs = self._checked_entry(*self._package(cancelled, idle, share_blocks=False))
-        return Built(key, blobs, self._seconds + time.monotonic() - started)
+            package, reply = self._package(program, cancelled, idle, share_blocks=False)
+            key, blobs = self._checked_entry(package, reply)
+        return Built(key, blobs, self._seconds + time.monotonic() - started, program)
 
-    def _package(
-        self, cancelled: threading.Event | None, idle: Idle, *, share_blocks: bool
-    ) -> tuple[bytes, CompileReply]:
+    def _job(self) -> CompileJob:
         call, exported = self._call, self._exported
-        job = CompileJob(
+        return CompileJob(
             device=str(call.device),
             cpu_level=self._target.cpu_level,
             recipe=call.request.key.recipe,
             switches=call.request.key.call.switches,
             tensors=exported.interface.tensors,
             dynamic=exported.call.dynamic,
-            share_blocks=share_blocks,
+            share_blocks=False,
             is_beside_requests=self._is_beside_requests,
         )
+
+    def _package(
+        self, program: str, cancelled: threading.Event | None, idle: Idle, *, share_blocks: bool
+    ) -> tuple[bytes, CompileReply]:
+        exported = self._exported
         try:
             with idle():
-                job = replace(job, leave_free=self._make_room())
-                return client.compile_program(job, exported.program, cancelled)
+                job = replace(self._job(), share_blocks=share_blocks, leave_free=self._make_room())
+                package, reply = client.compile_program(job, exported.program, cancelled)
         except ModelFault as fault:
             fault.conditions = [c for c in exported.call.conditions if not is_reading(c)]
             raise
+        return programs.with_origin(package, program, reply), reply
 
     def _make_room(self) -> int:
         """Frees memory for the compiler. Returns how many bytes of a GPU it must leave free."""

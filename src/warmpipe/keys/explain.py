@@ -16,6 +16,7 @@ from warmpipe.keys.recipe import FINGERPRINT_VERSION
 from warmpipe.keys.summary import LORA, STORAGE_FACTS, FactDifference, summarized
 
 BUILD_ADVICE = 'Build it with attach(on_miss="compile") or `cachectl build`.'
+MAY_NEED_NO_COMPILER = "If the model still computes the same, a build needs no compiler."
 INSTALLED, NOT_INSTALLED = "installed", "not installed"
 """The two sides of a difference whose field is a package."""
 WITHOUT_NEAREST = {

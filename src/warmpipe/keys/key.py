@@ -32,9 +32,14 @@ class ModuleKey(Strict, frozen=True):
     """The digest of the entry's `structure` blob: submodules, attributes, code and weights."""
 
     @property
+    def family(self) -> str:
+        """The folder that holds the manifests of all modules of this class."""
+        return _folder_name(self.class_name)
+
+    @property
     def folder(self) -> str:
         """The folder, `family/structure`, that holds all of this module's manifests."""
-        return f"{_folder_name(self.class_name)}/{_folder_name(self)}"
+        return f"{self.family}/{_folder_name(self)}"
 
 
 class TensorKey(Strict, frozen=True):

@@ -29,6 +29,7 @@ Sizes = dict[str, int]
 """Any of `width` and `height` in pixels, `frames` and `batch`."""
 
 _SIZE = re.compile(r"\b(width|height|frames|batch)=([0-9]{1,9})\b")
+_PROGRAM = re.compile(r"\nprogram=([0-9a-f]{16})\Z")
 _LAST_YEAR = datetime(9999, 1, 1, tzinfo=UTC)
 _Contents = TypeVar("_Contents")
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -65,7 +66,7 @@ class Manifest(Strict, frozen=True):
     id: Digest
     key: Key
     label: str = msgspec.field(name="model")
-    """For people to read: the model's name, and maybe a second line. `labelled` writes it."""
+    """The model's name, and maybe a line each for its program and sizes. It is not signed."""
     blobs: dict[str, BlobRef]
     created: Annotated[datetime, msgspec.Meta(tz=True)]
     build_seconds: Annotated[float, msgspec.Meta(ge=0)]
@@ -73,10 +74,13 @@ class Manifest(Strict, frozen=True):
     """The digest of this manifest with an empty checksum."""
 
     @classmethod
-    def create(cls, key: Key, blobs: Blobs, *, model: str, build_seconds: float) -> Self:
+    def create(
+        cls, key: Key, blobs: Blobs, *, model: str, build_seconds: float, program: str | None = None
+    ) -> Self:
         refs = {role: BlobRef(sha256(data), len(data)) for role, data in blobs.items()}
         seconds = round(float(build_seconds), 3)
-        return cls(FORMAT_VERSION, key.id, key, model, refs, _now(), seconds).sealed()
+        label = _with_program(model, program)
+        return cls(FORMAT_VERSION, key.id, key, label, refs, _now(), seconds).sealed()
 
     @classmethod
     def decode(cls, data: bytes) -> "Manifest":
@@ -118,18 +122,24 @@ class Manifest(Strict, frozen=True):
         created = _now()
         if created <= self.created < _LAST_YEAR:  # Whatever the clocks say, a copy is younger.
             created = self.created + timedelta(seconds=1)
-        return replace(self, id=key.id, key=key, label=model, created=created).sealed()
+        label = _with_program(model, self.program_hint)
+        return replace(self, id=key.id, key=key, label=label, created=created).sealed()
 
     @property
     def model(self) -> str:
         """A Hub id, a folder's or file's name, or a class. Never a path."""
-        name, has_lines, last = self.label.rpartition("\n")
-        return name if has_lines and all(map(_SIZE.fullmatch, last.split(" "))) else self.label
+        return _PROGRAM.sub("", _split_off_sizes(self.label)[0])
+
+    @property
+    def program_hint(self) -> str | None:
+        """The start of the digest of the program that its library was compiled from, if known."""
+        found = _PROGRAM.search(_split_off_sizes(self.label)[0])
+        return found[1] if found else None
 
     @property
     def sizes(self) -> Sizes:
         """The sizes of the call that the graph was built for, where they are known."""
-        return {name: int(size) for name, size in _SIZE.findall(self.label[len(self.model) :])}
+        return {name: int(size) for name, size in _SIZE.findall(_split_off_sizes(self.label)[1])}
 
     @property
     def size_bytes(self) -> int:
@@ -180,6 +190,10 @@ class Built(NamedTuple):
     key: Key
     blobs: Blobs
     seconds: float
+    """What it took to build, or what its library once took if that `is_reused`."""
+    program: str | None = None
+    """The digest of its traced program."""
+    is_reused: bool = False
 
 
 class Failure(Strict, frozen=True):
@@ -205,6 +219,21 @@ def labelled(model: str, sizes: Sizes) -> str:
     """A manifest's label. The sizes have no field of their own, which earlier releases refuse."""
     line = " ".join(f"{key}={size}" for key, size in sizes.items())
     return f"{model}\n{line}" if line else model
+
+
+def program_hint(program: str) -> str:
+    return program[:16]
+
+
+def _with_program(label: str, program: str | None) -> str:
+    name, sizes = _split_off_sizes(label)
+    return f"{name}\nprogram={program_hint(program)}{sizes}" if program else label
+
+
+def _split_off_sizes(label: str) -> tuple[str, str]:
+    start, line_end, last = label.rpartition("\n")
+    has_sizes = line_end and all(map(_SIZE.fullmatch, last.split(" ")))
+    return (start, line_end + last) if has_sizes else (label, "")
 
 
 def named_blobs(data: bytes) -> Collection[BlobRef]:

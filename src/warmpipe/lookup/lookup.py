@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from warmpipe.errors import (
     ArtifactMismatch,
     CacheMiss,
@@ -26,6 +28,7 @@ from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry, Offer
 from warmpipe.keys.matching import differences, is_reading
 from warmpipe.lookup.caches import Caches
+from warmpipe.lookup.libraries import may_be_reused
 from warmpipe.lookup.packages import with_packages
 from warmpipe.lookup.sources import offers_in_memory, offers_in_store
 from warmpipe.store import CacheHung, LockTimeout, Store
@@ -143,6 +146,8 @@ class Lookup(Generic[Loaded]):
             if nearest and (found := self._differences_to_tell(nearest)):
                 if not any(map(explain.is_of_shape, found)):
                     advice = f"{inputs}\n{advice}"
+                if self._may_be_reused(nearest):
+                    advice = f"{explain.MAY_NEED_NO_COMPILER}\n{advice}"
                 cited_id = store.original_id(nearest)
                 error = refusal(store, nearest, found, self.structure, advice, cited_id)
                 return Miss(error, explain.reason(error.causes[0]), cited_id, error.causes)
@@ -151,6 +156,14 @@ class Lookup(Generic[Loaded]):
             return Miss(error, "hung cache")
         error = CacheMiss(f"no cached graph for {component} in {store.root}.\n{inputs}\n{advice}")
         return Miss(error, "remote fault" if self._remote_problems else "no entry")
+
+    def _may_be_reused(self, manifest: Manifest) -> bool:
+        """Whether the entry was built for this call, and only the module's description differs."""
+        cached, wanted = manifest.key, self.request.key
+        if not may_be_reused(manifest, wanted) or cached.module.dtype != wanted.module.dtype:
+            return False
+        found = differences(replace(cached, module=wanted.module), self.request)
+        return all(map(is_reading, found)) and (bool(found) or cached.module != wanted.module)
 
     def _nearest(self) -> Manifest | None:
         """An entry that only a remote has counts too, since one that doesn't fit is not fetched."""
@@ -221,9 +234,12 @@ class Lookup(Generic[Loaded]):
             return found
 
     def _publish(self, built: Built) -> Found:
-        key, blobs, seconds = built
-        self.caches.store.count("compile", seconds=seconds)
-        manifest = Manifest.create(key, blobs, model=self.model, build_seconds=seconds)
+        key, blobs, seconds, program, is_reused = built
+        if not is_reused:
+            self.caches.store.count("compile", seconds=seconds)
+        manifest = Manifest.create(
+            key, blobs, model=self.model, build_seconds=seconds, program=program
+        )
         with self._using_store():
             self.caches.store.publish(manifest, blobs)
         return Found(manifest, blobs)

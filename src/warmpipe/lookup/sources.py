@@ -45,6 +45,16 @@ def offers_in_store(
             yield Offer(manifest, partial(_read, store, manifest))
 
 
+def offers_of_class(store: Store, key: Key) -> Iterator[Offer]:
+    """The entries of the key's class. Taking one does not count as a use of it."""
+    for manifest in store.scan(key.module.family, fresh=True):
+        yield Offer(manifest, partial(_read_unnoted, store, manifest))
+
+
+def _read_unnoted(store: Store, manifest: Manifest) -> Found:
+    return Found(manifest, store.read(manifest))
+
+
 def _as_it_is(entry: Found) -> Found:
     return entry
 

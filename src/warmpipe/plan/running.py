@@ -46,6 +46,7 @@ class JobResult:
     keys: dict[str, Key] = field(default_factory=dict)
     """By id, all that a node needs: those graphs, and the entries that say to serve in parts."""
     compiled: set[str] = field(default_factory=set)
+    reused: set[str] = field(default_factory=set)
     problems: list[WarmpipeError] = field(default_factory=list)
     unserved: dict[Need, str] | None = None
     """The needs that its calls did not meet, with the reasons. `None` if it made no call."""
@@ -220,6 +221,7 @@ class _JobRunner:
         arguments = call_arguments(pipe, job)
         target = AttachedTarget(pipe, self.caches, options)
         target.resolver.graphs.built_here = outcome.compiled
+        target.resolver.graphs.reused_here = outcome.reused
         try:
             if job.needs:
                 outcome.unserved = replay.rehearse(pipe, job, target, rehearsal, arguments)

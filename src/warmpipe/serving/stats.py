@@ -39,6 +39,8 @@ class AttachmentStats:
     """Compiled calls that were also compared with eager code, for any reason."""
     disagreements: int = 0
     """Graphs that stopped serving, because a sampled or a first real call showed them wrong."""
+    reuses: int = 0
+    """Those of the loads that took a trace, and the library of another entry."""
 
 
 class Reporter:

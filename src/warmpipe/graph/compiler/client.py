@@ -243,11 +243,16 @@ def _using_temporary_folder() -> Iterator[None]:
         raise
 
 
+def _setup(cpu_level: str, device: str) -> _Setup:
+    setup = _Setup(require_compiler(), cpu_level, device)
+    if device.startswith("cuda"):
+        require_gpu_tools()
+    return setup
+
+
 def prepare(machine: MachineKey, device: str) -> None:
     """Starts a child ahead of its job. Raises `CompileError` if a tool is missing."""
-    setup = _Setup(require_compiler(), machine.cpu_level, device)
-    if machine.device == "cuda":
-        require_gpu_tools()
+    setup = _setup(machine.cpu_level, device)
     with _using_temporary_folder():
         _keeper.start(setup)
 
@@ -256,7 +261,7 @@ def compile_program(
     job: CompileJob, program: bytes, cancelled: threading.Event | None
 ) -> tuple[bytes, CompileReply]:
     """Has a child compile the program. Returns the package and the child's reply."""
-    setup = _Setup(require_compiler(), job.cpu_level, job.device)
+    setup = _setup(job.cpu_level, job.device)
     with _using_temporary_folder(), _keeper.borrowing(setup, cancelled) as child:
         (child.folder / PROGRAM_FILE).write_bytes(program)
         reply = child.ask(job, cancelled)

@@ -32,6 +32,21 @@ class Search:
         """The rows in these slots, best first."""
         if not self.remote.kind.has_hints:
             return []
+        rows = self._rows_by_folder(key, since)
+        wanted = [row for folder in folders for row in rows.get(folder, ())]
+        return sorted(wanted, key=lambda row: _is_other_revision(row.manifest, key))
+
+    def shortlist(self, key: Key) -> list[shortlists.Row]:
+        """All rows of the key's class. A miss has just read them, so this takes no request."""
+        return [row for rows in self._rows_by_folder(key, -math.inf).values() for row in rows]
+
+    def of_class(self, key: Key) -> list[Manifest]:
+        """Reads every manifest of the key's class, which is cheap only in a folder."""
+        paths = download.manifest_paths(self.remote, f"{remote_paths.ENTRIES}/{key.module.family}")
+        found = download.manifests(self.remote, paths).values()
+        return [each for each in found if isinstance(each, Manifest)]
+
+    def _rows_by_folder(self, key: Key, since: float) -> dict[str, list[shortlists.Row]]:
         path = shortlists.of_class(key.module.class_name)
 
         def by_folder() -> dict[str, list[shortlists.Row]]:
@@ -40,9 +55,7 @@ class Search:
                 found.setdefault(row.manifest.key.folder, []).append(row)
             return found
 
-        rows = self._shortlists.get(path, by_folder, since)
-        wanted = [row for folder in folders for row in rows.get(folder, ())]
-        return sorted(wanted, key=lambda row: _is_other_revision(row.manifest, key))
+        return self._shortlists.get(path, by_folder, since)
 
     def listed(
         self, key: Key, folders: list[str], since: float, problems: list[WarmpipeError]

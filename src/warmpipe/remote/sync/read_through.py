@@ -115,16 +115,34 @@ class ReadThrough:
         def get(ref: BlobRef) -> bytes:
             return blobs.get(ref, partial(download.blob, self._search().remote, ref))
 
-        def in_time(work: Callable[[], Result], size: int = 0) -> Result:
-            return _Deadline(str(self.address), self._timeout).run(work, size)
-
-        rows = in_time(lambda: shortlists.read(self._search().remote, shortlists.of_model(model)))
+        path = shortlists.of_model(model)
+        rows = self._in_time(lambda: shortlists.read(self._search().remote, path))
         offers = []
         for row in rows:
             if self._trust.accepts(row.manifest, row.signatures):
                 take = partial(self._take_row, row, b"", get)
-                offers.append(Offer(row.manifest, partial(in_time, take, row.manifest.size_bytes)))
+                offers.append(self._offer(row.manifest, take))
         return offers
+
+    def offers_of_class(self, key: Key) -> list[Offer]:
+        """The entries of the key's class. These raise too, and do not rest the remote."""
+        if self.is_resting:
+            return []
+        if self.address.kind.has_hints:
+            rows = self._in_time(lambda: self._search().shortlist(key))
+            return [self._offer(row.manifest, partial(self._take, row, b"")) for row in rows]
+
+        def take(manifest: Manifest) -> Found:
+            return self._take(self._trusted_row(manifest, -math.inf), b"")
+
+        listed = self._in_time(lambda: self._search().of_class(key))
+        return [self._offer(manifest, partial(take, manifest)) for manifest in listed]
+
+    def _offer(self, manifest: Manifest, take: Callable[[], Found | None]) -> Offer:
+        return Offer(manifest, partial(self._in_time, take, manifest.size_bytes))
+
+    def _in_time(self, work: Callable[[], Result], size: int = 0) -> Result:
+        return _Deadline(str(self.address), self._timeout).run(work, size)
 
     def _search(self) -> Search:
         if self._opened is None:

@@ -200,8 +200,7 @@ class Builder:
         if call.fingerprint.shares_state or call.lineage in self._not_copyable:
             return None
         with signals.deferred(), _naming_the_miss(job):
-            client = forks.imported("warmpipe.graph.compiler.client")
-            client.prepare(build_target(call.request.key), str(call.device))
+            _start_compiler(job, call)
             frozen: FrozenCall = forks.imported("warmpipe.graph.eager.frozen").FrozenCall(call)
         return frozen
 
@@ -255,6 +254,7 @@ class Builder:
         variants.append(variant := (key, structure))
         unchanged = frozen.unchanged if frozen else contextlib.nullcontext
         with _naming_the_miss(job), learning(), unchanged():
+            _start_compiler(job, call)
             build = GraphBuild(
                 call, dynamic=wanted.dynamic, needed=wanted.needed, device_use=device_use
             )
@@ -264,20 +264,40 @@ class Builder:
 
         def compile_graph(cancelled: Event | None) -> Built:
             logger.info("compiling %s", kind)
-            with learning():
-                built = build.finish(cancelled, idle)
+            with _naming_the_miss(job), learning():
+                built = build.finish(cancelled, idle, job.libraries.of)
             if not self._options.has_real_weights:
                 interface = read_blob(built.blobs["interface"], Interface)
                 marked = canonical(replace(interface, built_without_weights=True))
                 built = built._replace(blobs={**built.blobs, "interface": marked})
             variants[variants.index(variant)] = built.key, structure
-            logger.info("compiled %s as %s in %.0f s", kind, built.key.id[:8], built.seconds)
-            self._graphs.built_here.add(built.key.id)
-            savings.note_build(built.key)
-            self._reporter.add(compiles=1, seconds_spent=built.seconds)
+            self._count(built)
             return built
 
         return compile_graph
+
+    def _count(self, built: Built) -> None:
+        """A graph with a reused library counts as a load too, once it is loaded."""
+        kind, entry_id = built.key.model.component, built.key.id
+        if built.is_reused:
+            logger.info("reused a library for %s, as %s", kind, entry_id[:8])
+            self._graphs.reused_here.add(entry_id)
+            self._reporter.add(reuses=1)
+            return
+        logger.info("compiled %s as %s in %.0f s", kind, entry_id[:8], built.seconds)
+        self._graphs.built_here.add(entry_id)
+        savings.note_build(built.key)
+        self._reporter.add(compiles=1, seconds_spent=built.seconds)
+
+
+def _start_compiler(job: Job, call: Call) -> None:
+    """It imports torch while we trace. Without one, only a library to reuse is worth a trace."""
+    client = forks.imported("warmpipe.graph.compiler.client")
+    try:
+        client.prepare(build_target(call.request.key), str(call.device))
+    except ToolFault:
+        if not job.libraries.exist():
+            raise
 
 
 @contextlib.contextmanager

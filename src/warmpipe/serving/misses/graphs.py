@@ -19,6 +19,8 @@ class LoadedGraphs:
     def __init__(self, store: Store, reporter: Reporter, options: AttachOptions) -> None:
         self.built_here: set[str] = set()
         """The ids of the entries that this attachment built. Loading those counts as no hit."""
+        self.reused_here: set[str] = set()
+        """The ids of those that it built around the library of another entry."""
         self._store, self._reporter = store, reporter
         self._is_serving = not options.ahead_of_time
         self._graphs: dict[Signature, tuple[Ready, ...]] = {}

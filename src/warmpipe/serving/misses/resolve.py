@@ -19,6 +19,7 @@ from warmpipe.keys import divisions, explain, retired
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Found, Manifest, labelled
 from warmpipe.lookup import Caches, Loaded, Lookup, Miss
+from warmpipe.lookup.libraries import Libraries
 from warmpipe.serving.misses import warmup
 from warmpipe.serving.misses.builder import Builder
 from warmpipe.serving.misses.graphs import LoadedGraphs
@@ -105,7 +106,7 @@ class Resolver:
         lookup = self._lookup(call, model_name, lambda found: found.manifest)
         try:
             found = lookup.find() or (self.builder.changes_readings(call, lookup) and lookup.find())
-            outcome = found or self._build_now(Job(call.identity), call, lookup)
+            outcome = found or self._build_now(self._job(call), call, lookup)
         finally:
             self.builder.collect_garbage()
         if isinstance(outcome, Refused):
@@ -152,7 +153,7 @@ class Resolver:
         if not self.options.builds:
             return self.refusals.remember(call.identity, miss.error)
 
-        job = Job(call.identity)
+        job = self._job(call)
         if not self.options.ahead_of_time:  # There a miss is expected.
             job.miss = str(miss.error).removesuffix(f"\n{explain.BUILD_ADVICE}")
         if miss.causes and not self._is_sibling(call):
@@ -191,12 +192,15 @@ class Resolver:
         )
         self.caches.store.count_miss(recent)
 
+    def _job(self, call: Call) -> Job:
+        return Job(call.identity, Libraries(self.caches, call.request.key))
+
     def _build_now(self, job: Job, call: Call, lookup: Lookup[Loaded]) -> Loaded | Refused:
         """If no dynamic graph comes of it, an exact one is tried."""
         outcome = self.builder.blocking(job, call, lookup)
         if isinstance(outcome, Refused) and isinstance(outcome.reason, DynamicFault):
             lookup = self._lookup(call, lookup.model, lookup.load)
-            return self.builder.blocking(Job(call.identity), call, lookup)
+            return self.builder.blocking(self._job(call), call, lookup)
         return outcome
 
     def _divide(self, call: Call, module: Served, reason: WarmpipeError) -> InParts:

@@ -12,6 +12,7 @@ from warmpipe.errors import StoreError
 from warmpipe.graph.call import Call, Identity, Signature
 from warmpipe.keys.key import Key
 from warmpipe.keys.matching import differences
+from warmpipe.lookup.libraries import Libraries
 from warmpipe.serving.misses.outcomes import Refused
 from warmpipe.system import background, capacity, forks
 from warmpipe.system.settings import Jobs
@@ -24,6 +25,7 @@ class Job:
     """The build of one graph."""
 
     identity: Identity
+    libraries: Libraries
     warning: str | None = None
     """Logged once the call is traced, and so will get a graph: why a cached one did not fit."""
     miss: str | None = None
