@@ -206,8 +206,8 @@ def test_ctrl_c_during_a_build_leaves_nothing_behind(tmp_path):
     with scripts.start_cachectl("build", *arguments, **places) as builder:
         scripts.await_line(builder, "compiling unet")
         builder.send_signal(signal.SIGINT)
-        assert "Traceback" not in builder.stderr.read()
-    assert builder.returncode == 130
+        assert "Traceback" not in (log := builder.stderr.read())
+    assert builder.returncode == 130, log
     assert [*(tmp_path / "tmp").iterdir(), *(tmp_path / "cache").glob("v1/tmp/*")] == []
     assert warmpipe.Cache(tmp_path / "cache").entries() == []
 

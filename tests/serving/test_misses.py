@@ -12,6 +12,7 @@ from support.modules import inputs, net
 from support.twins import Twins
 from warmpipe.keys import package
 from warmpipe.keys.manifest import Manifest
+from warmpipe.lookup import Lookup
 from warmpipe.serving.misses import refusals
 from warmpipe.serving.misses.builder import Builder
 from warmpipe.store import Store
@@ -95,9 +96,17 @@ def test_threads_and_floats_do_not_multiply_the_tries_of_a_machine_in_trouble(
     module, now, clock = net(), 0, time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: clock() + now)
     warmpipe.attach(module, cache_dir=tmp_path)
-    together, build = threading.Barrier(4), Builder.blocking
+    together, build, under_lock = threading.Barrier(4), Builder.blocking, Lookup.build
+
+    def slow_after_the_lock(*args, **kwargs):
+        try:
+            return under_lock(*args, **kwargs)
+        finally:
+            time.sleep(0.5)
+
     with monkeypatch.context() as patch, ThreadPoolExecutor(4) as pool:
         patch.setattr(Builder, "blocking", lambda *job: (together.wait(60), build(*job))[1])
+        patch.setattr(Lookup, "build", slow_after_the_lock)
         list(pool.map(lambda _: run(module, scale=0.5), range(4)))
     for scale in (1.5, 2.5):
         run(module, scale=scale)

@@ -32,3 +32,19 @@ def test_the_waits_do_not_add_up_and_a_loss_is_named():
             background.Work(loss="a push was lost").start(threading.Event().wait)
     """)
     assert done.stderr == "a push was lost\n"
+
+
+def test_the_exit_waits_for_a_builds_thread_to_free_what_it_holds():
+    """A thread that is still freeing tensors would abort the process."""
+    done = run("""
+        from warmpipe.serving.misses.scheduler import Job, Scheduler
+        class Work:
+            def __del__(self): time.sleep(1.5), print("freed")
+        scheduler, job = Scheduler(), Job(((b"", None), ()), None)
+        started = threading.Event()
+        scheduler.start(job, lambda work=Work(): started.wait())
+        started.set()
+        job.future.result()
+        background.at_the_end(lambda: print("the end"))
+    """)
+    assert done.stdout.splitlines() == ["freed", "the end"]

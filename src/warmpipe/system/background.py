@@ -53,9 +53,14 @@ class Work:
             self.is_awaited.set()
             task()
 
-    def follow(self, task: Future[Any]) -> None:
-        """Takes in a task that runs already."""
+    def follow(self, task: Future[Any], thread: threading.Thread | None = None) -> None:
+        """Takes in a task that runs already. Once it is done, the exit waits for its `thread` too.
+
+        A daemon thread that frees a tensor while the interpreter ends would abort the process.
+        """
         _process.add(task, self)
+        if thread:
+            _process.threads[thread] = task
 
     def pause(self, seconds: float) -> bool:
         """Lets a task sleep. Returns true, at once, if somebody waits for this work."""
@@ -97,6 +102,7 @@ class _Process:
 
     def after_fork(self) -> None:
         self._tasks: dict[Future[Any], Work] = {}
+        self.threads = weakref.WeakKeyDictionary[threading.Thread, Future[Any]]()
         self._exit_began: float | None = None
         self._has_told_multiprocessing = False
 
@@ -130,6 +136,9 @@ class _Process:
         # A task may start another, as a build starts its push.
         while awaited := [work for _, work in self.unfinished() if seconds_left(work) > 0]:
             wait(awaited[:1], seconds_left(awaited[0]))
+        for thread, task in [*self.threads.items()]:
+            if task.done():
+                thread.join(max(0, began + EXIT_SECONDS - time.monotonic()))
         for loss in {work.loss for _, work in self.unfinished() if work.loss}:
             _log.warning("%s", loss)
         for step in self.last_steps:

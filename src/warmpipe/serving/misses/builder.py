@@ -180,8 +180,17 @@ class Builder:
         self, job: Job, lookup: Lookup[Loaded], build: Callable[[], Built], stop: Event | None
     ) -> Task:
         """The work of calling `build` under the lock, unless its holder has built the graph."""
+
+        def build_or_tell_waiters() -> Built:
+            try:
+                return build()
+            except WarmpipeError as error:
+                if not (stop and stop.is_set()):  # A thread that gets the lock next must know.
+                    self._refusals.remember_build(job, lookup.request.key, error)
+                raise
+
         wait = self._options.wait_for_others
-        locked = functools.partial(lookup.build, build, wait=wait, cancelled=stop)
+        locked = functools.partial(lookup.build, build_or_tell_waiters, wait=wait, cancelled=stop)
         return functools.partial(self._attempt, job, lookup, locked, stop)
 
     def _attempt(

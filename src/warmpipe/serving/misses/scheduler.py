@@ -93,14 +93,16 @@ class Scheduler:
             others = {each.future for each in list(self._jobs) if each is not job}
             while len(others) >= self.at_once:
                 others = futures.wait(others, return_when=futures.FIRST_COMPLETED).not_done
+        thread = threading.Thread(
+            target=self.run, args=(job, work), name="warmpipe-build", daemon=True
+        )
         try:
-            name = "warmpipe-build"
             job.future.set_running_or_notify_cancel()
-            threading.Thread(target=self.run, args=(job, work), name=name, daemon=True).start()
+            thread.start()
         except RuntimeError:
             self.end(job)
             raise
-        background.Work(cancel=self.cancelled).follow(job.future)
+        background.Work(cancel=self.cancelled).follow(job.future, thread)
 
     def start_after_call(self, job: Job, work: Task) -> None:
         self._queue.append((job, work))
