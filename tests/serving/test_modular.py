@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import warmpipe
-from support import modular, scripts
+from support import models, modular, scripts
 from support.hub import hub  # noqa: F401
 from support.twins import Twins, distance
 from warmpipe.plan import running
@@ -101,6 +101,23 @@ def test_a_guider_that_skips_layers(saved, shared_cache):
     twins.do(lambda pipe: pipe.update_components(guider=guider.new()))
     twins.agree()
     twins.same_graph(moved=False)
+
+
+@pytest.mark.wide
+def test_the_hook_of_the_perturbed_attention_guider(shared_cache):
+    def make():
+        sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "cross_attention_dim": 16}
+        cls = diffusers.PixArtTransformer2DModel
+        model = models.seeded(cls, 0, sample_size=8, num_layers=1, caption_channels=16, **sizes)
+        skips = {"skip_attention": False, "skip_attention_scores": True, "skip_ff": False}
+        diffusers.apply_layer_skip(model, diffusers.LayerSkipConfig([0], **skips))
+        return model
+
+    given = torch.randn(1, 4, 8, 8), torch.randn(1, 7, 16), torch.tensor([500])
+    sizes = {"resolution": None, "aspect_ratio": None}
+    for on_miss in ("compile", "raise"):
+        options = {"cache_dir": shared_cache, "on_miss": on_miss}
+        Twins(make, lambda model: model(*given, added_cond_kwargs=sizes).sample, **options).agree()
 
 
 @pytest.mark.wide

@@ -241,3 +241,37 @@ def test_other_peoples_patches_get_the_blocks_that_they_leave_alone(
     twins.same_graph(moved=False)
     assert_mostly_compiled(twins, run_unet, 0.4)
     assert warnings_logged() == []
+
+
+class _Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func is torch.Tensor.tanh else result
+
+
+class _UnderAMode(diffusers.hooks.ModelHook):
+    """Like the hook of the perturbed-attention guider, which is on for every other call."""
+
+    def new_forward(self, module, *args):
+        with _Doubling():
+            return self.fn_ref.original_forward(*args)
+
+
+def test_a_part_under_a_mode_of_the_models_own_runs_in_python(shared_cache):
+    def registry(module):
+        return diffusers.hooks.HookRegistry.check_if_exists_or_initialize(module.blocks[1])
+
+    for on_miss in ("compile", "raise"):
+        twins = Twins(stack, lambda m: m(stack_input()), cache_dir=shared_cache, on_miss=on_miss)
+        for _ in range(3):
+            twins.do(lambda module: registry(module).register_hook(_UnderAMode(), "skip"))
+            assert twins.agree().compiled_calls == 2
+            twins.do(lambda module: registry(module).remove_hook("skip"))
+            assert twins.agree().compiled_calls == 1
+
+
+def test_parts_under_a_users_mode_are_refused(shared_cache):
+    twins = Twins(stack, lambda m: m(stack_input()), cache_dir=shared_cache, regional=True)
+    twins.agree()
+    with _Doubling():
+        assert twins.agree(eager=True).compiled_calls == 0

@@ -78,6 +78,13 @@ def _change_a_constant(nodes, weights, rng):
 KINDS = (_drop, _swap, _exchange, _change_a_constant)
 
 
+def plant(graph, weights, number, rng):
+    """Spoils a graph whose last inputs are that many weights. Returns what it did."""
+    given = graph.find_nodes(op="placeholder")[-weights:]
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    return KINDS[number % len(KINDS)](nodes, given, rng)
+
+
 class WideConvolutions(TorchFunctionMode):
     """Adds in float32 and rounds once, as a GPU does. A CPU's own half kernels are very slow."""
 
@@ -127,9 +134,7 @@ class Subject:
         rng = random.Random(seed)
         for number in range(count):
             graph = torch.fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph))
-            given = graph.graph.find_nodes(op="placeholder")[-len(self._calls[0].weights) :]
-            nodes = [node for node in graph.graph.nodes if node.op == "call_function"]
-            fault = KINDS[number % len(KINDS)](nodes, given, rng)
+            fault = plant(graph.graph, len(self._calls[0].weights), number, rng)
             graph.recompile()
             try:
                 first = self._moved(graph, 0)

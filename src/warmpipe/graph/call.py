@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from warmpipe.graph.device import switches
 from warmpipe.graph.device.machine import machine_key
 from warmpipe.graph.device.switches import dtype_name
-from warmpipe.graph.errors import Opaque, Unsupported
+from warmpipe.graph.errors import Opaque, Unsupported, Watched
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint, Undescribable
 from warmpipe.graph.fingerprint.modules import Conventions, ModuleWalker
 from warmpipe.graph.fingerprint.passthrough import Forward, patch_of
@@ -218,7 +218,7 @@ class CallDescriber:
         if module.training:
             raise Unsupported("the module is in training mode. Call .eval() on it")
         if mode := internals.active_mode():
-            raise Unsupported(f"{mode} is active, and would not see inside a graph")
+            raise Watched(f"{mode} is active, and would not see inside a graph")
         if internals.has_global_hooks():
             raise Unsupported("a global forward hook is registered, which a graph would not call")
         fingerprint, weights = self._current(module, forward)

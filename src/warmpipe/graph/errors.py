@@ -14,6 +14,10 @@ class Opaque(Unsupported):
     """Something in the module, such as a hook, can't be described. Its parts may be fine."""
 
 
+class Watched(Unsupported):
+    """A mode of torch expects to see each operation, such as one that counts or replaces them."""
+
+
 class ModelFault(CompileError):
     """The model can't be compiled on any machine, so the cache remembers it."""
 

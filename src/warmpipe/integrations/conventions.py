@@ -18,12 +18,18 @@ from warmpipe.integrations.quantizers import LOADING_RECORDS
 _CONFIG = "_internal_dict"
 _PARALLEL_CONFIGS = "diffusers.models._modeling_parallel"
 _COLLECTING_HOOKS = "transformers.utils.output_capturing"
+_LIBRARIES = (
+    *("accelerate", "huggingface_hub", "numpy", "transformers"),
+    *("bitsandbytes", "gguf", "optimum.quanto", "torchao"),
+)
 
 
 class DiffusersWalker(adapters.AdapterWalker):
     """Describes what a module computes, and ignores how it was loaded or set up."""
 
-    packages = Packages(core=("torch", "diffusers", "peft"), wrapping=("torch", "huggingface_hub"))
+    packages = Packages(
+        core=("torch", "diffusers", "peft"), wrapping=("torch", "huggingface_hub"), known=_LIBRARIES
+    )
     ignored_attributes = frozenset(
         {
             # Records of loading. They remain after an adapter is unloaded, and affect no result.

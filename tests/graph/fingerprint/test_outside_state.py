@@ -246,3 +246,21 @@ def test_no_unpatched_layer_of_diffusers_or_peft_passes_for_patched():
         *helpers.findings(),
         *patches.in_operators(CONVENTIONS.walker.packages, Watchlist()),
     ] == []
+
+
+@pytest.mark.parametrize(("listing", "version"), [("RECORD", "1.0"), ("SOURCES.txt", None)])
+def test_a_package_in_any_folder_is_a_library_if_an_installer_put_it_there(
+    listing, version, tmp_path, monkeypatch
+):
+    for folder in ("vendored", "vendored-1.0.dist-info"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "vendored/__init__.py").write_text("__version__ = '1.0'")
+    (tmp_path / "beside.py").write_text("__version__ = '1.0'")
+    (tmp_path / "vendored-1.0.dist-info" / listing).write_text("vendored/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = []
+    for name in ("vendored", "beside"):
+        importlib.import_module(name)
+        found.append(packages.library_version.__wrapped__(name, False))
+        del sys.modules[name]
+    assert found == [version, None]

@@ -23,10 +23,12 @@ class Packages(NamedTuple):
     """Packages that always count as libraries. Their globals only say what else is installed."""
     wrapping: tuple[str, ...]
     """Libraries whose decorators other libraries use. Such a wrapper is not a patch."""
+    known: tuple[str, ...] = ()
+    """Further packages that are libraries wherever they lie, as after `pip install -e`."""
 
     def version(self, package: str) -> str | None:
         """A version for a library, "" for the standard one, `None` for a user's code."""
-        return library_version(package, package in self.core)
+        return library_version(package, package in self.core or package in self.known)
 
     def is_library(self, module_name: str | None) -> bool:
         return self.version(package_of(module_name)) is not None
@@ -85,13 +87,12 @@ def package_of(module_name: str | None) -> str:
 
 
 @functools.cache
-def library_version(package: str, is_core: bool) -> str | None:
+def library_version(package: str, is_known: bool) -> str | None:
     module = sys.modules.get(package)
     file = getattr(module, "__file__", None) or ""
-    installed = any(folder in Path(file).parts for folder in _INSTALL_FOLDERS)
     if package in sys.stdlib_module_names and (not file or file.startswith(_STDLIB_FOLDER)):
         return ""
-    if not installed and not is_core:
+    if not (is_known or _is_installed(package, Path(file))):
         return None
     if package in _BACKPORTS:
         return ""
@@ -99,6 +100,21 @@ def library_version(package: str, is_core: bool) -> str | None:
         return str(getattr(module, "__version__", "")) or importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _is_installed(package: str, file: Path) -> bool:
+    """Whether an installer has put the file there. `pip install --target` may use any folder."""
+    if any(folder in file.parts for folder in _INSTALL_FOLDERS):
+        return True
+    depth = package.count(".") + (file.stem == "__init__")
+    if len(file.parents) <= depth:
+        return False
+    folder = file.parents[depth]
+    # Only an installer writes a RECORD. A project's own egg-info has none.
+    records = (
+        each.read_text("RECORD") for each in importlib.metadata.distributions(path=[str(folder)])
+    )
+    return any(f"\n{file.relative_to(folder)}," in f"\n{record}" for record in records)
 
 
 def home_of(function: types.FunctionType) -> str:

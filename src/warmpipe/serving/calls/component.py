@@ -11,9 +11,10 @@ import torch
 
 from warmpipe.errors import CompileError, WarmpipeError
 from warmpipe.graph.call import Call, CallDescriber
-from warmpipe.graph.errors import BadCall, HalfDone, OutOfMemory
+from warmpipe.graph.errors import BadCall, HalfDone, Opaque, OutOfMemory, Watched
 from warmpipe.graph.fingerprint.passthrough import Forward
 from warmpipe.graph.runtime import cuda_graphs
+from warmpipe.graph.torch_compat import internals
 from warmpipe.integrations.components import Component, parts_of
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import is_offloaded
@@ -113,7 +114,9 @@ class ServedComponent:
                             raise
                         outcome = resolver.after_failed_run(error, self, call, outcome)
         except Exception as error:
-            outcome = resolver.after_error(error, self)
+            # The model's own mode, as that of a guider's hook, keeps only this part in Python.
+            is_own_mode = isinstance(error, Watched) and outer and not outer.is_watched
+            outcome = resolver.after_error(Opaque(str(error)) if is_own_mode else error, self)
             if asked := needs.current.get():
                 asked.refuse(outcome.reason)
             if call and call.has_had_effects:
@@ -256,7 +259,8 @@ class ServedComponent:
                 part, self._origin, self._resolver, self._on_request, self._parts
             ),
         )
-        own = PartsCall(self._parts, self._captures and self.is_offloaded())
+        is_watched = internals.active_mode() is not None
+        own = PartsCall(self._parts, self._captures and self.is_offloaded(), is_watched)
         with parts.within(own):
             output = run()
         if own.is_accounted_for:

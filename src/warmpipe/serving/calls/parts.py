@@ -33,6 +33,8 @@ class PartsCall:
 
     parts: object
     is_offloaded: bool
+    is_watched: bool
+    """Whether a mode of torch was active from the start, and is not one of the model's own."""
     is_accounted_for: bool = False
     """Whether a part ran in a graph, or has said why it could not."""
 
