@@ -122,7 +122,7 @@ def test_fields():
     )
     assert " ".join(dataclasses.asdict(warmpipe.Attachment().stats)) == (
         "compiles loads compiled_calls eager_calls refusals seconds_spent seconds_saved "
-        "captures replayed_calls uncaptured_calls checks disagreements"
+        "captures replayed_calls uncaptured_calls checks disagreements reuses"
     )
     report = warmpipe.ComponentReport("unet", "unused", [], [])
     assert " ".join(dataclasses.asdict(report)) == "name state compiled uncompiled calls"

@@ -139,6 +139,6 @@ def test_other_sizes_are_checked_on_the_weights_as_they_were_traced():
     build = GraphBuild(Watcher(module, *inputs(batch=2)).call(), dynamic=True)
     traced = build.key()
     module.half().to(memory_format=torch.channels_last)  # As a pipeline does after its VAE's call.
-    key, blobs, _ = build.finish()
+    key, blobs, *_ = build.finish()
     assert key == traced
     assert len(json.loads(blobs["interface"])["checked"]) > 3

@@ -74,7 +74,7 @@ def test_without_peft_the_miss_names_peft_and_not_another_graphs_shape(unet_grap
         except warmpipe.ArtifactMismatch as miss:
             report(miss=str(miss))
     """
-    heading, cause, call, _ = scripts.run(script, tmp_path)["miss"].splitlines()
+    heading, cause, call, *_ = scripts.run(script, tmp_path)["miss"].splitlines()
     assert heading == f"refusing cached graph {unet_graph.id[:8]} for unet:"
     assert cause == "  peft is not installed here, but was at the build"
     assert call.startswith("The call has")

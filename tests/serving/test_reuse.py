@@ -68,14 +68,16 @@ def forbid_tracing(monkeypatch):
     monkeypatch.setattr(torch.export, "export", lambda *_, **__: pytest.fail("it traced"))
 
 
-def test_an_equal_program_takes_the_library_and_is_then_a_plain_hit(cache, monkeypatch):
+def test_an_equal_program_takes_the_library_and_is_then_a_plain_hit(
+    cache, monkeypatch, warnings_logged
+):
     rise = Twins(relabelled, run, cache_dir=cache.dir).agree()
     assert (rise.compiles, rise.reuses, rise.loads) == (0, 1, 1)
     first, second = Store(cache.dir).scan("")
     assert first.blobs["package"] == second.blobs["package"]
     assert first.key.module != second.key.module
     assert {entry.model for entry in cache.entries()} == {"Net"}
-    assert cache.stats().compiles == 0
+    assert (cache.stats().compiles, warnings_logged()) == (0, [])
 
     forbid_tracing(monkeypatch)
     rise = Twins(relabelled, run, cache_dir=cache.dir, on_miss="raise").agree()
@@ -99,14 +101,15 @@ def test_a_copy_under_another_revision_offers_the_library_too(cache):
 
 def test_another_program_needs_the_compiler(cache, warnings_logged):
     assert Twins(padded, run, cache_dir=cache.dir).agree(eager=True).reuses == 0
-    assert "padding_mode" in warnings_logged()[-1]
-    assert "This machine can't build it" in warnings_logged()[-1]
+    (warning,) = warnings_logged()
+    assert "padding_mode" in warning and "This machine can't build it" in warning
 
 
 def test_without_a_library_to_reuse_or_a_compiler_nothing_is_traced(cache, monkeypatch):
+    forbid_tracing(monkeypatch)
+    Twins(net, lambda module: module(*inputs(batch=2)), cache_dir=cache.dir).agree(eager=True)
     manifest, blobs = only_entry(cache)
     rewrite(cache, manifest.key, blobs, None)
-    forbid_tracing(monkeypatch)
     Twins(relabelled, run, cache_dir=cache.dir).agree(eager=True)
 
 

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from warmpipe.errors import WarmpipeError
-from warmpipe.keys.key import Key
+from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Found, Manifest, Offer, program_hint
-from warmpipe.keys.matching import machine_differences
+from warmpipe.keys.matching import differences
 from warmpipe.lookup.caches import Caches
 from warmpipe.lookup.sources import offers_of_class
 
@@ -16,7 +18,7 @@ logger = logging.getLogger("warmpipe")
 
 
 class Libraries(NamedTuple):
-    """The entries of a request's class that run on its machine, in the cache and the remotes.
+    """The entries of a request's class that may have its program, in the cache and the remotes.
 
     They only save time, so a source that fails is passed over.
     """
@@ -58,9 +60,10 @@ class Libraries(NamedTuple):
 
 
 def may_be_reused(manifest: Manifest, wanted: Key) -> bool:
-    """Whether the entry names its program, and its library suits the key's recipe and machine."""
-    return (
-        manifest.program_hint is not None
-        and manifest.key.recipe == wanted.recipe
-        and not any(machine_differences(manifest.key.machine, wanted.machine))
-    )
+    """Whether the entry names its program, and takes the same tensors on the same machine."""
+    cached = manifest.key
+    if (cached.recipe, cached.module.dtype) != (wanted.recipe, wanted.module.dtype):
+        return False
+    call = replace(wanted.call, tensors=cached.call.tensors, switches=cached.call.switches)
+    as_built = replace(wanted, call=call, machine=cached.machine)
+    return manifest.program_hint is not None and not differences(as_built, Request(wanted))

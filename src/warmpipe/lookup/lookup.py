@@ -144,10 +144,10 @@ class Lookup(Generic[Loaded]):
         with contextlib.suppress(StoreError), self._noting_hang():
             nearest = None if self._hangs else self._nearest()
             if nearest and (found := self._differences_to_tell(nearest)):
-                if not any(map(explain.is_of_shape, found)):
-                    advice = f"{inputs}\n{advice}"
                 if self._may_be_reused(nearest):
                     advice = f"{explain.MAY_NEED_NO_COMPILER}\n{advice}"
+                if not any(map(explain.is_of_shape, found)):
+                    advice = f"{inputs}\n{advice}"
                 cited_id = store.original_id(nearest)
                 error = refusal(store, nearest, found, self.structure, advice, cited_id)
                 return Miss(error, explain.reason(error.causes[0]), cited_id, error.causes)
@@ -160,7 +160,7 @@ class Lookup(Generic[Loaded]):
     def _may_be_reused(self, manifest: Manifest) -> bool:
         """Whether the entry was built for this call, and only the module's description differs."""
         cached, wanted = manifest.key, self.request.key
-        if not may_be_reused(manifest, wanted) or cached.module.dtype != wanted.module.dtype:
+        if not may_be_reused(manifest, wanted):
             return False
         found = differences(replace(cached, module=wanted.module), self.request)
         return all(map(is_reading, found)) and (bool(found) or cached.module != wanted.module)

@@ -25,7 +25,7 @@ from warmpipe.graph.results.interface import Interface
 from warmpipe.keys import explain
 from warmpipe.keys.encoding import canonical
 from warmpipe.keys.key import Key
-from warmpipe.keys.manifest import Built, read_blob
+from warmpipe.keys.manifest import Built, Found, read_blob
 from warmpipe.keys.matching import differences
 from warmpipe.lookup import Loaded, Lookup
 from warmpipe.serving.misses import savings
@@ -263,18 +263,22 @@ class Builder:
         variants.append(variant := (key, structure))
         unchanged = frozen.unchanged if frozen else contextlib.nullcontext
         with _naming_the_miss(job), learning(), unchanged():
-            _start_compiler(job, call)
+            can_compile = _start_compiler(job, call)
             build = GraphBuild(
                 call, dynamic=wanted.dynamic, needed=wanted.needed, device_use=device_use
             )
         job.key, idle = build.key(), frozen.off_the_gpu if frozen else contextlib.nullcontext
-        if job.warning:
-            self._reporter.warn_once(job.warning)
+
+        def candidates(program: str) -> Iterator[Found]:
+            yield from job.libraries.of(program)
+            if can_compile:  # None of them would do.
+                if job.warning:
+                    self._reporter.warn_once(job.warning)
+                logger.info("compiling %s", kind)
 
         def compile_graph(cancelled: Event | None) -> Built:
-            logger.info("compiling %s", kind)
             with _naming_the_miss(job), learning():
-                built = build.finish(cancelled, idle, job.libraries.of)
+                built = build.finish(cancelled, idle, candidates)
             if not self._options.has_real_weights:
                 interface = read_blob(built.blobs["interface"], Interface)
                 marked = canonical(replace(interface, built_without_weights=True))
@@ -299,14 +303,19 @@ class Builder:
         self._reporter.add(compiles=1, seconds_spent=built.seconds)
 
 
-def _start_compiler(job: Job, call: Call) -> None:
-    """It imports torch while we trace. Without one, only a library to reuse is worth a trace."""
+def _start_compiler(job: Job, call: Call) -> bool:
+    """Starts it, so that it imports torch while we trace. Returns whether there is one.
+
+    Without one it raises, unless the trace may find a library to reuse.
+    """
     client = forks.imported("warmpipe.graph.compiler.client")
     try:
         client.prepare(build_target(call.request.key), str(call.device))
     except ToolFault:
         if not job.libraries.exist():
             raise
+        return False
+    return True
 
 
 @contextlib.contextmanager

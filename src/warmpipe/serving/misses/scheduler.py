@@ -27,7 +27,7 @@ class Job:
     identity: Identity
     libraries: Libraries
     warning: str | None = None
-    """Logged once the call is traced, and so will get a graph: why a cached one did not fit."""
+    """Logged once the compile starts: why a cached one did not fit."""
     miss: str | None = None
     """Why no cached graph serves. It is told if this machine lacks the tools to build one."""
     key: Key | None = None
