@@ -32,6 +32,7 @@ _CPU = torch.device("cpu")
 _EXACT_IN_FLOAT64 = 2**53
 _CONSTANTS = (str, type(None), bool, int)
 _BEFORE_STRIDES = "strides"
+BEFORE_INTS = " with the ints "
 _MODES = ("is_grad_enabled", "is_inference_mode_enabled")
 
 
@@ -60,7 +61,7 @@ class Arguments:
             return self._walker
         fingerprint, named = self._fingerprint, self.named
         walker = fingerprint.conventions.walker()
-        walker.floats_are_inputs = True
+        walker.floats_are_inputs = walker.is_in_arguments = True
         timesteps = fingerprint.conventions.timestep_arguments
         for name, value in sorted(named.items()):
             if name in timesteps and type(value) is int and abs(value) < _EXACT_IN_FLOAT64:
@@ -273,7 +274,9 @@ class CallDescriber:
         call = CallKey(arguments.tensor_keys(), values, active, conditions=[])
         recipe = self._recipe.with_onednn() if device.type == "cpu" else self._recipe
         key = Key(model, fingerprint.key, call, machine, recipe)
-        request = Request(key, fingerprint.numbers | arguments.numbers, fingerprint.readings)
+        numbers = fingerprint.numbers | arguments.numbers
+        ints = {name: place.read() for name, place in arguments.walker.ints.items()}
+        request = Request(key, numbers, fingerprint.readings, ints, arguments.walker.patterns)
         described = request, (canonical(key), device), arguments.layout(tensors)
         if shape:
             ids = [*map(id, found)]
@@ -313,8 +316,8 @@ class CallDescriber:
 
 
 def sizes_in(layout: str) -> str:
-    """A call's layout, less the strides."""
-    return layout.partition(_BEFORE_STRIDES)[0]
+    """A call's layout, less the strides. The ints that its graph takes count as sizes."""
+    return layout.partition(_BEFORE_STRIDES)[0] + layout.partition(BEFORE_INTS)[2]
 
 
 def _form_of(value: Any, tensors: list[torch.Tensor]) -> object:

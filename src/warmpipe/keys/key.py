@@ -14,6 +14,10 @@ CHECKS, _OWN_CHECKS = "level of checks", 2
 """The variable that says which checks a release makes. See `retired.py`."""
 
 
+ANY_FLOAT, ANY_SIZE = "any float", "any size"
+"""In the text of an argument's value, these stand for the numbers that a graph takes as inputs."""
+
+
 def _folder_name(value: object) -> str:
     return sha256(canonical(value))[:16]
 
@@ -123,6 +127,15 @@ class Key(Strict, frozen=True):
         return replace(self, model=replace(self.model, revision=revision))
 
 
+class Pattern(Strict, frozen=True):
+    """The text of an argument's value, without the numbers that a graph takes as inputs."""
+
+    exact: str
+    """For an exact graph, which takes the floats, as in `(any float, 32)`."""
+    dynamic: str
+    """For a dynamic graph, which also takes the ints, as in `(any float, any size)`."""
+
+
 class Request(Strict, frozen=True):
     """One call on one machine: a key with every size known, and its run-time numbers."""
 
@@ -130,6 +143,16 @@ class Request(Strict, frozen=True):
     numbers: dict[str, float] = {}  # noqa: RUF012
     readings: Mapping[str, float] = {}
     """Digests of what the call may read outside its module. Each is computed when it is needed."""
+    ints: dict[str, int] = {}  # noqa: RUF012
+    """The ints in the arguments that a dynamic graph takes as sizes."""
+    patterns: dict[str, Pattern] = {}  # noqa: RUF012
+    """For each of the key's values that has such ints or floats, how a graph's key writes it."""
+
+    def general_key(self, *, dynamic: bool) -> Key:
+        """The key with patterns in the place of the values that have them."""
+        texts = {name: p.dynamic if dynamic else p.exact for name, p in self.patterns.items()}
+        call = replace(self.key.call, values=self.key.call.values | texts)
+        return replace(self.key, call=call)
 
     def folders(
         self, *, only_dynamic: bool = False, only_own_mode: bool = False, only_fastest: bool = False
@@ -138,9 +161,12 @@ class Request(Strict, frozen=True):
 
         Graphs that use oneDNN come first. Then exact is before dynamic, and tuned before untuned.
         """
-        keys = [self.key] if only_own_mode else [self.key.tuned(), self.key]
-        kinds = [True] if only_dynamic else [False, True]
-        slots = [(key, kind) for kind in kinds for key in keys]
+        slots = []
+        for kind in [True] if only_dynamic else [False, True]:
+            # Earlier releases' graphs and the "in parts" entries have values, and not patterns.
+            keys = [self.general_key(dynamic=kind), self.key] if self.patterns else [self.key]
+            tuned = [] if only_own_mode else [key.tuned() for key in keys]
+            slots += [(key, kind) for key in (*tuned, *keys)]
         if not only_fastest:
             slots += [(key.without_onednn(), kind) for key, kind in slots]
         return [*dict.fromkeys(key.slot_folder(dynamic=kind) for key, kind in slots)]
@@ -154,7 +180,7 @@ class Request(Strict, frozen=True):
             for axis, size in enumerate(tensor.shape)
             if size is not None
         }
-        known: dict[str, float] = {**self.numbers, **sizes, CHECKS: _OWN_CHECKS}
+        known: dict[str, float] = {**self.numbers, **self.ints, **sizes, CHECKS: _OWN_CHECKS}
         return ChainMap(known, cast(dict[str, float], self.readings))
 
 

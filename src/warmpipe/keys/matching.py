@@ -30,7 +30,7 @@ def differences(cached: Key, request: Request) -> list[Difference]:
         *_unequal("component", cached.model.component, wanted.model.component),
         *_unequal("force_upcast", cached.model.force_upcast, wanted.model.force_upcast),
         *module_differences(cached.module, wanted.module),
-        *_call_differences(cached.call, wanted.call),
+        *_call_differences(cached.call, _written_like(cached.call, request)),
         *machine_differences(cached.machine, wanted.machine),
         *recipe_differences(cached.recipe, wanted.recipe),
     ]
@@ -68,6 +68,17 @@ def mapping_differences(
 ) -> Iterator[Difference]:
     for name in {**cached, **wanted}:
         yield from _unequal(label.format(name), cached.get(name, ABSENT), wanted.get(name, ABSENT))
+
+
+def _written_like(cached: CallKey, request: Request) -> CallKey:
+    """The request's call, with a pattern for each value for which the graph has that pattern."""
+    shared = {
+        name: cached.values[name]
+        for name, pattern in request.patterns.items()
+        if cached.values.get(name) in (pattern.exact, pattern.dynamic)
+    }
+    call = request.key.call
+    return msgspec.structs.replace(call, values=call.values | shared) if shared else call
 
 
 def _call_differences(cached: CallKey, wanted: CallKey) -> Iterator[Difference]:

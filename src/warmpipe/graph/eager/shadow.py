@@ -28,7 +28,7 @@ from warmpipe.graph.errors import BadCall, ModelFault, Opaque, OutOfMemory, Unsu
 from warmpipe.graph.fingerprint import packed
 from warmpipe.graph.fingerprint.modules import ModuleWalker
 from warmpipe.graph.fingerprint.passthrough import Forward, bypassed, is_class_forward, see_through
-from warmpipe.graph.fingerprint.values import Place, slot_names
+from warmpipe.graph.fingerprint.values import InTuple, Place, slot_names
 from warmpipe.graph.ranks import groups, stand_ins
 from warmpipe.graph.results import state
 from warmpipe.graph.torch_compat import internals
@@ -74,13 +74,9 @@ class Shadow:
 
     def run_on(self, tensors: Mapping[str, torch.Tensor]) -> Any:
         """Runs the call with other tensors in its arguments."""
-        own = self.arguments
-        copier = _Copier({*map(id, own.walker.watched.objects)}, {})
-        for name, tensor in tensors.items():
-            if name in self._written:
-                tensor = _own_copy(tensor)
-            copier.remember(own.tensors[name], tensor)
-        return self._run(Arguments(self._fingerprint, copier.copy(own.named), own.positional))
+        filled = {name: _own_copy(tensors[name]) for name in self._written if name in tensors}
+        named = with_tensors(self.arguments, {**tensors, **filled})
+        return self._run(Arguments(self._fingerprint, named, self.arguments.positional))
 
     def require_stable_state(self, output: object, tensors: Mapping[str, torch.Tensor]) -> None:
         """Raises `ModelFault` if the module's state keeps growing, so that no graph would last."""
@@ -130,7 +126,12 @@ class Shadow:
                 places[name].holder[places[name].key] = value
 
     def _place_of(self, number: str) -> Place:
-        holder, key = self._number_places[number]
+        return self._in_copy(self._number_places[number])
+
+    def _in_copy(self, place: Place) -> Place:
+        holder, key = place
+        if type(holder) is InTuple:
+            return Place(InTuple(self._in_copy(holder.place)), key)
         return Place(self._copier.copy(holder), key)
 
     def lift(self, table: NumberTable, names: list[str]) -> None:
@@ -187,7 +188,7 @@ class Shadow:
     def _describe(self) -> ModuleWalker:
         walker = self._fingerprint.conventions.walker()
         walker.walk_root(self.module, self.forward)
-        walker.floats_are_inputs = True
+        walker.floats_are_inputs = walker.is_in_arguments = True
         for name, value in self.arguments.named.items():
             walker.walk(value, f"the argument {name}", Place(self.arguments.named, name))
         walker.walk_remainder()
@@ -197,12 +198,10 @@ class Shadow:
         self, before: ModuleWalker, numbers: dict[str, Any], ids: dict[str, int], table: NumberTable
     ) -> str | None:
         """Names a place that has changed. `numbers` and the tensors' `ids` are the old values."""
-        names = {
-            (id(self._copier.copy(s.holder)), s.key): n for n, s in self._number_places.items()
-        }
+        names = {self._place_of(name).address(): name for name in self._number_places}
         for path, place in before.numbers.items():
             with contextlib.suppress(LookupError):  # A removed number shows in the facts below.
-                name = names.get((id(place.holder), place.key))
+                name = names.get(place.address())
                 if not _is_unchanged(place.read(), numbers[path], name, table):
                     return path
                 if not isinstance(place.holder, tuple):
@@ -235,6 +234,15 @@ def run_eagerly(run: Callable[[], object]) -> object:
         if gpu_memory.is_lacking(error):
             raise OutOfMemory.of("the eager run that checks its graph") from error
         raise BadCall(f"the call fails in eager code: {summary(error)}") from error
+
+
+def with_tensors(arguments: Arguments, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Returns a copy of the arguments, by name, that has these tensors in the place of its own."""
+    copier = _Copier({*map(id, arguments.walker.watched.objects)}, {})
+    for name, tensor in tensors.items():
+        copier.remember(arguments.tensors[name], tensor)
+    named: dict[str, Any] = copier.copy(arguments.named)
+    return named
 
 
 def lasting(call: Call, weight: torch.Tensor) -> torch.Tensor:

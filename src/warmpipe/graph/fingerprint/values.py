@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import logging
+import math
 import operator
 import os
 import threading
@@ -21,12 +22,15 @@ from warmpipe.graph.fingerprint.snapshot import Watchlist
 from warmpipe.graph.ranks import groups
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.encoding import sha256
+from warmpipe.keys.key import ANY_FLOAT, ANY_SIZE, Pattern
 
 MAX_FACTS = 1_000_000
 
 # They can't change a result. What a call takes from the environment is recorded by name.
 _INERT = (type(os.environ), logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+# torch treats sizes of 0 and 1 as special cases. A larger int than these is more likely a seed.
+_SIZES = range(2, 2**31)
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -39,6 +43,31 @@ class Place(NamedTuple):
 
     def read(self) -> Any:
         return self.holder[self.key]
+
+    def write(self, value: object) -> None:
+        self.holder[self.key] = value
+
+    def address(self) -> object:
+        """A value that is equal for two ways to the same place."""
+        is_in_tuple = type(self.holder) is InTuple
+        return self.holder.place.address() if is_in_tuple else id(self.holder), self.key
+
+
+class InTuple:
+    """Holds the items of the tuple that is in a place. A write puts a new tuple there."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def __getitem__(self, index: int) -> Any:
+        items = self.place.read()
+        if type(items) is not tuple:
+            raise IndexError(index)
+        return items[index]
+
+    def __setitem__(self, index: int, value: object) -> None:
+        items = self.place.read()
+        self.place.write((*items[:index], value, *items[index + 1 :]))
 
 
 class _Parts(NamedTuple):
@@ -67,13 +96,18 @@ class ValueWalker:
         self.facts: dict[str, str] = {}
         self.tensors: dict[str, Place] = {}
         self.numbers: dict[str, Place] = {}
-        """Numbers that a graph takes as inputs. The facts hold only their types."""
+        """Numbers that a graph takes as inputs. The facts or the patterns hold only their types."""
+        self.ints: dict[str, Place] = {}
+        """The ints in arguments that a dynamic graph takes as sizes."""
+        self.patterns: dict[str, Pattern] = {}
+        """For each fact that states such an int, or a float in a tuple, its text without those."""
         self.packed: dict[str, Place] = {}
         """Weights that are trees of tensors."""
         self.groups: dict[str, groups.Group] = {}
         """The process groups, other than the default one."""
         self.watched = Watchlist()
         self.floats_are_inputs = False
+        self.is_in_arguments = False
         self.renames: dict[object, str | None] | None = None
         """The labels to use for some keys and member names. `None` leaves that item out."""
         self._watches_world = False
@@ -84,8 +118,10 @@ class ValueWalker:
             self.add_number(path, place)
         elif (text := literal(value)) is not None:
             self.facts[path] = text
+            if self.is_in_arguments:
+                self._add_pattern(value, path, place)
         elif isinstance(value, tuple):
-            self._sequence(value, path)
+            self._sequence(value, path, place)
         elif groups.is_distributed(type(value)):
             self._layout(value, path)
         elif self.is_new(value, path):
@@ -152,6 +188,8 @@ class ValueWalker:
                 continue
             if (text := literal(value)) is not None and type(value) is not float:
                 self.facts[prefix + name] = text  # Nearly every attribute takes this path.
+                if self.is_in_arguments:
+                    self._add_pattern(value, prefix + name, Place(vars(owner), name))
             else:
                 self.walk_attribute(owner, name, prefix + name)
 
@@ -276,12 +314,45 @@ class ValueWalker:
         if self.tensors.setdefault(path, place) is not place:
             raise Unsupported(f"two tensors are called {path}")
 
-    def _sequence(self, items: Any, path: str) -> None:
+    def _sequence(self, items: Any, path: str, place: Place | None = None) -> None:
         cls = type(items)
         name = cls.__name__ if cls.__module__ == "builtins" else self.describe_class(cls)
         self.facts[path] = f"{name} of {len(items)}"
+        writable = InTuple(place) if place and cls is tuple and self._can_write(place) else items
         for index, item in enumerate(list(items)):
-            self.walk(item, f"{path}[{index}]", Place(items, index))
+            holder = writable if type(item) in (int, float, tuple) else items
+            self.walk(item, f"{path}[{index}]", Place(holder, index))
+
+    def _can_write(self, place: Place) -> bool:
+        """Whether a trace can put a stand-in there, in its copy of the arguments."""
+        is_plain = type(place.holder) in (dict, list, InTuple)
+        return is_plain and self.is_in_arguments and self.floats_are_inputs
+
+    def _add_pattern(self, value: Any, path: str, place: Place | None) -> None:
+        if type(value) in (int, tuple) and place and self._can_write(place):
+            pattern = self._pattern(value, path, place)
+            if pattern.dynamic != self.facts[path]:
+                self.patterns[path] = pattern
+
+    def _pattern(self, value: Any, path: str, place: Place) -> Pattern:
+        """Lists the ints and floats in a literal value, and returns its text without them."""
+        if type(value) is tuple:
+            holder = InTuple(place)
+            items = [
+                self._pattern(item, f"{path}[{index}]", Place(holder, index))
+                for index, item in enumerate(value)
+            ]
+            exact = ", ".join(item.exact for item in items)
+            dynamic = ", ".join(item.dynamic for item in items)
+            return Pattern(f"({exact})", f"({dynamic})")
+        if type(value) is float and math.isfinite(value):
+            self.numbers[path] = place
+            return Pattern(ANY_FLOAT, ANY_FLOAT)
+        text = str(literal(value))
+        if type(value) is int and value in _SIZES:
+            self.ints[path] = place
+            return Pattern(text, ANY_SIZE)
+        return Pattern(text, text)
 
     def _set(self, items: Any, path: str) -> None:
         self.watch(items)

@@ -4,12 +4,20 @@ from collections.abc import Callable
 
 import torch
 
-from warmpipe.graph.call import Call
+from warmpipe.graph.call import BEFORE_INTS, Call
 from warmpipe.graph.results import outputs, placement
 from warmpipe.graph.results.placement import Placement
 from warmpipe.keys.encoding import Strict, sha256
 
 Tensors = list[torch.Tensor]
+
+CARRIER = "size "
+"""The prefix of the name of an input that carries an int. The rest is the int's path."""
+
+
+def carrier(value: int, device: torch.device) -> torch.Tensor:
+    """An empty tensor with the int as its last size, so that a graph can compute shapes from it."""
+    return torch.empty(0, value, dtype=torch.float32, device=device)
 
 
 class Form(Strict, frozen=True):
@@ -32,6 +40,7 @@ class Interface(Strict, frozen=True, omit_defaults=True):
     """The `interface` blob. The library takes the tensors, the numbers if any, then the weights."""
 
     tensors: list[str]
+    """The names of the arguments' tensors, and then those of the carriers of their ints."""
     numbers: list[str]
     weights: int
     output: outputs.Node
@@ -54,6 +63,11 @@ class Interface(Strict, frozen=True, omit_defaults=True):
     built_without_weights: bool = False
     """Whether the build's comparison had only made-up weights, so that a real call is owed one."""
 
+    @property
+    def ints(self) -> list[str]:
+        """The paths of the ints that the library takes."""
+        return [name.removeprefix(CARRIER) for name in self.tensors if name.startswith(CARRIER)]
+
     def circumstances(self, call: Call) -> str:
         """What eager code may act on besides the key and the layout. For most graphs, nothing."""
         tensors, text = call.arguments.tensors, ""
@@ -64,4 +78,6 @@ class Interface(Strict, frozen=True, omit_defaults=True):
         # Eager code can write to such a tensor only if the model itself enters inference mode.
         if self.written and not torch.is_inference_mode_enabled():
             text += "".join(f" inference {n}" for n in self.written if tensors[n].is_inference())
+        if call.request.ints and (names := self.ints):
+            text += f"{BEFORE_INTS}{[call.request.ints[name] for name in names]}"
         return text

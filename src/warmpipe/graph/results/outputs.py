@@ -13,11 +13,13 @@ from warmpipe.graph.errors import ModelFault, Unsupported
 from warmpipe.graph.fingerprint.literals import has_path
 from warmpipe.graph.fingerprint.values import is_python_class, slot_names
 from warmpipe.graph.ranks import collectives
+from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.encoding import Strict
 
 Kind = Literal[
     "tensor",
     "constant",
+    "size",
     "tuple",
     "list",
     "dict",
@@ -45,6 +47,7 @@ class Node(Strict, frozen=True, omit_defaults=True):
 
     An `again` node repeats a mutable value, and has its index among those completed so far.
     A `given` node is one of the call's own arguments, or an object in one, and has its path.
+    A `size` node is an int that depends on dynamic sizes. Eager code gives it for each layout.
     """
     names: list[str] = []  # noqa: RUF012
     items: list["Node"] = []  # noqa: RUF012
@@ -101,6 +104,8 @@ class _Flattener:
             raise _refusal(value, _WOULD_BE_PUBLISHED)
         if value is None or cls in (bool, int, str) or (cls is float and abs(value) < float("inf")):
             return Node("constant", value)
+        if cls is torch.SymInt and not internals.depends_on_data(value):
+            return Node("size")
         if cls is Changed:
             self._given = {id(each): path for path, each in value.given.items()}
             return Node("changed", items=[self.node(value.output), self.node(value.changes)])
@@ -208,6 +213,8 @@ def sources(wanted: Node, traced: Node) -> list[int] | None:
         if one.kind == other.kind == "tensor":
             found.setdefault(one.value, other.value)
             return True
+        if other.kind == "size":
+            return one.kind == "constant" and type(one.value) is int
         shapes = [(n.kind, repr(n.value), n.names, len(n.items)) for n in (one, other)]
         parts = zip((*one.items, one.contents), (*other.items, other.contents), strict=False)
         return shapes[0] == shapes[1] and all(match(*pair) for pair in parts)

@@ -23,10 +23,11 @@ from warmpipe.graph.errors import (
 from warmpipe.graph.fingerprint.fingerprint import Fingerprint, row_major_strides
 from warmpipe.graph.ranks import collectives, stand_ins
 from warmpipe.graph.results import state
-from warmpipe.graph.results.interface import Form, Interface, Tensors
+from warmpipe.graph.results.interface import CARRIER, Form, Interface, Tensors, carrier
 from warmpipe.graph.runtime import cuda_graphs, library
 from warmpipe.graph.runtime.cuda_graphs import CudaGraphs, Way
 from warmpipe.graph.torch_compat import internals
+from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Blobs, read_blob
 from warmpipe.system import forks
@@ -58,9 +59,10 @@ class Runner:
 
     def __init__(self, key: Key, blobs: Blobs, device: torch.device) -> None:
         self._interface = read_blob(blobs["interface"], Interface)
-        if self._interface.tensors != sorted(key.call.tensors):
+        self._ints, names = self._interface.ints, sorted(key.call.tensors)
+        if self._interface.tensors != [*names, *(CARRIER + name for name in self._ints)]:
             raise CorruptArtifact("the graph's interface does not match its key")
-        self._tensors = {name: key.call.tensors[name] for name in self._interface.tensors}
+        self._tensors = {name: key.call.tensors[name] for name in names}
         self._dtypes = {name: getattr(torch, t.dtypes[0]) for name, t in self._tensors.items()}
         self.device, self._device_type, self._conditions = device, device.type, key.call.conditions
         self._numbers: tuple[object, torch.Tensor] | None = None
@@ -110,7 +112,7 @@ class Runner:
     ) -> Tensors:
         """Runs the library on other values than the call's own, and on this rank alone."""
         with stand_ins.alone(), self._with_groups_of(call):
-            return self._launch(tensors, numbers, weights, False)[0]
+            return self._launch(tensors, {**numbers, **call.request.ints}, weights, False)[0]
 
     def holds_for_all_dtypes(self, form: Form) -> bool:
         """Whether the form can be reused. It can't if an output aliases an input of two dtypes."""
@@ -135,6 +137,8 @@ class Runner:
 
     def _serve(self, call: Call, capture: bool) -> tuple[Tensors, Way]:
         tensors, numbers = call.arguments.tensors, call.request.numbers
+        if self._ints:
+            numbers = numbers | call.request.ints
         call.has_had_effects = self.communicates
         try:
             with self._with_groups_of(call):
@@ -162,7 +166,7 @@ class Runner:
             verdicts.clear()
         # The graph gets inputs of any strides in one layout, so made-up values show nothing new.
         passed = {sizes_in(at) for at, verdict in [*verdicts.items()] if type(verdict) is Form}
-        conditions = None if sizes_in(situation) in passed else self._conditions
+        conditions = None if sizes_in(situation) in passed else self._conditions_for(call)
         module = forks.imported("warmpipe.graph.comparison.example")  # Most starts need none.
         try:
             example: Example = module.Example(
@@ -175,6 +179,12 @@ class Runner:
         if self.holds_for_all_dtypes(verdict):
             verdicts[situation] = verdict
         return verdict, results
+
+    def _conditions_for(self, call: Call) -> list[Expression]:
+        """What made-up values must meet. An earlier release's graph has a tuple's floats fixed."""
+        numbers, taken = call.request.numbers, self._interface.numbers
+        fixed = [["==", name, value] for name, value in numbers.items() if name not in taken]
+        return [*self._conditions, *fixed]
 
     def _launch(
         self,
@@ -191,6 +201,7 @@ class Runner:
         try:
             with torch.no_grad() if torch.is_grad_enabled() else _AS_IS, uncast, self._on_device():
                 inputs = [self._argument(name, tensors[name]) for name in self._dtypes]
+                inputs += (carrier(int(numbers[name]), self.device) for name in self._ints)
                 if names := self._interface.numbers:
                     inputs.append(self._as_tensor([numbers[name] for name in names]))
                 if capture and self._cuda_graphs:

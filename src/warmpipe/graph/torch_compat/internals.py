@@ -143,6 +143,16 @@ def size_one_is_not_special(enabled: bool = True) -> Iterator[None]:
         yield
 
 
+def symbols_in(number: Any) -> set[object]:
+    """The symbols that a traced number depends on."""
+    return {*getattr(getattr(number.node, "expr", None), "free_symbols", ())}
+
+
+def depends_on_data(size: torch.SymInt) -> bool:
+    """Whether a traced size follows from a tensor's values, and not from the inputs' sizes."""
+    return any(map(size.node.shape_env.is_unbacked_symint, symbols_in(size)))
+
+
 def argument_names(operator: Any) -> list[str]:
     return [item.name for item in operator._schema.arguments]
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from warmpipe.graph.call import Call
 from warmpipe.graph.eager import timesteps
+from warmpipe.graph.eager.shadow import with_tensors
 from warmpipe.graph.errors import ModelFault
 from warmpipe.graph.ranks import groups
-from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.tracing import trial
 from warmpipe.graph.tracing.export import Exported, export, require_working_tracer
 from warmpipe.keys.matching import differences
@@ -106,8 +106,9 @@ def _batch_size(call: Call) -> int:
 
 
 def _with_batch_of_two(call: Call) -> Call:
-    def doubled(value: Any) -> Any:
-        is_batch = torch.is_tensor(value) and value.shape[:1] == (1,)
-        return torch.cat([value.detach()] * 2) if is_batch else value
-
-    return call.with_arguments(internals.map_leaves(doubled, call.arguments.named))
+    doubled = {
+        name: torch.cat([tensor.detach()] * 2)
+        for name, tensor in call.arguments.tensors.items()
+        if tensor.shape[:1] == (1,)
+    }
+    return call.with_arguments(with_tensors(call.arguments, doubled))

@@ -3,6 +3,7 @@
 import io
 import traceback
 import types
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +25,10 @@ from warmpipe.graph.fingerprint.packages import package_of
 from warmpipe.graph.fingerprint.passthrough import bypassed, is_class_forward
 from warmpipe.graph.ranks.groups import Group
 from warmpipe.graph.results import outputs
-from warmpipe.graph.results.interface import Interface
+from warmpipe.graph.results.interface import CARRIER, Interface, carrier
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.tracing import callbacks, shapes, submodules
+from warmpipe.graph.tracing.ints import Ints
 from warmpipe.graph.tracing.isolation import confined_to_this_thread, require_confined
 from warmpipe.graph.tracing.questions import Questions
 from warmpipe.graph.tracing.ranks import RankTrace
@@ -56,6 +58,20 @@ class Exported(NamedTuple):
 
 def export(call: Call, *, dynamic: bool, lift: bool, trial: Trial = _NO_TRIAL) -> Exported:
     """Exports a call. With `lift`, its floats and its rank become inputs, like a timestep."""
+    if dynamic:
+        ints = Ints(call)
+        try:
+            return _export_with(ints, call, dynamic=True, lift=lift, trial=trial)
+        except ModelFault:
+            if not ints.were_followed:
+                raise
+    return _export_with(None, call, dynamic=dynamic, lift=lift, trial=trial)
+
+
+def _export_with(
+    ints: Ints | None, call: Call, *, dynamic: bool, lift: bool, trial: Trial
+) -> Exported:
+    """Without `ints`, the call's ints and lengths keep their values."""
     operators.make_traceable()
     shadow = Shadow(call)
     _use_traced_forwards(shadow, call)
@@ -65,7 +81,7 @@ def export(call: Call, *, dynamic: bool, lift: bool, trial: Trial = _NO_TRIAL) -
         name for name in table if lift or name in call.fingerprint.conventions.timestep_arguments
     ]
     ranks = RankTrace(call, table, lift=lift, communicates=trial.communicates)
-    flat = _FlatCall(shadow, table, ranks, call)
+    flat = _FlatCall(shadow, table, ranks, call, ints)
     try:
         with shadow.forbidding_side_effects(table):
             shadow.lift(table, lifted)
@@ -101,10 +117,18 @@ class _FlatCall:
     output: outputs.Node
 
     def __init__(
-        self, shadow: Shadow, table: numbers.NumberTable, ranks: RankTrace, call: Call
+        self,
+        shadow: Shadow,
+        table: numbers.NumberTable,
+        ranks: RankTrace,
+        call: Call,
+        ints: Ints | None,
     ) -> None:
         self.shadow, self.table, self.ranks, self.call = shadow, table, ranks, call
         self.names = list(shadow.arguments.tensors)
+        self._ints = ints
+        self.carried = ints.values if ints else {}
+        """The ints that are inputs, by path. Their carriers follow the arguments' tensors."""
         self.borrowed: list[torch.UntypedStorage] = []
         """The storages of real tensors that the call used and that are not inputs of the graph."""
         self.asked: list[str] = []
@@ -125,12 +149,13 @@ class _FlatCall:
             tensor.detach().clone(memory_format=torch.contiguous_format)
             for tensor in self.shadow.arguments.tensors.values()
         ]
+        inputs += (carrier(value, self.call.device) for value in self.carried.values())
         if self.table:
             inputs.append(self.table.example(self.call.device))
         return inputs + [_alias(weight) for weight in self.call.weights]
 
     def _run(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        count, weights = len(self.names), self.call.weights
+        count, weights = len(self.names) + len(self.carried), self.call.weights
         self.table.vector = inputs[count] if self.table else None
         self.table.device = self.call.device
         real = [*self.shadow.arguments.tensors.values(), *weights]
@@ -149,7 +174,9 @@ class _FlatCall:
         require_confined()
         callbacks.intercept(self.call.fingerprint.packing_libraries, self.ranks, mode.substitute)
         self.ranks.start()
-        with bypassed(), mode:
+        carriers = inputs[len(self.names) : count]
+        following = self._ints.following(self.shadow, carriers) if self._ints else nullcontext()
+        with following, bypassed(), mode:
             result = self.shadow.run()
         mode.refuse_writes(but={f"the argument {name}" for name in self.call.written})
         self.borrowed, self.asked = mode.borrowed, sorted(mode.questions.flags)
@@ -214,10 +241,17 @@ class _Substitution(TorchFunctionMode):
             return result
         if any(type(leaf) is numbers.RuntimeNumber for leaf in internals.leaves((args, kwargs))):
             return numbers.apply(func, args, kwargs)
+        if func is torch.as_tensor and [*map(type, args)] == [torch.SymInt]:
+            func = torch.tensor  # Export follows a size only through this one.
         source = self._watched.get(id(args[0])) if args else None
         if source and getattr(func, "__name__", "") == "__set__":
             raise side_effect(source[2])
-        result = self.questions.ask(func, args, kwargs)
+        try:
+            result = self.questions.ask(func, args, kwargs)
+        except RuntimeError:
+            if not shapes.assume_quotients_of_one(internals.leaves((args, kwargs))):
+                raise
+            result = self.questions.ask(func, args, kwargs)
         if source and getattr(func, "__self__", None) is torch.Tensor.data:
             # `.data` has its own version counter, so watch that too.
             self._watched[id(result)] = result, internals.version(result), source[2]
@@ -253,7 +287,8 @@ def _export(flat: _FlatCall, dynamic: bool) -> torch.export.ExportedProgram:
             if not dynamic:
                 return torch.export.export(module, inputs, strict=False)
             free = [dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in inputs]
-            sizes = (*free[: len(flat.names)], *[None] * (len(inputs) - len(flat.names)))
+            given = [*free[: len(flat.names)], *({1: torch.export.Dim.AUTO} for _ in flat.carried)]
+            sizes = (*given, *[None] * (len(inputs) - len(given)))
             with internals.size_one_is_not_special():
                 return torch.export.export(module, inputs, dynamic_shapes=(sizes,), strict=False)
         except WarmpipeError:
@@ -315,19 +350,29 @@ def _refuse_baked_weights(program: torch.export.ExportedProgram, call: Call) -> 
             raise ModelFault(f"{name} would be baked into the graph")
 
 
+def _call_key(flat: _FlatCall, fakes: dict[str, torch.Tensor]) -> CallKey:
+    request = flat.call.request
+    tensors = {
+        name: TensorKey([dtype_name(fake.dtype)], shapes.static_shape(fake), fake.device.type)
+        for name, fake in fakes.items()
+        if name in flat.names
+    }
+    is_dynamic = replace(request.key.call, tensors=tensors).dynamic
+    if flat.carried and not is_dynamic:
+        raise ModelFault("only a graph with a dynamic size takes ints")
+    conditions = flat.table.conditions + shapes.size_conditions(fakes)
+    if is_dynamic and not flat.carried:
+        conditions += (["==", path, value] for path, value in request.ints.items())
+    general = request.general_key(dynamic=is_dynamic).call
+    return replace(general, tensors=tensors, conditions=conditions)
+
+
 def _describe(program: torch.export.ExportedProgram, flat: _FlatCall, call: Call) -> Exported:
     inputs = shapes.user_inputs(program)
-    fakes = dict(zip(flat.names, inputs, strict=False))
-    key = replace(
-        call.request.key.call,
-        tensors={
-            name: TensorKey([dtype_name(fake.dtype)], shapes.static_shape(fake), fake.device.type)
-            for name, fake in fakes.items()
-        },
-        conditions=flat.table.conditions + shapes.size_conditions(fakes),
-    )
+    names = [*flat.names, *(CARRIER + path for path in flat.carried)]
+    key = _call_key(flat, dict(zip(names, inputs, strict=False)))
     interface = Interface(
-        flat.names,
+        names,
         list(flat.table),
         len(call.weights),
         flat.output,

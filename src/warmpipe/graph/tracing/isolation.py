@@ -117,14 +117,14 @@ def _functions() -> Iterator[tuple[object, str, _Function]]:
         yield warnings, name, lambda *args, **kwargs: None
     # Saving builds a canonical copy of the program and then throws it away.
     yield serialize, "canonicalize", lambda program, *args, **kwargs: program
-    trace = _with_own_globals(original(_symbolic_trace.Tracer, "trace"), _new_patcher=_NoPatches)
+    trace = with_own_globals(original(_symbolic_trace.Tracer, "trace"), _new_patcher=_NoPatches)
     yield _symbolic_trace.Tracer, "trace", _without_stack_traces(trace)
     yield from backends.unconditional_choices()
     yield torch.SymBool, "__bool__", shapes.recording_bool
 
     # Let export patch private copies of `max`, `min` and `pow`, and use those in this thread.
     copies: Any = types.SimpleNamespace(max=max, min=min, pow=math.pow)
-    own = _with_own_globals(
+    own = with_own_globals(
         original(non_strict_utils, "_override_builtin_ops"), builtins=copies, math=copies
     )
     with contextlib.contextmanager(own)():
@@ -157,7 +157,7 @@ def by_thread(tracing: _Function, others: _Function) -> _Function:
     return lambda *args, **kwargs: (tracing if _is_tracing else others)(*args, **kwargs)
 
 
-def _with_own_globals(function: Any, **changes: object) -> _Function:
+def with_own_globals(function: Any, **changes: object) -> _Function:
     """Copies the undecorated function with private globals, so no one else sees what it assigns."""
     function = inspect.unwrap(function)
     names = function.__globals__ | changes

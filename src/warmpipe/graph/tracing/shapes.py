@@ -20,6 +20,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from warmpipe.graph.errors import ModelFault
+from warmpipe.graph.results.interface import CARRIER
 from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import size_variable
 
@@ -95,6 +96,20 @@ def recomputed(sizes: list[Any], recorder: Any) -> list[Any]:
     return [*map(recompute, sizes)] if any(isinstance(n, torch.SymInt) for n in sizes) else sizes
 
 
+def assume_quotients_of_one(values: list[Any]) -> bool:
+    """Makes each size `a // b` of these tensors 1 if `a == b` now. Returns whether there was one.
+
+    A mask gets such a size from `view(batch, heads, -1, n)`, before torch knows that the mask has
+    the sample's batch. torch then refuses to broadcast it.
+    """
+    sizes: list[Any] = [n for each in values if torch.is_tensor(each) for n in each.shape]
+    found = False
+    for node in (size.node for size in sizes if isinstance(size, torch.SymInt)):
+        if type(node.expr).__name__ == "FloorDiv" and node.hint == 1:
+            found |= bool(node.shape_env.evaluate_expr(sympy.Eq(*node.expr.args)))
+    return found
+
+
 def sized_by_data(program: torch.export.ExportedProgram) -> set[int]:
     """Returns the indexes of the outputs whose layout depends on a tensor's values."""
     outputs: Any = program.graph.output_node().args[0]
@@ -110,22 +125,28 @@ def static_shape(tensor: torch.Tensor) -> list[int | None]:
 def size_conditions(tensors: Mapping[str, Any]) -> list[Expression]:
     """Returns what torch has assumed so far about the sizes of these fake inputs, as conditions."""
     # A size that tensors share is named after the first in this order, usually the sample.
-    ordered = sorted(tensors, key=lambda name: (-tensors[name].dim(), len(name), name))
-    sizes: dict[str, Any] = {
-        size_variable(name, axis): size.node
+    carriers = [name for name in tensors if name.startswith(CARRIER)]
+    others = tensors.keys() - carriers
+    ordered = sorted(others, key=lambda name: (-tensors[name].dim(), len(name), name))
+    given = {
+        size_variable(name, axis): size
         for name in ordered
         for axis, size in enumerate(tensors[name].shape)
-        if isinstance(size, torch.SymInt)
+    }
+    ints = {name.removeprefix(CARRIER): tensors[name].shape[-1] for name in carriers}
+    found: list[Expression] = [["==", name, n] for name, n in ints.items() if type(n) is int]
+    sizes: dict[str, Any] = {
+        name: size.node for name, size in (given | ints).items() if isinstance(size, torch.SymInt)
     }
     if not sizes:
-        return []
+        return found
     environment = next(iter(sizes.values())).shape_env
     names: dict[Any, str] = {}
     for variable, size in sizes.items():
         if size.expr.is_Symbol:
             names.setdefault(size.expr, variable)
 
-    found: list[Expression] = [
+    found += [
         ["==", variable, _translate(size.expr, names)]
         for variable, size in sizes.items()
         if names.get(size.expr) != variable

@@ -70,7 +70,7 @@ class Sizing:
         is_dynamic = self._is_dynamic or sizes.is_tiling(target, request.key.model.component)
         if not is_dynamic or call.signature in self.needing_exact:
             return Wanted(request, call.signature, False, {})
-        folder = request.key.slot_folder(dynamic=True)
+        folder = _dynamic_folder(request)
         needed = sizes.needed(
             self._stated, target, request.key, is_whole=self.is_whole(request.key)
         )
@@ -92,10 +92,14 @@ class Sizing:
 
     def learn(self, wanted: Wanted, error: BaseException) -> None:
         """Spares the calls of other sizes a build that would fail as this one did."""
-        folder = wanted.request.key.slot_folder(dynamic=True)
+        folder = _dynamic_folder(wanted.request)
         if isinstance(error, RangeNotCovered):
             self._ranges_failed.add(folder)
         elif isinstance(error, DynamicFault):
             self.needing_exact.add(wanted.signature)
             if isinstance(error.__cause__, ModelFault):
                 self._never_dynamic.add(folder)
+
+
+def _dynamic_folder(request: Request) -> str:
+    return request.general_key(dynamic=True).slot_folder(dynamic=True)
