@@ -26,6 +26,8 @@ from torch._inductor import (
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy.value_ranges import ValueRangeError
 
 from warmpipe.graph import operators
 from warmpipe.graph.compiler import cuda, headers
@@ -103,6 +105,7 @@ class Inductor:
             Patch(*choice)
         _expand_indexes()
         _know_that_slices_end()
+        _leave_quotients_undecided()
         torch_versions.fix_inductor_rounding()
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
         execute = original(cpp_builder, "run_compile_cmd")
@@ -268,6 +271,22 @@ def _know_that_slices_end() -> None:
         return right if left == sys.maxsize else smaller(self, left, right)
 
     Patch(sizevars.SizeVarAllocator, "evaluate_min", evaluate_min)
+
+
+def _leave_quotients_undecided() -> None:
+    """Makes torch answer "unknown" where it can't bound a quotient of sizes, instead of raising.
+
+    Inductor asks whether one stride divides another, as before a convolution of a padded video.
+    """
+    decide = original(symbolic_shapes, "_maybe_evaluate_static_worker")
+
+    def decide_if_possible(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return decide(*args, **kwargs)
+        except ValueRangeError:
+            return None
+
+    Patch(symbolic_shapes, "_maybe_evaluate_static_worker", decide_if_possible)
 
 
 def _use_isa(cpu_level: str) -> object:

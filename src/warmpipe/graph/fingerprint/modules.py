@@ -30,10 +30,15 @@ class ModuleWalker(CodeWalker):
         self.stand_ins: dict[int, Forward] = {}
         """For each `forward` that would change the weights, by its id, what a copy runs instead."""
         self.weight_norms: list[tuple[torch.nn.Module, WeightNorm]] = []
+        self.code_reaches_holder = False
+        """Whether a function refers to one of the holders, so that it would not see a copy."""
         self._skipped = self.bookkeeping | groups.fsdp_state()
 
     def is_new(self, value: object, path: str) -> bool:
         if not super().is_new(value, path):
+            self.code_reaches_holder |= (
+                self._inside_code and self._seen[id(value)][0] in self.holders
+            )
             return False
         if not (self._inside_code or self.renames or isinstance(value, torch.Tensor)):
             if type(value) in (dict, list):

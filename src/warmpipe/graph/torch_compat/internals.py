@@ -145,7 +145,7 @@ def size_one_is_not_special(enabled: bool = True) -> Iterator[None]:
 
 def symbols_in(number: Any) -> set[object]:
     """The symbols that a traced number depends on."""
-    return {*getattr(getattr(number.node, "expr", None), "free_symbols", ())}
+    return {*number.node.expr.free_symbols}
 
 
 def depends_on_data(size: torch.SymInt) -> bool:

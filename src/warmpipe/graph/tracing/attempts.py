@@ -53,7 +53,8 @@ class _Tracer:
 
     def _most_general(self, call: Call, dynamic: bool) -> Exported:
         # A number's stand-in could leak through state that the copy shares with the module.
-        lift = bool(call.request.numbers or groups.world()) and not call.fingerprint.shares_state
+        is_shared = call.fingerprint.shares_state or call.arguments.walker.code_reaches_holder
+        lift = bool(call.request.numbers or groups.world()) and not is_shared
         if dynamic and _batch_size(call) == 1:
             # Inductor would compile a batch of 1 for that size alone. A graph for 2 or more also
             # serves 1, once it has agreed with eager code there.

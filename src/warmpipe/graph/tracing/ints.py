@@ -13,6 +13,7 @@ import functools
 import inspect
 import itertools
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.eager.shadow import Shadow
 from warmpipe.graph.fingerprint import bytecode
 from warmpipe.graph.fingerprint.packages import package_of
+from warmpipe.graph.fingerprint.passthrough import is_class_forward
 from warmpipe.graph.fingerprint.values import Place
 from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.torch_compat.patching import Patch
@@ -44,14 +46,14 @@ class Ints:
 
     def __init__(self, call: Call) -> None:
         self._can_follow = not any(map(_can_tell_from_int, _unknown_code(call)))
-        # A copy of the arguments shares what their functions reach, so those would see real ints.
-        is_shared = call.arguments.walker.shares_state
+        is_shared = call.arguments.walker.code_reaches_holder
         is_taken = self._can_follow and not is_shared and len(call.request.ints) <= _MAX_INTS
         self.values = dict(sorted(call.request.ints.items())) if is_taken else {}
         """The arguments' ints that become inputs, by path."""
         self.were_followed = bool(self.values)
         """Whether the trace may have gone otherwise than one with plain ints."""
-        self._symbols: set[object] = set()
+        self._thread = threading.get_ident()
+        self._sizes: list[torch.SymInt] = []
 
     @contextlib.contextmanager
     def following(self, shadow: Shadow, carriers: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -64,14 +66,13 @@ class Ints:
             if self._can_follow:
                 for owner, name, replacement in self._replacements():
                     undo.callback(Patch(owner, name, replacement).undo)
-                for layer in shadow.module.modules():
-                    self._replace_int_in(layer, undo)
+                self._replace_int_in(shadow, undo)
             yield
 
     def _follow(self, size: Any) -> Any:
         if type(size) is torch.SymInt:
             self.were_followed = True
-            self._symbols |= internals.symbols_in(size)
+            self._sizes.append(size)
         return size
 
     def _replacements(self) -> Iterator[tuple[object, str, Callable[..., Any]]]:
@@ -86,7 +87,10 @@ class Ints:
             if _isinstance(value, classes):
                 return True
             plain = _PLAIN_TYPES.get(type(value))
-            return plain is not None and _is_called_by_model() and _isinstance(plain(), classes)
+            if plain is None or not (_is_called_by_model() and _isinstance(plain(), classes)):
+                return False
+            self.were_followed = True
+            return True
 
         yield builtins, "len", length
         yield builtins, "isinstance", is_instance
@@ -105,20 +109,26 @@ class Ints:
 
         return choice
 
-    def _fixing(self, cls: type, name: str) -> Callable[..., Any]:
+    def _fixing(self, cls: Any, name: str) -> Callable[..., Any]:
         """A method that fixes a followed size's value, and then answers as that value does."""
         torchs_method = getattr(cls, name)
 
         def method(*args: Any) -> Any:
             (size,) = args
-            if _is_called_by_model() and internals.symbols_in(size) & self._symbols:
+            is_tracing = threading.get_ident() == self._thread
+            if is_tracing and _is_called_by_model() and self._is_followed(size):
                 return getattr(_PLAIN_TYPES[cls](size), name)()
             return torchs_method(size)
 
         return method
 
-    def _replace_int_in(self, layer: torch.nn.Module, undo: contextlib.ExitStack) -> None:
-        """Gives the layer copies of its methods, in which `int(size)` returns the size.
+    def _is_followed(self, size: Any) -> bool:
+        """torch renames a symbol once it equals another, and drops it once its value is fixed."""
+        symbols = internals.symbols_in(size)
+        return not symbols or any(symbols & internals.symbols_in(each) for each in self._sizes)
+
+    def _replace_int_in(self, shadow: Shadow, undo: contextlib.ExitStack) -> None:
+        """Gives the layers copies of their methods, in which `int(size)` returns the size.
 
         `int` can't be replaced for the whole process, since other threads compare types with it.
         """
@@ -127,12 +137,17 @@ class Ints:
             is_size = len(args) == 1 and type(args[0]) is torch.SymInt and not kwargs
             return self._follow(args[0]) if is_size else int(*args, **kwargs)
 
-        for name, function in _methods_that_call_int(type(layer)).items():
-            if name not in vars(layer) and "int" not in function.__globals__:
+        for layer in shadow.module.modules():
+            for name, function in _methods_that_call_int(type(layer)).items():
                 own = with_own_globals(function, int=to_int)
                 own.__kwdefaults__ = function.__kwdefaults__
-                vars(layer)[name] = types.MethodType(own, layer)
-                undo.callback(vars(layer).pop, name, None)
+                method = types.MethodType(own, layer)
+                if name == "forward" and is_class_forward(shadow.forward, layer):
+                    undo.callback(setattr, shadow, "forward", shadow.forward)
+                    shadow.forward = method
+                elif name not in vars(layer):
+                    vars(layer)[name] = method
+                    undo.callback(vars(layer).pop, name, None)
 
 
 def _put_back(place: Place, size: object, value: int) -> None:
@@ -161,7 +176,9 @@ def _methods_that_call_int(cls: type[Any]) -> dict[str, types.FunctionType]:
     return {
         name: function
         for name, function in _methods(cls).items()
-        if _only_calls_int(function.__code__) and not hasattr(function, "__wrapped__")
+        if _only_calls_int(function.__code__)
+        and "int" not in function.__globals__
+        and not hasattr(function, "__wrapped__")
     }
 
 
@@ -192,6 +209,8 @@ def _unknown_code(call: Call) -> Iterator[types.CodeType]:
 @functools.lru_cache(maxsize=4096)
 def _can_tell_from_int(code: types.CodeType) -> bool:
     """Whether the code asks for a type or an identity, other than with `is None`."""
+    if code.co_qualname.startswith("__create_fn__"):  # A dataclass's methods ask only about itself.
+        return False
     for before, step in itertools.pairwise(dis.get_instructions(code)):
         is_after_none = before.opname == "LOAD_CONST" and before.argval is None
         if step.opname == "MATCH_CLASS" or (step.opname == "IS_OP" and not is_after_none):
