@@ -15,6 +15,7 @@ from typing import Any
 import sympy
 import torch
 from msgspec.structs import replace
+from torch._export.serde.serialize import GraphModuleDeserializer
 from torch._inductor import (
     aot_compile,
     config,
@@ -104,6 +105,9 @@ class Inductor:
         for choice in backends.unconditional_choices():
             Patch(*choice)
         _expand_indexes()
+        _parse_each_size_once()
+        # Nothing reads the nodes' stack traces, which take 7% of a dynamic graph's time in Python.
+        for_speed(torch.fx.config, "do_not_emit_stack_traces", lambda _: True)
         _know_that_slices_end()
         _leave_quotients_undecided()
         torch_versions.fix_inductor_rounding()
@@ -261,6 +265,23 @@ def _expand_indexes() -> None:
     """Has Inductor only expand its indexes. Simplifying them is a third of a dynamic build."""
     quicker = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
     for_speed(sizevars, "sympy", lambda _: quicker)
+
+
+def _parse_each_size_once() -> None:
+    """A saved program repeats a few sizes' texts thousands of times, and sympy parses slowly."""
+
+    def remembering(parse: Callable[..., Any]) -> Callable[..., Any]:
+        def parse_once(self: Any, expr_str: Any, hint: Any = None) -> Any:
+            if type(expr_str) is not str:
+                return parse(self, expr_str, hint)
+            parsed = vars(self).setdefault("warmpipe_parsed", {})
+            if (expr_str, hint) not in parsed:
+                parsed[expr_str, hint] = parse(self, expr_str, hint)
+            return parsed[expr_str, hint]
+
+        return parse_once
+
+    for_speed(GraphModuleDeserializer, "_parse_sym_expr", remembering)
 
 
 def _know_that_slices_end() -> None:
