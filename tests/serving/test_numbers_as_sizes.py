@@ -111,15 +111,16 @@ def test_ints_go_in_and_come_out(tmp_path):
         assert (notes.skip, notes.kept) == (skip, height * width + 1000)
         return output.flatten(1, 2)
 
-    twins = Twins(linear(Window), run, cache_dir=tmp_path, dynamic=True)
+    twins = Twins(linear(Window), run, cache_dir=tmp_path / "cache", dynamic=True)
     assert twins.agree(height=2, width=6, skip=6).compiles == 1
     for _ in range(2):  # The second time, nothing is compared with eager code.
         twins.same_graph(height=4, width=3, skip=6)  # The tensors have the same sizes.
         twins.same_graph(height=2, width=6, skip=6)
         twins.same_graph(height=5, width=5, skip=2, batch=3)
 
-    assert warmpipe.Cache(tmp_path).verify().ok
-    warm = Twins(linear(Window), run, cache_dir=tmp_path, on_miss="raise")
+    assert warmpipe.Cache(tmp_path / "cache").verify().ok
+    remote = {"remotes": [tmp_path / "cache"], "trust_unsigned": True}
+    warm = Twins(linear(Window), run, cache_dir=tmp_path / "empty", on_miss="raise", **remote)
     assert warm.agree(height=3, width=7, skip=4).loads == 1
 
 

@@ -4,14 +4,19 @@ import builtins
 import functools
 import math
 import numbers
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from msgspec.structs import replace
 
+from support import models
 from support.modules import with_body
 from warmpipe.graph.call import CallDescriber
+from warmpipe.graph.eager.reads import Reads
+from warmpipe.graph.eager.shadow import Shadow
 from warmpipe.graph.tracing import attempts
+from warmpipe.graph.tracing.ints import Ints
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.keys.key import ModelKey
 from warmpipe.keys.matching import differences
@@ -165,6 +170,20 @@ def test_a_mask_that_is_viewed_by_the_samples_batch_is_broadcast():
     serves = traced(body, torch.ones(2, 5, 3), torch.ones(2, 3))
     assert serves(torch.ones(4, 7, 3), torch.ones(4, 3))
     assert not serves(torch.ones(2, 2, 3), torch.ones(4, 3))
+
+
+def test_a_trace_changes_nothing_for_another_thread():
+    def observed():
+        call = describe(models.unconditional_unet(), torch.ones(1, 3, 8, 8), 5)
+        reads, shadow = Reads(call), Shadow(call)
+        with reads.watch_run():
+            shadow.run()
+        return call.request.key, reads.stable_digests(shadow), len(SAMPLE), max(1, 3, 2)
+
+    call = describe(with_body(FOLLOWED["unused"]), SAMPLE, 1)
+    before = observed()
+    with Ints(call).following(Shadow(call), []), ThreadPoolExecutor() as other:
+        assert other.submit(torch.no_grad()(observed)).result() == before
 
 
 def test_an_exact_request_still_states_its_values():
