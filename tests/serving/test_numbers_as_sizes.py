@@ -80,9 +80,10 @@ def test_a_graph_whose_key_states_the_floats_serves_only_those(tmp_path, monkeyp
     """An earlier release wrote such keys."""
     with monkeypatch.context() as patch:
         patch.setattr("warmpipe.graph.fingerprint.values.ValueWalker._can_write", lambda *_: False)
-        Twins(linear(Blend), blend, cache_dir=tmp_path).agree(weights=(0.5, 0.4))
+        Twins(linear(Blend), blend, cache_dir=tmp_path, dynamic=True).agree(weights=(0.5, 0.4))
     twins = Twins(linear(Blend), blend, cache_dir=tmp_path, on_miss="raise")
-    assert twins.agree(weights=(0.5, 0.4), sample=rand(8, 4).T).loads == 1
+    # A flat input at a new size is also compared on made-up values, which must keep the floats.
+    assert twins.agree(weights=(0.5, 0.4), sample=torch.ones(9, 8)).loads == 1
     with pytest.raises(warmpipe.ArtifactMismatch, match=r"weights.*\(0.5, 0.4\)"):
         twins.agree(weights=(0.5, 0.3))
 

@@ -173,6 +173,7 @@ def test_a_mask_that_is_viewed_by_the_samples_batch_is_broadcast():
 
 
 def test_a_trace_changes_nothing_for_another_thread():
+    @torch.no_grad()
     def observed():
         call = describe(models.unconditional_unet(), torch.ones(1, 3, 8, 8), 5)
         reads, shadow = Reads(call), Shadow(call)
@@ -183,7 +184,7 @@ def test_a_trace_changes_nothing_for_another_thread():
     call = describe(with_body(FOLLOWED["unused"]), SAMPLE, 1)
     before = observed()
     with Ints(call).following(Shadow(call), []), ThreadPoolExecutor() as other:
-        assert other.submit(torch.no_grad()(observed)).result() == before
+        assert other.submit(observed).result() == before
 
 
 def test_an_exact_request_still_states_its_values():
