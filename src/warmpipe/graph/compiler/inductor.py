@@ -15,6 +15,7 @@ from typing import Any
 import sympy
 import torch
 from msgspec.structs import replace
+from torch._export.serde.serialize import GraphModuleDeserializer
 from torch._inductor import (
     aot_compile,
     config,
@@ -26,6 +27,8 @@ from torch._inductor import (
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package.package import package_aoti
 from torch._inductor.virtualized import V
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy.value_ranges import ValueRangeError
 
 from warmpipe.graph import operators
 from warmpipe.graph.compiler import cuda, headers
@@ -102,7 +105,11 @@ class Inductor:
         for choice in backends.unconditional_choices():
             Patch(*choice)
         _expand_indexes()
+        _parse_each_size_once()
+        # Nothing reads the nodes' stack traces, which take 7% of a dynamic graph's time in Python.
+        for_speed(torch.fx.config, "do_not_emit_stack_traces", lambda _: True)
         _know_that_slices_end()
+        _leave_quotients_undecided()
         torch_versions.fix_inductor_rounding()
         local_paths = Path(torch.__file__).parent, Path(sys.base_prefix), *cuda_header_folders()
         execute = original(cpp_builder, "run_compile_cmd")
@@ -260,6 +267,23 @@ def _expand_indexes() -> None:
     for_speed(sizevars, "sympy", lambda _: quicker)
 
 
+def _parse_each_size_once() -> None:
+    """A saved program repeats a few sizes' texts thousands of times, and sympy parses slowly."""
+
+    def remembering(parse: Callable[..., Any]) -> Callable[..., Any]:
+        def parse_once(self: Any, expr_str: Any, hint: Any = None) -> Any:
+            if type(expr_str) is not str:
+                return parse(self, expr_str, hint)
+            parsed = vars(self).setdefault("warmpipe_parsed", {})
+            if (expr_str, hint) not in parsed:
+                parsed[expr_str, hint] = parse(self, expr_str, hint)
+            return parsed[expr_str, hint]
+
+        return parse_once
+
+    for_speed(GraphModuleDeserializer, "_parse_sym_expr", remembering)
+
+
 def _know_that_slices_end() -> None:
     """Teaches Inductor that a dynamic size is below the open end of a slice such as `x[1:]`."""
     smaller = original(sizevars.SizeVarAllocator, "evaluate_min")
@@ -268,6 +292,22 @@ def _know_that_slices_end() -> None:
         return right if left == sys.maxsize else smaller(self, left, right)
 
     Patch(sizevars.SizeVarAllocator, "evaluate_min", evaluate_min)
+
+
+def _leave_quotients_undecided() -> None:
+    """Makes torch answer "unknown" where it can't bound a quotient of sizes, instead of raising.
+
+    Inductor asks whether one stride divides another, as before a convolution of a padded video.
+    """
+    decide = original(symbolic_shapes, "_maybe_evaluate_static_worker")
+
+    def decide_if_possible(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return decide(*args, **kwargs)
+        except ValueRangeError:
+            return None
+
+    Patch(symbolic_shapes, "_maybe_evaluate_static_worker", decide_if_possible)
 
 
 def _use_isa(cpu_level: str) -> object:

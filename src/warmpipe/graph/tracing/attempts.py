@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from warmpipe.graph.call import Call
 from warmpipe.graph.eager import timesteps
+from warmpipe.graph.eager.shadow import with_tensors
 from warmpipe.graph.errors import ModelFault
 from warmpipe.graph.ranks import groups
-from warmpipe.graph.torch_compat import internals
 from warmpipe.graph.tracing import trial
 from warmpipe.graph.tracing.export import Exported, export, require_working_tracer
 from warmpipe.keys.matching import differences
@@ -53,7 +53,8 @@ class _Tracer:
 
     def _most_general(self, call: Call, dynamic: bool) -> Exported:
         # A number's stand-in could leak through state that the copy shares with the module.
-        lift = bool(call.request.numbers or groups.world()) and not call.fingerprint.shares_state
+        is_shared = call.fingerprint.shares_state or call.arguments.walker.code_reaches_holder
+        lift = bool(call.request.numbers or groups.world()) and not is_shared
         if dynamic and _batch_size(call) == 1:
             # Inductor would compile a batch of 1 for that size alone. A graph for 2 or more also
             # serves 1, once it has agreed with eager code there.
@@ -106,8 +107,9 @@ def _batch_size(call: Call) -> int:
 
 
 def _with_batch_of_two(call: Call) -> Call:
-    def doubled(value: Any) -> Any:
-        is_batch = torch.is_tensor(value) and value.shape[:1] == (1,)
-        return torch.cat([value.detach()] * 2) if is_batch else value
-
-    return call.with_arguments(internals.map_leaves(doubled, call.arguments.named))
+    doubled = {
+        name: torch.cat([tensor.detach()] * 2)
+        for name, tensor in call.arguments.tensors.items()
+        if tensor.shape[:1] == (1,)
+    }
+    return call.with_arguments(with_tensors(call.arguments, doubled))
