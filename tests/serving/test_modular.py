@@ -103,7 +103,6 @@ def test_a_guider_that_skips_layers(saved, shared_cache):
     twins.same_graph(moved=False)
 
 
-@pytest.mark.wide
 def test_the_hook_of_the_perturbed_attention_guider(shared_cache):
     def make():
         sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "cross_attention_dim": 16}

@@ -76,7 +76,7 @@ def _try_attached(case, plain, expected, cache_dir, row):
         row.share = share_in_graphs(
             lambda: case.call(model, STEPS), lambda: case.call(plain, STEPS)
         )
-        row.graphs = cached.stats.compiles
+        row.graphs = cached.stats.compiles + cached.stats.reuses
         reports = [report for report in cached.report() if report.state != "unused"]
     states = {report.state for report in reports} or {"eager"}
     row.served = {("whole",): rows.WHOLE, ("eager",): rows.EAGER}.get((*states,), rows.IN_PARTS)
@@ -88,7 +88,7 @@ def _try_attached(case, plain, expected, cache_dir, row):
     with warmpipe.attach(model, cache_dir=cache_dir, on_miss=on_miss) as cached:
         _compare_steps(case, model, expected, "the second attachment")
         stats = cached.stats
-    if stats.compiles or (compiled_calls and not stats.compiled_calls):
+    if stats.compiles or stats.reuses or (compiled_calls and not stats.compiled_calls):
         raise Wrong(f"the second attachment did not start warm: {stats}")
 
 
