@@ -26,5 +26,5 @@ def test_a_cold_start_with_write_back_fits(nodes, site, tmp_path):
 @pytest.mark.parametrize("nodes", [10, pytest.param(200, marks=WIDE)])
 def test_nodes_recover_from_a_start_that_does_not_fit(nodes, site, tmp_path):
     outcome = simulate(site, tmp_path, nodes, start="no shortlists")
-    assert outcome.ready == nodes and 0 < outcome.refused <= 3 * nodes
+    assert outcome.ready == nodes and 0 < outcome.refused_at_start <= nodes
     assert 300 < outcome.seconds_to_ready < 900

@@ -10,6 +10,7 @@ from torch import nn
 import warmpipe
 from support import models
 from support.twins import Twins
+from support.versions import IS_OLDEST_TORCH
 
 pytestmark = pytest.mark.compiles
 
@@ -156,6 +157,7 @@ class Causal(nn.Conv3d):
         return super().forward(padded) + last.mean(2, keepdim=True)
 
 
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it gets an exact graph there")
 def test_a_padded_video_gets_a_dynamic_graph(tmp_path):
     def run(module, height):
         return module(rand(2, 4, 1, height, 6), rand(2, 4, 1, height, 6).sin())

@@ -47,6 +47,8 @@ class Outcome(NamedTuple):
     ready: int
     builds: int
     entries: int
+    refused_at_start: int
+    """In the first window. Later, the Xet client repeats a refused note of use by itself."""
 
 
 class _Call(str):
@@ -84,7 +86,8 @@ def simulate(site, folder, nodes, *, start, seconds=0, seed=0):
         total[kind] += count
     refused, entries = quotas.refused.total(), len(list_remote(site.address))
     ready = fleet.ready
-    return Outcome(busiest, total, refused, max(ready), len(ready), fleet.builds, entries)
+    at_start = sum(count for (_, window), count in quotas.refused.items() if window == 0)
+    return Outcome(busiest, total, refused, max(ready), len(ready), fleet.builds, entries, at_start)
 
 
 def _fill(site, builder, key, *, has_shortlists):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from support import fault_subjects, faults
 from support.keys import Watcher
 from support.modules import inputs, with_body
+from support.versions import IS_OLDEST_TORCH
 from warmpipe.graph.compiler import programs
 from warmpipe.graph.compiler.protocol import CompileJob
 from warmpipe.graph.torch_compat import internals
@@ -44,8 +45,6 @@ def test_programs_that_differ_slightly_differ_in_their_digest():
         lambda self, x, t: x * False,
         lambda self, x, t: x * 0.1,
         lambda self, x, t: x * 0.10000000000000002,
-        lambda self, x, t: x * float("inf"),
-        lambda self, x, t: x * float("nan"),
         lambda self, x, t: x * torch.tensor([1.0]),
         lambda self, x, t: x * torch.tensor([1.0000001]),
         lambda self, x, t: x * torch.tensor([1065353216], dtype=torch.int32),
@@ -58,6 +57,8 @@ def test_programs_that_differ_slightly_differ_in_their_digest():
         lambda self, x, t: torch.cond(t > 0, torch.sin, torch.cos, (x,)),
         lambda self, x, t: torch.cond(t > 0, torch.sin, torch.exp, (x,)),
     ]
+    if not IS_OLDEST_TORCH:  # It can't save these.
+        bodies += [lambda self, x, t: x * float("inf"), lambda self, x, t: x * float("nan")]
     digests = [*map(digest_of, bodies)]
     sample, timestep = inputs()
     for other in inputs(batch=2), (sample.double(), timestep):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from support import models
 from support.modules import with_body
+from support.versions import IS_OLDEST_TORCH
 from warmpipe.graph.call import CallDescriber
 from warmpipe.graph.eager.reads import Reads
 from warmpipe.graph.eager.shadow import Shadow
@@ -163,6 +164,7 @@ def test_numbers_that_a_function_in_the_arguments_reaches_are_fixed():
     assert not serves(*arguments((0.7,)))
 
 
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="it gets an exact graph there")
 def test_a_mask_that_is_viewed_by_the_samples_batch_is_broadcast():
     def body(self, x, mask):
         return x + mask.view(x.shape[0], -1, mask.shape[1])
