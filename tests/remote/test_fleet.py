@@ -3,7 +3,7 @@
 import pytest
 
 from support.hub_fleet import GRAPHS, simulate
-from support.sites import FLAT, only
+from support.sites import FLAT, HubSite, only
 
 WIDE = pytest.mark.wide
 pytestmark = only("hub", pytest.param("bucket", marks=[WIDE, *FLAT[0].marks]))
@@ -27,4 +27,8 @@ def test_a_cold_start_with_write_back_fits(nodes, site, tmp_path):
 def test_nodes_recover_from_a_start_that_does_not_fit(nodes, site, tmp_path):
     outcome = simulate(site, tmp_path, nodes, start="no shortlists")
     assert outcome.ready == nodes and 0 < outcome.refused_at_start <= nodes
+    if (
+        type(site) is HubSite
+    ):  # In a bucket, Xet asks 24 times for each note of use that is refused.
+        assert outcome.refused <= 3 * nodes
     assert 300 < outcome.seconds_to_ready < 900
