@@ -31,6 +31,11 @@ install_venv() {
     fi
 }
 
+CUDA_TORCH=2.14.1
+CUDA_VENV=$PWD/build/torch-$CUDA_TORCH
+
+install_cuda_venv() { install_venv "$CUDA_VENV" "$CUDA_TORCH"; }
+
 activate_venv() {
     install_venv .venv
     export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH

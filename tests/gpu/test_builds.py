@@ -40,7 +40,7 @@ def children_at_their_end():
             helpers = psutil.Process(child.process.pid).children(recursive=True)
             end = SimpleNamespace(helpers=[" ".join(helper.cmdline()) for helper in helpers])
             end.headers = "".join(path.read_text() for path in child.folder.glob("common*.h"))
-            end.kernels = [json.loads(f.read_text()) for f in child.folder.rglob("triton_*.json")]
+            end.ptx = {file.stem: file.read_text() for file in child.folder.rglob("triton_*.ptx")}
             end.timed = list(child.folder.rglob("*.best_config"))
             ends.append(end)
         stop(child)
@@ -84,8 +84,51 @@ def test_kernels_are_compiled_side_by_side(built):
     assert any("compile_worker" in helper for helper in built[2].helpers)
 
 
-def test_kernels_fuse_multiplies_and_adds(built):
-    assert {kernel["enable_fp_fusion"] for kernel in built[2].kernels} == {True}
+@pytest.mark.parametrize(("cores", "gigabytes", "workers"), [(3, 100, 3), (64, 2, 4), (64, 0, 1)])
+def test_the_workers_fit_the_container(cores, gigabytes, workers, tmp_path):
+    script = f"""
+        from pathlib import Path
+        from warmpipe.graph.compiler import cuda
+        cuda.capacity.cores, cuda.capacity.free_memory = lambda: {cores}, lambda: {gigabytes << 30}
+        cuda.AsyncCompile.use_process_pool = lambda: report(workers=cuda.config.compile_threads)
+        cuda.prepare(Path(sys.argv[1]))
+    """
+    assert scripts.run(script, tmp_path / "cuda")["workers"] == workers
+
+
+class Rotary(torch.nn.Module):
+    """Like Flux's blocks: a table in float64, long sums in bfloat16, and casts between them."""
+
+    def forward(self, hidden, places):
+        steps = torch.arange(hidden.shape[-1], device=hidden.device, dtype=torch.float64)
+        table = torch.outer(places.double(), steps).cos().float()
+        mix = hidden[0, : hidden.shape[-1]]
+        for shift in range(3):
+            hidden = (hidden.float() * table + shift).to(hidden.dtype) @ mix
+        gate = hidden
+        for factor in (0.75, 0.5, 0.25, 0.75, 0.5, 0.25):
+            gate = gate * factor + hidden
+        return gate @ mix
+
+
+@pytest.fixture(scope="module")
+def rotary(tmp_path_factory):
+    """The PTX of each kernel of that module."""
+    torch.manual_seed(0)
+    hidden = (torch.randn(4, 32, 16) / 4).to("cuda", torch.bfloat16)
+    cache = warmpipe.Cache(tmp_path_factory.mktemp("rotary"))
+    with children_at_their_end() as ends:
+        cache.compile(Rotary().eval(), (hidden, torch.arange(32).cuda()))
+    return ends[0].ptx
+
+
+def test_no_multiply_and_add_are_fused_across_a_rounding(rotary):
+    assert any("bf16" in text for text in rotary.values())
+    assert [name for name, text in rotary.items() if "fma.rn.bf16" in text] == []
+
+
+def test_a_table_of_cosines_is_computed_once(rotary):
+    assert len([name for name, text in rotary.items() if "fma.rn.f64" in text]) == 1
 
 
 def test_the_library_leaves_alignment_to_the_runner(built):
@@ -131,15 +174,13 @@ def test_a_host_with_an_older_cpu_serves_the_graph(built, monkeypatch, tmp_path)
     assert gpu.twins(cache.dir, run=lambda net: net(*gpu.inputs()), on_miss="raise").agree().loads
 
 
-def test_equal_blocks_share_their_kernels_and_not_their_weights(tmp_path):
+def test_equal_blocks_are_not_shared_so_that_kernels_can_span_them(tmp_path):
     twins = gpu.twins(
         tmp_path, lambda: chain([1.0] * 3).cuda(), lambda net: net(*chain_inputs(device="cuda"))
     )
     with blocks_spared() as spared:
         twins.agree()
-    assert spared == [2]
-    twins.do(lambda net: net.blocks[2].table.weight.neg_())
-    twins.same_graph()
+    assert spared == [0]
 
 
 class Positions(torch.nn.Module):

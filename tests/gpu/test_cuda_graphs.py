@@ -3,10 +3,11 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import diffusers
 import pytest
 import torch
 
-from support import gpu, models
+from support import gpu, models, scripts
 from support.gpu import way
 from support.modules import Net
 from support.twins import Twins, distance
@@ -195,3 +196,65 @@ def test_inside_the_callers_own_capture_the_call_is_eager(twins):
     graph.replay()
     assert distance(output, gpu.run(twins.plain, 0.5)) < 2e-3
     assert twins.cached.stats.eager_calls == 1
+
+
+def test_the_drivers_own_allocator_gets_no_capture(twins, shared_cache):
+    script = """
+        from support import gpu
+        twins = gpu.twins(sys.argv[1], mode="reduce-overhead", on_miss="raise")
+        for scale in (1.0, 2.0):
+            twins.agree(scale=scale)
+        report(twins.cached)
+    """
+    ran = scripts.run(script, shared_cache, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    assert (ran["captures"], ran["uncaptured_calls"]) == (0, 2)
+    assert "without a CUDA graph: PYTORCH_CUDA_ALLOC_CONF names" in ran["log"]
+
+
+def test_verify_compares_the_replay_that_it_serves(shared_cache, monkeypatch, warnings_logged):
+    monkeypatch.setenv("WARMPIPE_VERIFY", "1")
+    twins = gpu.twins(shared_cache, mode=MODE)
+    rises = [twins.agree(scale=scale) for scale in (1.0, 2.0)]
+    assert [(way(rise), rise.checks) for rise in rises] == [("captures", 1), ("replayed_calls", 1)]
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)  # Its output is stale.
+    assert twins.agree(eager=True, scale=3.0).disagreements == 1
+    assert "is no longer used" in warnings_logged()[0]
+
+
+class WithUploadedTable(Net):
+    def forward(self, sample, timestep, scale):
+        table = self.table.to(sample.device)
+        table *= 2  # This must not reach the copy that is kept.
+        return sample * scale + table
+
+
+def test_a_table_on_the_cpu_is_uploaded_once_and_again_when_it_changes(shared_cache):
+    def make():
+        module = gpu.net(cls=WithUploadedTable)
+        module.table = torch.arange(8.0)
+        return module
+
+    twins, arguments = gpu.twins(shared_cache, make, mode=MODE), gpu.inputs()
+    assert [way(twins.agree(scale=n)) for n in (1.0, 3.0)] == ["captures", "replayed_calls"]
+    with gpu.never_waiting():
+        twins.target(*arguments, scale=3.0)
+    twins.do(lambda module: module.table.numpy().fill(-5))
+    twins.same_graph(scale=3.0)
+    assert way(twins.agree(scale=9.0)) == "replayed_calls"
+
+
+def test_qwen_image_is_captured(shared_cache):
+    def make():
+        sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 8}
+        config = {"num_layers": 1, "in_channels": 16, "axes_dims_rope": (8, 4, 4), **sizes}
+        return models.seeded(diffusers.QwenImageTransformer2DModel, 0, **config).cuda()
+
+    def run(transformer, seed):
+        generator = torch.Generator().manual_seed(seed)
+        shapes = (1, 16, 16), (1, 6, 8), (1,)
+        latents, text, step = (torch.rand(each, generator=generator).cuda() for each in shapes)
+        mask = torch.ones(1, 6, dtype=torch.int64).cuda()
+        return transformer(latents, text, mask, step, [[(1, 4, 4)]]).sample
+
+    twins = gpu.twins(shared_cache, make, run, mode=MODE)
+    assert [way(twins.agree(seed=seed)) for seed in (0, 1)] == ["captures", "replayed_calls"]

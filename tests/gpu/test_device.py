@@ -1,5 +1,7 @@
 """What the other tests rely on. A real device and the stand-in must both pass."""
 
+import os
+
 import pytest
 import torch
 
@@ -56,3 +58,27 @@ def test_a_bad_index_ends_the_context():
         report(errors=errors)
     """
     assert scripts.run(script)["errors"] == [True, True]
+
+
+COUNTED = """
+    from cuda_stand_in import counting
+    left, right = torch.empty(4096, 1 << 20, device="cuda"), torch.empty(1 << 20, 8, device="cuda")
+    (left @ right).sum().item()
+    eager = dict(counting.moved), counting.waits.value
+    module = torch.nn.Tanh().eval()
+    with torch.no_grad(), warmpipe.attach(module, cache_dir=sys.argv[1], mode="reduce-overhead"):
+        module(right)
+        counting.moved.clear()
+        module(right)
+    report(eager=eager, replayed=sorted(counting.moved.values()))
+"""
+
+
+@pytest.mark.compiles
+def test_work_that_is_only_counted(tmp_path):
+    if "CUDA_STAND_IN" not in os.environ:
+        pytest.skip("only the stand-in counts")
+    ran = scripts.run(COUNTED, tmp_path / "cache", CUDA_STAND_IN_COUNTS=tmp_path)
+    (moved, waits), size = ran["eager"], 8 << 22
+    assert (moved["mm"], waits) == ((4096 << 22) + size + 4096 * 8 * 4, 1)
+    assert ran["replayed"] == [2 * size] * 3  # The copy in, the kernel, and the copy out.

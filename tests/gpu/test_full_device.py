@@ -122,6 +122,22 @@ def test_a_capture_that_would_crowd_out_other_code_is_let_go(built, warnings_log
     assert "without a CUDA graph: a capture would keep" in warnings_logged()[0]
 
 
+def test_a_model_that_is_too_large_to_capture_costs_others_their_captures_once(
+    built, shared_cache, monkeypatch
+):
+    small, model = gpu.twins(shared_cache, mode="reduce-overhead"), Filled(others=1)
+    small.agree()
+    with warmpipe.attach(model.module, cache_dir=built[0], mode="reduce-overhead") as cached:
+        with limited_to(model.peak * MARGIN + WORKSPACES):
+            model.agree()
+            assert gpu.way(small.agree(scale=2.0)) == "captures"
+            monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 601)
+            model.agree()
+            assert gpu.way(small.agree(scale=3.0)) == "replayed_calls"
+        model.agree()  # Now there is room.
+        assert (cached.stats.uncaptured_calls, cached.stats.captures) == (2, 1)
+
+
 def test_a_limit_that_is_set_in_torch_counts(built):
     model, total = Filled(others=1), torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(model.peak * MARGIN / total)

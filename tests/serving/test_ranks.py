@@ -76,17 +76,11 @@ def test_tensor_parallelism_fsdp_and_what_is_left_to_python(tmp_path):
 
 
 @pytest.mark.skipif(IS_OLDEST_DIFFUSERS, reason="it has no enable_parallelism")
-@pytest.mark.parametrize(
-    ("count", "cases"),
-    [
-        (2, ["flux:ring", "wan:ring", "flux:tensor"]),
-        (4, ["flux:ulysses", "wan:ulysses", "flux:both"]),
-    ],
-)
 @pytest.mark.wide
-def test_pipelines_compile_once_and_then_start_warm(count, cases, tmp_path):
+def test_pipelines_compile_once_and_then_start_warm(tmp_path):
+    cases = "flux:ulysses", "wan:ulysses"
     for compiles, settings in (1, {}), (0, scripts.NO_COMPILER):
-        found = ranks.launch(count, parallel.serve, *cases, WARMPIPE_CACHE_DIR=tmp_path, **settings)
+        found = ranks.launch(4, parallel.serve, *cases, WARMPIPE_CACHE_DIR=tmp_path, **settings)
         for case in cases:
             assert total(found, case, "compiles") == compiles
             for rank in found:

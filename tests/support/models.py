@@ -266,12 +266,12 @@ def wan_vae():
     return seeded(diffusers.AutoencoderKLWan, 0, temperal_downsample=[True], **sizes)
 
 
-def wan():
+def wan(head_width=12):
     transformer = seeded(
         diffusers.WanTransformer3DModel,
         0,
         num_attention_heads=4,
-        attention_head_dim=12,
+        attention_head_dim=head_width,
         in_channels=4,
         out_channels=4,
         text_dim=WIDTH,

@@ -4,7 +4,6 @@ import dataclasses
 
 import diffusers
 import torch
-from diffusers.models import attention_dispatch
 
 import warmpipe
 from support import models
@@ -18,24 +17,14 @@ SPLITS = {
 }
 
 
-def _attention_with_sums(ctx, query, key, value, *_, **__):
-    """Ring attention needs the sums of the softmax, which diffusers gets only from GPU kernels."""
-    heads_first = (each.transpose(1, 2) for each in (query, key, value))
-    output, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*heads_first)
-    return output.transpose(1, 2), sums.transpose(1, 2)
-
-
-def allow_ring_on_cpu():
-    attention_dispatch._native_attention_forward_op = _attention_with_sums
-
-
 def pipeline(name):
     """A pipeline, and the arguments of a call whose sequences four ranks can share."""
     torch.manual_seed(1)
     call = {"prompt": None, "guidance_scale": 1.0, "height": 16, "width": 16}
     call["prompt_embeds"] = torch.randn(1, 8, models.WIDTH)
     if name == "wan":
-        return models.wan(), call | {"num_frames": 3}
+        width = 16 if torch.cuda.is_available() else 12  # cuDNN needs a multiple of 8.
+        return models.wan(width), call | {"num_frames": 3}
     pipe = models.flux(heads=4)
     pipe.transformer.pos_embed.axes_dim = [*pipe.transformer.pos_embed.axes_dim]  # As it is loaded.
     return pipe, call | {"pooled_prompt_embeds": torch.randn(1, models.WIDTH)}
@@ -43,18 +32,15 @@ def pipeline(name):
 
 def serve(*cases):
     """On each rank: serves each `pipeline:split`, and compares it with the undivided pipeline."""
-    found, native = {}, attention_dispatch._native_attention_forward_op
+    found = {}
     for case in cases:
         name, split = case.split(":")
         pipe, call = pipeline(name)
-        attention_dispatch._native_attention_forward_op = native
+        if torch.cuda.is_available():  # diffusers has ring and tensor parallelism only for GPUs.
+            torch.cuda.set_device(torch.distributed.get_rank() % torch.cuda.device_count())
+            pipe.to("cuda", torch.float16).transformer.set_attention_backend("_native_cudnn")
+            call |= {n: t.to("cuda", torch.float16) for n, t in call.items() if torch.is_tensor(t)}
         plain = models.picture(pipe, **call)
-        if split in ("ring", "both"):
-            allow_ring_on_cpu()
-        if split == "tensor":
-            from diffusers.hooks import tensor_parallel
-
-            tensor_parallel._SUPPORTED_TP_DEVICES = ("cpu",)
         size = torch.distributed.get_world_size()
         pipe.transformer.enable_parallelism(config=SPLITS[split](size))
         cached = warmpipe.attach(pipe, components=["transformer"])

@@ -71,9 +71,12 @@ if __name__ == "__main__":
         os.environ["MEETING"],
     )
     torch.set_grad_enabled(False)
-    torch.accelerator.device_count = lambda: 1  # diffusers divides by it, also on a CPU.
+    if not torch.cuda.is_available():
+        torch.accelerator.device_count = lambda: 1  # diffusers divides by it, also on a CPU.
     patience = datetime.timedelta(seconds=900)
-    dist.init_process_group("gloo", f"file://{meeting}/ranks", patience, size, rank)
+    # On a GPU, a plain "gloo" gives each mesh a group of its own, which NCCL would not.
+    backend = "cpu:gloo,cuda:gloo" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, f"file://{meeting}/ranks", patience, size, rank)
     result = getattr(__import__(module, fromlist=[name]), name)(*arguments)
     Path(meeting, str(rank)).write_text(json.dumps(result))
     dist.destroy_process_group()

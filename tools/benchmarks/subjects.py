@@ -45,15 +45,16 @@ def sd_unet():
     return unet, (torch.randn(1, 4, 32, 32), torch.tensor(500), torch.randn(1, 77, 768))
 
 
-def sd_vae():
+def sd_vae(device="cpu", side=32):
     vae = random_weights(
         diffusers.AutoencoderKL,
+        device,
         block_out_channels=(128, 256, 512, 512),
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
         layers_per_block=2,
     )
-    return vae.decoder, (torch.randn(1, 4, 32, 32),)
+    return vae.decoder, (torch.randn(1, 4, side, side, device=device),)
 
 
 def wide_transformer():
@@ -133,6 +134,45 @@ def flux(double=19, single=38, heads=24, patches=4096, tokens=512, text=4096):
     return transformer, (latents, *prompt, noise(1).abs(), noise(patches, 3), noise(tokens, 3))
 
 
+def _transformer(cls, **config):
+    """It is made as `from_pretrained` would make it, which keeps some tables on the CPU."""
+    from warmpipe.plan.loading import weightless
+
+    model = weightless.from_config(cls, "transformer", config, torch.bfloat16, "cuda")
+    return torch.nn.Module.to(model, "cuda")
+
+
+def _noise(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def wan(layers=40):
+    """Wan 2.1's transformer of 14B, on 81 frames at 480p."""
+    transformer = _transformer(diffusers.WanTransformer3DModel, num_layers=layers)
+    timestep = torch.tensor([500], device="cuda")
+    return transformer, (_noise(1, 16, 21, 60, 104), timestep, _noise(1, 512, 4096))
+
+
+def sd3(layers=24):
+    """Stable Diffusion 3 Medium's transformer, at 1024 px and with guidance."""
+    transformer = _transformer(
+        diffusers.SD3Transformer2DModel,
+        num_layers=layers,
+        num_attention_heads=24,
+        caption_projection_dim=1536,
+        pos_embed_max_size=192,
+    )
+    prompt = _noise(2, 333, 4096), _noise(2, 2048)
+    return transformer, (_noise(2, 16, 128, 128), *prompt, _noise(2).float())
+
+
+def qwen_image(layers=60):
+    """Qwen-Image's transformer, at 1024 px."""
+    transformer = _transformer(diffusers.QwenImageTransformer2DModel, num_layers=layers)
+    prompt = _noise(1, 128, 3584), torch.ones(1, 128, dtype=torch.int64, device="cuda")
+    return transformer, (_noise(1, 4096, 64), *prompt, _noise(1), [[(1, 64, 64)]])
+
+
 SUBJECTS = {"ddpm": ddpm, "sd-unet": sd_unet, "sd-vae": sd_vae}
 STEP_SUBJECTS = SUBJECTS | {
     "wide-transformer": wide_transformer,
@@ -141,6 +181,14 @@ STEP_SUBJECTS = SUBJECTS | {
     # The choice of kernels was not tuned on these two.
     "tiny-vae": tiny_vae,
     "dit": dit,
+}
+COUNTED_SUBJECTS = {
+    "sdxl": sdxl,
+    "sdxl-vae": functools.partial(sd_vae, "cuda", 128),
+    "flux": flux,
+    "wan": wan,
+    "sd3": sd3,
+    "qwen-image": qwen_image,
 }
 GPU_SUBJECTS = {
     "sdxl": sdxl,

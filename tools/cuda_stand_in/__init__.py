@@ -6,7 +6,7 @@ docs/gpu.md says what it shows and what it can't.
 
 def install() -> None:
     """Called at the end of `import torch`, in every process that runs on the stand-in."""
-    from cuda_stand_in import attention, kernels, library_calls, operators, streams
+    from cuda_stand_in import attention, counting, kernels, library_calls, operators, streams
 
-    for part in (streams, operators, attention, library_calls, kernels):
+    for part in (streams, operators, attention, library_calls, kernels, counting):
         part.install()

@@ -35,9 +35,26 @@ def _attend(kind: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device),
         layouts,
     )
-    tensors = (results[0], *map(given.get, ("query", "key", "value", "attn_bias")))
-    target, query, key, value, bias = map(operators.on_host, tensors)
-    options = {"is_causal": given.get("is_causal", False), "scale": given.get("scale")}
-    attend = partial(torch.nn.functional.scaled_dot_product_attention, **options)
-    streams.submit(streams.current(device), lambda: target.copy_(attend(query, key, value, bias)))
+    has_sums = kind == "flash" or given["compute_log_sumexp"]  # Ring attention needs them.
+    tensors = (*results[:2], *map(given.get, ("query", "key", "value", "attn_bias")))
+    target, sums, query, key, value, bias = map(operators.on_host, tensors)
+
+    def work() -> None:
+        scores = _scores(query, key, bias, given.get("is_causal", False), given.get("scale"))
+        values = value.float().repeat_interleave(query.shape[1] // value.shape[1], 1)
+        target.copy_(torch.ops.aten._safe_softmax(scores, -1) @ values)
+        if has_sums:
+            sums.flatten(2)[..., : query.shape[2]] = scores.logsumexp(-1)  # One kernel pads them.
+
+    streams.submit(streams.current(device), work)
     return tuple(results)
+
+
+def _scores(query: Any, key: Any, bias: Any, is_causal: bool, scale: float | None) -> torch.Tensor:
+    keys = key.float().repeat_interleave(query.shape[1] // key.shape[1], 1)
+    scores = query.float() @ keys.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if bias is not None:
+        scores = scores + bias
+    if is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
+    return scores

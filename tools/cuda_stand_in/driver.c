@@ -135,7 +135,11 @@ CUresult cuCtxGetCurrent(CUcontext *context) { *context = (CUcontext)&in_use[dev
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { *value = 1 << 30; return 0; }
 cudaError_t cudaDriverGetVersion(int *version) { *version = CUDA_VERSION; return 0; }
 cudaError_t cudaRuntimeGetVersion(int *version) { *version = CUDA_VERSION; return 0; }
-CUresult cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return 0; }
+CUresult cuDriverGetVersion(int *version) {
+  const char *given = getenv("CUDA_STAND_IN_DRIVER");
+  *version = given ? atoi(given) : CUDA_VERSION;
+  return 0;
+}
 cudaError_t cudaDeviceCanAccessPeer(int *can, int from, int to) { *can = 0; return 0; }
 CUresult cuDevicePrimaryCtxGetState(CUdevice index, unsigned *flags, int *active) { *active = in_use[index]; return 0; }
 
@@ -193,6 +197,12 @@ cudaError_t cudaFree(void *pointer) {
   return 0;
 }
 
+// The driver's own allocator. A capture does not record these, so only eager use is simulated.
+cudaError_t cudaMallocAsync(void **pointer, size_t size, cudaStream_t stream) { return cudaMalloc(pointer, size); }
+cudaError_t cudaFreeAsync(void *pointer, cudaStream_t stream) { return cudaFree(pointer); }
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr name, void *value) { *(uint64_t *)value = 0; return 0; }
+SUCCEEDS(cudaDeviceGetDefaultMemPool) SUCCEEDS(cudaMemPoolSetAttribute) SUCCEEDS(cudaMemPoolTrimTo)
+
 CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) { return (int)cudaMalloc((void **)pointer, size); }
 CUresult cuMemFree(CUdeviceptr pointer) { return (int)cudaFree((void *)pointer); }
 
@@ -229,7 +239,7 @@ struct CUevent_st { long busy_in; long time; };
 
 static struct CUstream_st default_streams[DEVICES];
 static atomic_long period = 1;
-atomic_long stand_in_clock;
+atomic_long stand_in_clock, stand_in_waits;
 static __thread cudaStream_t capturing_here;
 
 static cudaStream_t resolve(cudaStream_t stream) { return stream ?: &default_streams[device]; }
@@ -241,6 +251,7 @@ static int host_waits(long busy_in) {
     capturing_here->is_spoiled = 1;
     return fail(cudaErrorStreamCaptureUnsupported);
   }
+  stand_in_waits++;
   if (busy_in == period) period++;
   return stand_in_lasting_error;
 }
@@ -378,6 +389,16 @@ int aoti_torch_cuda_bmm_out(Tensor out, Tensor left, Tensor right) {
 
 int aoti_torch_cuda_addmm_out(Tensor out, Tensor bias, Tensor left, Tensor right, double beta, double alpha) {
   return stand_in_hooks.library("addmm", (Tensor[]){out, bias, left, right}, (double[]){beta, alpha}, NULL);
+}
+
+// Inductor leaves these two to torch if their numbers are complex.
+
+int aoti_torch_cuda_cat(Tensor *parts, int64_t count, int64_t axis, Tensor *joined) {
+  return stand_in_hooks.library("cat", parts, (double[]){count, axis}, (Tensor *[]){joined});
+}
+
+int aoti_torch_cuda_mul_Tensor(Tensor left, Tensor right, Tensor *product) {
+  return stand_in_hooks.library("mul", (Tensor[]){left, right}, NULL, (Tensor *[]){product});
 }
 
 #define ATTENTION(kind, bias, statistics, ...) stand_in_hooks.library(kind, (Tensor[]){query, key, value, bias}, \

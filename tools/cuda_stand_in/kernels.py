@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cuda_stand_in import cubins, driver, streams, ttir
+from cuda_stand_in import counting, cubins, driver, streams, ttir
 from cuda_stand_in.interpreter import Memory, Program, dtype_of
 
 _MILLISECONDS = 10
@@ -30,12 +31,15 @@ def _load(image: int | None, path: bytes | None) -> int:
 
 def _launch(number: int, x: int, y: int, z: int, addresses: Any, stream: int | None) -> None:
     kernel, values = _loaded[number], []
+    driver.clock.value += _MILLISECONDS
+    if counting.IS_ON:
+        counting.generated_kernel(re.search(r"@(\w+)", kernel.text)[1], stream)
+        return
     for index, parameter in enumerate(ttir.parameters(kernel)):
         dtype = dtype_of(parameter.element)
         values.append(np.frombuffer(ctypes.string_at(addresses[index], dtype.itemsize), dtype)[0])
         if values[-1] % parameter.divisor and parameter.divisor > 1:
             raise RuntimeError(f"argument {index} is not a multiple of {parameter.divisor}")
-    driver.clock.value += _MILLISECONDS
     streams.submit(stream, partial(_run, kernel, (x, y, z), values, torch.cuda.current_device()))
 
 

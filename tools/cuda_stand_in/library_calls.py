@@ -29,6 +29,11 @@ def _call(name: bytes, handles: Any, numbers: Any, results: Any) -> None:
     elif kind == "addmm":
         out, *terms = map(_tensor, handles[:4])
         torch.addmm(*terms, beta=numbers[0], alpha=numbers[1], out=out)
+    elif kind == "cat":
+        count, axis = map(int, numbers[:2])
+        results[0][0] = _handle(torch.cat([*map(_tensor, handles[:count])], axis))
+    elif kind == "mul":
+        results[0][0] = _handle(torch.mul(*map(_tensor, handles[:2])))
     else:
         *inputs, bias = map(_tensor, handles[:4])
         statistics, causal, scale = numbers[:3]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from cuda_stand_in import driver, streams
+from cuda_stand_in import counting, driver, streams
 
 aten = torch.ops.aten
 
@@ -38,6 +38,9 @@ def install() -> None:
 
 
 def replace(name: str, kernel: Callable[..., Any]) -> None:
+    if counting.IS_ON:
+        kernel = partial(counting.counted, name, kernel)
+
     def unobserved(*args: Any, **kwargs: Any) -> Any:
         """A real kernel is native code, which neither a mode nor Python's hooks see into."""
         tracer, profiler = sys.gettrace(), sys.getprofile()
@@ -55,6 +58,15 @@ def replace(name: str, kernel: Callable[..., Any]) -> None:
 
 
 def on_host(value: Any) -> Any:
+    """What a CPU function gets in place of the value. If work is only counted, it has no data."""
+    if counting.IS_ON and isinstance(value, torch.device):
+        return torch.device("meta")
+    if counting.IS_ON and isinstance(value, torch.Tensor) and value.is_cuda:
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return _with_data(value)
+
+
+def _with_data(value: Any) -> Any:
     """A CPU tensor at a CUDA tensor's address, which does not keep it alive."""
     if isinstance(value, torch.device):
         return torch.device("cpu")
@@ -95,6 +107,9 @@ def _run_twin(name: str, *args: Any, **kwargs: Any) -> Any:
     driver.clock.value += _MILLISECONDS
     if _READ_BY_HOST & set(operator.tags) and packet != "index":
         streams.host_waits_for(device)
+        if counting.IS_ON:  # Its result depends on the data.
+            found = operator(*tree_map(_with_data, args), **kwargs)
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), found)
     if any(argument.name == "generator" and argument.kwarg_only for argument in schema.arguments):
         kwargs["generator"] = kwargs.get("generator") or torch.cuda.default_generators[device.index]
     if not schema.is_mutable:
@@ -104,7 +119,7 @@ def _run_twin(name: str, *args: Any, **kwargs: Any) -> Any:
     written = [given[argument.name] for argument in schema.arguments if argument.is_write]
     outs = {argument.name for argument in schema.arguments if argument.is_out}
     if any(given[name].numel() == 0 for name in outs):  # The operator chooses their sizes.
-        blanks = {name: torch.empty(0, dtype=given[name].dtype) for name in outs}
+        blanks = {name: on_host(given[name]).new_empty(0) for name in outs}
         operator(*tree_map(on_host, args), **tree_map(on_host, kwargs) | blanks)
         for name, blank in blanks.items():
             given[name].resize_(blank.shape)
@@ -125,7 +140,8 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     device = target.device if target.is_cuda else source.device
     if target.is_cuda != source.is_cuda and not non_blocking:
         streams.host_waits_for(device)
-    streams.submit(streams.current(device), partial(on_host(target).copy_, on_host(source)))
+    values = on_host(source) if target.is_cuda else _with_data(source)
+    streams.submit(streams.current(device), partial(on_host(target).copy_, values))
     return target
 
 

@@ -1,4 +1,4 @@
-"""Runs parts of the proof on a GPU. Each part stands alone, offline, within eight minutes."""
+"""Runs parts of the proof on a GPU. Each part stands alone, offline, within ten minutes."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ from steps import Limits, Run, Step
 HERE = Path(__file__).absolute().parent
 ROOT = HERE.parents[1]
 IS_TINY = "CUDA_STAND_IN" in os.environ
-LIMITS = Limits(total=3600, shared=3000) if IS_TINY else Limits(total=450, shared=330)
+LIMITS = Limits(total=3600, shared=3000) if IS_TINY else Limits(total=560, shared=330)
 NO_COMPILER = {"CXX": "/bin/false", "CC": "/bin/false"}
 
 PIPELINE_CASES = {
@@ -23,10 +23,13 @@ PIPELINE_CASES = {
     "upcasting SDXL": "test_upcasting.py::test_saved_and_loaded[sdxl-dtypes0]",
     "upcasting SVD": "test_upcasting.py::test_saved_and_loaded[svd-dtypes1]",
 }
+PRECISIONS = ("float16", "bfloat16", "float32", "tf32")
 FILLS = "test_full_device.py"
+ALSO_FILL = ("test_roll_out.py",)
 # A file of the package, one of its texts, and what a copy of the package has in its place.
 COSTS = {
-    "no shared blocks": ("graph/build.py", "share_blocks=may_share", "share_blocks=False"),
+    "shared blocks": ("graph/build.py", "share_blocks=may_share", "share_blocks=True"),
+    "Inductor's own fusion": ("graph/compiler/cuda.py", "fusion.prepare()", "pass"),
     "no emulated casts": ("keys/recipe.py", 'precision_casts": True', 'precision_casts": False'),
 }
 # A figure, the two starts whose ratio is taken, and the most that it should be.
@@ -38,38 +41,41 @@ TARGETS = (
 )
 
 Chains = list[list[Step]]
+Stages = list[Chains]
+"""Each stage begins once the one before has ended."""
 
 
 class Parts:
-    """Each public method returns the chains of one part."""
+    """Each public method returns the stages of one part."""
 
     def __init__(self, work: Path) -> None:
         self._work = work
 
-    def first(self) -> Chains:
+    def first(self) -> Stages:
         job = [
             self._script("main job, cold", "main_job", self._work / "ddpm", "cold"),
             self._script("main job, warm", "main_job", self._work / "ddpm", "warm", **NO_COMPILER),
         ]
+        margins = [[self._margins(precision)] for precision in PRECISIONS]
         cases = [[self._tests(name, case)] for name, case in PIPELINE_CASES.items()]
-        return [job, *cases, *self._starts("sdxl", "reduce-overhead")]
+        return [*self._starts("sdxl", "reduce-overhead"), [job, *margins], cases]
 
-    def flux(self) -> Chains:
+    def flux(self) -> Stages:
         return self._starts("flux", "reduce-overhead")
 
-    def max_autotune(self) -> Chains:
+    def max_autotune(self) -> Stages:
         return self._starts("short-flux", "max-autotune")
 
-    def memory(self) -> Chains:
-        return [[self._situation("full_device")], [self._tests(FILLS, FILLS, alone=True)]]
+    def memory(self) -> Stages:
+        return [[[self._situation("full_device")], [self._tests(FILLS, FILLS, alone=True)]]]
 
-    def offload(self) -> Chains:
-        return [[self._situation(name)] for name in ("model_offload", "group_offload")]
+    def offload(self) -> Stages:
+        return [[[self._situation(name)] for name in ("model_offload", "group_offload")]]
 
-    def threads(self) -> Chains:
-        return [[self._situation("threads")]]
+    def threads(self) -> Stages:
+        return [[[self._situation("threads")]]]
 
-    def costs(self) -> Chains:
+    def costs(self) -> Stages:
         chains = [[self._start("sdxl", "warmpipe", "cold", "reduce-overhead", "as it is")]]
         for name, (file, old, new) in COSTS.items():
             package = shutil.copytree(ROOT / "src/warmpipe", self._work / name / "warmpipe")
@@ -79,20 +85,24 @@ class Parts:
             step = self._start("sdxl", "warmpipe", "cold", "reduce-overhead", name)
             step.variables["PYTHONPATH"] = f"{package.parent}:{os.environ['PYTHONPATH']}"
             chains.append([step])
-        return chains
+        return [chains]
 
-    def tests(self) -> Chains:
+    def tests(self) -> Stages:
         elsewhere = {case.partition("::")[0] for case in (*PIPELINE_CASES.values(), FILLS)}
         files = sorted({path.name for path in ROOT.glob("tests/gpu/test_*.py")} - elsewhere)
-        return [[self._tests(file, file)] for file in files]
+        return [[[self._tests(file, file, alone=file in ALSO_FILL)] for file in files]]
 
-    def _starts(self, model: str, mode: str) -> Chains:
+    def _starts(self, model: str, mode: str) -> Stages:
         """Two chains, so that the device holds two copies of the model at most."""
         ours, theirs = (
             [self._start(model, way, start, mode) for start in ("cold", "warm")]
             for way in ("warmpipe", "torch.compile")
         )
-        return [[*ours, self._start(model, "eager", "warm", mode)], theirs]
+        return [[[*ours, self._start(model, "eager", "warm", mode)], theirs]]
+
+    def _margins(self, precision: str) -> Step:
+        name = f"margin in {precision}"
+        return self._script(name, "margins", precision, self._work / precision, WARMPIPE_VERIFY=1)
 
     def _start(self, model: str, way: str, start: str, mode: str, variant: str = "") -> Step:
         """A cold start has an empty disk. torch.compile's warm start has what that left."""
@@ -124,8 +134,8 @@ class Parts:
 
 
 def summary(results: dict[str, dict]) -> str:
-    columns = {"first": 1, "step": 1e3, "memory": 1e-6, "error": 1}
-    rows = [["step", "status", "first output, s", "step, ms", "peak memory, MB", "error"]]
+    columns = {"first": 1, "step": 1e3, "memory": 1e-6, "error": 1, "margin": 1}
+    rows = [["step", "status", "first output, s", "step, ms", "peak memory, MB", "error", "margin"]]
     for name, found in results.items():
         figures = (
             digits(found[key] * unit) if key in found else "" for key, unit in columns.items()
@@ -151,8 +161,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as work:
         parts, run = Parts(Path(work)), Run(options.out, Path(work), LIMITS)
-        chains = [c for name in options.parts for c in getattr(parts, name.replace("-", "_"))()]
-        run.run([[step for step in chain if options.only in step.name] for chain in chains])
+        for name in options.parts:
+            for chains in getattr(parts, name.replace("-", "_"))():
+                run.run([[step for step in chain if options.only in step.name] for chain in chains])
+                (options.out / "summary.md").write_text(summary(run.results))
     print(f"\n{summary(run.results)}\nThe log and the results are in {options.out}.")
     sys.exit({found["status"] for found in run.results.values()} != {"passed"})
 

@@ -58,8 +58,8 @@ class Run:
             (out / name).write_text("")
 
     def run(self, chains: list[list[Step]]) -> None:
-        """The chains run side by side, and the steps of each in order."""
-        self.results = {step.name: {} for chain in chains for step in chain}
+        """Runs the chains side by side, each in order. All runs share the total limit."""
+        self.results |= {step.name: {} for chain in chains for step in chain}
         with ThreadPoolExecutor(len(chains)) as pool:
             try:
                 list(pool.map(lambda chain: [*map(self._run_step, chain)], chains))

@@ -159,8 +159,10 @@ class GraphBuild:
     def _compiled(self, program: str, cancelled: threading.Event | None, idle: Idle) -> Built:
         """Compiles and checks. If that fails with shared blocks, it is repeated without."""
         started = time.monotonic()
+        # No kernel reaches across a block's edge. On a GPU, that would add a tenth to the launches.
+        is_on_cpu = self._call.device.type == "cpu"
         # Blocks are compared by the dtypes of the trace, which autocast may not keep.
-        may_share = "autocast" not in self._call.request.key.call.switches
+        may_share = is_on_cpu and "autocast" not in self._call.request.key.call.switches
         package, reply = self._package(program, cancelled, idle, share_blocks=may_share)
         try:
             key, blobs = self._checked_entry(package, reply)

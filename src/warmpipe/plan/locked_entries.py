@@ -60,6 +60,8 @@ def problems(store: Store, lock_file: LockFile) -> Iterator[tuple[Locked, Warmpi
                 f"{locked} can't serve here:",
                 "Build the plan on a machine like this.",
             )
+            if [difference.field for difference in found] == ["driver"]:
+                advice = "Upgrade NVIDIA's driver, or use a torch for an older CUDA."
             message = "\n".join([heading, *map(explain.printable, lines), advice])
             yield locked, ArtifactMismatch(message, found)
 
@@ -84,6 +86,7 @@ def require_all(lock_file: LockFile, report: "SyncReport", store: Store) -> None
 def _differences_from_here(key: Key, locked: Locked) -> list[Difference]:
     machines = without_torch.machines(key.machine.device)
     found = min(([*machine_differences(key.machine, here)] for here in machines), key=len)
+    found += without_torch.driver_differences(machines[0])
     for name, built in (*key.module.libraries.items(), *locked.packages):
         installed = without_torch.library_version(name)
         # A package's own version may have a label, such as `+cu128`, that its metadata lacks.

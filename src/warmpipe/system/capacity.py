@@ -35,9 +35,9 @@ def cores() -> int:
 
 def free_memory() -> int:
     """The bytes of memory that are available. Cached files that are not in use count as free."""
-    free = [_field(_PROC / "meminfo", "MemAvailable:") * 1024]
+    free = [field(_PROC / "meminfo", "MemAvailable:") * 1024]
     for group, (limit, used) in _limits("memory", _MEMORY_LIMITS):
-        free.append(limit - used + _field(group / "memory.stat", "inactive_file"))
+        free.append(limit - used + field(group / "memory.stat", "inactive_file"))
     return min(free)
 
 
@@ -62,7 +62,8 @@ def _groups(controller: str) -> Iterator[Path]:
                 yield from (_CGROUPS / controllers / each for each in (below, *below.parents))
 
 
-def _field(path: Path, name: str) -> int:
+def field(path: Path, name: str) -> int:
+    """The number after that name in one of Linux's tables, or 0 if there is none."""
     with contextlib.suppress(OSError):
         if found := re.search(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE):
             return int(found[1])

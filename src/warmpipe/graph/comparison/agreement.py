@@ -102,6 +102,13 @@ def distance(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
     return Distance(*(error and (error / size if size else math.inf) for error, size in pairs))
 
 
+def allowed(noise: Distance, dtype: torch.dtype) -> Distance:
+    """The largest error that an output may have, given eager code's own noise."""
+    least = _least_noise(dtype) if dtype.is_floating_point or dtype.is_complex else 0
+    pairs = zip(_ALLOWED, noise, strict=True)
+    return Distance(*(factor * max(own, least) for factor, own in pairs))
+
+
 def is_finite(tensor: torch.Tensor) -> bool:
     return not _has(tensor, lambda piece: ~piece.isfinite())
 
@@ -129,12 +136,9 @@ def _cause(actual: torch.Tensor, expected: torch.Tensor, noise: Distance) -> str
         return "the eager output is all NaN or infinite, so there is nothing to compare with"
     if not all(torch.equal(a.isfinite(), b.isfinite()) for a, b in _pairs(actual, expected)):
         return "they have NaN or infinite values in different places"
-    least = 0 if is_integer else _least_noise(expected.dtype)
-    error = distance(actual, expected)
-    for found, own, factor, name in zip(
-        error, noise, _ALLOWED, ("", "worst element's "), strict=True
-    ):
-        if found > factor * max(own, least):
+    error, most = distance(actual, expected), allowed(noise, expected.dtype)
+    for found, own, limit, name in zip(error, noise, most, ("", "worst element's "), strict=True):
+        if found > limit:
             return f"the {name}relative error is {found:.2g}, where rounding explains {own:.2g}"
     return None
 

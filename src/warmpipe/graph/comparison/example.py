@@ -11,6 +11,7 @@ import torch
 
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison import agreement, made_up
+from warmpipe.graph.comparison.inputs import TracedInputs
 from warmpipe.graph.comparison.reference import Reference, Run
 from warmpipe.graph.comparison.variations import Variations
 from warmpipe.graph.comparison.weights import TracedWeights
@@ -21,7 +22,6 @@ from warmpipe.graph.ranks import stand_ins
 from warmpipe.graph.results import outputs, placement, state
 from warmpipe.graph.results.interface import Form, Tensors
 from warmpipe.graph.results.placement import Placement
-from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.conditions import Expression
 
 _UNWATCHED = nullcontext()
@@ -49,7 +49,8 @@ class Example:
         """
         self._traced = traced
         given = tensors or call.arguments.tensors
-        self.tensors = {name: internals.clone_with_strides(t.detach()) for name, t in given.items()}
+        self._inputs = TracedInputs(call, given)
+        self.tensors = self._inputs.tensors
         self.layout = call.arguments.layout(given)
         self._weights = weights = TracedWeights(call)
         self._variations = variations = Variations(call, shadow, self.tensors, weights.as_traced)
@@ -58,7 +59,8 @@ class Example:
                 given = self.tensors
                 output = run_eagerly(lambda: variations.shadow.run_on(self.tensors))
             else:
-                output = real.run(call, traced, self.tensors, () if is_first else call.weights)
+                watched = () if is_first else call.weights
+                output = real.run(call, traced, self.tensors, watched, self._inputs.have_changed)
         if state.in_module(output):
             variations.shadow.require_stable_state(output, self.tensors)
         self._real = Reference(variations, made_up.NONE, output)
@@ -124,6 +126,8 @@ class Example:
         finally:
             if self._weights.have_changed():
                 raise ChangedMeanwhile("its weights were changed while its graph was checked")
+            if self._inputs.have_changed():
+                raise ChangedMeanwhile("its inputs were changed while its graph was checked")
 
     def _sources(self) -> list[int]:
         """Returns, for each eager output tensor, the index of the graph's matching result."""

@@ -101,10 +101,11 @@ def choices(
     """Yields values to try, best first. A model may overflow on some, or reject made-up inputs."""
     timesteps = call.fingerprint.conventions.timestep_arguments
     generator = _generator(2)
+    kept = {name for name in pieces.too_large(tensors) if not _is_flat(tensors[name])}
     inputs = {
         name: _timestep(tensor, generator) if name in timesteps else _input(tensor, generator)
         for name, tensor in tensors.items()
-        if tensor.numel() and (name in timesteps or _is_data(name, tensor))
+        if tensor.numel() and name not in kept and (name in timesteps or _is_data(name, tensor))
     }
     data = {name: tensor for name, tensor in inputs.items() if name not in timesteps}
     numbers = _numbers(call, needed)

@@ -10,28 +10,35 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from warmpipe.graph.comparison import agreement, made_up, rounding
+from warmpipe.graph.comparison import agreement, made_up, pieces, rounding
 from warmpipe.graph.comparison.agreement import Distance
 from warmpipe.graph.comparison.variations import Compute, Variations, as_usual
-from warmpipe.graph.errors import BadCall, Disagreement
+from warmpipe.graph.errors import BadCall, Disagreement, OutOfMemory
 from warmpipe.graph.results import outputs
 from warmpipe.graph.results.interface import Tensors
+from warmpipe.system import capacity
 
 # With few operators or few output elements the noise varies a lot, so it is measured repeatedly.
 _MOST_RUNS, _ENOUGH_OPERATIONS, _ENOUGH_ELEMENTS = 8, 300, 64
 _MOSTLY_NOISE = 0.05
+_SHARE_OF_MEMORY = 0.8
 
 Run = Callable[[Mapping[str, torch.Tensor], Mapping[str, float], Tensors], Tensors]
 """Runs a graph on tensors, numbers and weights."""
 
 
 class Reference:
-    """The outputs that a graph must match. They are kept on the CPU, to save GPU memory."""
+    """The outputs that a graph must match. They are kept on the CPU, to save GPU memory.
+
+    The real call's outputs are compared whole. With made-up values, a sample of large ones is.
+    """
 
     def __init__(self, variations: Variations, values: made_up.Values, output: object) -> None:
         self._variations, self.values = variations, values
         self.output, expected = outputs.flatten(output)
-        self.expected = _on_cpu(expected)
+        size = 0 if values is made_up.NONE else sum(tensor.nbytes for tensor in expected)
+        self._step = size // pieces.MOST_COPIED_BYTES | 1  # Odd, as a kernel's blocks never are.
+        self.expected = _on_cpu(self._sample(expected))
         self.is_mostly_noise = False
         """Whether a graph has needed so much allowance that its agreement shows little."""
         self._noisy: list[Tensors] = []
@@ -54,7 +61,7 @@ class Reference:
         self, results: Tensors, evidence: Mapping[str, torch.Tensor] | None
     ) -> None:
         """Raises `Disagreement`. With `evidence`, it first saves those inputs and both outputs."""
-        noise = [Distance()] * len(self.expected)
+        results, noise = self._sample(results), [Distance()] * len(self.expected)
         if self.values.weights:
             noise = [*map(agreement.noise_of_made_up, self.expected)]
         problem, runs = agreement.problem(results, self.expected, noise), self._noisy_runs()
@@ -101,8 +108,11 @@ class Reference:
         with contextlib.suppress(BadCall):
             found = outputs.flatten(self._variations.run(self.values, compute))[1]
             if len(found) == len(self.expected):
-                return _on_cpu(found)
+                return _on_cpu(self._sample(found))
         return None
+
+    def _sample(self, tensors: Tensors) -> Tensors:
+        return [pieces.every(self._step, tensor) for tensor in tensors]
 
 
 def _with_noise_of(
@@ -121,4 +131,8 @@ def _larger(first: Distance, second: Distance) -> Distance:
 
 
 def _on_cpu(tensors: Tensors) -> Tensors:
+    """Raises `OutOfMemory` if the copies would not fit, since Linux would end the process."""
+    size = sum(tensor.nbytes for tensor in tensors)
+    if size > pieces.MOST_COPIED_BYTES and 0 < capacity.free_memory() * _SHARE_OF_MEMORY < size:
+        raise OutOfMemory.of("keeping eager code's outputs on the host")
     return [tensor.detach().to("cpu", copy=True) for tensor in tensors]

@@ -30,9 +30,13 @@ class TracedWeights:
         return self._stamp() != self._stamps
 
     def _stamp(self) -> list[int]:
-        """Returns checksums and write counts. A count alone would miss writes through `.data`."""
         checksums = map(_checksum, map(_laid_out, self._tensors, self._layouts))
         return [*checksums, *map(internals.write_count, self._tensors)]
+
+
+def stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    """A checksum and the write count. The count alone would miss a write through `.data`."""
+    return _checksum(tensor), internals.write_count(tensor)
 
 
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]

@@ -7,21 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import utils
+from torch._inductor import config, utils
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
-from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.virtualized import V
 from torch.utils import cpp_extension
 
 from warmpipe.errors import CompileError
+from warmpipe.graph.compiler.patches import fusion
 from warmpipe.graph.torch_compat.patching import Patch, for_speed
+from warmpipe.system import capacity
 from warmpipe.system.toolchain import cuda_header_folders
 
 # Inductor includes these for CUTLASS kernels, which we don't build. They need a wheel that torch
 # does not install.
 _UNUSED_HEADERS = ("cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h")
+
+_MOST_WORKERS = 32  # As in Inductor.
+_BYTES_OF_A_WORKER = 512 << 20  # For one of Triton's workers, with its assembler.
 
 _READ_BY_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -31,13 +35,11 @@ def prepare(home: Path) -> list[str]:
 
     It takes no memory of the GPU, which the parent needs while it traces.
     """
-    # Inductor stops fusing multiplies and adds when it rounds as eager code does, which fuses them.
-    for_speed(
-        TritonKernel,
-        "triton_meta_common",
-        lambda common: staticmethod(lambda: {**common(), "enable_fp_fusion": True}),
-    )
     _check_no_alignment()
+    fusion.prepare()
+    # Inductor would go by the machine's cores, and not by the container's limits.
+    room = capacity.free_memory() // _BYTES_OF_A_WORKER
+    config.compile_threads = max(1, min(capacity.cores(), room, _MOST_WORKERS))
     AsyncCompile.use_process_pool()  # Its workers start while the parent is tracing.
 
     (home / "include").mkdir(parents=True)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from warmpipe.errors import CompileError, UsageError
@@ -26,7 +27,8 @@ class Limits:
         except UsageError as error:
             raise UsageError(f"WARMPIPE_COMPILE_MEMORY: {error}") from None
         free = capacity.free_memory()
-        self._bytes = given or (free and _held_by(group) + int(free * _SHARE_OF_FREE_MEMORY))
+        held = _total(group, _fair_share)
+        self._bytes = given or (free and held + int(free * _SHARE_OF_FREE_MEMORY))
 
     def check(self) -> None:
         now = time.monotonic()
@@ -37,19 +39,30 @@ class Limits:
             )
         if self._bytes and now - self._looked > _SECONDS_BETWEEN_LOOKS:
             self._looked = now
-            if _held_by(self._group) > self._bytes:
+            # The first measure is quick, and never smaller than the second.
+            if all(_total(self._group, each) > self._bytes for each in (_resident, _fair_share)):
                 raise CompileError(
                     f"the compiler was stopped as it took over {self._bytes / 1e9:.2g} GB of "
                     "memory. Free some, or raise WARMPIPE_COMPILE_MEMORY"
                 )
 
 
-def _held_by(group: int) -> int:
-    """The resident bytes of a process group, less the files that it shares with others."""
-    pages = 0
+def _total(group: int, measure: Callable[[Path], int]) -> int:
+    """Adds up a measure of each process in the group, given its folder in `/proc`."""
+    total = 0
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if os.getpgid(int(folder.name)) == group:
-                _, resident, shared, *_ = (folder / "statm").read_text().split()
-                pages += int(resident) - int(shared)
-    return pages * os.sysconf("SC_PAGE_SIZE")
+                total += measure(folder)
+    return total
+
+
+def _resident(process: Path) -> int:
+    """The process's resident bytes, less its files. What it shares with a fork counts in full."""
+    _, resident, of_files, *_ = (process / "statm").read_text().split()
+    return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _fair_share(process: Path) -> int:
+    """As `_resident`, but forks such as Triton's workers divide the pages that they share."""
+    return capacity.field(process / "smaps_rollup", "Pss_Anon:") * 1024 or _resident(process)

@@ -5,14 +5,17 @@ import functools
 import importlib.metadata
 import importlib.util
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from warmpipe.errors import Difference
 from warmpipe.graph.device.machine import host_key, with_gpu
 from warmpipe.keys.key import MachineKey
 from warmpipe.keys.matching import ABSENT
 from warmpipe.system import settings
 
+_DRIVER = "libcuda.so.1"
 # The driver's numbers for the major and minor capability, and for the count of multiprocessors.
 _GPU_ATTRIBUTES = (75, 76, 16)
 
@@ -25,6 +28,18 @@ def machines(device: str) -> list[MachineKey]:
     host = host_key(_of_torch("__version__") or ABSENT, settings.text("CPU_LEVEL"))
     cuda = _of_torch("cuda") if device == "cuda" else None
     return [with_gpu(host, cuda, *gpu) for gpu in (_gpus() if cuda else ())] or [host]
+
+
+def driver_differences(machine: MachineKey) -> Iterator[Difference]:
+    """Yields a difference if the driver is too old for the CUDA of one of this machine's keys.
+
+    A driver runs every CUDA whose major version is not above its own.
+    """
+    if machine.cuda_version:
+        major, rest = divmod(_ask("cuDriverGetVersion"), 1000)
+        if major < int(needed := machine.cuda_version.partition(".")[0]):
+            found = f"one for CUDA {major}.{rest // 10}"
+            yield Difference("driver", f"one for CUDA {needed} or newer", found)
 
 
 @functools.cache
@@ -50,17 +65,17 @@ def _of_torch(name: str) -> str | None:
 
 def _gpus() -> list[list[int]]:
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        has_failed = ctypes.CDLL(_DRIVER).cuInit(0)
     except OSError:
         return []
-
-    def ask(function: str, *arguments: int) -> int:
-        answer = ctypes.c_int()
-        getattr(driver, function)(ctypes.byref(answer), *arguments)
-        return answer.value
-
-    count = 0 if driver.cuInit(0) else ask("cuDeviceGetCount")
-    devices = [ask("cuDeviceGet", index) for index in range(count)]
+    count = 0 if has_failed else _ask("cuDeviceGetCount")
+    devices = [_ask("cuDeviceGet", index) for index in range(count)]
     return [
-        [ask("cuDeviceGetAttribute", name, each) for name in _GPU_ATTRIBUTES] for each in devices
+        [_ask("cuDeviceGetAttribute", name, each) for name in _GPU_ATTRIBUTES] for each in devices
     ]
+
+
+def _ask(function: str, *arguments: int) -> int:
+    answer = ctypes.c_int()
+    getattr(ctypes.CDLL(_DRIVER), function)(ctypes.byref(answer), *arguments)
+    return answer.value

@@ -5,7 +5,7 @@ the run writes to the call's state is noted and put back, so that the call still
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 import torch
@@ -24,8 +24,11 @@ def run(
     traced: outputs.Node,
     before: Mapping[str, torch.Tensor],
     weights: Sequence[torch.Tensor],
+    have_inputs_changed: Callable[[], bool],
 ) -> object:
     """Returns the output with its changes, as a shadow does. `before` has copies of the tensors.
+
+    Where `before` has no copy but the tensor itself, `have_inputs_changed` must notice a write.
 
     If the run fails, or changes more than the graph would, such as one of `weights`, that can't be
     put back. It then stands as the call itself: it sets `call.answer`, and raises `BadMoment`.
@@ -41,6 +44,7 @@ def run(
             if (
                 snapshot.holds()
                 and all(_is_intact(call, name, copy) for name, copy in before.items())
+                and not have_inputs_changed()
                 and call.fingerprint.still_describes_module()
                 and counts == [*map(internals.write_count, weights)]
             ):

@@ -47,6 +47,11 @@ def world_size() -> int:
     return int(group.size()) if (group := world()) else 0
 
 
+def uses_nccl() -> bool:
+    """Whether this is one of several ranks that talk through NCCL."""
+    return world_size() > 1 and "nccl" in dist.get_backend_config()
+
+
 def is_variable(name: str) -> bool:
     return name in (WORLD_SIZE, RANK) or name.startswith((*_OF_A_GROUP,))
 

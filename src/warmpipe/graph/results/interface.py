@@ -46,6 +46,8 @@ class Interface(Strict, frozen=True, omit_defaults=True):
     output: outputs.Node
     uploads: list[str] = []  # noqa: RUF012
     """The tensors that the caller passes on the CPU, and that must be moved to the GPU first."""
+    uploaded_weights: list[int] = []  # noqa: RUF012
+    """The indexes of the weights that lie on the CPU, and that the library takes on the GPU."""
     capturable: bool = False
     """Whether the library only launches GPU kernels and calls custom operators."""
     checked: dict[str, Form] = {}  # noqa: RUF012

@@ -29,6 +29,7 @@ MAX_CAPTURES = 128
 # fits. A model that needs more has large kernels, and gains little from a capture.
 _SHARE_OF_MEMORY = 1 / 8
 _SECONDS_AFTER_NO_ROOM = 600
+_TOO_LARGE = "a capture would keep over an eighth of the GPU's usable memory"
 _NON_BLOCKING_STREAM = 1
 
 Way = Literal["captures", "replayed_calls", "uncaptured_calls"]
@@ -51,6 +52,14 @@ class _Refusal(NamedTuple):
     until: float = math.inf
 
 
+class _NoRoom(MemoryError):
+    """A capture did not fit. With it, the pool would have at least `size` bytes."""
+
+    def __init__(self, reason: str, size: int) -> None:
+        super().__init__(reason)
+        self.size = size
+
+
 class _Pool:
     """The memory that all captures on one device share. Only one of them may run at a time."""
 
@@ -68,30 +77,32 @@ class _Pool:
         if self._last_stream is not None and self._last_stream != stream:
             stream.wait_stream(self._last_stream)
         self._last_stream = stream
-        for target, source in zip(capture.inputs, inputs, strict=True):
-            target.copy_(source)
+        internals.copy_each(capture.inputs, inputs)
         capture.graph.replay()
         return [output.clone() for output in capture.outputs]
 
     def capture(self, run: internals.Run, inputs: Tensors, weights: Tensors) -> _Capture:
-        """Records a CUDA graph, or raises `MemoryError`. After any error, empty the pool."""
+        """Records a CUDA graph, or raises `_NoRoom`. After any error, empty the pool."""
         # torch frees a pool with its last graph. cuBLAS keeps a workspace there for the stream.
         sibling = next((each for user in self.users for each in user.captures.values()), None)
         if sibling is None:
             self._capture_stream, self._size = _private_stream(self._device), 0
         pool = sibling.graph.pool() if sibling else torch.cuda.graph_pool_handle()
-        most = gpu_memory.within_reach(self._device) * _SHARE_OF_MEMORY
         before = torch.cuda.memory_reserved(self._device)
+        free = gpu_memory.within_reach(self._device) - before
         try:
             capture = self._record(run, inputs, weights, pool)
         except RuntimeError as error:
             if gpu_memory.has_run_out(self._device) or gpu_memory.is_lacking(error):
-                raise MemoryError("a capture ran out of memory") from None
+                raise _NoRoom("a capture ran out of memory", self._size + free) from None
             raise
         self._size += torch.cuda.memory_reserved(self._device) - before
-        if self._size > most:
-            raise MemoryError("a capture would keep over an eighth of the GPU's usable memory")
+        if not self.may_have(self._size):
+            raise _NoRoom(_TOO_LARGE, self._size)
         return capture
+
+    def may_have(self, size: int) -> bool:
+        return size <= gpu_memory.within_reach(self._device) * _SHARE_OF_MEMORY
 
     def empty(self) -> None:
         """Drops every capture, which is the only way to free any of the pool."""
@@ -142,6 +153,11 @@ class CudaGraphs:
         self.captures: OrderedDict[_Key, _Capture] = OrderedDict()
         self._run = run
         self._refusal = _Refusal("", until=0)
+        if torch.cuda.get_allocator_backend() != "native":
+            # Only torch's own allocator keeps a capture's freed memory for its replays.
+            self._refusal = _Refusal("PYTORCH_CUDA_ALLOC_CONF names another backend than native")
+        self._pool_sizes: dict[tuple[torch.Size, ...], int] = {}
+        """By the inputs' sizes, how large the pool was with a capture that did not fit."""
         self._kernels: KernelWatch | None = None
         self._turned_away: set[int] = set()
         self._pool = _pools.setdefault(device, _Pool(device))
@@ -152,6 +168,12 @@ class CudaGraphs:
     def failure(self) -> str | None:
         """Why no capture is tried for now."""
         return self._refusal.reason if time.monotonic() < self._refusal.until else None
+
+    @property
+    def why_uncaptured(self) -> str:
+        if self.failure or self._pool_sizes:
+            return self.failure or _TOO_LARGE
+        return "its sizes or its weights' addresses keep changing"
 
     def pause(self, reason: str) -> None:
         self._refusal = _Refusal(reason, time.monotonic() + _SECONDS_AFTER_NO_ROOM)
@@ -174,6 +196,9 @@ class CudaGraphs:
     def _try_capture(
         self, key: _Key, inputs: Tensors, weights: Tensors, outputs: Tensors, called: set[Any]
     ) -> None:
+        # A failure costs every other graph its captures, so it is not risked again in vain.
+        if key.shapes in self._pool_sizes and not self._pool.may_have(self._pool_sizes[key.shapes]):
+            return
         try:
             self._kernels = self._kernels or (KernelWatch(called) if called else None)
         except (Unsupported, RecursionError) as error:
@@ -187,6 +212,8 @@ class CudaGraphs:
                 self._require_replay(key, inputs, outputs)
         except (MemoryError, RuntimeError, OSError) as error:
             reason = str(error).strip().partition("\n")[0]
+            if isinstance(error, _NoRoom):
+                self._pool_sizes[key.shapes] = error.size
             if gpu_memory.is_lacking(error):
                 self.pause(reason)
             else:

@@ -26,6 +26,7 @@ from warmpipe.graph.results import state
 from warmpipe.graph.results.interface import CARRIER, Form, Interface, Tensors, carrier
 from warmpipe.graph.runtime import cuda_graphs, library
 from warmpipe.graph.runtime.cuda_graphs import CudaGraphs, Way
+from warmpipe.graph.runtime.uploaded import UploadedWeights
 from warmpipe.graph.torch_compat import internals
 from warmpipe.keys.conditions import Expression
 from warmpipe.keys.key import Key
@@ -70,6 +71,7 @@ class Runner:
         self._borrowers: weakref.WeakKeyDictionary[Fingerprint, dict[str, Form | Exception]] = (
             weakref.WeakKeyDictionary()
         )
+        self._uploaded = UploadedWeights(self._interface.uploaded_weights, device)
         self._package = blobs["package"]
         self.built_without_weights = self._interface.built_without_weights
         with self._on_device():
@@ -89,13 +91,16 @@ class Runner:
         call.fingerprint.readings.require_not_among(tensors)
         situation = call.layout + self._interface.circumstances(call)
         verdict, results, way = verdicts.get(situation), None, _UNCAPTURED
+        # A layout's first check has made-up weights too, which are not worth a capture.
+        checks_replay = capture and compare and isinstance(verdict, Form)
         if was_checked := verdict is None or (compare and isinstance(verdict, Form)):
-            verdict, results = self._check(call, situation, verdicts)
+            verdict, results, way = self._check(call, situation, verdicts, checks_replay)
         if not isinstance(verdict, Form):
             raise copy.copy(verdict)
         if results is None and call.known_results:
             results = call.known_results.pop(self._package, None)
-        if results is None or capture or self.communicates:  # A check's answers were made up.
+        # In a check, the answers of other ranks were made up.
+        if results is None or (capture and not checks_replay) or self.communicates:
             results, way = self._serve(call, capture)
         call.fingerprint.renew_normed_weights()
         output = verdict.filled(
@@ -111,8 +116,7 @@ class Runner:
         weights: Tensors,
     ) -> Tensors:
         """Runs the library on other values than the call's own, and on this rank alone."""
-        with stand_ins.alone(), self._with_groups_of(call):
-            return self._launch(tensors, {**numbers, **call.request.ints}, weights, False)[0]
+        return self._run_alone(call, tensors, numbers, weights, False)[0]
 
     def holds_for_all_dtypes(self, form: Form) -> bool:
         """Whether the form can be reused. It can't if an output aliases an input of two dtypes."""
@@ -133,7 +137,18 @@ class Runner:
             return "it works with other ranks, and warmpipe captures no collective"
         if self._cuda_graphs is None:
             return "part of it runs on the CPU, or has sizes that depend on data"
-        return self._cuda_graphs.failure or "its sizes or its weights' addresses keep changing"
+        return self._cuda_graphs.why_uncaptured
+
+    def _run_alone(
+        self,
+        call: Call,
+        tensors: Mapping[str, torch.Tensor],
+        numbers: Mapping[str, float],
+        weights: Tensors,
+        capture: bool,
+    ) -> tuple[Tensors, Way]:
+        with stand_ins.alone(), self._with_groups_of(call):
+            return self._launch(tensors, {**numbers, **call.request.ints}, weights, capture)
 
     def _serve(self, call: Call, capture: bool) -> tuple[Tensors, Way]:
         tensors, numbers = call.arguments.tensors, call.request.numbers
@@ -160,25 +175,39 @@ class Runner:
         return self._verdicts
 
     def _check(
-        self, call: Call, situation: str, verdicts: dict[str, Form | Exception]
-    ) -> tuple[Form, Tensors]:
-        if len(verdicts) >= _MAX_LAYOUTS:
+        self, call: Call, situation: str, verdicts: dict[str, Form | Exception], capture: bool
+    ) -> tuple[Form, Tensors, Way]:
+        """Compares the call with eager code. With `capture`, a CUDA graph makes the results."""
+        way = _UNCAPTURED
+
+        def replay(
+            tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, float], _: Tensors
+        ) -> Tensors:
+            nonlocal way
+            results, way = self._run_alone(call, tensors, numbers, call.weights, True)
+            return results
+
+        if len(verdicts) >= _MAX_LAYOUTS and situation not in verdicts:
             verdicts.clear()
         # The graph gets inputs of any strides in one layout, so made-up values show nothing new.
         passed = {sizes_in(at) for at, verdict in [*verdicts.items()] if type(verdict) is Form}
-        conditions = None if sizes_in(situation) in passed else self._conditions_for(call)
+        conditions = (
+            None if capture or sizes_in(situation) in passed else self._conditions_for(call)
+        )
         module = forks.imported("warmpipe.graph.comparison.example")  # Most starts need none.
         try:
             example: Example = module.Example(
                 call, self._interface.output, conditions, is_first=not passed
             )
-            verdict, results = example.check(functools.partial(self.run, call))
+            verdict, results = example.check(
+                replay if capture else functools.partial(self.run, call)
+            )
         except (Disagreement, ModelFault) as error:
             verdicts[situation] = Disagreement(str(error))
             raise Disagreement(str(error)) from None
         if self.holds_for_all_dtypes(verdict):
             verdicts[situation] = verdict
-        return verdict, results
+        return verdict, results, way
 
     def _conditions_for(self, call: Call) -> list[Expression]:
         """What made-up values must meet. An earlier release's graph has a tuple's floats fixed."""
@@ -204,9 +233,10 @@ class Runner:
                 inputs += (carrier(int(numbers[name]), self.device) for name in self._ints)
                 if names := self._interface.numbers:
                     inputs.append(self._as_tensor([numbers[name] for name in names]))
+                given = self._uploaded.among(weights)
                 if capture and self._cuda_graphs:
-                    return self._cuda_graphs.run(inputs, weights)
-                return self._run(inputs + weights), _UNCAPTURED
+                    return self._cuda_graphs.run(inputs, given)
+                return self._run(inputs + given), _UNCAPTURED
         except RuntimeError as error:
             if not (gpu_memory.has_run_out(self.device) or gpu_memory.is_lacking(error)):
                 raise RunFailure(f"its graph failed to run: {summary(error)}") from error

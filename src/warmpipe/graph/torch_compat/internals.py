@@ -372,6 +372,13 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return real.view(_INTEGERS[real.element_size()])
 
 
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copies each source to its target. On a GPU, that takes one kernel for each dtype."""
+    for dtype in {target.dtype for target in targets}:
+        chosen = [index for index, target in enumerate(targets) if target.dtype is dtype]
+        torch._foreach_copy_([targets[i] for i in chosen], [sources[i] for i in chosen])
+
+
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a tensor at the same address, which does not keep that memory allocated."""
     storage = tensor.untyped_storage()

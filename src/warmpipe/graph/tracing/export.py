@@ -27,7 +27,7 @@ from warmpipe.graph.ranks.groups import Group
 from warmpipe.graph.results import outputs
 from warmpipe.graph.results.interface import CARRIER, Interface, carrier
 from warmpipe.graph.torch_compat import internals
-from warmpipe.graph.tracing import callbacks, shapes, submodules
+from warmpipe.graph.tracing import callbacks, shapes, submodules, uploads
 from warmpipe.graph.tracing.ints import Ints
 from warmpipe.graph.tracing.isolation import confined_to_this_thread, require_confined
 from warmpipe.graph.tracing.questions import Questions
@@ -376,6 +376,7 @@ def _describe(program: torch.export.ExportedProgram, flat: _FlatCall, call: Call
         list(flat.table),
         len(call.weights),
         flat.output,
+        uploaded_weights=uploads.move_to_device(program, call),
         borrows=bool(flat.borrowed),
         written=sorted(call.written),
         flags=flat.asked,

@@ -7,6 +7,7 @@ import torch
 
 from warmpipe.errors import UsageError
 from warmpipe.integrations.components import members
+from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.plan_terms import Split
 from warmpipe.plan.job import Technique
 from warmpipe.plan.loading.setups import chosen_names
@@ -29,6 +30,19 @@ def spread(pipe: Any, split: Split) -> None:
     models: dict[str, Any] = members(pipe)
     count = max(1, torch.accelerator.device_count())
     for name in chosen_names(Technique("parallel"), models):
+        if split.ring > 1:
+            _require_sums(name, models[name])
         # diffusers divides by the number of GPUs, also where there is none.
         with mock.patch.object(torch.accelerator, "device_count", lambda: count):
             models[name].enable_parallelism(config=getattr(diffusers, kind)(**degrees))
+
+
+def _require_sums(name: str, model: torch.nn.Module) -> None:
+    """Ring attention needs the sums of each softmax, which the default back end does not return."""
+    processors = (getattr(layer, "processor", None) for layer in model.modules())
+    has_own = any(getattr(each, "_attention_backend", None) for each in processors)
+    if not (has_own or "attention backend" in CONVENTIONS.switches()):
+        raise UsageError(
+            "ring attention needs another attention back end than the default. Name the one that "
+            f"your program sets, as in --setup \"{name}.set_attention_backend('_native_cudnn')\"."
+        )

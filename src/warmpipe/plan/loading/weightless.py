@@ -96,10 +96,14 @@ def _of_transformers(cls: Any, name: str, path: str, dtype: torch.dtype | None, 
         model = cls(cls.config_class.from_pretrained(path))
     # The loader would cast these to float32, and each would then take memory of its own.
     wide = model._keep_in_fp32_modules if dtype == torch.float16 else None
-    _fill(model, dtype, wide or (), device)
+    _fill(model, dtype, wide or (), "cpu")
     weights = model.state_dict()
     model = cls.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
     model.config.name_or_path = path
+    if device != "cpu":  # The loader leaves them on the CPU, and `to` would copy each in full.
+        for weight in model.parameters():
+            torch.utils.swap_tensors(weight, _emptied(weight))
+        _fill(model, None, (), device)
     return model
 
 
@@ -108,9 +112,7 @@ def _without_memory(dtype: torch.dtype | None) -> Iterator[None]:
     """Puts new parameters on the meta device. Buffers stay real, as no checkpoint may have them."""
 
     def emptied(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) -> Any:
-        if weight.is_meta:  # A tied weight must stay the same object.
-            return weight
-        return torch.nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
+        return weight if weight.is_meta else _emptied(weight)  # A tied one must stay one object.
 
     before = torch.get_default_dtype()
     with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
@@ -119,6 +121,10 @@ def _without_memory(dtype: torch.dtype | None) -> Iterator[None]:
             yield
         finally:
             torch.set_default_dtype(before)
+
+
+def _emptied(weight: torch.nn.Parameter) -> torch.nn.Parameter:
+    return torch.nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
 
 
 def _fill(

@@ -15,6 +15,7 @@ from warmpipe.graph.call import Call
 from warmpipe.graph.comparison.agreement import EVIDENCE_NOTE
 from warmpipe.graph.device.machine import build_target
 from warmpipe.graph.errors import Disagreement, DynamicFault, ModelFault, OutOfMemory, RunFailure
+from warmpipe.graph.ranks import groups
 from warmpipe.keys import divisions, explain, retired
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Found, Manifest, labelled
@@ -34,6 +35,11 @@ from warmpipe.store.contents.misses import RecentMiss
 from warmpipe.system import settings
 
 _NEXT = {"compile": "compiling a graph", "background": "running eagerly while a graph is compiled"}
+_RANKS_WAIT = (
+    "the other ranks wait while this one builds a graph. If that outlasts the process group's "
+    "timeout, which is 10 minutes by default, NCCL ends the job. Give init_process_group a longer "
+    'timeout, build ahead with `cachectl build --parallel`, or use on_miss="background"'
+)
 
 
 class Served(Protocol):
@@ -165,6 +171,8 @@ class Resolver:
             return self.builder.background(
                 job, call, lookup, is_offloaded=is_offloaded, is_divisible=module.may_run_in_parts()
             )
+        if groups.uses_nccl():
+            self.reporter.warn_once(_RANKS_WAIT)
         if scheduler := rehearsal and rehearsal.scheduler:
             # Tuning needs the device to itself, and a graph that has failed gets a try alone.
             is_tuned = call.request.key.recipe.mode != "default"
