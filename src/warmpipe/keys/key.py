@@ -77,7 +77,7 @@ class MachineKey(Strict, frozen=True):
     cuda_version: str | None = None
 
     @property
-    def gpu_generation(self) -> str | None:
+    def compute_capability(self) -> str | None:
         """The capability without the number of multiprocessors."""
         return self.gpu_capability and self.gpu_capability.partition(" ")[0]
 

@@ -48,8 +48,8 @@ def machine_differences(cached: MachineKey, here: MachineKey) -> Iterator[Differ
     """Why code built on `cached` can't run `here`."""
     for name, built in msgspec.structs.asdict(cached).items():
         offered = getattr(here, name)
-        if name == "gpu_capability" and built == cached.gpu_generation:
-            offered = here.gpu_generation
+        if name == "gpu_capability" and built == cached.compute_capability:
+            offered = here.compute_capability
         if built != offered and not (name in _UPWARD_COMPATIBLE and _is_older(built, offered)):
             yield Difference(name.replace("_", " "), built, offered)
 

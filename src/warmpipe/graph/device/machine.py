@@ -50,7 +50,7 @@ def build_target(key: Key) -> MachineKey:
     machine = key.machine
     if machine.device != "cuda":
         return machine
-    gpu = machine.gpu_generation if key.recipe.mode == "default" else machine.gpu_capability
+    gpu = machine.compute_capability if key.recipe.mode == "default" else machine.gpu_capability
     return replace(machine, cpu_level=_BASELINES[platform.machine()], gpu_capability=gpu)
 
 
