@@ -38,9 +38,10 @@ def _attend(kind: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     has_sums = kind == "flash" or given["compute_log_sumexp"]  # Ring attention needs them.
     tensors = (*results[:2], *map(given.get, ("query", "key", "value", "attn_bias")))
     target, sums, query, key, value, bias = map(operators.on_host, tensors)
+    is_causal, scale = given.get("is_causal", False), given.get("scale")
 
-    def work() -> None:
-        scores = _scores(query, key, bias, given.get("is_causal", False), given.get("scale"))
+    def work() -> None:  # A capture keeps this, so it must hold none of the device's tensors.
+        scores = _scores(query, key, bias, is_causal, scale)
         values = value.float().repeat_interleave(query.shape[1] // value.shape[1], 1)
         target.copy_(torch.ops.aten._safe_softmax(scores, -1) @ values)
         if has_sums:

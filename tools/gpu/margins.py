@@ -4,7 +4,6 @@ The margin is the error that the comparison would allow, over the error that it 
 torch's defaults, with TF32 in convolutions, and "tf32" has it in matrix products too.
 """
 
-import math
 import sys
 
 import torch
@@ -34,7 +33,6 @@ def measure_comparisons(margins: list[float]) -> None:
             error = agreement.distance(result, expected)
             pairs = zip(agreement.allowed(own, expected.dtype), error, strict=True)
             margins.extend(most / found for most, found in pairs if found)
-        report(margin=min(margins, default=math.inf))
         require(self, results, evidence)
 
     reference.Reference.require_agreement = require_and_measure
@@ -60,11 +58,13 @@ def main(precision: str, cache: str) -> None:
     if precision == "tf32":
         torch.set_float32_matmul_precision("high")
     dtype = getattr(torch, precision.replace("tf32", "float32"))
-    measure_comparisons([])
+    margins: list[float] = []
+    measure_comparisons(margins)
     for module, calls in subjects(dtype):
         cached = warmpipe.attach(torch.nn.Module.to(module, "cuda", dtype), cache_dir=cache)
         for arguments in calls:
             module(*arguments)
+        report(margin=min(margins, default=0))
         require_whole(cached, compiles=1, replayed=False)
         assert cached.stats.checks == len(calls), cached.stats
 
