@@ -40,7 +40,8 @@ def main():
         if not options.list:
             rows.append(results, row)
 
-    workers = [Worker(checkout, logs, max(1, CORES // options.jobs)) for _ in range(options.jobs)]
+    threads = max(1, CORES // options.jobs)
+    workers = [Worker(checkout, logs, threads, options.caches) for _ in range(options.jobs)]
     try:
         names, broken = workers[0].start()
         for name in set(options.only or ()) - {*names}:
@@ -103,6 +104,7 @@ def _parser():
     add("--list", action="store_true", help="only build each model and call it eagerly")
     add("--jobs", type=int, default=min(CORES, 4), help="models at a time (default: %(default)s)")
     add("--timeout", type=float, default=600, help="seconds for each model (default: %(default)s)")
+    add("--caches", type=Path, help="keep the graphs there, to run again under another diffusers")
     out = Path(__file__).resolve().parents[2] / "build" / "models"
     add("--out", type=Path, default=out, help="the folder for results and logs (build/models)")
     return parser

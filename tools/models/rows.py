@@ -22,6 +22,8 @@ class Row:
     graphs: int | None = None
     note: str = ""
     seconds: float = 0.0
+    reused: int = 0
+    """Of its graphs, those that took the library of an earlier entry."""
 
     @property
     def failed(self):
@@ -68,6 +70,8 @@ def _totals(rows):
         yield f"Served: {_counts(row.served for row in tried if row.served) or 'none'}."
         share = most / len(tried)
         yield f"Right, with most layers in graphs: {most} of {len(tried)} ({share:.1%})."
+    if spared := [row.model for row in tried if row.graphs and row.reused == row.graphs]:
+        yield f"Needed no compile: {len(spared)} of {len(tried)} ({', '.join(spared)})."
 
 
 def _counts(words):

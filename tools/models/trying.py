@@ -24,7 +24,7 @@ class Wrong(Exception):
     """The attached model did not behave as the plain one."""
 
 
-def try_model(name, testers, *, eager_only):
+def try_model(name, testers, *, eager_only, caches=None):
     problems = []
     for tester in testers:
         try:
@@ -43,7 +43,8 @@ def try_model(name, testers, *, eager_only):
     # A cache of its own: it remembers failures, which the next run must meet again.
     # A thread may still write its counts there while the folder is removed.
     folder = tempfile.TemporaryDirectory(prefix="warmpipe-models-", ignore_cleanup_errors=True)
-    with folder as cache_dir:
+    with folder as temporary:
+        cache_dir = f"{caches}/{name}" if caches else temporary
         try:
             _try_attached(case, plain, expected, cache_dir, row)
         except Exception as error:
@@ -77,6 +78,7 @@ def _try_attached(case, plain, expected, cache_dir, row):
             lambda: case.call(model, STEPS), lambda: case.call(plain, STEPS)
         )
         row.graphs = cached.stats.compiles + cached.stats.reuses
+        row.reused = cached.stats.reuses
         reports = [report for report in cached.report() if report.state != "unused"]
     states = {report.state for report in reports} or {"eager"}
     row.served = {("whole",): rows.WHOLE, ("eager",): rows.EAGER}.get((*states,), rows.IN_PARTS)

@@ -20,8 +20,9 @@ _STOP_SECONDS = 10
 class Worker:
     """A process that is started again after a model has ended it or used up its time."""
 
-    def __init__(self, checkout, logs, threads):
+    def __init__(self, checkout, logs, threads, caches=None):
         self._command = [sys.executable, __file__, str(checkout), str(logs)]
+        self._command += [str(caches)] if caches else []
         # The user's own settings would change what is measured.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMPIPE_")}
         self._environment = (
@@ -77,7 +78,7 @@ class Worker:
         return replies.readline() if select.select([replies], [], [], timeout)[0] else None
 
 
-def _serve(folder, logs):
+def _serve(folder, logs, caches=None):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # What a model prints must not pass for a reply.
     import checkout
@@ -91,7 +92,7 @@ def _serve(folder, logs):
         with (logs / f"{name}.log").open("w") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        row = trying.try_model(name, testers[name], eager_only=eager_only)
+        row = trying.try_model(name, testers[name], eager_only=eager_only, caches=caches)
         gc.collect()
         sys.stdout.flush()
         print(json.dumps(dataclasses.asdict(row)), file=replies)
