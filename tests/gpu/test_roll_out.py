@@ -94,7 +94,6 @@ VIDEO = """
 """
 
 
-@pytest.mark.wide
 def test_a_range_of_frames_and_a_vae_that_carries_state(tmp_path):
     models.wan(16).save_pretrained(tmp_path / "wan")
     job = "./wan", "--size", 16, "--no-guidance", "--shapes", f"prompt_embeds=1x8x{models.WIDTH}"

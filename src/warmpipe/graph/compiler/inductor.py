@@ -102,7 +102,7 @@ class Inductor:
             CppWrapperCpu, "generate_input_output_runtime_checks", _as_method(self._write_preamble)
         )
         Patch(CppWrapperCpu, "codegen_invoke_subgraph", functions.emit_call)
-        for choice in backends.unconditional_choices():
+        for choice in (*backends.unconditional_choices(), *torch_versions.deciding_slices()):
             Patch(*choice)
         _expand_indexes()
         _parse_each_size_once()

@@ -1,6 +1,7 @@
 """All that warmpipe does differently under different versions of torch."""
 
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -69,6 +70,27 @@ def unguarded_module(program: torch.export.ExportedProgram) -> torch.fx.GraphMod
     """Returns the program as a module, without the input checks that torch 2.9 began to add."""
     takes_it = "check_guards" in inspect.signature(program.module).parameters
     return program.module(check_guards=False) if takes_it else program.module()
+
+
+def deciding_slices() -> Iterator[tuple[object, str, Callable[..., Any]]]:
+    """Yields a patch that lets a dynamic size end a slice, as in Wan's `table[:frames]`.
+
+    Where torch 2.11 can't prove that the end lies inside the tensor, it makes the slice's length
+    depend on data, and the export soon fails. The patch makes it a condition of the graph.
+    """
+    from torch._subclasses import fake_impls
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    if (resolve := getattr(fake_impls, "_compute_slice_index", None)) is None:
+        return
+
+    def resolve_by_condition(size: Any, index: Any) -> Any:
+        found = resolve(size, index)
+        if found is None and not free_unbacked_symbols([size, index]) and 0 <= index <= size:
+            return index
+        return found
+
+    yield fake_impls, "_compute_slice_index", resolve_by_condition
 
 
 def reduction_kind(boxed: Any) -> int | None:

@@ -23,6 +23,7 @@ from torch._export.serde import serialize
 from torch.export import _trace
 from torch.fx import _symbolic_trace
 
+from warmpipe.graph.torch_compat import torch_versions
 from warmpipe.graph.torch_compat.patching import Patch, original, refuse
 from warmpipe.graph.tracing import backends, shapes
 
@@ -120,6 +121,7 @@ def _functions() -> Iterator[tuple[object, str, _Function]]:
     trace = with_own_globals(original(_symbolic_trace.Tracer, "trace"), _new_patcher=_NoPatches)
     yield _symbolic_trace.Tracer, "trace", _without_stack_traces(trace)
     yield from backends.unconditional_choices()
+    yield from torch_versions.deciding_slices()
     yield torch.SymBool, "__bool__", shapes.recording_bool
 
     # Let export patch private copies of `max`, `min` and `pow`, and use those in this thread.
