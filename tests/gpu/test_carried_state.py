@@ -79,3 +79,21 @@ def test_state_that_is_overwritten_during_the_build_is_no_disagreement(tmp_path,
         module(frame, cache)
     assert (cached.stats.compiles, cached.stats.compiled_calls, cached.stats.checks) == (1, 1, 1)
     assert distance(cache[0], module.mix(first[:, :16])) < 2e-3
+
+
+class WritingLater(torch.nn.Module):
+    """Only a call that finds the last one's state writes to its input."""
+
+    def forward(self, frame):
+        if self.last is not None:
+            frame += self.last
+        self.last = frame[:1] + 1
+        return frame[:4].tanh()
+
+
+def test_a_large_input_is_not_written_to_by_a_call_that_is_only_tried(tmp_path):
+    module, frame = WritingLater().eval(), torch.randn(SIDE, SIDE).cuda()
+    module.last, before = None, frame.clone()
+    with warmpipe.attach(module, cache_dir=tmp_path) as cached:
+        module(frame)
+    assert torch.equal(frame, before) and cached.stats.compiled_calls == 1

@@ -11,7 +11,7 @@ import torch
 
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison import agreement, made_up
-from warmpipe.graph.comparison.inputs import TracedInputs
+from warmpipe.graph.comparison.inputs import TracedInputs, copies
 from warmpipe.graph.comparison.reference import Reference, Run
 from warmpipe.graph.comparison.variations import Variations
 from warmpipe.graph.comparison.weights import TracedWeights
@@ -49,7 +49,7 @@ class Example:
         """
         self._traced = traced
         given = tensors or call.arguments.tensors
-        self._inputs = TracedInputs(call, given)
+        self._inputs = TracedInputs(call, tensors)
         self.tensors = self._inputs.tensors
         self.layout = call.arguments.layout(given)
         self._weights = weights = TracedWeights(call)
@@ -61,8 +61,8 @@ class Example:
             else:
                 watched = () if is_first else call.weights
                 output = real.run(call, traced, self.tensors, watched, self._inputs.have_changed)
-        if state.in_module(output):
-            variations.shadow.require_stable_state(output, self.tensors)
+        if state.in_module(output):  # With that state, it may write to the tensors.
+            variations.shadow.require_stable_state(output, copies(self.tensors))
         self._real = Reference(variations, made_up.NONE, output)
         expected = outputs.flatten(output)[1]
         agreement.require_comparable(expected, self.tensors.values())

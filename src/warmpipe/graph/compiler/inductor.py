@@ -33,7 +33,7 @@ from torch.utils._sympy.value_ranges import ValueRangeError
 from warmpipe.graph import operators
 from warmpipe.graph.compiler import cuda, headers
 from warmpipe.graph.compiler.cxx import Cxx
-from warmpipe.graph.compiler.patches import cpu, functions, indexes, repeats, strides
+from warmpipe.graph.compiler.patches import cpu, functions, fusion, indexes, repeats, strides
 from warmpipe.graph.compiler.protocol import CompileJob, CompileReply
 from warmpipe.graph.device import gpu_memory, switches
 from warmpipe.graph.errors import ModelFault
@@ -189,7 +189,8 @@ class Inductor:
             inputs = shapes.user_inputs(program)
             options = {"aot_inductor.output_path": str(self._output)}
             module = torch_versions.unguarded_module(program)
-            _drop_assertions(module)
+            if self._device.type == "cuda":
+                fusion.drop_assertions(module)
             self._blocks_spared = spared = repeats.share(module) if job.share_blocks else 0
             indexes.insert(module)
             files: Any = self._generate(module, inputs, options)
@@ -256,19 +257,6 @@ def _configure(options: dict[str, object], *, required: bool = False) -> None:
             setattr(owner, option, value)
         elif required:
             refuse(f"lacks the Inductor option {name}")
-
-
-def _drop_assertions(program: torch.fx.GraphModule) -> None:
-    """Removes export's assertions of a tensor's dtype and device, which the trace has settled.
-
-    Each one makes Inductor store its tensor, and so splits a kernel in two.
-    """
-    assertion = torch.ops.aten._assert_tensor_metadata.default
-    for module in program.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            for node in module.graph.find_nodes(op="call_function", target=assertion):
-                module.graph.erase_node(node)
-            module.recompile()
 
 
 def _as_method(function: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -23,6 +23,19 @@ def prepare() -> None:
     for_speed(ir.StorageBox, "should_realize_on_reuse", _storing_tables)
 
 
+def drop_assertions(program: torch.fx.GraphModule) -> None:
+    """Removes export's assertions of a tensor's dtype and device, which the trace has settled.
+
+    Each one makes Inductor store its tensor, and so splits a kernel in two.
+    """
+    assertion = torch.ops.aten._assert_tensor_metadata.default
+    for module in program.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.find_nodes(op="call_function", target=assertion):
+                module.graph.erase_node(node)
+            module.recompile()
+
+
 def _not_counting_roundings(count: Callable[..., Any]) -> Callable[..., Any]:
     """Inductor stores a result of over 30 operations, and each emulated rounding adds two."""
 
