@@ -2,6 +2,7 @@
 none of that work, so these are counts and not times."""
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -9,13 +10,14 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 from report import digits, markdown
 from subjects import COUNTED_SUBJECTS
 
 import warmpipe
-from warmpipe.graph.runtime.library import Library
+from warmpipe.graph.runtime import library
 
 MODE = "reduce-overhead"
 WAYS = ("warmpipe", "torch.compile")
@@ -41,24 +43,24 @@ def counts_of(step):
 
 def calls_into_python(step):
     """The functions that a library calls when it runs without a capture, less the stand-in's."""
-    calls, in_library = [], False
+    calls = []
 
-    def note(frame, event, function):
-        nonlocal in_library
-        caller = frame.f_back if event == "call" else frame
-        if caller.f_code is not Library.__call__.__code__:
-            return
-        if event.startswith("c_"):
-            in_library = event == "c_call" and function is frame.f_locals["self"]._run
-        elif event == "call" and in_library and "cuda_stand_in" not in frame.f_code.co_filename:
+    def note(frame, event, _):
+        is_from_library = event == "call" and frame.f_back.f_code is watched.__code__
+        if is_from_library and "cuda_stand_in" not in frame.f_code.co_filename:
             calls.append(frame.f_code.co_qualname)
 
+    def watched(run, inputs):
+        sys.setprofile(note)
+        try:
+            return run(inputs)
+        finally:
+            sys.setprofile(None)
+
     step()
-    sys.setprofile(note)
-    try:
+    (loaded,) = library._loaded.values()
+    with mock.patch.object(loaded, "_run", functools.partial(watched, loaded._run)):
         step()
-    finally:
-        sys.setprofile(None)
     return calls
 
 
