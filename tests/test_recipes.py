@@ -63,6 +63,9 @@ def test_no_recipe_lacks_a_test():
     ]
     assert found == [
         ("warmpipe", "sh"),  # tools/test-install
+        *(
+            ("Listing, pruning and sharing", kind) for kind in ("console", "sh", "sh")
+        ),  # test_docs.py
         ("Starting a fleet without compiling", "sh"),  # cli/test_roll_out.py
         (SIZES, "py"),
         (SIZES, "sh"),

@@ -2,8 +2,10 @@
 
 import dataclasses
 import inspect
+import re
 
 import pytest
+from click.testing import CliRunner
 
 import warmpipe
 from warmpipe.cli.app import app
@@ -60,7 +62,7 @@ COMMANDS = {
     "check": BUILD,
     "list": LIST,
     "ls": LIST,
-    "show": "entry_id --remote",
+    "show": "entry_id --remote --digests",
     "diff": "first second",
     "prune": "--max-size --older-than --filter -f --all --dry-run --yes -y --remote --lock",
     "rm": "ids --dry-run --remote",
@@ -137,3 +139,19 @@ def test_commands_and_flags():
     assert found == {
         name: {*flags.split(), "--cache-dir", "--json"} for name, flags in COMMANDS.items()
     }
+
+
+def test_help_lists_each_command_and_option_once_under_a_heading():
+    def listed(*command):
+        text = CliRunner().invoke(app, [*command, "--help"]).output
+        return re.findall(r"(?m)^  (?:-\w, )?(-*[a-z][a-z-]*)(?: \S.*?)?  ", text), text
+
+    names, text = listed()
+    commands = [name for name in names if not name.startswith("-")]
+    assert commands[:3] == ["list", "prune", "push"] and "\nEveryday commands:\n  list" in text
+    assert sorted(commands) == sorted(app.commands.keys() - {"ls"})
+    for command in ("build", "check"):
+        names, text = listed(command)
+        options = {max(each.opts, key=len) for each in app.commands[command].params} - {"model"}
+        assert sorted(names) == sorted({*options, "--help"})
+        assert "\nWhat to load:\n  --plan" in text

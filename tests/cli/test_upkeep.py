@@ -122,6 +122,9 @@ def test_show_and_diff(store, cachectl):
     zeros, circular = add(store), add(store, padding_mode="circular", shape=(2, 4, 8, 8))
     shown = [line.split() for line in cachectl("show", zeros.id[:8]).stdout.splitlines()]
     assert ["torch", "version", "2.13.0+cpu"] in shown
+    digests = zeros.id, zeros.key.module.structure, zeros.blobs["package"].digest
+    assert not any(digest in line for digest in digests for line in shown)
+    assert all(digest in cachectl("show", zeros.id, "--digests").stdout for digest in digests)
     assert cachectl.json("show", zeros.id)["key"]["module"]["dtype"] == "float32"
     assert cachectl("diff", zeros.id[:8], circular.id[:8]).stdout.splitlines() == [
         f"FIELD              {zeros.id[:8]}                     {circular.id[:8]}",

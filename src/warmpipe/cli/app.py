@@ -12,16 +12,30 @@ import click
 
 from warmpipe.cli import browse, flags, health, launcher, plans, recorded, remotes, tidy, why
 from warmpipe.cli.output import say
+from warmpipe.cli.sections import GroupInSections
 from warmpipe.errors import UsageError, WarmpipeError
 
 
 @click.group(
-    commands=[
-        *(launcher.run, recorded.plan, plans.build, plans.check),
-        *(browse.list_entries, browse.show, browse.diff, browse.folder),
-        *(tidy.prune, tidy.rm, tidy.pin, tidy.unpin, remotes.push, remotes.pull, remotes.keygen),
-        *(health.verify, health.stats, why.why, health.doctor),
-    ],
+    cls=GroupInSections,
+    sections={
+        "Everyday commands": [
+            browse.list_entries,
+            tidy.prune,
+            remotes.push,
+            remotes.pull,
+            plans.build,
+        ],
+        "Rolling out to a fleet": [launcher.run, recorded.plan, remotes.keygen, plans.check],
+        "Working on single entries": [browse.show, browse.diff, tidy.rm, tidy.pin, tidy.unpin],
+        "Finding out what is wrong": [
+            why.why,
+            health.stats,
+            health.verify,
+            health.doctor,
+            browse.folder,
+        ],
+    },
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="warmpipe", message="cachectl (warmpipe) %(version)s")
@@ -31,10 +45,10 @@ def app(cache_dir: Path | None) -> None:
 
     \b
     Examples:
-      cachectl run -- python app.py
-      cachectl build google/ddpm-cifar10-32
       cachectl list
       cachectl prune --max-size 10GB
+      cachectl push hf://acme/graphs --sign-key team
+      cachectl build google/ddpm-cifar10-32
 
     \b
     Shell completion, for bash or in the same way for zsh and fish:

@@ -106,9 +106,12 @@ def _by_graph(found: list[Described]) -> Iterable[list[Entry]]:
 @click.command
 @click.argument("entry_id", metavar="ID", shell_complete=flags.complete_ids)
 @flags.remote
+@click.option("--digests", is_flag=True, help="Also show the hashes, and the whole id.")
 @flags.common
-def show(entry_id: str, remote: str | None, as_json: bool, cache_dir: Path | None) -> None:
-    """Show one entry's whole key.
+def show(
+    entry_id: str, remote: str | None, digests: bool, as_json: bool, cache_dir: Path | None
+) -> None:
+    """Show one entry's key.
 
     \b
     Examples:
@@ -139,9 +142,14 @@ def show(entry_id: str, remote: str | None, as_json: bool, cache_dir: Path | Non
     if entry.lora and remote is None:
         with suppress(CorruptArtifact):
             fields |= explain.adapters(store.read_blob(manifest.blobs["structure"]))
-    needed = [("condition", conditions.render(each)) for each in manifest.key.call.conditions]
+    needed = manifest.key.call.conditions
     del fields["conditions"]
-    print_table([*fields.items(), *needed, *(history | blobs).items()])
+    if not digests:
+        needed = [each for each in needed if not conditions.is_reading(each)]
+        fields["id"], blobs = entry.id[:8], {}
+        del fields["structure"]
+    rendered = [("condition", conditions.render(each)) for each in needed]
+    print_table([*fields.items(), *rendered, *(history | blobs).items()])
 
 
 def _only_match(

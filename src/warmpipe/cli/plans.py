@@ -12,6 +12,7 @@ import click
 
 from warmpipe.cli import flags
 from warmpipe.cli.output import counted, print_json, print_table, say
+from warmpipe.cli.sections import CommandInSections
 from warmpipe.errors import UsageError, WarmpipeError
 from warmpipe.keys.explain import quoted
 from warmpipe.store import Store
@@ -91,6 +92,29 @@ _JOB_OPTIONS = (
         help="A call argument that is a made-up tensor. Repeatable.",
     ),
 )
+_SECTIONS = {
+    "What to load": ["--plan", "--dtype", "--device", "--revision", "--variant", "--no-weights"],
+    "Which calls to serve": ["--size", "--batch", "--guidance", "--arg", "--tensors", "--shapes"],
+    "What kind of graphs": [
+        "--mode",
+        "--dynamic",
+        "--range",
+        "--components",
+        "--regional",
+        "--channels-last",
+    ],
+    "How your program sets the pipeline up": [
+        "--quantization",
+        "--offload",
+        "--layerwise-casting",
+        "--step-cache",
+        "--parallel",
+        "--setup",
+        "--switches",
+        "--prepare",
+    ],
+    "Other ways to load it": ["--pipeline", "--scheduler", "--config", "--factory"],
+}
 
 
 def _job_options(command: flags.Command) -> flags.Command:
@@ -99,7 +123,7 @@ def _job_options(command: flags.Command) -> flags.Command:
     return command
 
 
-@click.command
+@click.command(cls=CommandInSections, sections=_SECTIONS)
 @_job_options
 @click.option("--retry", is_flag=True, help="Try again what failed before.")
 @click.option(
@@ -149,7 +173,7 @@ def build(
         say(f"Wrote {counted(len(manifests))} to {lock}.")
 
 
-@click.command
+@click.command(cls=CommandInSections, sections=_SECTIONS)
 @_job_options
 @flags.lock("Check this lock file's entries instead, with no torch and no model.")
 @flags.common
