@@ -67,7 +67,7 @@ def process_wide_state():
 
 CONFINED = """max min pow _is_compiling_flag _is_exporting_flag _is_fx_tracing_flag trace
     _ignore_backend_decomps _compiling_state_context _override_builtin_ops print __bool__
-    _select_conv_backend _conv_determine_backend_memory_format canonicalize"""
+    _select_conv_backend _conv_determine_backend_memory_format canonicalize _compute_slice_index"""
 READ_ONLY_BY_TRACERS = """next_id _is_in_torch_dispatch_mode current_meta DESCRIBER_NEXT_ID
     _CURRENT_MAKE_FX_TRACER CURRENT_DECOMPOSITION_TABLE _EXPORT_FLAGS _EXPORT_MODULE_HIERARCHY"""
 
