@@ -141,7 +141,6 @@ def test_one_build_serves_every_length_on_another_machine(tmp_path):
 
 
 @needs_newer
-@pytest.mark.wide
 @pytest.mark.compiles
 def test_one_process_builds_two_sizes_for_every_rank(tmp_path):
     parallel.pipeline("flux")[0].save_pretrained(tmp_path / "flux")

@@ -17,7 +17,7 @@ import pytest
 import warmpipe
 from support import models, scripts
 from support.sites import FolderSite, HubSite
-from warmpipe.keys import divisions
+from warmpipe.keys import parts_entry
 
 MARKER = "unreleased"
 
@@ -67,7 +67,7 @@ def test_a_marker_in_every_folder_of_a_node_is_never_published(headers, key, hub
         files = site.all_files()
         manifests = [json.loads(files[name]) for name in files if name.startswith("v1/entries/")]
         components = [each["key"]["model"]["component"] for each in manifests]
-        assert sorted(each.endswith(divisions.SUFFIX) for each in components) == [False, True]
+        assert sorted(each.endswith(parts_entry.SUFFIX) for each in components) == [False, True]
         for name, data in files.items():
             if any(MARKER.encode() in layer for layer in [name.encode(), *layers(data)]):
                 leaks.append((site.address, name, data[:1000]))
@@ -94,5 +94,5 @@ def test_a_marker_in_every_folder_of_a_node_is_never_published(headers, key, hub
     ],
 )
 def test_a_reason_ends_before_its_first_path(reason, kept):
-    blobs = divisions.blobs_for(reason, b"")
-    assert divisions.reason_in(blobs) == f"{kept}(a text with a path is left out)"
+    blobs = parts_entry.blobs_for(reason, b"")
+    assert parts_entry.reason_in(blobs) == f"{kept}(a text with a path is left out)"

@@ -27,7 +27,7 @@ from warmpipe.keys.encoding import canonical
 from warmpipe.remote import remote_paths
 from warmpipe.remote.addresses import parse_address
 from warmpipe.remote.backends import claims, flat
-from warmpipe.remote.reading import catalog, proof, shortlists, uses
+from warmpipe.remote.reading import catalog, double_check, shortlists, uses
 from warmpipe.remote.sync import noting_uses
 from warmpipe.remote.sync.commands import opener, pull, push
 from warmpipe.remote.sync.leases import RemoteTurns
@@ -274,7 +274,7 @@ def test_nothing_is_lost_and_nothing_unsigned_is_taken(team):
 PLANTED = {
     "no claims": (flat.FlatRemote, "claimed", lambda self, work, **_: nullcontext(self)),
     "a claim never runs out for its holder": (claims.Claim, "check", lambda self: None),
-    "one listing is believed": (proof, "listed_twice", lambda remote, at: remote.files(at)),
+    "one listing is believed": (double_check, "listed_twice", lambda remote, at: remote.files(at)),
     "the index is believed": (catalog.Catalog, "_proven_row", catalog.Catalog.indexed),
     "a graph's use is not recorded": (uses, "notes", lambda names, **_: {}),
     "any signature will do": (signing.Trust, "admit", lambda self, m, files, origin: files),

@@ -14,7 +14,7 @@ from support.keys import Watcher
 from support.modules import inputs, net, stack, stack_input
 from support.twins import Twins
 from warmpipe.graph.device.machine import build_target
-from warmpipe.keys import divisions, retired
+from warmpipe.keys import parts_entry, retired
 from warmpipe.keys.key import ModelKey
 from warmpipe.keys.manifest import Found, Manifest
 from warmpipe.keys.recipe import RecipeKey
@@ -124,8 +124,8 @@ def test_an_earlier_disagreement_is_tried_again_by_a_process_that_builds(tmp_pat
     call = Watcher(stack(), stack_input()).call()
     model = ModelKey("r1", "Stack", None)
     key = replace(call.request.key, model=model, machine=build_target(call.request.key))
-    blobs = divisions.blobs_for("it disagrees", call.fingerprint.structure)
-    key = divisions.covering(key, [], any_size=False)
+    blobs = parts_entry.blobs_for("it disagrees", call.fingerprint.structure)
+    key = parts_entry.covering(key, [], any_size=False)
     Store(tmp_path).publish(Manifest.create(key, blobs, model="stack", build_seconds=0), blobs)
     assert "it disagrees" in state("eager")[0]
     assert state("compile") == ("Stack: compiled whole", 1)

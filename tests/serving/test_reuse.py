@@ -1,7 +1,6 @@
 """A miss whose traced program has a library already, under another key."""
 
 import json
-import subprocess
 import sys
 
 import diffusers
@@ -226,10 +225,7 @@ def test_a_server_that_is_installed_otherwise(difference, shared_cache, tmp_path
 @pytest.mark.wide
 def test_a_pipeline_outlives_an_upgrade_of_diffusers(tmp_path):
     """It installs two real releases. The second builder and the node have no compiler."""
-    old, new = ({"PYTHONPATH": f"{tmp_path / v}:{scripts.TESTS}"} for v in RELEASES)
-    for version in RELEASES:
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
-        subprocess.run([*pip, tmp_path / version, f"diffusers=={version}"], check=True)
+    old, new = (scripts.with_packages(tmp_path / v, f"diffusers=={v}") for v in RELEASES)
     models.stable_diffusion().save_pretrained(model := tmp_path / "model")
     build = "build", model, "--size", "16x16", "--cache-dir", tmp_path / "cache"
     assert "2 graphs ready, 2 compiled\n" in scripts.cachectl(*build, **old).stderr

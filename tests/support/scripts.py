@@ -28,6 +28,13 @@ def environment(**variables):
     return {**os.environ, "PYTHONPATH": path, **{k: str(v) for k, v in variables.items()}}
 
 
+def with_packages(folder, *pins):
+    """Installs other releases into a folder. Returns the variables that give a script those."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+    subprocess.run([*pip, *pins], check=True)
+    return {"PYTHONPATH": f"{folder}:{environment()['PYTHONPATH']}"}
+
+
 def _python(*args, cwd=None, stdin=None, **variables):
     command = [sys.executable, *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

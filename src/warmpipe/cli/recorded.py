@@ -60,10 +60,8 @@ def plan(
         sys.stdout.buffer.write(from_records.plan_text(records).encode())  # TOML is UTF-8.
     left_out = [record for record in records if record.obstacles]
     for record in left_out:
-        calls, model = (
-            counted(record.times, "call", "calls"),
-            record.build.get("model", "a pipeline"),
-        )
+        calls = counted(record.times, "call", "calls")
+        model = record.build.get("model", "a pipeline")
         cause = f"a plan can't express {calls} of {model}: {'; '.join(record.obstacles)}"
         say(f"{'warning' if partial else 'error'}: {cause}.")
     total = sum(record.times for record in records)

@@ -306,8 +306,9 @@ def _among_ranks(exported: Exported, call: Call, read: Iterable[str], example: E
     """Names the groups that the trace has used. Some are known only once the call is recorded."""
     readings, names = call.fingerprint.readings, []
     conditions = [*exported.call.conditions]
-    for name in read if exported.groups or exported.read_of_groups else ():
-        readings.read(name)
+    if exported.groups or exported.read_of_groups:
+        for name in read:
+            readings.read(name)
     own = {n: g for n, g in readings.groups.items() if n.startswith(("self.", *read))}
     for group in exported.groups:
         found = [name for name, held in own.items() if held is group]

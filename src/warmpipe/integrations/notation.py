@@ -71,7 +71,9 @@ class Step:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (parts := _STEP.fullmatch(text := _limited(text))):
+        text = _limited(text)
+        parts = _STEP.fullmatch(text)
+        if not parts:
             raise ValueError("Write each step like vae.enable_tiling() or vae.use_slicing = True")
         owner, _, name = parts[1].rpartition(".")
         if parts[3] and name not in METHODS:
@@ -134,7 +136,10 @@ def stand_in(number: float) -> float:
     """A number that code treats like this one, as long as it compares it only with 0 and 1."""
     if number in (0, 1):
         return abs(number)
-    return STAND_INS[(number > 0) + (number > 1)]
+    negative, small, large = STAND_INS
+    if number > 1:
+        return large
+    return small if number > 0 else negative
 
 
 def is_literal(value: object) -> bool:

@@ -6,6 +6,7 @@ or a list: an operator's name and its operands.
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
@@ -14,6 +15,9 @@ Expression = Any
 
 CODE, VALUE, ENVIRONMENT = "code of ", "value of ", "environment variable "
 """Prefixes of the variables that hold a digest of something a call read outside its module."""
+
+PEFT_FLAG = ":USE_PEFT_BACKEND"
+"""Ends the reading of the flag that diffusers sets if peft and transformers are both installed."""
 
 WORLD_SIZE = "world size"
 """The variable that holds the number of ranks. Every graph that works among ranks names it."""
@@ -86,6 +90,16 @@ def variables(expression: Expression) -> list[str]:
     if not isinstance(expression, list):
         return []
     return list(dict.fromkeys(name for part in expression[1:] for name in variables(part)))
+
+
+def all_variables(conditions: Iterable[Expression]) -> list[str]:
+    return [name for condition in conditions for name in variables(condition)]
+
+
+def package_read(variable: str) -> str | None:
+    """The package whose code or value a variable stands for, if it is such a reading."""
+    found = re.match(f"(?:{CODE}|{VALUE})([^.:]*)", variable)
+    return found[1] if found else None
 
 
 def is_reading(condition: Expression) -> bool:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 
 from warmpipe.errors import Difference
-from warmpipe.keys import conditions, divisions
+from warmpipe.keys import conditions, parts_entry
 from warmpipe.keys.key import CHECKS, Key
 
 MARK = [">=", CHECKS, 2]
@@ -20,12 +20,11 @@ _STOCK |= {"torchao", "bitsandbytes", "optimum", "gguf", "kernels", "packaging"}
 _NO_RANKS = ["==", conditions.WORLD_SIZE, 0]
 _USERS_CODE = "code "
 _HELD_TWICE = re.compile(r"same as .*[.\[]")
-_READING = re.compile(f"(?:{conditions.CODE}|{conditions.VALUE})([^.:]*)")
 
 
 def differences(key: Key, structure: bytes) -> Iterator[Difference]:
     """Yields a difference for a graph that may be wrong. `structure` is that of its module."""
-    is_graph = not key.model.component.endswith(divisions.SUFFIX)
+    is_graph = not key.model.component.endswith(parts_entry.SUFFIX)
     if is_graph and MARK not in key.call.conditions and needs_mark(key, structure):
         yield _EARLIER
 
@@ -40,8 +39,8 @@ def doubts(in_parts: Key) -> list[Difference]:
 
 def needs_mark(key: Key, structure: bytes) -> bool:
     """Whether the graph has code that is not stock, works among ranks, or may fill an alias."""
-    names = [name for each in key.call.conditions for name in conditions.variables(each)]
-    packages = {found[1] for found in map(_READING.match, names) if found}
+    names = conditions.all_variables(key.call.conditions)
+    packages = {*map(conditions.package_read, names)} - {None}
     packages.update(library.partition(".")[0] for library in key.module.libraries)
     values = key.call.values.values()
     return (

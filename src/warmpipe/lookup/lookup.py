@@ -22,7 +22,7 @@ from warmpipe.errors import (
     UntrustedArtifact,
     WarmpipeError,
 )
-from warmpipe.keys import divisions, explain, retired
+from warmpipe.keys import explain, parts_entry, retired
 from warmpipe.keys.distance import distance
 from warmpipe.keys.key import Key, Request
 from warmpipe.keys.manifest import Built, Found, Manifest, NewerEntry, Offer
@@ -251,7 +251,7 @@ class Lookup(Generic[Loaded]):
     def _differences_to_tell(self, manifest: Manifest) -> list[Difference]:
         """The differences to show the user. The name of an "in parts" entry is not one of them."""
         found = self._differences(manifest)
-        if manifest.key.model.component == divisions.key_for(self.request.key).model.component:
+        if manifest.key.model.component == parts_entry.key_for(self.request.key).model.component:
             return [difference for difference in found if difference.field != "component"]
         return found
 

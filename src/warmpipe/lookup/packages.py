@@ -9,9 +9,6 @@ from warmpipe.keys import conditions
 from warmpipe.keys.explain import INSTALLED, NOT_INSTALLED
 from warmpipe.keys.matching import is_reading
 
-# diffusers sets this flag if peft and transformers are both installed. Most of its models read it.
-_PEFT_FLAG = ":USE_PEFT_BACKEND"
-
 
 def with_packages(found: Iterable[Difference]) -> list[Difference]:
     """Replaces the readings that a package explains with one difference, which comes first."""
@@ -29,7 +26,7 @@ def _package_behind(reading: str) -> Difference | None:
     if reading.startswith(conditions.ENVIRONMENT):
         return None
     module = reading.removeprefix(conditions.CODE).removeprefix(conditions.VALUE).partition(":")[0]
-    is_peft_flag = reading.endswith(_PEFT_FLAG)
+    is_peft_flag = reading.endswith(conditions.PEFT_FLAG)
     needed = ["peft", "transformers"] if is_peft_flag else [module.partition(".")[0]]
     for name in needed:
         if name.isidentifier() and not _is_installed(name):

@@ -58,13 +58,16 @@ def plan_text(records: list[RecordedCall]) -> str:
     folders: dict[str, str] = {}
     tables = []
     for record in records:
-        build = record.build | ({"needs": record.needs} if record.needs else {})
+        build = dict(record.build)
+        if record.needs:
+            build["needs"] = record.needs
         if isinstance(model := build.get("model"), str):
             build["model"] = _portable(model, folders)
         table = toml_files.table_text("build", build)
         if record.obstacles:
             lines = [f"- {obstacle}" for obstacle in record.obstacles]
-            lines += [*_ADVICE, *table.split("\n")[:-1]] if record.build else []
+            if record.build:
+                lines += [*_ADVICE, *table.split("\n")[:-1]]
             table = "".join(f"# {printable(line)}\n" for line in lines)
         tables.append(f"# {record.times} {_remark(record)}\n{table}")
     if folders:

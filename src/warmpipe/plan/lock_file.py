@@ -76,7 +76,8 @@ def write_lock_file(path: Path, manifests: Iterable[Manifest]) -> None:
 
 def require_replaceable(path: Path) -> None:
     """Raises before a long build if the lock file could not be written, or is another file."""
-    if not os.access(folder := path.resolve().parent, os.W_OK) or not folder.is_dir():
+    folder = path.resolve().parent
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UsageError(f"can't write the lock file {path}. Name one in a writable folder.")
     if path.exists() and not (path.is_file() and _looks_like_a_lock_file(path)):
         raise UsageError(f"{path} is not a lock file, and would be lost. Name another file.")
@@ -105,7 +106,7 @@ def _inline(table: dict[str, Any]) -> str:
 def _table(manifest: Manifest) -> dict[str, Any]:
     entry, key = Entry.from_manifest(manifest), manifest.key
     versions = {**key.module.libraries, "torch": entry.torch_version}
-    return {
+    table: dict[str, Any] = {
         "model": entry.model,
         "revision": entry.revision,
         "component": entry.component,
@@ -117,8 +118,10 @@ def _table(manifest: Manifest) -> dict[str, Any]:
         "folder": key.folder,
         "id": manifest.id,
         "content": manifest.content,
-        **({"packages": packages} if (packages := _packages_read(key)) else {}),
     }
+    if packages := _packages_read(key):
+        table["packages"] = packages
+    return table
 
 
 def _packages_read(key: Key) -> dict[str, str]:
@@ -126,12 +129,12 @@ def _packages_read(key: Key) -> dict[str, str]:
 
     The key has only digests of those, which can't be computed without importing the packages.
     """
-    readings = [name for each in key.call.conditions for name in conditions.variables(each)]
-    modules = (re.match(f"(?:{conditions.CODE}|{conditions.VALUE})(\\w+)", r) for r in readings)
-    names = {found[1] for found in modules if found} - {"torch", *sys.stdlib_module_names}
+    readings = conditions.all_variables(key.call.conditions)
+    packages = filter(None, map(conditions.package_read, readings))
+    names = set(filter(str.isidentifier, packages)) - {"torch", *sys.stdlib_module_names}
     versions = {name: library_version(name) for name in names}
     versions = {name: version for name, version in versions.items() if version != ABSENT}
-    if any(reading.endswith(":USE_PEFT_BACKEND") for reading in readings):
+    if any(reading.endswith(conditions.PEFT_FLAG) for reading in readings):
         versions["peft"] = library_version("peft")  # Then its absence matters too.
     return {name: versions[name] for name in sorted(versions.keys() - key.module.libraries.keys())}
 
@@ -183,6 +186,7 @@ def _with_known_keys(table: dict[str, Any], known: list[str]) -> dict[str, Any]:
     spelled = {readers.key(name): value for name, value in table.items()}
     if len(spelled) < len(table):
         raise UsageError("a key is given twice, in two spellings.")
-    for name in spelled.keys() - {*known}:
+    if unknown := spelled.keys() - {*known}:
+        name = min(unknown)
         raise UsageError(f"there is no key {quoted(name)}. {suggestion(name, known) or _AGAIN}")
     return spelled

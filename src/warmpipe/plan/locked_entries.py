@@ -29,7 +29,8 @@ def as_filter(lock_file: LockFile) -> str:
 def stored(store: Store, locked: Locked) -> Manifest:
     """The locked entry's manifest. Raises `CacheMiss` unless the store has that very build."""
     with store.tree.access("read"):
-        store.tree.refresh(folder := store.tree.entries / locked.folder)
+        folder = store.tree.entries / locked.folder
+        store.tree.refresh(folder)
         manifest = manifests.read(folder / f"{locked.id}.json")
     if manifest is None:
         raise CacheMiss(f"{locked} is not in {store.root}. {_PULL}")
@@ -53,17 +54,7 @@ def problems(store: Store, lock_file: LockFile) -> Iterator[tuple[Locked, Warmpi
         if found := [*retired.differences(manifest.key, structure)]:
             yield locked, explain.refusal(manifest, found, "Then use the new lock file.")
         elif found := _differences_from_here(manifest.key, locked):
-            lines = (
-                f"  {name}: built for {old}, and this node has {new}" for name, old, new in found
-            )
-            heading, advice = (
-                f"{locked} can't serve here:",
-                "Build the plan on a machine like this.",
-            )
-            if [difference.field for difference in found] == ["driver"]:
-                advice = "Upgrade NVIDIA's driver, or use a torch for an older CUDA."
-            message = "\n".join([heading, *map(explain.printable, lines), advice])
-            yield locked, ArtifactMismatch(message, found)
+            yield locked, _cannot_serve_here(locked, found)
 
 
 def require_all(lock_file: LockFile, report: "SyncReport", store: Store) -> None:
@@ -81,6 +72,17 @@ def require_all(lock_file: LockFile, report: "SyncReport", store: Store) -> None
             f"{report.remote} lacks the locked build of {names}. "
             "Run `cachectl push --lock` where the lock file was written."
         )
+
+
+def _cannot_serve_here(locked: Locked, found: list[Difference]) -> ArtifactMismatch:
+    lines = [f"{locked} can't serve here:"]
+    for name, built, here in found:
+        lines.append(explain.printable(f"  {name}: built for {built}, and this node has {here}"))
+    if [difference.field for difference in found] == ["driver"]:
+        lines.append("Upgrade NVIDIA's driver, or use a torch for an older CUDA.")
+    else:
+        lines.append("Build the plan on a machine like this.")
+    return ArtifactMismatch("\n".join(lines), found)
 
 
 def _differences_from_here(key: Key, locked: Locked) -> list[Difference]:

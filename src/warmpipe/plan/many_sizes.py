@@ -25,7 +25,10 @@ def joined(records: list[RecordedCall]) -> list[RecordedCall]:
     found = []
     for group in groups.values():
         shapes = {digest for each in group for digest in each.shapes[:1]}
-        found += [_as_one(group, sorted(shapes))] if len(shapes) > MOST_EXACT_SIZES else group
+        if len(shapes) > MOST_EXACT_SIZES:
+            found.append(_as_one(group, sorted(shapes)))
+        else:
+            found += group
     return sorted(found, key=lambda record: -record.times)
 
 

@@ -38,7 +38,8 @@ def rehearse(
     pipe: Any, job: Job, target: AttachedTarget, rehearsal: Rehearsal, arguments: dict[str, Any]
 ) -> dict[Need, str]:
     """Calls the pipeline, and then its components. Returns the unmet needs, with the reasons."""
-    with (asked := Asked()).collecting():
+    asked = Asked()
+    with asked.collecting():
         try:
             target.rehearse(rehearsal, (), arguments)
         except WarmpipeError:

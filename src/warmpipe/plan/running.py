@@ -194,10 +194,10 @@ class _JobRunner:
             logger.info("loading %s", name)
             if source.model:
                 prefetch.before_loading(self.caches, source.model)
+            load = functools.partial(load_pipeline, source, weights=self._weights)
             try:
-                self._loaded[source] = _explained(
-                    f"can't load {name}", lambda: load_pipeline(source, weights=self._weights)
-                )
+                with pretending.keeping_own_objects():
+                    self._loaded[source] = _explained(f"can't load {name}", load)
             except WarmpipeError as error:
                 self._unloadable[source] = error
                 raise

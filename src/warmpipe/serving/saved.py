@@ -19,7 +19,7 @@ from warmpipe.integrations.components import Component
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.hooks import own_forward
 from warmpipe.integrations.origin import origin_of
-from warmpipe.keys import divisions
+from warmpipe.keys import parts_entry
 from warmpipe.keys.manifest import Manifest
 from warmpipe.keys.recipe import Mode, checked_mode
 from warmpipe.lookup import Caches
@@ -159,7 +159,7 @@ def _holds_only_blocks(manifests: list[Manifest], denoisers: list[Component]) ->
     """Whether there are graphs only for repeated blocks, as `regional=True` makes."""
     kinds = {manifest.key.model.component for manifest in manifests}
     for denoiser in denoisers:
-        own = {kind.removesuffix(divisions.SUFFIX) for kind in kinds}
+        own = {kind.removesuffix(parts_entry.SUFFIX) for kind in kinds}
         own = {kind for kind in own if f"{kind}.".startswith(f"{denoiser.kind}.")}
         if own and own <= {block.kind for block in finder.parts_of(denoiser, regional=True)}:
             return True

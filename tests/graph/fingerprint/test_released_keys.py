@@ -1,37 +1,46 @@
 """A plain model keeps its key from one release to the next, or every fleet would build again."""
 
-from importlib.metadata import version
-
 import pytest
 
-from support import models, quantized
-from warmpipe.graph.fingerprint.fingerprint import Fingerprint
-from warmpipe.integrations.conventions import CONVENTIONS
+from support import scripts
 
-RECORDED_WITH = {"diffusers": "0.43.0", "peft": "0.22.0", "torchao": "0.18.0"}
+RELEASED_WITH = ("diffusers==0.43.0", "peft==0.22.0", "torchao==0.18.0")
+RELEASED_DIGESTS = {
+    "unet": "da69106ea15d8711",
+    "unconditional unet": "aac9454e20740467",
+    "controlnet": "c2d4ba894dc4ba19",
+    "flux": "5b6749dbed3c74c4",
+    "unet with a LoRA": "040202f0f5aedc36",
+    "decoder": "1fe58ca6b24b354b",
+    "video decoder": "5bdc8effdb880dfd",
+    "quantized layer": "677bfa134da9e219",
+}
+DESCRIBING = """
+    from support import models, quantized
+    from warmpipe.graph.fingerprint.fingerprint import Fingerprint
+    from warmpipe.integrations.conventions import CONVENTIONS
+
+    def digest(module):
+        return Fingerprint(module, module.forward, CONVENTIONS).key.structure[:16]
+
+    with_lora = models.stable_diffusion()
+    with_lora.load_lora_weights(models.lora(0))
+    modules = {
+        "unet": models.unet(),
+        "unconditional unet": models.unconditional_unet(),
+        "controlnet": models.controlnet(),
+        "flux": models.flux_transformer(),
+        "unet with a LoRA": with_lora.unet,
+        "decoder": models.vae().decoder,
+        "video decoder": models.wan_vae().decoder,
+        "quantized layer": quantized.branches("int8").layers[0],
+    }
+    report(digests={name: digest(module) for name, module in modules.items()})
+"""
 
 
-def unet_with_lora():
-    pipe = models.stable_diffusion()
-    pipe.load_lora_weights(models.lora(0))
-    return pipe.unet
-
-
-@pytest.mark.parametrize(
-    ("build", "digest"),
-    [
-        (models.unet, "da69106ea15d8711"),
-        (models.unconditional_unet, "aac9454e20740467"),
-        (models.controlnet, "c2d4ba894dc4ba19"),
-        (models.flux_transformer, "5b6749dbed3c74c4"),
-        (unet_with_lora, "040202f0f5aedc36"),
-        (lambda: models.vae().decoder, "1fe58ca6b24b354b"),
-        (lambda: models.wan_vae().decoder, "5bdc8effdb880dfd"),
-        (lambda: quantized.branches("int8").layers[0], "677bfa134da9e219"),
-    ],
-)
-def test_the_structure_has_its_released_digest(build, digest):
-    installed = {name: version(name) for name in RECORDED_WITH}
-    assert installed == RECORDED_WITH, "record what the released code gives for these versions"
-    module = build()
-    assert Fingerprint(module, module.forward, CONVENTIONS).key.structure[:16] == digest
+@pytest.mark.wide
+def test_structures_have_their_released_digests(tmp_path):
+    """It installs the versions that the keys were released with."""
+    released = scripts.with_packages(tmp_path, *RELEASED_WITH)
+    assert scripts.run(DESCRIBING, **released)["digests"] == RELEASED_DIGESTS

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -11,7 +10,7 @@ import torch
 
 from warmpipe.graph.call import Call
 from warmpipe.graph.comparison import agreement, made_up
-from warmpipe.graph.comparison.inputs import TracedInputs, copies
+from warmpipe.graph.comparison.inputs import TracedInputs, copies, shared_storages
 from warmpipe.graph.comparison.reference import Reference, Run
 from warmpipe.graph.comparison.variations import Variations
 from warmpipe.graph.comparison.weights import TracedWeights
@@ -139,8 +138,7 @@ class Example:
     def _placements_of(self, expected: Tensors, given: Tensors, call: Call) -> list[Placement]:
         """If arguments share their memory, only a run on copies shows whose view an output is."""
         found = placement.describe(expected, [*given, *call.weights])
-        users = Counter(tensor.untyped_storage() for tensor in (*given, *call.weights))
-        shared = {t.untyped_storage() for t in given if users[t.untyped_storage()] > 1}
+        shared = shared_storages([*given, *call.weights]) & {t.untyped_storage() for t in given}
         views = (tensor for tensor, at in zip(expected, found, strict=True) if at.kind == "view")
         if not any(view.untyped_storage() in shared for view in views):
             return found

@@ -1,7 +1,7 @@
 """A call's tensors as they were when it was made. Its caller may write to them afterwards."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -17,12 +17,10 @@ class TracedInputs:
     def __init__(self, call: Call, others: Mapping[str, torch.Tensor] | None) -> None:
         """`others` replace the call's tensors. At their sizes, the module may write to any."""
         given = others or call.arguments.tensors
-        users = Counter(tensor.untyped_storage() for tensor in (*given.values(), *call.weights))
-        self._stamps = {
-            name: stamp(given[name])
-            for name in (() if others else pieces.too_large(given))
-            if name not in call.written and users[given[name].untyped_storage()] == 1
-        }
+        large = set() if others else pieces.too_large(given) - call.written
+        shared = shared_storages([*given.values(), *call.weights]) if large else set()
+        watched = (name for name in large if given[name].untyped_storage() not in shared)
+        self._stamps = {name: stamp(given[name]) for name in watched}
         self.tensors = {name: tensor.detach() for name, tensor in given.items()}
         self.tensors |= copies({name: given[name] for name in given.keys() - self._stamps.keys()})
 
@@ -31,5 +29,11 @@ class TracedInputs:
         return any(stamp(self.tensors[name]) != before for name, before in self._stamps.items())
 
 
+def shared_storages(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
+    """The storages that more than one of these tensors use."""
+    users = Counter(tensor.untyped_storage() for tensor in tensors)
+    return {storage for storage, count in users.items() if count > 1}
+
+
 def copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: internals.clone_with_strides(tensor.detach()) for name, tensor in tensors.items()}
+    return {name: internals.clone_with_strides(tensor) for name, tensor in tensors.items()}

@@ -5,7 +5,6 @@ code's own noise is measured. Before a refusal, a run in a wider dtype shows whi
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -17,6 +16,7 @@ from warmpipe.graph.errors import BadCall, Disagreement, OutOfMemory
 from warmpipe.graph.results import outputs
 from warmpipe.graph.results.interface import Tensors
 from warmpipe.system import capacity
+from warmpipe.system.lazy import lazy
 
 # With few operators or few output elements the noise varies a lot, so it is measured repeatedly.
 _MOST_RUNS, _ENOUGH_OPERATIONS, _ENOUGH_ELEMENTS = 8, 300, 64
@@ -95,11 +95,11 @@ class Reference:
         errors = map(agreement.distance, self.expected, exact)
         return not agreement.problem(results, exact, [*map(_larger, errors, noise)])
 
-    @functools.cached_property
+    @lazy
     def _wider_run(self) -> Tensors | None:
         return self._run(rounding.widened)
 
-    @functools.cached_property
+    @lazy
     def _plain_run(self) -> Tensors | None:
         return self._run(as_usual) if self.values is made_up.NONE else self.expected
 

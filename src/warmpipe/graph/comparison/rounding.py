@@ -65,7 +65,7 @@ class RoundingNoise:
         self._table_on = functools.cache(table.to)
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if not _is_aten(func) or "empty" in func.name():
+        if not internals.is_aten(func) or "empty" in func.name():
             return func(*args, **kwargs)
         inputs = [leaf for leaf in internals.leaves((args, kwargs)) if torch.is_tensor(leaf)]
         is_product = _PRODUCTS.search(func.name())
@@ -106,13 +106,11 @@ class RoundingNoise:
             piece.addcmul_(inexact, table[start:][: piece.numel()].view(piece.shape), value=step)
 
 
-def _is_aten(func: Any) -> bool:
-    return internals.is_operator(func) and func.namespace == "aten"
-
-
 def _is_arithmetic(func: Any) -> bool:
     """Whether it is one of torch's operators, and returns new tensors."""
-    return _is_aten(func) and not (internals.returns_views(func) or internals.is_mutating(func))
+    if not internals.is_aten(func):
+        return False
+    return not (internals.returns_views(func) or internals.is_mutating(func))
 
 
 def _wider(value: Any) -> Any:

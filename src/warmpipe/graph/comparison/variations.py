@@ -113,8 +113,7 @@ class _Swapping(CompileFriendlyMode):
 
 @functools.cache
 def _checks_values(func: Any) -> bool:
-    is_aten = internals.is_operator(func) and func.namespace == "aten"
-    return is_aten and bool(_CHECKED_ON_DEVICE.search(func.name()))
+    return internals.is_aten(func) and bool(_CHECKED_ON_DEVICE.search(func.name()))
 
 
 def _is_on_gpu(value: Any) -> bool:

@@ -30,7 +30,7 @@ class FrozenCall:
         self._weights = [(weight, alias(weight, lasting(call, weight))) for weight in call.weights]
         self._has_copies = call.fingerprint.has_lent_weights
         tensors = call.arguments.tensors.values()
-        inputs = [(tensor, internals.clone_with_strides(tensor.detach())) for tensor in tensors]
+        inputs = [(tensor, internals.clone_with_strides(tensor)) for tensor in tensors]
         self._shadow = Shadow(call, self._weights + inputs)
         self.leftovers = Leftovers([self._shadow, *(own for _, own in self._weights)])
         self._request, self._layout, self.lineage = call.request, call.layout, call.lineage

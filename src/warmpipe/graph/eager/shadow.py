@@ -53,7 +53,7 @@ class Shadow:
         self._written = sorted(call.written)
         for name in self._written:
             filled = call.arguments.tensors[name]
-            self._copier.remember(filled, _own_copy(filled))
+            self._copier.remember(filled, internals.clone_with_strides(filled))
         for original, replacement in replacements:
             self._copier.remember(original, replacement)
         self.module: torch.nn.Module = self._copier.copy(fingerprint.module)
@@ -74,7 +74,11 @@ class Shadow:
 
     def run_on(self, tensors: Mapping[str, torch.Tensor]) -> Any:
         """Runs the call with other tensors in its arguments."""
-        filled = {name: _own_copy(tensors[name]) for name in self._written if name in tensors}
+        filled = {
+            name: internals.clone_with_strides(tensors[name])
+            for name in self._written
+            if name in tensors
+        }
         named = with_tensors(self.arguments, {**tensors, **filled})
         return self._run(Arguments(self._fingerprint, named, self.arguments.positional))
 
@@ -248,7 +252,7 @@ def with_tensors(arguments: Arguments, tensors: Mapping[str, torch.Tensor]) -> d
 def lasting(call: Call, weight: torch.Tensor) -> torch.Tensor:
     """The weight's values in memory that outlasts the call: a copy, if its own is only lent."""
     is_lent = call.fingerprint.has_lent_weights
-    return internals.clone_with_strides(weight.detach()) if is_lent else weight
+    return internals.clone_with_strides(weight) if is_lent else weight
 
 
 def alias(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -262,10 +266,6 @@ def alias(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 def side_effect(target: str) -> ModelFault:
     return ModelFault(f"it has a side effect: it changes {target}")
-
-
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return internals.clone_with_strides(tensor.detach())
 
 
 def _is_unchanged(now: Any, before: float, name: str | None, table: NumberTable) -> bool:

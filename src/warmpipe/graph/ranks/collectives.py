@@ -60,11 +60,12 @@ class Collective(NamedTuple):
     @classmethod
     def of(cls, operator: Any, args: Sequence[Any], kwargs: Any) -> "Collective":
         """Raises `Unrepeatable` for a call that is not made by all ranks alike, such as `send`."""
-        name, given = operator.overloadpacket.__name__, internals.arguments(operator, args, kwargs)
+        name = operator.overloadpacket.__name__
+        given = internals.arguments(operator, args, kwargs)
         reduction = torch_versions.reduction_kind(given["reduce_op"]) if "reduce_op" in given else 0
-        is_known = name in _METHODS or name in _COALESCED
         if reduction is None:
             raise Unrepeatable(f"it calls {operator.name()}, whose reduction this torch hides")
+        is_known = name in _METHODS or name in _COALESCED
         if not is_known or reduction >= len(_REDUCTIONS) or given.get("device_ids"):
             raise unrepeatable(operator)
         received, sent = ([*filter(torch.is_tensor, internals.leaves(each))] for each in args[:2])
@@ -86,7 +87,8 @@ def finished(operator: Any, received: Any) -> Any:
     future = torch.futures.Future[Any]()
     future.set_result(received)
     work = _native._create_work_from_future(future).boxed()
-    return (None, work, (received, work))[len(operator._schema.returns)]
+    by_count_of_results = {0: None, 1: work, 2: (received, work)}
+    return by_count_of_results[len(operator._schema.returns)]
 
 
 def unrepeatable(operator: Any) -> Unrepeatable:

@@ -44,7 +44,8 @@ def world() -> Group | None:
 
 def world_size() -> int:
     """The number of ranks, or 0 if `torch.distributed` is not set up."""
-    return int(group.size()) if (group := world()) else 0
+    group = world()
+    return int(group.size()) if group else 0
 
 
 def uses_nccl() -> bool:
@@ -64,7 +65,8 @@ def value_of(variable: str, named: Callable[[str], Group]) -> int:
     """The value of a variable. `named` finds a group by its name."""
     if variable == WORLD_SIZE:
         return world_size()
-    variable = RANK_IN + WORLD if variable == RANK else variable
+    if variable == RANK:
+        variable = RANK_IN + WORLD
     prefix = next(prefix for prefix in _OF_A_GROUP if variable.startswith(prefix))
     return _OF_A_GROUP[prefix](named(variable.removeprefix(prefix)))
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Iterator
+from unittest.mock import patch
 
 import torch.distributed as dist
 
@@ -27,6 +28,19 @@ def as_rank(rank: int, world_size: int) -> Iterator[None]:
         dist.destroy_process_group()
         sys.excepthook = excepthook
         _retire_meshes()
+
+
+@contextlib.contextmanager
+def keeping_own_objects() -> Iterator[None]:
+    """Makes a broadcast of Python objects leave a pretended rank's own. Use it only to load.
+
+    No made-up answer could be decoded. diffusers 0.44 broadcasts a seed in `enable_parallelism`.
+    """
+    if not stand_ins.is_job_made_up():
+        yield
+        return
+    with patch.object(dist, "broadcast_object_list", lambda *args, **kwargs: None):
+        yield
 
 
 def _retire_meshes() -> None:

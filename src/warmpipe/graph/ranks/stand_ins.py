@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import math
 import sys
 import threading
 import traceback
@@ -22,6 +23,7 @@ from warmpipe.graph.errors import Unrepeatable
 from warmpipe.graph.ranks import collectives, groups
 from warmpipe.graph.ranks.collectives import Collective
 from warmpipe.graph.torch_compat import internals
+from warmpipe.system.lazy import lazy
 
 _KEY = torch._C.DispatchKey.BackendSelect  # A dispatch mode turns off all keys that come earlier.
 _BACKENDS = torch._C._dispatch_keyset_full_after(_KEY)
@@ -38,7 +40,7 @@ class _Run:
         self.is_strict = is_strict
         self.depth = len(_callers()) - _FRAMES_OF_ALONE
 
-    @functools.cached_property
+    @lazy
     def memoized(self) -> set[CodeType | None]:
         found = (inspect.unwrap(each) for each in gc.get_objects() if type(each) is _MEMOIZED)
         return {getattr(function, "__code__", None) for function in found}
@@ -99,13 +101,16 @@ def _stand_in(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         if run.is_strict:
             raise
         return _answer_somehow(operator, args, kwargs)
-    for code in _callers()[run.depth :] if run.is_strict else ():
-        if code in run.memoized:  # It would keep the made-up answer.
-            raise Unrepeatable(f"it memoizes what other ranks answer, in {code.co_name}")
+    if run.is_strict:
+        for code in _callers()[run.depth :]:
+            if code in run.memoized:  # It would keep the made-up answer.
+                raise Unrepeatable(f"it memoizes what other ranks answer, in {code.co_name}")
     _answer(call, len(run.calls))
     tensors = [(t.dtype, *t.shape) for t in (*call.received, *call.sent)]
-    for each in (each for each in _thread.runs if each.is_strict):
-        each.calls.append((call.name, call.group.group_name, call.option, call.splits, tensors))
+    noted = call.name, call.group.group_name, call.option, call.splits, tensors
+    for each in _thread.runs:
+        if each.is_strict:
+            each.calls.append(noted)
     return collectives.finished(operator, args[0])
 
 
@@ -120,7 +125,10 @@ def _answer_somehow(operator: Any, args: Any, kwargs: Any) -> Any:
     if "scatter" in name or name.startswith(("gather", "recv")):
         sent = internals.leaves(given.get("input_tensors", []))
         for target in internals.leaves(args[0]):
-            target.copy_(sent[0]) if sent else target.zero_()
+            if sent:
+                target.copy_(sent[0])
+            else:
+                target.zero_()
     return collectives.finished(operator, args[0])
 
 
@@ -140,8 +148,9 @@ def _answer(call: Collective, turn: int) -> None:
         if not count:
             continue
         source = source if source.numel() else source.new_ones(1)
-        rows = -(-source.numel() // count)
-        values = source.repeat(-(-rows * count // source.numel()))[: rows * count].view(rows, count)
+        rows = math.ceil(source.numel() / count)
+        repeats = math.ceil(rows * count / source.numel())
+        values = source.repeat(repeats)[: rows * count].view(rows, count)
         if target.is_floating_point():
             first = 1 + (rank + index + 3 * turn) % 7 / 16
             wide = torch.float64 if target.dtype == torch.float64 else torch.float32

@@ -93,8 +93,10 @@ class Runner:
         verdict, results, way = verdicts.get(situation), None, _UNCAPTURED
         # A layout's first check has made-up weights too, which are not worth a capture.
         checks_replay = capture and compare and isinstance(verdict, Form)
-        if was_checked := verdict is None or (compare and isinstance(verdict, Form)):
+        was_checked = False
+        if verdict is None or (compare and isinstance(verdict, Form)):
             verdict, results, way = self._check(call, situation, verdicts, checks_replay)
+            was_checked = True
         if not isinstance(verdict, Form):
             raise copy.copy(verdict)
         if results is None and call.known_results:
@@ -191,9 +193,9 @@ class Runner:
             verdicts.clear()
         # The graph gets inputs of any strides in one layout, so made-up values show nothing new.
         passed = {sizes_in(at) for at, verdict in [*verdicts.items()] if type(verdict) is Form}
-        conditions = (
-            None if capture or sizes_in(situation) in passed else self._conditions_for(call)
-        )
+        # A replay takes only the real weights.
+        needs_made_up = not capture and sizes_in(situation) not in passed
+        conditions = self._conditions_for(call) if needs_made_up else None
         module = forks.imported("warmpipe.graph.comparison.example")  # Most starts need none.
         try:
             example: Example = module.Example(

@@ -34,7 +34,7 @@ class UploadedWeights:
         copies: _Copies | None = self._copies.get(weight)
         # Only the values show a write through `.data` or NumPy.
         if copies is None or not torch.equal(*map(internals.bits, (copies.on_cpu, weight))):
-            on_cpu = internals.clone_with_strides(weight.detach())
+            on_cpu = internals.clone_with_strides(weight)
             flat = on_cpu.as_strided([internals.extent(on_cpu)], [1])
             # This copy waits until it is done, so any stream may read it.
             on_gpu = flat.to(self._device).as_strided(weight.shape, weight.stride())

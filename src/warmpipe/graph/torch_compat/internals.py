@@ -190,6 +190,11 @@ def is_operator(value: object) -> bool:
     return isinstance(value, torch._ops.OpOverload)
 
 
+def is_aten(value: Any) -> bool:
+    """Whether it is one of torch's own operators."""
+    return is_operator(value) and value.namespace == "aten"
+
+
 def calls_custom_operator(frame: FrameType) -> bool:
     """Whether this is the frame in which torch calls a custom operator."""
     if frame.f_code.co_name != "__call__" or frame.f_globals is not vars(torch._ops):
@@ -360,6 +365,7 @@ def extent(tensor: torch.Tensor) -> int:
 
 def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     """Copies a tensor to the start of new memory, keeping its strides even if they leave gaps."""
+    tensor = tensor.detach()
     if not tensor.numel():
         return tensor.new_empty_strided(tensor.shape, tensor.stride())
     flat = tensor.as_strided([extent(tensor)], [1])

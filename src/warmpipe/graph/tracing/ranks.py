@@ -103,10 +103,8 @@ class RankTrace:
         tracing = functools.partial(self._members, real)
         yield c10d._World, "pg_group_ranks", property(by_thread(tracing, real))
         # Export would record the making of each DTensor. Only what is inside one enters our graph.
-        wrappers, name = (
-            sys.modules.get("torch._export.wrappers"),
-            "_maybe_find_pre_dispatch_tf_mode_for_export",
-        )
+        wrappers = sys.modules.get("torch._export.wrappers")
+        name = "_maybe_find_pre_dispatch_tf_mode_for_export"
         if hasattr(wrappers, name):
             yield wrappers, name, by_thread(lambda: None, getattr(wrappers, name))
 
@@ -133,7 +131,8 @@ class RankTrace:
 
     def _rank(self, real: Callable[[Any], int], group: Any) -> Any:
         held = {groups.WORLD: self._world, **self._call.fingerprint.readings.held}
-        if (name := next((name for name in held if held[name] is group), None)) is None:
+        name = next((name for name in held if held[name] is group), None)
+        if name is None:
             self._pin_place()  # It is a back end, or a library's group, which has no name yet.
             if groups.is_group(group):
                 self.position(group)
@@ -167,7 +166,10 @@ class RankTrace:
         def traced(mesh: Any) -> Any:
             return read(mesh) and _Coordinate(read(mesh), self._pin_place)
 
-        return property(by_thread(traced, read), lambda m, at: vars(m).update({_COORDINATE: at}))
+        def write(mesh: Any, coordinate: Any) -> None:
+            vars(mesh)[_COORDINATE] = coordinate
+
+        return property(by_thread(traced, read), write)
 
 
 class _Coordinate(Sequence[int]):

@@ -101,8 +101,9 @@ class Setup:
             self.table["pipeline"] = cls.__name__
         else:
             self.obstacles.append(f"its class {type(pipe).__name__} is not one of diffusers")
-        if type(scheduler := vars(pipe).get("scheduler")).__module__.startswith("diffusers."):
-            self.table["scheduler"] = type(scheduler).__name__
+        scheduler = type(vars(pipe).get("scheduler"))
+        if scheduler.__module__.startswith("diffusers."):
+            self.table["scheduler"] = scheduler.__name__
 
     def _name_model(self, source: str, *, is_on_hub: bool) -> None:
         is_folder = not is_on_hub and os.path.isdir(source)
@@ -215,10 +216,10 @@ def _hooks(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _casting(model: Any) -> Table | None:
-    hook = next(
-        filter(None, (_hooks(each).get("layerwise_casting") for each in model.modules())), None
-    )
-    return hook and {"name": dtype_name(hook.storage_dtype)}
+    for module in model.modules():
+        if hook := _hooks(module).get("layerwise_casting"):
+            return {"name": dtype_name(hook.storage_dtype)}
+    return None
 
 
 def _offload(model: Any) -> Table | None:

@@ -68,15 +68,17 @@ def changes(name: str, model: Any, *, channels_last: bool) -> Iterator[str]:
     converted = [path for path, weight in model.named_parameters() if _is_channels_last(weight)]
     conversion = [f"{name}.to('channels_last')"] if converted and not channels_last else []
     is_converted_last = any(".lora_" in path for path in converted)
-    yield from [] if is_converted_last else conversion
+    if not is_converted_last:
+        yield from conversion
     yield from _switches(name, model, modules)
     yield from _processors(name, modules)
-    if backends := {vars(each).get("_attention_backend") for each in _attending(modules).values()}:
-        for backend in sorted(str(each.value) for each in backends if each):
-            yield f"{name}.set_attention_backend({backend!r})"
+    backends = {vars(each).get("_attention_backend") for each in _attending(modules).values()}
+    for backend in sorted(str(each.value) for each in backends if each):
+        yield f"{name}.set_attention_backend({backend!r})"
     yield from _image_projections(name, model)
     yield from _loras(name, modules)
-    yield from conversion if is_converted_last else []
+    if is_converted_last:
+        yield from conversion
 
 
 def has_unconverted_lora(model: Any) -> bool:

@@ -21,7 +21,8 @@ _lock = forks.ChildSafeLock()
 def watch(pipeline: Any, watcher: Watcher) -> None:
     """Sends the calls through the newest watcher. A watcher must not refer to the pipeline."""
     with _lock():
-        if (cls := type(pipeline)) not in _wrappers:
+        cls = type(pipeline)
+        if cls not in _wrappers:
             _wrappers[cls] = _watched(cls.__call__), "__call__" not in vars(cls)
             cls.__call__ = _wrappers[cls][0]
         _watchers.setdefault(pipeline, []).append(watcher)
@@ -43,9 +44,10 @@ def stop_watching(pipeline: Any, watcher: Watcher) -> None:
 def _watched(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def watched_call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and (watchers := _watchers.get(pipeline)):
-            for watcher in watchers[-1:]:
-                return watcher(pipeline, args, kwargs, lambda: call(pipeline, *args, **kwargs))
-        return call(pipeline, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return call(pipeline, *args, **kwargs)
+        watchers = [*_watchers.get(pipeline, ())]  # Another thread may remove one.
+        run = functools.partial(call, pipeline, *args, **kwargs)
+        return watchers[-1](pipeline, args, kwargs, run) if watchers else run()
 
     return watched_call

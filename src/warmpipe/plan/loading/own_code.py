@@ -12,6 +12,7 @@ import importlib.util
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 from warmpipe.errors import UsageError
 from warmpipe.keys.explain import quoted
@@ -38,22 +39,12 @@ def refused(model: str) -> Iterator[None]:
         raise _refusal(model, f"it brings the Python file {quoted(module_file)}")
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_replaced(ConfigMixin, "load_config", classmethod(checked_config)))
+        stack.enter_context(patch.object(ConfigMixin, "load_config", classmethod(checked_config)))
         for name in _FETCHERS:
             if importlib.util.find_spec(name.partition(".")[0]):
                 fetcher = importlib.import_module(name)
-                stack.enter_context(_replaced(fetcher, "get_cached_module_file", refuse_file))
+                stack.enter_context(patch.object(fetcher, "get_cached_module_file", refuse_file))
         yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def _code_named_in(config: dict[str, Any], cls: Any) -> str | None:

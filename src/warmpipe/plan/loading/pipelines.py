@@ -180,9 +180,9 @@ def _from_factory(source: Source, dtype: torch.dtype | None) -> Any:
     }
     given = {option: value for option, value in asked.items() if value is not None}
     taken = given.keys() & inspect.signature(factory).parameters.keys()
-    for option in given.keys() - taken - {"dtype", "device"}:
+    if unused := given.keys() - taken - {"dtype", "device"}:
         raise UsageError(
-            f"{source.factory} has no parameter {option!r}. Add it, or drop that option."
+            f"{source.factory} has no parameter {min(unused)!r}. Add it, or drop that option."
         )
     pipe = factory(**{option: given[option] for option in taken})
     if not hasattr(pipe, "set_progress_bar_config"):

@@ -18,7 +18,7 @@ from time import monotonic, sleep
 from warmpipe.errors import RemoteError
 from warmpipe.remote import remote_paths
 from warmpipe.remote.contract import Listed, Remote
-from warmpipe.remote.reading.proof import listed_twice
+from warmpipe.remote.reading.double_check import listed_twice
 from warmpipe.remote.retries import QuotaSpent, RemoteTimeout, Unsettled
 
 # Others respect a claim for this long. Its holder starts no write in the second half of that time,

@@ -10,7 +10,7 @@ from warmpipe.keys.explain import printable
 from warmpipe.keys.manifest import MAX_MANIFEST_BYTES, BlobRef, Blobs, Manifest, NewerEntry
 from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Reader
-from warmpipe.remote.reading.proof import twice_if_damaged
+from warmpipe.remote.reading.double_check import twice_if_damaged
 from warmpipe.store.contents import blobs as stored_blobs
 from warmpipe.store.store import MAX_SIGNATURE_BYTES, MAX_SIGNATURES
 

@@ -9,7 +9,7 @@ from warmpipe.remote import remote_paths
 from warmpipe.remote.contract import Reader
 from warmpipe.remote.reading import download
 from warmpipe.remote.reading.catalog import Catalog
-from warmpipe.remote.reading.proof import Careful
+from warmpipe.remote.reading.double_check import Careful
 from warmpipe.remote.sync.report import SyncOutcome
 from warmpipe.remote.trust import signing
 from warmpipe.store.tree import id_of

@@ -14,7 +14,7 @@ from warmpipe.remote.reading import shortlists
 from warmpipe.remote.reading.catalog import Catalog, Own
 from warmpipe.remote.reading.shortlists import Row
 from warmpipe.remote.retries import until_settled
-from warmpipe.remote.sync import card
+from warmpipe.remote.sync import readme
 
 _log = logging.getLogger("warmpipe")
 
@@ -79,8 +79,8 @@ def _renew(new: Mapping[str, list[Row]], own: Own | None, remote: Remote) -> Rem
 def _overview(remote: Remote, own: Own) -> Changes:
     """The index and the README, if they are out of date."""
     catalog = Catalog(remote, own)
-    readme = card.renewed(remote, catalog) if remote.commit else {}
-    return catalog.new_index() | readme
+    new_readme = readme.renewed(remote, catalog) if remote.commit else {}
+    return catalog.new_index() | new_readme
 
 
 def _edited(

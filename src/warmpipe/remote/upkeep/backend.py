@@ -7,8 +7,8 @@ from pathlib import Path
 from warmpipe.remote import remote_paths
 from warmpipe.remote.addresses import parse_address
 from warmpipe.remote.contract import Remote
+from warmpipe.remote.reading.double_check import Careful
 from warmpipe.remote.reading.download import manifest_paths
-from warmpipe.remote.reading.proof import Careful
 from warmpipe.remote.retries import until_settled
 from warmpipe.remote.sync import hints
 from warmpipe.remote.sync.commands import LISTING_PATIENCE_SECONDS, PATIENCE_SECONDS, opener

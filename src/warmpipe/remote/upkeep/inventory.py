@@ -9,7 +9,7 @@ from warmpipe.remote import remote_paths, threads
 from warmpipe.remote.contract import Reader, Remote
 from warmpipe.remote.reading import download, uses
 from warmpipe.remote.reading.catalog import Catalog
-from warmpipe.remote.reading.proof import Careful
+from warmpipe.remote.reading.double_check import Careful
 from warmpipe.remote.trust import signing
 from warmpipe.store.tree import DIGEST, id_of
 from warmpipe.store.upkeep.inventory import Fault, Inventory, Readings, Trouble

@@ -7,7 +7,7 @@ from warmpipe.errors import CorruptArtifact
 from warmpipe.keys.manifest import MAX_BLOB_BYTES, BlobRef
 from warmpipe.remote import remote_paths
 from warmpipe.remote.contract import Reader, Remote
-from warmpipe.remote.reading.proof import Careful
+from warmpipe.remote.reading.double_check import Careful
 from warmpipe.remote.sync import hints
 from warmpipe.remote.trust.signing import Trust
 from warmpipe.remote.upkeep.inventory import damage_of, pins_in

@@ -25,7 +25,7 @@ from warmpipe.serving.calls import needs, parts, report
 from warmpipe.serving.calls.intercept import CallRouter
 from warmpipe.serving.calls.parts import Parts, PartsCall
 from warmpipe.serving.misses import warmup
-from warmpipe.serving.misses.changing import WastedWork
+from warmpipe.serving.misses.giving_up import WastedWork
 from warmpipe.serving.misses.outcomes import InParts, Outcome, Pending, Ready, Refused
 from warmpipe.serving.misses.refusals import Regional, rule_for
 from warmpipe.serving.misses.resolve import Resolver

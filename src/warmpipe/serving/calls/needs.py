@@ -19,10 +19,10 @@ from warmpipe.graph.fingerprint.parameters import Parameters
 from warmpipe.graph.fingerprint.values import Place
 from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.notation import Called, Need, Shape, stand_in
-from warmpipe.keys.divisions import without_paths
 from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.explain import shortened
 from warmpipe.keys.key import Key
+from warmpipe.keys.parts_entry import without_paths
 from warmpipe.serving.options import AttachOptions
 
 _MAX_DEPTH = 8

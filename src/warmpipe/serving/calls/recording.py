@@ -16,9 +16,9 @@ from warmpipe.integrations.conventions import CONVENTIONS
 from warmpipe.integrations.notation import Need
 from warmpipe.integrations.recording import arguments
 from warmpipe.integrations.recording.setup import Setup
-from warmpipe.keys.divisions import without_paths
 from warmpipe.keys.encoding import canonical, sha256
 from warmpipe.keys.key import Key
+from warmpipe.keys.parts_entry import without_paths
 from warmpipe.keys.ranges import parse_dynamic
 from warmpipe.lookup import Caches
 from warmpipe.serving.calls import needs
@@ -77,7 +77,8 @@ class Recorder:
         collecting = asked.collecting() if self._records else contextlib.nullcontext()
         try:
             with collecting, sizes.calling(pipe, args, kwargs):
-                output, is_sound = call(), True
+                output = call()
+            is_sound = True
             return output
         except WarmpipeError:  # A miss that raises. Any other error is a bad request.
             is_sound = True
@@ -99,7 +100,8 @@ class Recorder:
     def _describe(self, pipe: Any, args: Any, kwargs: Any, asked: needs.Asked) -> _MadeCall:
         try:
             options = next(iter(asked.options.values()), self._options)
-            setup, keys = self._setup(pipe, (*asked.needs,), options), [*asked.keys.values()]
+            setup = self._setup(pipe, (*asked.needs,), options)
+            keys = asked.keys.values()
             table = arguments.describe(pipe, args, kwargs) | _table_of(options)
             if self._options.components:
                 table["components"] = self._options.components
@@ -108,9 +110,9 @@ class Recorder:
             libraries = {"torch", *(name for key in keys for name in key.module.libraries)}
             table["versions"] = {name: _version(name) for name in libraries}
             denoised = [key for key in keys if not key.model.component.startswith("vae.")]
-            shapes = [*map(_shapes_of, denoised[:1])]
+            shapes = (_shapes_of(denoised[0]),) if denoised else ()
             obstacles = (*_obstacles(asked),)
-            return _MadeCall(setup, canonical(table), obstacles, (*shapes,), (*asked.needs,))
+            return _MadeCall(setup, canonical(table), obstacles, shapes, (*asked.needs,))
         except Exception as error:  # The user's call has worked, and must not fail here.
             cause = f"warmpipe could not describe a {type(pipe).__name__} ({type(error).__name__})"
             return _MadeCall(None, b"{}", (cause,))
@@ -142,7 +144,8 @@ def _obstacles(asked: needs.Asked) -> Iterator[str]:
 def _changed_switches(device_type: str) -> dict[str, str]:
     now = switches.read(device_type) | CONVENTIONS.switches()
     usual = _USUAL_SWITCHES.get(device_type, {})
-    return dict((dict.fromkeys(usual, "none") | now).items() - usual.items())
+    now = dict.fromkeys(usual, "none") | now
+    return {name: value for name, value in now.items() if value != usual.get(name)}
 
 
 def _shapes_of(key: Key) -> str:

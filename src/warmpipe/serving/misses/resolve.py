@@ -1,6 +1,5 @@
 """Turns a call into an outcome: ready, in parts, pending or refused."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -16,7 +15,7 @@ from warmpipe.graph.comparison.agreement import EVIDENCE_NOTE
 from warmpipe.graph.device.machine import build_target
 from warmpipe.graph.errors import Disagreement, DynamicFault, ModelFault, OutOfMemory, RunFailure
 from warmpipe.graph.ranks import groups
-from warmpipe.keys import divisions, explain, retired
+from warmpipe.keys import explain, parts_entry, retired
 from warmpipe.keys.key import Key
 from warmpipe.keys.manifest import Found, Manifest, labelled
 from warmpipe.lookup import Caches, Loaded, Lookup, Miss
@@ -139,7 +138,7 @@ class Resolver:
         return None
 
     def _lookup_of_parts(self, call: Call, whole: Lookup[Any]) -> Lookup[InParts]:
-        request = replace(call.request, key=divisions.key_for(call.request.key))
+        request = replace(call.request, key=parts_entry.key_for(call.request.key))
         return dataclasses.replace(
             whole,
             request=request,
@@ -218,17 +217,20 @@ class Resolver:
         key = replace(call.request.key, machine=build_target(call.request.key))
         # A fault of the model holds for every size. A disagreement may be that of one.
         conditions = [*getattr(reason, "conditions", ())]
-        key = divisions.covering(key, conditions, any_size=isinstance(reason, ModelFault))
+        key = parts_entry.covering(key, conditions, any_size=isinstance(reason, ModelFault))
         if retired.doubts(key):
             key = replace(key, call=replace(key.call, conditions=[*conditions, retired.MARK]))
         public = str(reason).partition(EVIDENCE_NOTE)[0]  # The rest names a local file.
-        blobs = divisions.blobs_for(public, call.fingerprint.structure)
+        blobs = parts_entry.blobs_for(public, call.fingerprint.structure)
         entry = Found(Manifest.create(key, blobs, model=module.model_name, build_seconds=0), blobs)
         logger.info("serving %s in parts: %s", call.request.key.model.component, reason)
         in_parts = self.refusals.remember_parts(call, reason, entry)
         if self.options.builds:
-            with contextlib.suppress(*() if self.options.ahead_of_time else (StoreError,)):
+            try:
                 self.caches.store.publish(entry.manifest, entry.blobs)
+            except StoreError:
+                if self.options.ahead_of_time:
+                    raise
             if self.caches.write_back:
                 self.caches.write_back.send(entry)
         return in_parts
@@ -239,7 +241,7 @@ class Resolver:
 
     def _load_parts(self, call: Call, entry: Found) -> InParts:
         return self.refusals.remember_parts(
-            call, ModelFault(divisions.reason_in(entry.blobs)), entry
+            call, ModelFault(parts_entry.reason_in(entry.blobs)), entry
         )
 
     def _lookup(self, call: Call, model: str, load: Callable[[Found], Loaded]) -> Lookup[Loaded]:

@@ -51,7 +51,8 @@ class Rehearsal:
             self._next_notice = time.monotonic() + _FIRST_NOTICE_SECONDS
         self.note_call()
         # A collective's result can be copied only once it has arrived.
-        leaves = internals.leaves(output := self._outputs[call])
+        output = self._outputs[call]
+        leaves = internals.leaves(output)
         arrived = {id(each): each.wait().clone() for each in leaves if _is_in_flight(each)}
         return copy.deepcopy(output, arrived)
 

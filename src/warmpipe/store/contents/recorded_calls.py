@@ -49,7 +49,9 @@ def _summed(records: Iterable[RecordedCall]) -> list[RecordedCall]:
         kept.append(RecordedCall({}, too_long, [], sum(each.times for each in long)))
     kept.sort(key=lambda each: (-each.times, canonical([each.build, each.obstacles])))
     left_out = sum(each.times for each in sums) - sum(each.times for each in kept)
-    return kept + ([RecordedCall({}, too_many, [], left_out)] if left_out else [])
+    if left_out:
+        kept.append(RecordedCall({}, too_many, [], left_out))
+    return kept
 
 
 def _sum(equal: list[RecordedCall]) -> RecordedCall:

@@ -138,7 +138,8 @@ class Tally(Generic[Row]):
             return TallyFile([])
 
     def _names(self, tree: Tree) -> list[str]:
-        tree.refresh(folder := tree.top / self.folder)
+        folder = tree.top / self.folder
+        tree.refresh(folder)
         return [child.name for child in files.children(folder, FILE_NAME)]
 
 

@@ -18,7 +18,7 @@ from warmpipe.keys.manifest import Blobs, read_blob
 SUFFIX = " in parts"
 
 
-class _Division(Strict, frozen=True):
+class _Note(Strict, frozen=True):
     reason: str
 
 
@@ -37,7 +37,7 @@ def covering(key: Key, conditions: Sequence[Expression], *, any_size: bool) -> K
 
 
 def blobs_for(reason: str, structure: bytes) -> Blobs:
-    interface = canonical(_Division(without_paths(reason)))
+    interface = canonical(_Note(without_paths(reason)))
     return {"package": package.pack({}), "interface": interface, "structure": structure}
 
 
@@ -55,4 +55,4 @@ def without_paths(reason: str) -> str:
 
 
 def reason_in(blobs: Blobs) -> str:
-    return printable(read_blob(blobs["interface"], _Division).reason)
+    return printable(read_blob(blobs["interface"], _Note).reason)
