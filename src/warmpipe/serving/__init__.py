@@ -1,1 +1,1 @@
-"""Answers an attached model's calls. `component.py` shows the flow of one."""
+"""Answers an attached model's calls. `calls/component.py` shows the flow of one."""
