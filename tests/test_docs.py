@@ -16,6 +16,7 @@ PAGES = [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("cache_schema/*.md")),
+    ROOT / "tools/README.md",
 ]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

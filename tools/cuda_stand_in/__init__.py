@@ -1,6 +1,6 @@
 """A stand-in for two NVIDIA H100s, on which the CUDA build of torch computes real numbers.
 
-docs/gpu.md says what it shows and what it can't.
+tools/README.md says what it shows and what it can't.
 """
 
 
