@@ -57,6 +57,8 @@ def test_record_plan_build_pull_and_check(model, tmp_path, request):
     assert [(each.outcome, each.times) for each in totals.calls] == [("compiled", 2)]
     assert [(each.outcome, each.times) for each in totals.comparisons] == [("agreed", 1)]
     assert (totals.hits, totals.compiles) == (1, 0)
+    calls, _, comparisons = node("stats").stdout.partition("COMPARISONS")
+    assert "agreed" in comparisons and "agreed" not in calls
     if model == "published":  # A Hub model's revision is known without its weights.
         assert [entry.id for entry in warmpipe.Cache(tmp_path / "node").entries()] == [locked["id"]]
         builder("check", "--plan", "plan.toml", "--no-weights", **scripts.NO_COMPILER)

@@ -99,7 +99,7 @@ def test_a_fresh_node_serves_every_recorded_request_compiled(tmp_path):
     for name in ("keygen", "build", "push"):
         run(name, builder)
 
-    for name in ("warmpipe.lock", "team.pub"):
+    for name in ("warmpipe.lock", "fleet.pub"):
         shutil.copy(builder / name, node)
     for name in ("pull", "check"):
         run(name, node, **scripts.NO_COMPILER)

@@ -55,7 +55,7 @@ def test_the_latest_miss_comes_first_and_torch_is_not_imported(store):
         "  The call has sample float32 [1].",
         "  It differs from graph 0123abcd:",
         "    sample shape    cached [2], requested [1]",
-        "  Build it on a machine like the node that missed:",
+        "  Plan with this cache, and build on a machine like the node that missed:",
         f"    {BUILD}",
     ]
     assert second.startswith("unet of a\\x1b[2J: 1 miss,") and "had no graph" in second

@@ -142,6 +142,7 @@ def test_a_miss_in_an_empty_cache_names_the_inputs(tmp_path):
     with pytest.raises(warmpipe.CacheMiss) as miss:
         cached.warm(*inputs(batch=2))
     assert "\nThe call has sample float32 [2, 3, 8, 8], timestep " in str(miss.value)
+    assert "pull it, or check WARMPIPE_CACHE_DIR" in str(miss.value)
 
 
 def test_a_mismatch_of_something_else_names_the_inputs(tmp_path):

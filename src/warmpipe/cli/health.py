@@ -72,7 +72,7 @@ def doctor(as_json: bool, cache_dir: Path | None) -> None:
 @click.option("--prometheus", is_flag=True, help="Print Prometheus's text format.")
 @flags.common
 def stats(prometheus: bool, as_json: bool, cache_dir: Path | None) -> None:
-    """Show hits, misses and time saved, over all nodes.
+    """Show hits, misses and time saved, over all the processes that use this cache.
 
     \b
     Examples:
@@ -88,10 +88,11 @@ def stats(prometheus: bool, as_json: bool, cache_dir: Path | None) -> None:
         print("\n".join(_metrics(totals)))
     else:
         print_table(_rows(totals))
-        if counts := [*totals.calls, *totals.comparisons]:
-            print()
-            rows = [(c.times, c.model, c.component, c.outcome, c.reason) for c in counts]
-            print_table(rows, ["CALLS", "MODEL", "COMPONENT", "OUTCOME", "REASON"])
+        for heading, counts in ("CALLS", totals.calls), ("COMPARISONS", totals.comparisons):
+            if counts:
+                print()
+                rows = [(c.times, c.model, c.component, c.outcome, c.reason) for c in counts]
+                print_table(rows, [heading, "MODEL", "COMPONENT", "OUTCOME", "REASON"])
 
 
 def _rows(totals: CacheStats) -> list[tuple[str, object]]:

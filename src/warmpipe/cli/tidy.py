@@ -45,8 +45,8 @@ def prune(
 ) -> None:
     """Remove entries, least recently used first.
 
-    Pinned entries stay. With no options, only leftovers go: unused blobs and the files of
-    killed writers.
+    Pinned entries stay. With no options, only leftovers go: unused files and those of killed
+    writers. --all and --older-than also remove this machine's precompiled headers.
 
     \b
     Examples:

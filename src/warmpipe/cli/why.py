@@ -79,7 +79,8 @@ def _remedy(miss: RecentMiss, option: str) -> Remedy:
     if miss.is_recorded:
         plan = f"cachectl plan{option} > recorded.toml"
         build = f"cachectl build --plan recorded.toml{option}"
-        return Remedy("Build it on a machine like the node that missed", f"{plan} && {build}")
+        advice = "Plan with this cache, and build on a machine like the node that missed"
+        return Remedy(advice, f"{plan} && {build}")
     advice = "The call is not recorded, so run your program where it can build, without on_miss"
     return Remedy(advice, f"WARMPIPE_ON_MISS=compile cachectl run{option} -- PROGRAM")
 

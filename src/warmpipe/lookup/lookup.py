@@ -39,6 +39,7 @@ Loaded = TypeVar("Loaded")
 
 # Before a build, the remotes are asked again, unless they have answered this recently.
 _RECENT_SECONDS = 10
+_MAY_BE_ELSEWHERE = "If it was built elsewhere, pull it, or check WARMPIPE_CACHE_DIR."
 
 
 class Miss(NamedTuple):
@@ -154,7 +155,8 @@ class Lookup(Generic[Loaded]):
         if self._hangs:
             error = CacheMiss(f"no graph for {component} could be looked up: {self._hangs[0]}")
             return Miss(error, "hung cache")
-        error = CacheMiss(f"no cached graph for {component} in {store.root}.\n{inputs}\n{advice}")
+        absent = f"no cached graph for {component} in {store.root}. {_MAY_BE_ELSEWHERE}"
+        error = CacheMiss(f"{absent}\n{inputs}\n{advice}")
         return Miss(error, "remote fault" if self._remote_problems else "no entry")
 
     def _may_be_reused(self, manifest: Manifest) -> bool:
