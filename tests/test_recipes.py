@@ -50,6 +50,8 @@ def run_in_a_shell(commands):
 @pytest.fixture(autouse=True)
 def project(shared_cache, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Offline, an old diffusers wants a `weight_name` even for the path of a file.
+    monkeypatch.setattr("diffusers.loaders.lora_base.HF_HUB_OFFLINE", False, raising=False)
     monkeypatch.setenv("WARMPIPE_CACHE_DIR", str(shared_cache))
 
 

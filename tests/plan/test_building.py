@@ -199,6 +199,18 @@ def test_workers_share_a_plan_and_check_is_the_gate(jobs, tmp_path, monkeypatch)
         monkeypatch.setenv("WARMPIPE_REMOTES", "")
 
 
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_arrives_in_a_finalizer_still_ends_the_command(stop, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import signal, time\n"
+        "class Garbage:\n"
+        f"    def __del__(self): signal.raise_signal({stop:d})\n"
+        "def load(): Garbage(); time.sleep(20)\n"
+    )
+    arguments = "--factory", "slow:load", "--cache-dir", tmp_path / "cache"
+    scripts.cachectl("build", *arguments, cwd=tmp_path, status=128 + stop)
+
+
 @pytest.mark.compiles
 def test_ctrl_c_during_a_build_leaves_nothing_behind(tmp_path):
     places = {"WARMPIPE_CACHE_DIR": tmp_path / "cache", "WARMPIPE_TMPDIR": tmp_path / "tmp"}

@@ -20,6 +20,7 @@ import warmpipe
 from support import models, scripts
 from support.entries import make_entry
 from support.recording import check, record, records_in
+from support.versions import IS_OLDEST_DIFFUSERS
 from warmpipe.graph.device import switches
 from warmpipe.integrations.recording import patterns
 from warmpipe.plan import replay
@@ -73,7 +74,8 @@ def one_of_two_loras(pipe):
 def hot_swapped(pipe):
     pipe.enable_lora_hotswap(target_rank=8)
     pipe.load_lora_weights(models.lora(0), adapter_name="style")
-    pipe.load_lora_weights(models.lora(1, 4), adapter_name="style", hotswap=True)
+    if not IS_OLDEST_DIFFUSERS:  # Its peft undoes the padding, unless the model is attached.
+        pipe.load_lora_weights(models.lora(1, 4), adapter_name="style", hotswap=True)
 
 
 def converted_lora(pipe):
@@ -277,6 +279,7 @@ def test_a_pipeline_that_is_made_of_anothers_components(load, tmp_path):
     assert check(text, tmp_path) == (3, [])
 
 
+@pytest.mark.skipif(IS_OLDEST_DIFFUSERS, reason="it upcasts only a part of the VAE")
 def test_an_ip_adapters_image_needs_no_encoder(load, tmp_path, monkeypatch):
     """The builder's pipeline can't make the call, so the VAE is cast for it as SDXL would."""
     pipe = load("sdxl", dtype=torch.float16)

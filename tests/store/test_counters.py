@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import pytest
 
@@ -45,6 +46,7 @@ def test_counts_add_up_over_processes_and_are_written_at_exit(store, cache):
     )
 
 
+@pytest.mark.skipif(version("filelock") == "3.30.0", reason="it can't be imported during the exit")
 def test_files_are_merged_even_while_python_exits(store, cache):
     for _ in range(tallies.MAX_FILES):
         store.count("hit")

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import click
@@ -67,6 +68,25 @@ class _Messages(logging.Handler):
         say(label + record.getMessage())
 
 
+def _exit_on_signals() -> None:
+    """Makes Ctrl-C and a scheduler's SIGTERM raise `SystemExit`, so that clean-up code runs."""
+    stops = {128 + stop: stop for stop in (signal.SIGINT, signal.SIGTERM)}
+    report = sys.unraisablehook
+
+    def send_again(dropped: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised inside a finalizer."""
+        error = dropped.exc_value
+        if isinstance(error, SystemExit) and error.code in stops:
+            threading.Timer(0.05, os.kill, (os.getpid(), stops[int(error.code)])).start()
+        else:
+            report(dropped)
+
+    sys.unraisablehook = send_again
+    for stop in stops.values():
+        if signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, lambda number, frame: sys.exit(128 + number))
+
+
 def main() -> None:
     logger = logging.getLogger("warmpipe")
     logger.addHandler(_Messages())
@@ -74,10 +94,7 @@ def main() -> None:
     logger.propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Exit by an exception, so that clean-up code runs. Schedulers stop a job with SIGTERM.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(stop) != signal.SIG_IGN:
-            signal.signal(stop, lambda number, frame: sys.exit(128 + number))
+    _exit_on_signals()
     try:
         try:
             app(prog_name="cachectl")

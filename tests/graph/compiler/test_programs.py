@@ -54,11 +54,14 @@ def test_programs_that_differ_slightly_differ_in_their_digest():
         lambda self, x, t: (x + 1, x + 2)[::-1],
         lambda self, x, t: x.cumsum(1),
         lambda self, x, t: x.cumsum(2),
-        lambda self, x, t: torch.cond(t > 0, torch.sin, torch.cos, (x,)),
-        lambda self, x, t: torch.cond(t > 0, torch.sin, torch.exp, (x,)),
     ]
-    if not IS_OLDEST_TORCH:  # It can't save these.
-        bodies += [lambda self, x, t: x * float("inf"), lambda self, x, t: x * float("nan")]
+    if not IS_OLDEST_TORCH:  # It can't trace or save these.
+        bodies += [
+            lambda self, x, t: torch.cond(t > 0, torch.sin, torch.cos, (x,)),
+            lambda self, x, t: torch.cond(t > 0, torch.sin, torch.exp, (x,)),
+            lambda self, x, t: x * float("inf"),
+            lambda self, x, t: x * float("nan"),
+        ]
     digests = [*map(digest_of, bodies)]
     sample, timestep = inputs()
     for other in inputs(batch=2), (sample.double(), timestep):

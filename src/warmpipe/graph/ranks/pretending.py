@@ -34,7 +34,7 @@ def as_rank(rank: int, world_size: int) -> Iterator[None]:
 def keeping_own_objects() -> Iterator[None]:
     """Makes a broadcast of Python objects leave a pretended rank's own. Use it only to load.
 
-    No made-up answer could be decoded. diffusers 0.44 broadcasts a seed in `enable_parallelism`.
+    No made-up answer could be decoded. A model may broadcast a seed while it is spread over ranks.
     """
     if not stand_ins.is_job_made_up():
         yield
