@@ -112,9 +112,10 @@ def upkeep_rows(root):
 def lock_row(root, size):
     """A whole process of `check --lock`, for that many entries of 3 MB."""
     lock, machine = Path(root, "warmpipe.lock"), asdict(without_torch.machines("cpu")[0])
-    found = []
+    installed, found = {"diffusers": without_torch.library_version("diffusers")}, []
     for number in range(size):
-        key = replace(make_key(shape=(number, 4), **machine), recipe=recipe_for("default"))
+        key = make_key(shape=(number, 4), libraries=installed, **machine)
+        key = replace(key, recipe=recipe_for("default"))
         manifest = Manifest.create(key, BLOBS, model="acme/model", build_seconds=60)
         found.append(Store(root).publish(manifest, BLOBS))
     write_lock_file(lock, found)
