@@ -39,13 +39,14 @@ def save_models(folder):
 
 
 def recipe(remote):
-    """The README's commands, by name."""
+    """The README's commands by name, and the `WARMPIPE_ON_MISS` of each start of the service."""
     text = (scripts.TESTS.parent / "README.md").read_text().replace("s3://acme/graphs", str(remote))
     block = text.partition("## Starting a fleet")[2].split("```")[1]
     commands = [
         shlex.split(line, comments=True) for line in re.findall("^cachectl (.*)", block, re.M)
     ]
-    return {words[0]: words for words in commands}
+    on_miss = re.findall(r"^WARMPIPE_ON_MISS=(\w+) cachectl run -- ", block, re.M)
+    return {words[0]: words for words in commands}, on_miss
 
 
 @contextlib.contextmanager
@@ -76,8 +77,9 @@ def calls_of(node, component):
 @pytest.mark.wide  # `.ci/run` names it.
 def test_a_fresh_node_serves_every_recorded_request_compiled(tmp_path):
     old, builder, node = (tmp_path / name for name in ("old", "builder", "elsewhere/node"))
-    commands = recipe(tmp_path / "remote")
-    assert [*commands] == ["run", "plan", "keygen", "build", "push", "pull", "check"]
+    commands, (recording, serving) = recipe(tmp_path / "remote")
+    assert [*commands] == ["plan", "keygen", "build", "push", "pull", "check"]
+    assert (recording, serving) == ("eager", "raise")
 
     def run(name, folder, **settings):
         words = commands[name][:-2] if name == "plan" else commands[name]  # Less `> plan.toml`.
@@ -85,7 +87,7 @@ def test_a_fresh_node_serves_every_recorded_request_compiled(tmp_path):
 
     torch.manual_seed(0)
     save_models(old / "models")
-    with service(old, WARMPIPE_CACHE_DIR=old / "cache", WARMPIPE_ON_MISS="eager") as plain:
+    with service(old, WARMPIPE_CACHE_DIR=old / "cache", WARMPIPE_ON_MISS=recording) as plain:
         assert len({picture.tobytes() for picture in plain.values()}) == len(KINDS)
     planned = run("plan", old)
     assert f"Planned {len(KINDS)} of {len(KINDS)} recorded calls." in planned.stderr
@@ -103,7 +105,7 @@ def test_a_fresh_node_serves_every_recorded_request_compiled(tmp_path):
         shutil.copy(builder / name, node)
     for name in ("pull", "check"):
         run(name, node, **scripts.NO_COMPILER)
-    strict = {"WARMPIPE_CACHE_DIR": node / "cache", "WARMPIPE_ON_MISS": "raise"}
+    strict = {"WARMPIPE_CACHE_DIR": node / "cache", "WARMPIPE_ON_MISS": serving}
     with service(node, **strict, **scripts.NO_COMPILER) as served:
         deadline = time.monotonic() + 120
         while calls_of(node, "controlnet") < STEPS:  # Statistics are written every few seconds.
