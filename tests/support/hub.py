@@ -394,7 +394,7 @@ def hub(tmp_path_factory, monkeypatch):
 def pointed_at_fake_hub(monkeypatch, folder):
     """A running `FakeHub`. Until the patches are undone, this process and its children use it."""
     # Imported before the patches: its default client would keep this server's address for good.
-    from huggingface_hub import constants, hf_api
+    from huggingface_hub import constants, hf_api, utils
 
     for name in ("xet", "home"):
         (folder / name).mkdir()
@@ -413,4 +413,7 @@ def pointed_at_fake_hub(monkeypatch, folder):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        # A 0.x client keeps a session for each thread id, and one that was made offline stays so.
+        if hasattr(utils, "reset_sessions"):
+            utils.reset_sessions()
         yield server
