@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support import real_model
-from support.logs import end_logs
+from support.logs import end_logs, write_and_end_cache_logs
 from support.schemas import validate_cache
 from warmpipe.graph.compiler import client
 from warmpipe.system import prebuilt
@@ -66,6 +66,11 @@ def warnings_logged(caplog):
         for record in caplog.records
         if record.name == "warmpipe" and record.levelno >= logging.WARNING
     ]
+
+
+def pytest_runtest_logfinish():
+    # Seconds later, a write would meet the faults that another test plants in `os`.
+    write_and_end_cache_logs()
 
 
 def pytest_addoption(parser):

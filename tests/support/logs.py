@@ -8,6 +8,10 @@ def _of_remotes():
     return [place for place in pairs if hasattr(place[0], "kind")]
 
 
+def _end(place):
+    log._logs.pop(place)._write = lambda counts: True
+
+
 def flush_logs():
     for each in [*log._logs.values()]:
         each.flush()
@@ -19,4 +23,11 @@ def end_logs():
     A node that outlives its test must not ask a cloud with the settings of another, or none.
     """
     for place in _of_remotes():
-        log._logs.pop(place)._write = lambda counts: True
+        _end(place)
+
+
+def write_and_end_cache_logs():
+    """Writes what the logs of cache folders hold, and forgets them, as an exit would."""
+    for place in log._logs.keys() - _of_remotes():
+        log._logs[place].flush()
+        _end(place)
